@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+CPP_SOURCES := $(shell find cpp -name '*.cpp' -o -name '*.hpp')
+
+.PHONY: install demo test lint format
+
+$(VENV)/tools: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(VENV)/installed: $(VENV)/tools pyproject.toml cpp/CMakeLists.txt $(filter-out cpp/tests/% cpp/fuzz/%,$(CPP_SOURCES))
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
+	touch $@
+
+install: $(VENV)/installed
+
+demo: install
+	$(BIN)/python examples/apex_cartpole.py
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP_SOURCES)
+
+format: $(VENV)/tools
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP_SOURCES)
+
+include $(wildcard benchmarks/targets.mk tests/*/targets.mk cpp/targets.mk)

@@ -1,0 +1,1 @@
+"""The Kubernetes operator: runs each ReplayBuffer as a StatefulSet of shards."""
