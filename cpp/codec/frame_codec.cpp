@@ -51,45 +51,67 @@ std::size_t encode(const Kernels& kernels, Input frame, Reference reference, Out
     throw std::invalid_argument("the output is smaller than encoded_bound");
   }
   if (frame.empty()) return 0;
-  // The words wait behind room for every mask, and move up once the masks are counted.
+  // Each section starts behind the most room that the last could need, and moves up at the end.
+  const std::size_t bit_per_word_bytes = group_count(frame.size()) * sizeof(Mask);
   std::uint8_t* const masks = out.data() + bitmap_bytes(frame.size());
-  std::uint8_t* const words = masks + group_count(frame.size()) * sizeof(Mask);
+  std::uint8_t* const ends = masks + bit_per_word_bytes;
+  std::uint8_t* const words = ends + bit_per_word_bytes;
   std::fill(out.data(), masks, 0);
   Sink sink{out.data(), masks, words};
   walk(
       frame.size(), reference.distance,
       [&](std::size_t offset, std::size_t groups) {
-        kernels.encode(&frame[offset], reference.bytes + (offset - reference.distance), groups,
-                       sink);
+        kernels.find_changes(&frame[offset], reference.bytes + (offset - reference.distance),
+                             groups, sink);
       },
       [&](std::size_t offset, std::size_t size) {
         Group group{};
         std::memcpy(group.data(), &frame[offset], size);
-        kernels.encode(group.data(), reference.padded(offset, size).data(), 1, sink);
+        kernels.find_changes(group.data(), reference.padded(offset, size).data(), 1, sink);
       });
-  const std::size_t word_bytes = sink.words - words;
-  std::memmove(sink.masks, words, word_bytes);
-  return sink.masks + word_bytes - out.data();
+  const std::size_t count = (sink.words - words) / kWordBytes;
+  if (count == 0) return masks - out.data();
+  store(sink.words, ~load<std::uint32_t>(sink.words - kWordBytes));  // Ends the last run.
+  const std::size_t values_size = kernels.find_runs(words, count, ends) * kWordBytes;
+  std::uint8_t* const values = sink.masks + divide_up(count, 8);
+  std::memmove(sink.masks, ends, divide_up(count, 8));
+  std::memmove(values, words, values_size);
+  return values + values_size - out.data();
+}
+
+// Of a bitmap's last byte: its last bit, with the padding above it.
+unsigned last_bit_and_padding(const std::uint8_t* bitmap, std::size_t bits) {
+  return bitmap[(bits - 1) / 8] >> ((bits - 1) % 8);
 }
 
 std::optional<Source> parse(const Kernels& kernels, Input encoded, std::size_t frame_bytes) {
-  const std::size_t bitmap_size = bitmap_bytes(frame_bytes);
-  if (encoded.size() < bitmap_size) return std::nullopt;
+  // The set bits of each section give the size of the next.
   const std::uint8_t* const bitmap = encoded.data();
+  const std::uint8_t* const limit = bitmap + encoded.size();
+  const auto fits = [&](const std::uint8_t* at, std::size_t size) {
+    return size <= static_cast<std::size_t>(limit - at);
+  };
+  const std::size_t bitmap_size = bitmap_bytes(frame_bytes);
+  if (!fits(bitmap, bitmap_size)) return std::nullopt;
   const std::uint8_t* const masks = bitmap + bitmap_size;
   const std::size_t masks_size = kernels.count_bits(bitmap, bitmap_size) * sizeof(Mask);
-  if (encoded.size() - bitmap_size < masks_size) return std::nullopt;
-  const std::uint8_t* const words = masks + masks_size;
-  const std::size_t words_size = kernels.count_bits(masks, masks_size) * kWordBytes;
-  if (encoded.size() - bitmap_size - masks_size != words_size) return std::nullopt;
+  if (!fits(masks, masks_size)) return std::nullopt;
+  const std::uint8_t* const ends = masks + masks_size;
+  const std::size_t words = kernels.count_bits(masks, masks_size);
+  if (!fits(ends, divide_up(words, 8))) return std::nullopt;
+  const std::uint8_t* const values = ends + divide_up(words, 8);
+  const std::size_t runs = kernels.count_bits(ends, divide_up(words, 8));
+  if (runs * kWordBytes != static_cast<std::size_t>(limit - values)) return std::nullopt;
+
+  if (words > 0 && last_bit_and_padding(ends, words) != 1) return std::nullopt;
   if (frame_bytes > 0) {
-    const std::size_t last = group_count(frame_bytes) - 1;
-    const unsigned last_bit_onward = bitmap[last / 8] >> (last % 8);
-    const std::size_t last_words = divide_up(frame_bytes - last * kGroupBytes, kWordBytes);
-    if (last_bit_onward > 1) return std::nullopt;
-    if (last_bit_onward && load<Mask>(words - sizeof(Mask)) >> last_words) return std::nullopt;
+    const std::size_t groups = group_count(frame_bytes);
+    const unsigned last_group = last_bit_and_padding(bitmap, groups);
+    const std::size_t last_words = divide_up(frame_bytes - (groups - 1) * kGroupBytes, kWordBytes);
+    if (last_group > 1) return std::nullopt;
+    if (last_group == 1 && load<Mask>(ends - sizeof(Mask)) >> last_words != 0) return std::nullopt;
   }
-  return Source{bitmap, masks, words, words + words_size};
+  return Source{bitmap, masks, ends, values, limit};
 }
 
 bool decode(const Kernels& kernels, Input encoded, Reference reference, Output frame) {
@@ -111,8 +133,21 @@ bool decode(const Kernels& kernels, Input encoded, Reference reference, Output f
 
 }  // namespace
 
+std::vector<const Kernels*> supported_kernels() {
+  std::vector<const Kernels*> all{&kPortable};
+#ifdef REPLAYMESH_CODEC_X86
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2")) {
+    all.push_back(&kAvx2);
+    if (__builtin_cpu_supports("avx512f")) all.push_back(&kAvx512);
+  }
+#endif
+  return all;
+}
+
 std::size_t encoded_bound(std::size_t frame_bytes) {
-  return bitmap_bytes(frame_bytes) + group_count(frame_bytes) * (sizeof(Mask) + kGroupBytes);
+  return bitmap_bytes(frame_bytes) + group_count(frame_bytes) * (2 * sizeof(Mask) + kGroupBytes) +
+         kWordBytes;
 }
 
 std::size_t encode_key(const Kernels& kernels, Input frame, std::size_t row_bytes, Output out) {

@@ -2,6 +2,7 @@
 // well-formed input: frame_codec.cpp checks it and deals with a frame's two ends.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -30,15 +31,17 @@ struct Sink {
   }
 };
 
-// The same for an encoding that is being read.
+// The place reached in each section of an encoding that is being read.
 struct Source {
   const std::uint8_t* bitmap;
   const std::uint8_t* masks;
-  const std::uint8_t* words;
-  const std::uint8_t* end;
+  const std::uint8_t* ends;
+  const std::uint8_t* values;
+  const std::uint8_t* limit;
   std::size_t group = 0;
+  std::size_t word = 0;  // How many differing words have been read.
 
-  // Begins a group. The caller moves `words` on.
+  // Begins a group.
   Mask next_mask() {
     const bool changed = bitmap[group / 8] >> (group % 8) & 1;
     ++group;
@@ -46,19 +49,41 @@ struct Source {
     masks += sizeof(Mask);
     return load<Mask>(masks - sizeof(Mask));
   }
+
+  // The run ends of the next `count` words, at most 16. The caller moves `values` on by as many as
+  // are set. Only for a group with a mask: then a value follows `ends`, and the load stays inside.
+  unsigned next_ends(unsigned count) {
+    const unsigned bits = load<std::uint32_t>(ends + word / 8) >> (word % 8);
+    word += count;
+    return bits & ((1u << count) - 1);
+  }
+
+  // How many values can be loaded at once, up to a group's.
+  unsigned values_within_reach() const {
+    return static_cast<unsigned>(std::min<std::size_t>(limit - values, kGroupBytes) / kWordBytes);
+  }
 };
 
 struct Kernels {
   const char* name;
   std::size_t (*count_bits)(const std::uint8_t* bytes, std::size_t size);
-  void (*encode)(const std::uint8_t* frame, const std::uint8_t* reference, std::size_t groups,
-                 Sink& sink);
+  void (*find_changes)(const std::uint8_t* frame, const std::uint8_t* reference, std::size_t groups,
+                       Sink& sink);
+  // Writes `ends`, moves each run's value to the front of `words`, and returns how many there are.
+  // The word after the last must differ from it. Works in whole groups, and may use their room.
+  std::size_t (*find_runs)(std::uint8_t* words, std::size_t count, std::uint8_t* ends);
   // Goes group by group, so `reference` may trail `frame` by a group or more.
   void (*decode)(Source& source, const std::uint8_t* reference, std::size_t groups,
                  std::uint8_t* frame);
 };
 
 extern const Kernels kPortable;
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#define REPLAYMESH_CODEC_X86
+extern const Kernels kAvx2;
+extern const Kernels kAvx512;
+#endif
 
 // Those that this processor can run, the portable ones first and the fastest last.
 std::vector<const Kernels*> supported_kernels();

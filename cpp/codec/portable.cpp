@@ -11,8 +11,8 @@ std::size_t count_bits(const std::uint8_t* bytes, std::size_t size) {
   return count;
 }
 
-void encode(const std::uint8_t* frame, const std::uint8_t* reference, std::size_t groups,
-            Sink& sink) {
+void find_changes(const std::uint8_t* frame, const std::uint8_t* reference, std::size_t groups,
+                  Sink& sink) {
   for (; groups > 0; --groups, frame += kGroupBytes, reference += kGroupBytes) {
     Mask mask = 0;
     if (std::memcmp(frame, reference, kGroupBytes) != 0) {
@@ -29,14 +29,27 @@ void encode(const std::uint8_t* frame, const std::uint8_t* reference, std::size_
   }
 }
 
+std::size_t find_runs(std::uint8_t* words, std::size_t count, std::uint8_t* ends) {
+  std::fill_n(ends, divide_up(count, 8), 0);
+  std::size_t runs = 0;
+  for (std::size_t i = 0; i < count; ++i) {
+    const auto word = load<std::uint32_t>(words + i * kWordBytes);
+    const bool last = word != load<std::uint32_t>(words + (i + 1) * kWordBytes);
+    ends[i / 8] |= static_cast<std::uint8_t>(last << (i % 8));
+    store(words + runs * kWordBytes, word);
+    runs += last;
+  }
+  return runs;
+}
+
 void decode(Source& source, const std::uint8_t* reference, std::size_t groups,
             std::uint8_t* frame) {
   Source at = source;  // A copy can stay in registers while bytes are written.
   for (; groups > 0; --groups, frame += kGroupBytes, reference += kGroupBytes) {
     std::memcpy(frame, reference, kGroupBytes);
     for (unsigned mask = at.next_mask(); mask != 0; mask &= mask - 1) {
-      std::memcpy(frame + std::countr_zero(mask) * kWordBytes, at.words, kWordBytes);
-      at.words += kWordBytes;
+      std::memcpy(frame + std::countr_zero(mask) * kWordBytes, at.values, kWordBytes);
+      at.values += at.next_ends(1) * kWordBytes;
     }
   }
   source = at;
@@ -44,8 +57,6 @@ void decode(Source& source, const std::uint8_t* reference, std::size_t groups,
 
 }  // namespace
 
-const Kernels kPortable{"portable", count_bits, encode, decode};
-
-std::vector<const Kernels*> supported_kernels() { return {&kPortable}; }
+const Kernels kPortable{"portable", count_bits, find_changes, find_runs, decode};
 
 }  // namespace replaymesh::codec

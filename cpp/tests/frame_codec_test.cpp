@@ -16,7 +16,8 @@ using Bytes = std::vector<std::uint8_t>;
 using Random = std::mt19937_64;
 
 Bytes model_encoding(const Bytes& frame, const Bytes& reference) {
-  Bytes bitmap((frame.size() + 511) / 512), masks, words;
+  Bytes bitmap((frame.size() + 511) / 512), masks;
+  std::vector<Bytes> words;
   for (std::size_t group = 0; group * 64 < frame.size(); ++group) {
     unsigned mask = 0;
     for (std::size_t word = 0; word < 16; ++word) {
@@ -25,17 +26,23 @@ Bytes model_encoding(const Bytes& frame, const Bytes& reference) {
         if (frame[i] != reference[i]) mask |= 1u << word;
       }
       if (!(mask >> word & 1)) continue;
-      for (std::size_t i = first; i < first + 4; ++i) {
-        words.push_back(i < frame.size() ? frame[i] : 0);
-      }
+      words.emplace_back(&frame[first], frame.data() + std::min(first + 4, frame.size()));
+      words.back().resize(4);
     }
     if (mask == 0) continue;
     bitmap[group / 8] |= 1u << (group % 8);
     masks.push_back(mask & 255);
     masks.push_back(mask >> 8);
   }
-  for (std::uint8_t byte : masks) bitmap.push_back(byte);
-  for (std::uint8_t byte : words) bitmap.push_back(byte);
+  Bytes ends((words.size() + 7) / 8), values;
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    if (i + 1 < words.size() && words[i] == words[i + 1]) continue;
+    ends[i / 8] |= 1u << (i % 8);
+    for (std::uint8_t byte : words[i]) values.push_back(byte);
+  }
+  for (const Bytes& section : {masks, ends, values}) {
+    for (std::uint8_t byte : section) bitmap.push_back(byte);
+  }
   return Bytes(bitmap.begin(), bitmap.end());
 }
 
@@ -47,11 +54,15 @@ Bytes rows_above(const Bytes& frame, std::size_t row_bytes) {
   return above;
 }
 
-// Overwrites none, a few or nearly all of the bytes.
+// Overwrites none, a few or nearly all of the bytes: singly, and in stretches of one colour.
 Bytes scribbled(Bytes bytes, Random& random) {
   constexpr std::size_t kPerThousand[] = {0, 2, 20, 200, 5000};
   const std::size_t count = (bytes.size() * kPerThousand[random() % 5] + 999) / 1000;
   for (std::size_t i = 0; i < count; ++i) bytes[random() % bytes.size()] = random();
+  for (std::size_t i = random() % 4; i > 0 && count > 0; --i) {
+    const std::size_t first = random() % bytes.size();
+    std::fill_n(&bytes[first], std::min<std::size_t>(random() % 200, bytes.size() - first), i / 2);
+  }
   return bytes;
 }
 
@@ -112,16 +123,16 @@ TEST(the_stored_format_does_not_change) {
   key[133] = 9;
   Bytes out(codec::encoded_bound(key.size()));
   out.resize(codec::encode_key(key, 32, out));
-  CHECK(out == Bytes{0b101, 2, 0, 2, 0, 0, 7, 0, 0, 0, 9, 0, 0});
+  CHECK(out == Bytes{0b101, 2, 0, 2, 0, 0b11, 0, 7, 0, 0, 0, 9, 0, 0});
   Bytes decoded(key.size());
   CHECK(codec::decode_key(out, 32, decoded));
   CHECK(decoded == key);
 
   Bytes frame = key;
-  frame[127] = 1;
+  frame[3] = frame[127] = 1;
   out.resize(codec::encoded_bound(key.size()));
   out.resize(codec::encode_delta(frame, key, out));
-  CHECK(out == Bytes{0b010, 0, 128, 0, 0, 0, 1});
+  CHECK(out == Bytes{0b011, 1, 0, 0, 128, 0b10, 0, 0, 0, 1});
   CHECK(codec::is_well_formed(out, key.size()));
   CHECK(codec::decode_delta(out, key, decoded));
   CHECK(decoded == frame);
@@ -168,9 +179,16 @@ TEST(a_wrong_length_is_refused) {
 
 TEST(bits_past_the_frame_are_refused) {
   const Bytes key(70);
-  CHECK(check_any_input({0b010, 0b010, 0, 1, 2, 0, 0}, key, 10));
-  CHECK(!check_any_input({0b010, 0b100, 0, 1, 2, 0, 0}, key, 10));
-  CHECK(!check_any_input({0b100, 0b010, 0, 1, 2, 0, 0}, key, 10));
+  CHECK(check_any_input({0b010, 0b010, 0, 1, 1, 2, 0, 0}, key, 10));
+  CHECK(!check_any_input({0b010, 0b100, 0, 1, 1, 2, 0, 0}, key, 10));
+  CHECK(!check_any_input({0b100, 0b010, 0, 1, 1, 2, 0, 0}, key, 10));
+}
+
+TEST(the_last_word_must_end_a_run) {
+  const Bytes key(64);
+  CHECK(check_any_input({1, 0b11, 0, 0b010, 1, 2, 3, 4}, key, 8));
+  CHECK(!check_any_input({1, 0b11, 0, 0b001, 1, 2, 3, 4}, key, 8));
+  CHECK(!check_any_input({1, 0b11, 0, 0b100, 1, 2, 3, 4}, key, 8));
 }
 
 TEST(damaged_input_is_decoded_or_refused_within_bounds) {
@@ -181,7 +199,7 @@ TEST(damaged_input_is_decoded_or_refused_within_bounds) {
     const std::size_t row_bytes = 1 + random() % 140;
     const Bytes key = image(1 + random() % 700, row_bytes, random);
     Bytes encoded = model_encoding(scribbled(key, random), key);
-    // Rotating a byte of the bitmap or the masks moves bits and keeps the length right.
+    // Rotating a byte of the bitmap, masks or ends moves bits and keeps the length right.
     std::uint8_t& byte = encoded[random() % std::min<std::size_t>(encoded.size(), 24)];
     byte = trial % 2 ? std::rotl(byte, 1 + random() % 7) : random();
     accepted += check_any_input(encoded, key, row_bytes);

@@ -1,0 +1,199 @@
+// The kernels for AVX2 and AVX-512. Each function names its own instructions, so the file needs no
+// compiler flags and one binary runs on any x86-64.
+#include "kernels.hpp"
+
+#ifdef REPLAYMESH_CODEC_X86
+
+#include <immintrin.h>
+
+#include <array>
+
+#define AVX2 __attribute__((target("avx2,bmi2,popcnt")))
+#define AVX512 __attribute__((target("avx512f,avx2,bmi2,popcnt")))
+
+namespace replaymesh::codec {
+namespace {
+
+// Shuffles of 8 words, by 8 bits, one byte for each word.
+struct Shuffles {
+  std::array<std::uint64_t, 256> bits_below{};  // Word i takes the number of set bits below bit i.
+  std::array<std::uint64_t, 256> set_bits{};    // Word i takes the position of the i-th set bit.
+};
+
+constexpr Shuffles kShuffles = [] {
+  Shuffles shuffles;
+  for (unsigned bits = 0; bits < 256; ++bits) {
+    for (std::uint64_t i = 0, below = 0; i < 8; ++i) {
+      shuffles.bits_below[bits] |= below << (8 * i);
+      if (bits >> i & 1) shuffles.set_bits[bits] |= i << (8 * below++);
+    }
+  }
+  return shuffles;
+}();
+
+AVX2 std::size_t count_bits(const std::uint8_t* bytes, std::size_t size) {
+  std::size_t count = 0;
+  for (; size >= 8; bytes += 8, size -= 8) count += _mm_popcnt_u64(load<std::uint64_t>(bytes));
+  for (; size > 0; ++bytes, --size) count += _mm_popcnt_u32(*bytes);
+  return count;
+}
+
+// Of the 16 words that start at `first`, those before `count`.
+constexpr unsigned words_before(std::size_t count, std::size_t first) {
+  return (1u << std::min(count - first, kGroupWords)) - 1;
+}
+
+namespace avx2 {
+
+constexpr std::size_t kHalfBytes = kGroupBytes / 2;
+
+AVX2 __m256i load_half(const std::uint8_t* from) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+}
+
+AVX2 void store_half(std::uint8_t* to, __m256i words) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), words);
+}
+
+AVX2 __m256i shuffle(__m256i words, std::uint64_t order) {
+  return _mm256_permutevar8x32_epi32(words, _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(order)));
+}
+
+AVX2 unsigned differing(__m256i a, __m256i b) {
+  return 255 ^ _mm256_movemask_ps(_mm256_castsi256_ps(_mm256_cmpeq_epi32(a, b)));
+}
+
+// Packs at `to` those of a group's words that are `allowed` and differ from `other`.
+AVX2 inline Mask pack_differing(const std::uint8_t* group, const std::uint8_t* other,
+                                unsigned allowed, std::uint8_t* to) {
+  const __m256i low = load_half(group);
+  const __m256i high = load_half(group + kHalfBytes);
+  const unsigned mask = allowed & (differing(low, load_half(other)) |
+                                   differing(high, load_half(other + kHalfBytes)) << 8);
+  store_half(to, shuffle(low, kShuffles.set_bits[mask & 255]));
+  store_half(to + _mm_popcnt_u32(mask & 255) * kWordBytes,
+             shuffle(high, kShuffles.set_bits[mask >> 8]));
+  return static_cast<Mask>(mask);
+}
+
+AVX2 void find_changes(const std::uint8_t* frame, const std::uint8_t* reference, std::size_t groups,
+                       Sink& sink) {
+  Sink at = sink;
+  for (; groups > 0; --groups, frame += kGroupBytes, reference += kGroupBytes) {
+    at.finish_group(pack_differing(frame, reference, 0xFFFF, at.words));
+  }
+  sink = at;
+}
+
+AVX2 std::size_t find_runs(std::uint8_t* words, std::size_t count, std::uint8_t* ends) {
+  std::size_t runs = 0;
+  for (std::size_t i = 0; i < count; i += kGroupWords) {
+    const std::uint8_t* const group = words + i * kWordBytes;
+    const Mask last = pack_differing(group, group + kWordBytes, words_before(count, i),
+                                     words + runs * kWordBytes);
+    store(ends + i / 8, last);
+    runs += _mm_popcnt_u32(last);
+  }
+  return runs;
+}
+
+// Replaces the words of `mask` with the source's next ones.
+AVX2 inline __m256i patch_half(Source& at, unsigned mask, __m256i words) {
+  const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+  const __m256i reach = _mm256_cmpgt_epi32(_mm256_set1_epi32(at.values_within_reach()), lanes);
+  const __m256i values = _mm256_maskload_epi32(reinterpret_cast<const int*>(at.values), reach);
+  const unsigned ends = at.next_ends(_mm_popcnt_u32(mask));
+  at.values += _mm_popcnt_u32(ends) * kWordBytes;
+  const __m256i changes =
+      shuffle(shuffle(values, kShuffles.bits_below[ends]), kShuffles.bits_below[mask]);
+  const __m256i in_sign_bits =
+      _mm256_sllv_epi32(_mm256_set1_epi32(mask), _mm256_sub_epi32(_mm256_set1_epi32(31), lanes));
+  return _mm256_castps_si256(_mm256_blendv_ps(
+      _mm256_castsi256_ps(words), _mm256_castsi256_ps(changes), _mm256_castsi256_ps(in_sign_bits)));
+}
+
+AVX2 void decode(Source& source, const std::uint8_t* reference, std::size_t groups,
+                 std::uint8_t* frame) {
+  Source at = source;
+  for (; groups > 0; --groups, frame += kGroupBytes, reference += kGroupBytes) {
+    __m256i low = load_half(reference);
+    __m256i high = load_half(reference + kHalfBytes);
+    if (const unsigned mask = at.next_mask()) {
+      low = patch_half(at, mask & 255, low);
+      high = patch_half(at, mask >> 8, high);
+    }
+    store_half(frame, low);
+    store_half(frame + kHalfBytes, high);
+  }
+  source = at;
+}
+
+}  // namespace avx2
+
+namespace avx512 {
+
+// Compresses in a register: straight to memory, the instruction is very slow on some processors.
+AVX512 inline Mask pack_differing(const std::uint8_t* group, const std::uint8_t* other,
+                                  unsigned allowed, std::uint8_t* to) {
+  const __m512i words = _mm512_loadu_si512(group);
+  const Mask mask = _mm512_mask_cmpneq_epi32_mask(allowed, words, _mm512_loadu_si512(other));
+  _mm512_storeu_si512(to, _mm512_mask_compress_epi32(words, mask, words));
+  return mask;
+}
+
+AVX512 void find_changes(const std::uint8_t* frame, const std::uint8_t* reference,
+                         std::size_t groups, Sink& sink) {
+  Sink at = sink;
+  for (; groups > 0; --groups, frame += kGroupBytes, reference += kGroupBytes) {
+    at.finish_group(pack_differing(frame, reference, 0xFFFF, at.words));
+  }
+  sink = at;
+}
+
+AVX512 std::size_t find_runs(std::uint8_t* words, std::size_t count, std::uint8_t* ends) {
+  std::size_t runs = 0;
+  for (std::size_t i = 0; i < count; i += kGroupWords) {
+    const std::uint8_t* const group = words + i * kWordBytes;
+    const Mask last = pack_differing(group, group + kWordBytes, words_before(count, i),
+                                     words + runs * kWordBytes);
+    store(ends + i / 8, last);
+    runs += _mm_popcnt_u32(last);
+  }
+  return runs;
+}
+
+// Replaces the words of `mask` with the source's next ones.
+AVX512 inline __m512i patch(Source& at, Mask mask, __m512i words) {
+  const __m512i values = _mm512_maskz_loadu_epi32((1u << at.values_within_reach()) - 1, at.values);
+  const unsigned ends = at.next_ends(_mm_popcnt_u32(mask));
+  at.values += _mm_popcnt_u32(ends) * kWordBytes;
+  const std::uint64_t low_runs = _mm_popcnt_u32(ends & 255) * 0x0101010101010101ull;
+  const __m128i run_of_word =
+      _mm_set_epi64x(kShuffles.bits_below[ends >> 8] + low_runs, kShuffles.bits_below[ends & 255]);
+  // The masked forms, because GCC 12 warns about the unmasked ones' own definitions.
+  const __m512i order = _mm512_maskz_cvtepu8_epi32(0xFFFF, run_of_word);
+  const __m512i changes = _mm512_maskz_permutexvar_epi32(0xFFFF, order, values);
+  return _mm512_mask_expand_epi32(words, mask, changes);
+}
+
+AVX512 void decode(Source& source, const std::uint8_t* reference, std::size_t groups,
+                   std::uint8_t* frame) {
+  Source at = source;
+  for (; groups > 0; --groups, frame += kGroupBytes, reference += kGroupBytes) {
+    __m512i words = _mm512_loadu_si512(reference);
+    if (const Mask mask = at.next_mask()) words = patch(at, mask, words);
+    _mm512_storeu_si512(frame, words);
+  }
+  source = at;
+}
+
+}  // namespace avx512
+}  // namespace
+
+const Kernels kAvx2{"avx2", count_bits, avx2::find_changes, avx2::find_runs, avx2::decode};
+const Kernels kAvx512{"avx512", count_bits, avx512::find_changes, avx512::find_runs,
+                      avx512::decode};
+
+}  // namespace replaymesh::codec
+
+#endif
