@@ -1,5 +1,5 @@
 // Checks the input, and hands a frame to the kernels as runs of whole groups. A group at either end
-// that is short, or whose reference starts before the frame, goes through a padded copy.
+// that is short, or whose reference starts before the frame, is dealt with here.
 #include "frame_codec.hpp"
 
 #include <algorithm>
@@ -114,23 +114,6 @@ std::optional<Source> parse(const Kernels& kernels, Input encoded, std::size_t f
   return Source{bitmap, masks, ends, values, limit};
 }
 
-bool decode(const Kernels& kernels, Input encoded, Reference reference, Output frame) {
-  std::optional<Source> source = parse(kernels, encoded, frame.size());
-  if (!source) return false;
-  walk(
-      frame.size(), reference.distance,
-      [&](std::size_t offset, std::size_t groups) {
-        kernels.decode(*source, reference.bytes + (offset - reference.distance), groups,
-                       &frame[offset]);
-      },
-      [&](std::size_t offset, std::size_t size) {
-        Group group;
-        kernels.decode(*source, reference.padded(offset, size).data(), 1, group.data());
-        std::memcpy(&frame[offset], group.data(), size);
-      });
-  return true;
-}
-
 }  // namespace
 
 std::vector<const Kernels*> supported_kernels() {
@@ -167,11 +150,35 @@ bool is_well_formed(const Kernels& kernels, Input encoded, std::size_t frame_byt
 }
 
 bool decode_key(const Kernels& kernels, Input encoded, std::size_t row_bytes, Output frame) {
-  return row_bytes > 0 && decode(kernels, encoded, {frame.data(), key_distance(row_bytes)}, frame);
+  std::optional<Source> source = parse(kernels, encoded, frame.size());
+  if (!source || row_bytes == 0) return false;
+  if (source->values == source->limit) {
+    std::fill_n(frame.data(), frame.size(), 0);
+    return true;
+  }
+  const Reference reference{frame.data(), key_distance(row_bytes)};
+  walk(
+      frame.size(), reference.distance,
+      [&](std::size_t offset, std::size_t groups) {
+        kernels.decode_rows(*source, reference.distance, groups, &frame[offset]);
+      },
+      [&](std::size_t offset, std::size_t size) {
+        std::memcpy(&frame[offset], reference.padded(offset, size).data(), size);
+        source->apply(source->next_mask(), &frame[offset], size);
+      });
+  return true;
 }
 
 bool decode_delta(const Kernels& kernels, Input encoded, Input key_frame, Output frame) {
-  return key_frame.size() == frame.size() && decode(kernels, encoded, {key_frame.data(), 0}, frame);
+  std::optional<Source> source = parse(kernels, encoded, frame.size());
+  if (!source || key_frame.size() != frame.size()) return false;
+  std::copy_n(key_frame.data(), frame.size(), frame.data());
+  if (source->values == source->limit) return true;
+  kernels.patch(*source, key_frame.data(), frame.size() / kGroupBytes, frame.data());
+  if (const std::size_t rest = frame.size() % kGroupBytes) {
+    source->apply(source->next_mask(), &frame[frame.size() - rest], rest);
+  }
+  return true;
 }
 
 std::size_t encode_key(Input frame, std::size_t row_bytes, Output out) {

@@ -31,7 +31,8 @@ struct Sink {
   }
 };
 
-// The place reached in each section of an encoding that is being read.
+// The place reached in each section of an encoding that is being read. It has at least one
+// run, so 7 bytes or more follow the bitmap and 4 the ends, and the wide loads here stay inside.
 struct Source {
   const std::uint8_t* bitmap;
   const std::uint8_t* masks;
@@ -41,21 +42,46 @@ struct Source {
   std::size_t group = 0;
   std::size_t word = 0;  // How many differing words have been read.
 
-  // Begins a group.
+  // Begins a group: zero if it is unchanged. Changes are too irregular to branch on.
   Mask next_mask() {
-    const bool changed = bitmap[group / 8] >> (group % 8) & 1;
+    const unsigned changed = bitmap[group / 8] >> (group % 8) & 1;
+    const Mask mask = load<Mask>(masks) & -changed;
     ++group;
-    if (!changed) return 0;
+    masks += changed * sizeof(Mask);
+    return mask;
+  }
+
+  // Begins a group that is known to have changed.
+  Mask next_changed_mask() {
     masks += sizeof(Mask);
     return load<Mask>(masks - sizeof(Mask));
   }
 
+  // The bitmap's bits for the groups from `first`, a multiple of 64, to at most `groups`.
+  std::uint64_t changed_groups(std::size_t first, std::size_t groups) const {
+    const auto bits = load<std::uint64_t>(bitmap + first / 8);
+    return groups - first >= 64 ? bits : bits & ((std::uint64_t{1} << (groups - first)) - 1);
+  }
+
   // The run ends of the next `count` words, at most 16. The caller moves `values` on by as many as
-  // are set. Only for a group with a mask: then a value follows `ends`, and the load stays inside.
+  // are set.
   unsigned next_ends(unsigned count) {
     const unsigned bits = load<std::uint32_t>(ends + word / 8) >> (word % 8);
     word += count;
     return bits & ((1u << count) - 1);
+  }
+
+  // Writes the words of `mask` into a group, of any length, that holds its reference.
+  void apply(unsigned mask, std::uint8_t* to, std::size_t size = kGroupBytes) {
+    for (; mask != 0; mask &= mask - 1) {
+      const std::size_t offset = std::countr_zero(mask) * kWordBytes;
+      if (size >= kGroupBytes || offset + kWordBytes <= size) {
+        std::memcpy(to + offset, values, kWordBytes);
+      } else {
+        std::memcpy(to + offset, values, size - offset);
+      }
+      values += next_ends(1) * kWordBytes;
+    }
   }
 
   // How many values can be loaded at once, up to a group's.
@@ -72,9 +98,13 @@ struct Kernels {
   // Writes `ends`, moves each run's value to the front of `words`, and returns how many there are.
   // The word after the last must differ from it. Works in whole groups, and may use their room.
   std::size_t (*find_runs)(std::uint8_t* words, std::size_t count, std::uint8_t* ends);
-  // Goes group by group, so `reference` may trail `frame` by a group or more.
-  void (*decode)(Source& source, const std::uint8_t* reference, std::size_t groups,
-                 std::uint8_t* frame);
+  // Decodes the next groups of a key frame to `frame`, which `distance` decoded bytes precede.
+  void (*decode_rows)(Source& source, std::size_t distance, std::size_t groups,
+                      std::uint8_t* frame);
+  // Puts the changes into a copy of the reference, visiting only the changed groups among the first
+  // `groups`. Loading from `reference` spares a wait for the copy to be stored.
+  void (*patch)(Source& source, const std::uint8_t* reference, std::size_t groups,
+                std::uint8_t* frame);
 };
 
 extern const Kernels kPortable;

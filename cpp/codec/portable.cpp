@@ -42,21 +42,30 @@ std::size_t find_runs(std::uint8_t* words, std::size_t count, std::uint8_t* ends
   return runs;
 }
 
-void decode(Source& source, const std::uint8_t* reference, std::size_t groups,
-            std::uint8_t* frame) {
+void decode_rows(Source& source, std::size_t distance, std::size_t groups, std::uint8_t* frame) {
   Source at = source;  // A copy can stay in registers while bytes are written.
-  for (; groups > 0; --groups, frame += kGroupBytes, reference += kGroupBytes) {
-    std::memcpy(frame, reference, kGroupBytes);
-    for (unsigned mask = at.next_mask(); mask != 0; mask &= mask - 1) {
-      std::memcpy(frame + std::countr_zero(mask) * kWordBytes, at.values, kWordBytes);
-      at.values += at.next_ends(1) * kWordBytes;
+  for (; groups > 0; --groups, frame += kGroupBytes) {
+    std::memcpy(frame, frame - distance, kGroupBytes);
+    at.apply(at.next_mask(), frame);
+  }
+  source = at;
+}
+
+void patch(Source& source, const std::uint8_t* /*reference*/, std::size_t groups,
+           std::uint8_t* frame) {
+  Source at = source;
+  for (std::size_t first = 0; first < groups; first += 64) {
+    for (auto changed = at.changed_groups(first, groups); changed != 0; changed &= changed - 1) {
+      const std::size_t offset = (first + std::countr_zero(changed)) * kGroupBytes;
+      at.apply(at.next_changed_mask(), frame + offset);
     }
   }
+  at.group = groups;
   source = at;
 }
 
 }  // namespace
 
-const Kernels kPortable{"portable", count_bits, find_changes, find_runs, decode};
+const Kernels kPortable{"portable", count_bits, find_changes, find_runs, decode_rows, patch};
 
 }  // namespace replaymesh::codec

@@ -112,19 +112,35 @@ AVX2 inline __m256i patch_half(Source& at, unsigned mask, __m256i words) {
       _mm256_castsi256_ps(words), _mm256_castsi256_ps(changes), _mm256_castsi256_ps(in_sign_bits)));
 }
 
-AVX2 void decode(Source& source, const std::uint8_t* reference, std::size_t groups,
-                 std::uint8_t* frame) {
+AVX2 inline void patch_group(Source& at, unsigned mask, const std::uint8_t* reference,
+                             std::uint8_t* to) {
+  store_half(to, patch_half(at, mask & 255, load_half(reference)));
+  store_half(to + kHalfBytes, patch_half(at, mask >> 8, load_half(reference + kHalfBytes)));
+}
+
+AVX2 void decode_rows(Source& source, std::size_t distance, std::size_t groups,
+                      std::uint8_t* frame) {
   Source at = source;
-  for (; groups > 0; --groups, frame += kGroupBytes, reference += kGroupBytes) {
-    __m256i low = load_half(reference);
-    __m256i high = load_half(reference + kHalfBytes);
-    if (const unsigned mask = at.next_mask()) {
-      low = patch_half(at, mask & 255, low);
-      high = patch_half(at, mask >> 8, high);
+  for (; groups > 0; --groups, frame += kGroupBytes) {
+    if (const Mask mask = at.next_mask()) {
+      patch_group(at, mask, frame - distance, frame);
+    } else {
+      std::memcpy(frame, frame - distance, kGroupBytes);
     }
-    store_half(frame, low);
-    store_half(frame + kHalfBytes, high);
   }
+  source = at;
+}
+
+AVX2 void patch(Source& source, const std::uint8_t* reference, std::size_t groups,
+                std::uint8_t* frame) {
+  Source at = source;
+  for (std::size_t first = 0; first < groups; first += 64) {
+    for (auto changed = at.changed_groups(first, groups); changed != 0; changed &= changed - 1) {
+      const std::size_t offset = (first + std::countr_zero(changed)) * kGroupBytes;
+      patch_group(at, at.next_changed_mask(), reference + offset, frame + offset);
+    }
+  }
+  at.group = groups;
   source = at;
 }
 
@@ -163,7 +179,7 @@ AVX512 std::size_t find_runs(std::uint8_t* words, std::size_t count, std::uint8_
 }
 
 // Replaces the words of `mask` with the source's next ones.
-AVX512 inline __m512i patch(Source& at, Mask mask, __m512i words) {
+AVX512 inline __m512i patch_group(Source& at, Mask mask, __m512i words) {
   const __m512i values = _mm512_maskz_loadu_epi32((1u << at.values_within_reach()) - 1, at.values);
   const unsigned ends = at.next_ends(_mm_popcnt_u32(mask));
   at.values += _mm_popcnt_u32(ends) * kWordBytes;
@@ -176,23 +192,52 @@ AVX512 inline __m512i patch(Source& at, Mask mask, __m512i words) {
   return _mm512_mask_expand_epi32(words, mask, changes);
 }
 
-AVX512 void decode(Source& source, const std::uint8_t* reference, std::size_t groups,
-                   std::uint8_t* frame) {
+AVX512 void decode_rows(Source& source, std::size_t distance, std::size_t groups,
+                        std::uint8_t* frame) {
   Source at = source;
-  for (; groups > 0; --groups, frame += kGroupBytes, reference += kGroupBytes) {
-    __m512i words = _mm512_loadu_si512(reference);
-    if (const Mask mask = at.next_mask()) words = patch(at, mask, words);
-    _mm512_storeu_si512(frame, words);
+  // A load across two recent stores waits for both, so a near row is kept in two registers instead.
+  if (distance <= 2 * kGroupBytes && distance % kWordBytes == 0) {
+    const int skipped = static_cast<int>(2 * kGroupWords - distance / kWordBytes);
+    const __m512i lanes = _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
+    const __m512i above = _mm512_add_epi32(lanes, _mm512_set1_epi32(skipped));
+    __m512i older =
+        _mm512_maskz_expand_epi32(0xFFFF << skipped, _mm512_loadu_si512(frame - distance));
+    __m512i newer = _mm512_loadu_si512(frame - kGroupBytes);
+    for (; groups > 0; --groups, frame += kGroupBytes) {
+      const __m512i reference = _mm512_permutex2var_epi32(older, above, newer);
+      older = newer;
+      newer = patch_group(at, at.next_mask(), reference);
+      _mm512_storeu_si512(frame, newer);
+    }
   }
+  for (; groups > 0; --groups, frame += kGroupBytes) {
+    _mm512_storeu_si512(frame,
+                        patch_group(at, at.next_mask(), _mm512_loadu_si512(frame - distance)));
+  }
+  source = at;
+}
+
+AVX512 void patch(Source& source, const std::uint8_t* reference, std::size_t groups,
+                  std::uint8_t* frame) {
+  Source at = source;
+  for (std::size_t first = 0; first < groups; first += 64) {
+    for (auto changed = at.changed_groups(first, groups); changed != 0; changed &= changed - 1) {
+      const std::size_t offset = (first + std::countr_zero(changed)) * kGroupBytes;
+      const __m512i words = _mm512_loadu_si512(reference + offset);
+      _mm512_storeu_si512(frame + offset, patch_group(at, at.next_changed_mask(), words));
+    }
+  }
+  at.group = groups;
   source = at;
 }
 
 }  // namespace avx512
 }  // namespace
 
-const Kernels kAvx2{"avx2", count_bits, avx2::find_changes, avx2::find_runs, avx2::decode};
-const Kernels kAvx512{"avx512", count_bits, avx512::find_changes, avx512::find_runs,
-                      avx512::decode};
+const Kernels kAvx2{"avx2",          count_bits,        avx2::find_changes,
+                    avx2::find_runs, avx2::decode_rows, avx2::patch};
+const Kernels kAvx512{"avx512",          count_bits,          avx512::find_changes,
+                      avx512::find_runs, avx512::decode_rows, avx512::patch};
 
 }  // namespace replaymesh::codec
 
