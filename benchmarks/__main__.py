@@ -1,0 +1,121 @@
+"""Runs the benchmarks, prints their tables and writes the results as JSON. See `make bench`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.isolation import isolate
+from benchmarks.plan import OURS, Row
+from benchmarks.rows import STAGES, on
+from benchmarks.runner import ROOT, Stage
+from benchmarks.workloads import WORK_DIRECTORY
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "--only",
+        default="",
+        help="a regular expression, searched for in each row's 'stage: name'; 'targets' for"
+        " the rows that have one",
+    )
+    parser.add_argument("--no-peers", action="store_true", help="leave out Reverb and cpprb")
+    parser.add_argument("--base", metavar="COMMIT", help="compare with this, built in .venv-base")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.5, help="how long a usual round lasts")
+    parser.add_argument("--output", type=Path, default=WORK_DIRECTORY / "results.json")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1 or not 0 < arguments.seconds <= 60:
+        parser.error("a run needs at least one round, of more than 0 and at most 60 seconds")
+    try:
+        re.compile(arguments.only)
+    except re.error as error:
+        parser.error(f"--only is not a regular expression: {error}")
+    return arguments
+
+
+def against_base(row: Row, commit: str) -> Row:
+    """The row, held to within a tenth of the same figure at another commit."""
+    must = 0.9 if report.METRICS[row.metric].higher_is_better else 1.1
+    return Row(row.name, row.probe, on(row.probe, base=True), commit, row.metric, must)
+
+
+def choose_rows(stage: str, arguments: argparse.Namespace) -> list[Row]:
+    chosen = []
+    for row in STAGES[stage]:
+        targeted = arguments.only == "targets" and row.must is not None
+        if not targeted and not re.search(arguments.only, f"{stage}: {row.name}"):
+            continue
+        if arguments.base:
+            row = against_base(row, arguments.base)
+        elif arguments.no_peers and row.against and row.against.setup.system not in OURS:
+            row = dataclasses.replace(row, against=None)
+        chosen.append(row)
+    return chosen
+
+
+def describe_run(arguments: argparse.Namespace) -> dict[str, object]:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    git = ["git", "describe", "--always", "--dirty"]
+    commit = subprocess.run(git, cwd=ROOT, capture_output=True, text=True, check=False).stdout
+    return {
+        "processor": model[1] if model else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "python": platform.python_version(),
+        "commit": commit.strip(),
+        "load_at_start": round(os.getloadavg()[0], 2),
+        "rounds": arguments.rounds,
+        "seconds": arguments.seconds,
+    }
+
+
+def run_stage(rows: list[Row], arguments: argparse.Namespace) -> list[report.Result]:
+    with Stage(probe for row in rows for probe in (row.probe, row.against) if probe) as stage:
+        stage.prepare()
+        for number in range(arguments.rounds):
+            print(".", end="", file=sys.stderr, flush=True)
+            stage.run_round(number, arguments.seconds)
+    return [report.result(row, stage.readings, stage.failures) for row in rows]
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    if sys.platform != "linux":
+        sys.exit("the benchmarks read Linux's counters, and run only there")
+    stages = {name: rows for name in STAGES if (rows := choose_rows(name, arguments))}
+    if not stages:
+        names = "\n".join(f"  {stage}: {row.name}" for stage in STAGES for row in STAGES[stage])
+        sys.exit(f"no row matches {arguments.only!r}. The rows are:\n{names}")
+    if not isolate():
+        peers = {r.against.setup.system for rows in stages.values() for r in rows if r.against}
+        if "reverb" in peers:
+            sys.exit("Reverb needs a network namespace, and `unshare` can't make one: use PEERS=no")
+        print("No network namespace: other programs' traffic counts as ours.", file=sys.stderr)
+
+    WORK_DIRECTORY.mkdir(parents=True, exist_ok=True)
+    run, entries = describe_run(arguments), []
+    for name, rows in stages.items():
+        start = time.monotonic()
+        print(f"{name} ", end="", file=sys.stderr, flush=True)
+        entries += run_stage(rows, arguments)
+        print(f" {time.monotonic() - start:.0f} s", file=sys.stderr)
+    arguments.output.write_text(json.dumps({"run": run, "rows": entries}, indent=1) + "\n")
+    print(f"\n{report.figures_table(entries)}\n\n{report.costs_table(entries)}\n")
+    errors = {entry["error"]: entry["name"] for entry in reversed(entries) if "error" in entry}
+    for error, name in errors.items():
+        print(f"{name}: {error}", file=sys.stderr)
+    return 1 if errors else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,205 @@
+"""ReplayMesh, through its public API only, with default settings and a token."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import secrets
+import tempfile
+import time
+from collections.abc import Generator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import replaymesh as rm
+from benchmarks.contenders.base import WARM_UP_SECONDS, Contender, Drawn
+from benchmarks.plan import Task
+from benchmarks.timing import Reading, measure, resident_bytes
+from benchmarks.workloads import (
+    ALPHA,
+    BETA,
+    WORK_DIRECTORY,
+    Array,
+    Step,
+    Tokens,
+    WrongData,
+    expect,
+)
+
+FILL_CHUNK = 1000
+TOPIC_BYTES = 100_000_000
+
+
+class InProcess(Contender):
+    def _open(self) -> Any:
+        return rm.Buffer(capacity=self.capacity, alpha=ALPHA, **self.workload.table)
+
+    @cached_property
+    def buffer(self) -> Any:
+        return self.cleanup.enter_context(self._open())
+
+    @cached_property
+    def _writers(self) -> list[Any]:
+        return []
+
+    def _chunks(self, size: int) -> list[Step]:
+        places = np.arange(self.workload.length).reshape(-1, size)
+        return [self.workload.written(chunk) for chunk in places]
+
+    def start(self) -> None:
+        ragged = isinstance(self.workload, Tokens)
+        recording = self.workload.steps() if ragged else self._chunks(FILL_CHUNK)
+        with self.buffer.writer() as writer:
+            while (stats := self.buffer.stats()).size < self.capacity:
+                if stats.inserted > 3 * self.capacity:
+                    raise WrongData(f"the table stays at {stats.size} of {self.capacity} items")
+                for part in recording:
+                    (writer.add if ragged else writer.extend)(part)
+                writer.flush()
+
+    def adder(self, size: int, how: str) -> Iterator[object]:
+        """`how` is "envs" for a step of `size` environments, or "flushed" to wait for each call."""
+        writer = self.buffer.writer(num_envs=size) if how == "envs" else self.buffer.writer()
+        self._writers.append(self.cleanup.enter_context(writer))
+        length = self.workload.length
+        if how == "envs":
+            # Each environment is one step ahead of the last, so a step of all is a slice.
+            columns = self.workload.written(np.arange(length + size) % length)
+            steps = [{k: v[t : t + size] for k, v in columns.items()} for t in range(length)]
+            return map(writer.add, itertools.cycle(steps))
+        if how == "flushed":
+            adds = map(writer.add, itertools.cycle(self.workload.steps()))
+            return (writer.flush() for _ in zip(*[adds] * size, strict=True))
+        if size == 1:
+            return map(writer.add, itertools.cycle(self.workload.steps()))
+        return map(writer.extend, itertools.cycle(self._chunks(size)))
+
+    def add(self, task: Task, seconds: float) -> Reading:
+        reading = super().add(task, seconds)
+        batch = self.buffer.sample(256, beta=BETA)
+        self.check((batch, batch.weights), 256)
+        return reading
+
+    def learner(self, size: int, how: str, errors: Iterator[Array]) -> Generator[Drawn, None, None]:
+        """`how` is "lock-step" for `sample` in place of `batches`."""
+        if how == "lock-step":
+            batches = (self.buffer.sample(size, beta=BETA) for _ in itertools.count())
+        else:
+            batches = self.buffer.batches(size, beta=BETA)
+        for batch in batches:
+            self.buffer.update_priorities(batch.ids, next(errors))
+            yield batch, batch.weights
+
+    def fields(self, batch: Any) -> Mapping[str, Any]:
+        weights = (batch.table_size * batch.probabilities) ** -BETA
+        if not np.allclose(batch.weights, weights / weights.max(), rtol=1e-4):
+            raise WrongData("the importance weights do not follow from the probabilities")
+        return dict(batch.data)
+
+    def flush(self) -> None:
+        for writer in self._writers:
+            writer.flush()
+        self.buffer.flush()
+
+    def inserted(self) -> int:
+        return int(self.buffer.stats().inserted)
+
+
+class Served(InProcess):
+    def _open(self) -> Any:
+        os.environ.update(self.contact)
+        return rm.connect()
+
+    @cached_property
+    def _scratch(self) -> Path:
+        # Not under /tmp, which may be memory and not a disk.
+        return Path(self.cleanup.enter_context(tempfile.TemporaryDirectory(dir=WORK_DIRECTORY)))
+
+    @contextlib.contextmanager
+    def _serve(self, capacity: int, directory: Path | None) -> Iterator[Any]:
+        setup = self.setup
+        table = {"capacity": capacity, "alpha": ALPHA, "remover": setup.remover}
+        manifest = {
+            "apiVersion": "replaymesh.dev/v1alpha1",
+            "kind": "ReplayBuffer",
+            "metadata": {"name": "bench"},
+            "spec": {
+                "shards": setup.shards,
+                "memory": setup.memory,
+                "encryption": setup.encryption,
+                "tables": [{**table, **self.workload.table}],
+            },
+        }
+        path = self._scratch / "bench.yaml"
+        path.write_text(json.dumps(manifest))
+        with rm.serve(str(path), directory=directory, token=secrets.token_hex(16)) as server:
+            self.contact = dict(server.environment)
+            self.server_pids = list(server.pids)
+            with self._open() as buffer:
+                len(buffer)  # Every shard has answered.
+            yield server
+
+    def start(self) -> None:
+        if self.setup.shards == 1:
+            # Of a tiny table, so that whatever is reserved by capacity counts against the items.
+            with self._serve(1, None):
+                self.empty_server_bytes = resident_bytes(self.server_pids)
+        self._directory = self._scratch / "data" if self.setup.storage else None
+        self._running = self.cleanup.enter_context(contextlib.ExitStack())
+        self._running.enter_context(self._serve(self.capacity, self._directory))
+        super().start()
+
+    def restore(self, task: Task, seconds: float) -> Reading:
+        """Starts again on the table's files. The time to start with none is taken off."""
+        assert self._directory
+        self.buffer.close()
+        self._running.close()
+        stored = sum(path.stat().st_size for path in self._directory.rglob("*") if path.is_file())
+        with tempfile.TemporaryDirectory(dir=self._scratch) as empty:
+            start = time.perf_counter()
+            with self._serve(self.capacity, Path(empty)):
+                start_up = time.perf_counter() - start
+        start = time.perf_counter()
+        self._running.enter_context(self._serve(self.capacity, self._directory))
+        self.buffer = self.cleanup.enter_context(self._open())
+        batch = self.buffer.sample(256, beta=BETA)
+        elapsed = time.perf_counter() - start - start_up
+        if len(self.buffer) != self.capacity:
+            raise WrongData(f"{len(self.buffer)} of {self.capacity} items were restored")
+        self.check((batch, batch.weights), 256)
+        return {"restore": stored / elapsed / 1e6, "rate": self.capacity / elapsed}
+
+    def plain_file(self, task: Task, seconds: float) -> Reading:
+        """The disk's own limit: appends of a megabyte, with an fsync at the end."""
+        megabyte = os.urandom(1_000_000)
+        with tempfile.TemporaryFile(dir=self._scratch, buffering=0) as file:
+            writes = map(file.write, itertools.repeat(megabyte, 1000))
+            return {"disk": measure(writes, 1, seconds, (), lambda: os.fsync(file))["rate"]}
+
+    def broadcast(self, task: Task, seconds: float) -> Reading:
+        """Publishes weights, which `size` clients then fetch at once, again and again."""
+        weights = np.arange(TOPIC_BYTES // 4, dtype=np.int32)
+
+        def fetch(client: Any, version: int) -> None:
+            message = client.fetch("policy")
+            while message.version != version:
+                message = client.fetch("policy", after=message)
+            expect("the topic", message.value["weights"][::9973], weights[::9973])
+
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor(task.size) as threads:
+            clients = [stack.enter_context(self._open()) for _ in range(task.size)]
+
+            def waves() -> Iterator[object]:
+                while True:
+                    weights[0] += 1
+                    version = self.buffer.publish("policy", {"weights": weights})
+                    yield list(threads.map(fetch, clients, itertools.repeat(version)))
+
+            reading = measure(waves(), task.size, seconds + WARM_UP_SECONDS, ())
+        return reading

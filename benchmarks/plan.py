@@ -1,0 +1,68 @@
+"""The words in which rows.py says what to measure."""
+
+from __future__ import annotations
+
+import dataclasses
+
+OURS = ("replaymesh", "in-process")
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """A filled table, held by one contender. Equal setups within a stage are one table."""
+
+    #: "replaymesh" (served), "in-process", "reverb" or "cpprb".
+    system: str
+    workload: str
+    #: By default the workload's.
+    capacity: int | None = None
+    shards: int = 1
+    memory: str = "1Gi"
+    storage: bool = False
+    encryption: bool = False
+    remover: str = "fifo"
+    #: Tells apart tables that are otherwise equal.
+    purpose: str = ""
+    #: Whether to run the commit that is being compared with, and not the working tree.
+    base: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """What one process does for one round."""
+
+    #: A method of the contender.
+    action: str
+    #: Items or steps a call, or how many clients fetch.
+    size: int = 1
+    #: A variant of the action: see the method.
+    how: str = ""
+    #: Items a second to keep to; 0 for as many as possible.
+    pace: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """A task on a table, and those that other processes do on it meanwhile."""
+
+    setup: Setup
+    task: Task
+    beside: tuple[Task, ...] = ()
+    #: How many times the usual length a round needs.
+    stretch: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One line of the report: a figure of ours, and what it is held against."""
+
+    name: str
+    probe: Probe
+    against: Probe | None = None
+    against_name: str = ""
+    #: A key of report.METRICS.
+    metric: str = "rate"
+    must: float | None = None
+    goal: float | None = None
+    #: Whether `must` and `goal` are for the figure itself, and not for its ratio to `against`.
+    absolute: bool = False

@@ -1,0 +1,192 @@
+"""What is measured, against what, and how good it has to be.
+
+The tables of a stage exist at the same time, and its probes take turns.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from benchmarks.plan import Probe, Row, Setup, Task
+
+VECTOR = Setup("replaymesh", "vector")
+ATARI = Setup("replaymesh", "atari")
+LEARN_VECTOR = Probe(VECTOR, Task("learn", 256))
+LEARN_ATARI = Probe(ATARI, Task("learn", 512), stretch=2)
+ADD_1 = Probe(VECTOR, Task("add"))
+ADD_64 = Probe(VECTOR, Task("add", 64))
+ADD_ATARI = Probe(ATARI, Task("add"))
+TWO_ACTORS = replace(LEARN_VECTOR, beside=(Task("add"), Task("add")), stretch=2)
+BROADCAST = Probe(
+    replace(VECTOR, memory="2Gi"), LEARN_VECTOR.task, beside=(Task("broadcast", 32),), stretch=4
+)
+# Random removal leaves live items in every segment of the log, so it has to be copied forward.
+CHURN = Probe(
+    replace(VECTOR, capacity=200_000, remover="uniform"),
+    LEARN_VECTOR.task,
+    beside=(Task("add", 64, pace=300_000),),
+    stretch=4,
+)
+
+
+def on(probe: Probe, **changes: object) -> Probe:
+    """The same probe on a different table."""
+    return replace(probe, setup=replace(probe.setup, **changes))  # type: ignore[arg-type]
+
+
+def how(probe: Probe, variant: str) -> Probe:
+    return replace(probe, task=replace(probe.task, how=variant))
+
+
+def with_reverb(name: str, probe: Probe, **rest: object) -> Row:
+    return Row(name, probe, on(probe, system="reverb"), "Reverb", **rest)  # type: ignore[arg-type]
+
+
+def with_cpprb(name: str, probe: Probe, **rest: object) -> Row:
+    ours, theirs = on(probe, system="in-process"), on(probe, system="cpprb")
+    return Row(f"in-process {name}", ours, theirs, "cpprb", **rest)  # type: ignore[arg-type]
+
+
+def with_storage(name: str, probe: Probe, must: float | None = None) -> Row:
+    return Row(f"{name}, storage on", on(probe, storage=True), probe, "off", must=must)
+
+
+def with_encryption(name: str, probe: Probe) -> Row:
+    return Row(f"{name}, encryption on", on(probe, encryption=True), probe, "off")
+
+
+def memory(setup: Setup, must: int, goal: int) -> list[Row]:
+    name, now = f"{setup.workload} resident bytes per item", Probe(setup, Task("resident"))
+    return [
+        with_reverb(
+            name, how(now, "filled"), metric="resident", must=must, goal=goal, absolute=True
+        ),
+        with_reverb(f"{name}, in use", now, metric="resident"),
+    ]
+
+
+def busy_learner(name: str, probe: Probe) -> list[Row]:
+    return [
+        Row(f"{name}, wait of a learner {state} 5 ms a step", how(probe, state), metric="wait")
+        for state in ("sleeping", "spinning")
+    ]
+
+
+STAGES = {
+    "vector": [
+        with_reverb("vector learn 256", LEARN_VECTOR, must=15, goal=30),
+        with_reverb("vector add 1", ADD_1, must=6, goal=12),
+        with_reverb("vector add 64", ADD_64, must=50, goal=100),
+        *memory(VECTOR, must=160, goal=130),
+        Row("vector learn 256, lock-step", how(LEARN_VECTOR, "lock-step"), LEARN_VECTOR, "batches"),
+        *busy_learner("vector learn 256", LEARN_VECTOR),
+        with_reverb("vector learn 256 beside 2 actors", TWO_ACTORS),
+        with_reverb("vector add 1, those 2 actors", TWO_ACTORS, metric="beside_rate"),
+    ],
+    "atari": [
+        with_reverb("atari learn 512", LEARN_ATARI, must=6, goal=10),
+        with_reverb("atari add 1", ADD_ATARI, must=3, goal=6),
+        *memory(ATARI, must=700, goal=400),
+        with_reverb(
+            "atari wire bytes per item",
+            LEARN_ATARI,
+            metric="wire",
+            must=5000,
+            goal=2500,
+            absolute=True,
+        ),
+        Row("atari learn 512, lock-step", how(LEARN_ATARI, "lock-step"), LEARN_ATARI, "batches"),
+        *busy_learner("atari learn 512", LEARN_ATARI),
+        Row(
+            "atari add 1, flushed in twos",
+            Probe(replace(ATARI, purpose="trickle"), Task("add", 2, "flushed")),
+        ),
+        with_encryption("atari learn 512", LEARN_ATARI),
+        with_storage("atari add 1", ADD_ATARI, must=0.7),
+    ],
+    "in-process": [
+        with_cpprb("vector learn 256", LEARN_VECTOR, must=5, goal=8),
+        with_cpprb("atari learn 512", LEARN_ATARI, must=1.2, goal=1.6),
+        with_cpprb("vector add 1", ADD_1),
+        with_cpprb("vector add 64", ADD_64),
+    ],
+    "scale": [
+        Row(
+            "learner's CPU per item, 16 shards",
+            on(LEARN_VECTOR, shards=16),
+            LEARN_VECTOR,
+            "1 shard",
+            metric="client_cpu",
+            must=2,
+            goal=1.3,
+        ),
+        Row(
+            "vector learn 256 at 10M items",
+            on(LEARN_VECTOR, capacity=10_000_000, memory="4Gi"),
+            LEARN_VECTOR,
+            "1M items",
+            must=0.6,
+            goal=0.8,
+        ),
+    ],
+    "shapes": [
+        Row(
+            "vector add, 4096 environments",
+            Probe(replace(VECTOR, purpose="wide"), Task("add", 4096, "envs")),
+            ADD_64,
+            "add 64",
+        ),
+        Row(
+            "vector sequences of 80, learn 64",
+            Probe(Setup("replaymesh", "vector sequences"), Task("learn", 64)),
+        ),
+        Row(
+            "atari sequences of 80, learn 32",
+            Probe(Setup("replaymesh", "atari sequences"), Task("learn", 32)),
+        ),
+        Row("ragged tokens learn 256", on(LEARN_VECTOR, workload="tokens")),
+        Row("ragged tokens add 1", on(ADD_1, workload="tokens")),
+        with_encryption("vector learn 256", LEARN_VECTOR),
+        with_encryption("vector add 64", ADD_64),
+    ],
+    "storage": [
+        with_storage("vector add 1", ADD_1, must=0.7),
+        with_storage("vector add 64", ADD_64, must=0.7),
+        Row(
+            "vector add 64, storage writes",
+            on(ADD_64, storage=True),
+            Probe(replace(VECTOR, storage=True), Task("plain_file")),
+            "plain file",
+            metric="disk",
+        ),
+        with_storage("vector learn 256", LEARN_VECTOR),
+        Row(
+            "learner's p99 during compaction",
+            on(CHURN, storage=True),
+            CHURN,
+            "no storage",
+            "p99",
+            must=3,
+        ),
+        Row(
+            "restore of 4M vector items",
+            Probe(replace(VECTOR, capacity=4_000_000, memory="2Gi", storage=True), Task("restore")),
+            metric="restore",
+            must=300,
+            absolute=True,
+        ),
+    ],
+    "topic": [
+        Row("100 MB topic, fetches by 32 actors", BROADCAST, metric="beside_rate"),
+        *(
+            Row(
+                f"100 MB topic, learner's {name}",
+                BROADCAST,
+                replace(BROADCAST, beside=()),
+                "alone",
+                metric,
+            )
+            for name, metric in [("rate", "rate"), ("p99", "p99"), ("longest wait", "longest")]
+        ),
+    ],
+}

@@ -1,0 +1,39 @@
+# make bench [ONLY=regex] [PEERS=no] [BASE=commit] [ROUNDS=5] [ROUND_SECONDS=0.5]
+.PHONY: bench bench-base bench-docs
+
+BENCH_WORK := build/bench
+BENCH_PEERS := $(if $(BASE)$(filter no,$(PEERS)),,.venv-reverb/installed .venv-cpprb/installed)
+# Reverb's wheel is for this Python at the latest.
+PEER_PYTHON ?= python3.11
+
+.venv-reverb/installed: PYTHON := $(PEER_PYTHON)
+.venv-reverb/installed .venv-cpprb/installed .venv-atari/installed: \
+		.venv-%/installed: benchmarks/requirements/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $<
+	touch $@
+
+$(BENCH_WORK)/atari.npz: benchmarks/record_atari.py | .venv-atari/installed
+	.venv-atari/bin/python -m benchmarks.record_atari $@
+
+# The other commit's library, under the working tree's benchmarks.
+bench-base:
+	@commit=$$(git rev-parse --verify "$$BASE^{commit}") && \
+	if [ "$$(cat .venv-base/commit 2>/dev/null)" != $$commit ]; then \
+		rm -rf $(BENCH_WORK)/base .venv-base/commit && mkdir -p $(BENCH_WORK)/base && \
+		git archive $$commit | tar -x -C $(BENCH_WORK)/base && \
+		$(BIN)/python -m venv .venv-base && \
+		.venv-base/bin/pip install --quiet -c requirements-dev.txt $(BENCH_WORK)/base && \
+		echo $$commit > .venv-base/commit; \
+	fi
+
+# Unexpanded, so that a regular expression may hold $, quotes and spaces.
+bench: export BENCH_ONLY := $(value ONLY)
+bench: install $(BENCH_WORK)/atari.npz $(BENCH_PEERS) $(if $(BASE),bench-base)
+	$(BIN)/python -m benchmarks --only "$$BENCH_ONLY" $(if $(filter no,$(PEERS)),--no-peers) \
+		$(if $(BASE),--base "$$BASE") $(if $(ROUNDS),--rounds $(ROUNDS)) \
+		$(if $(ROUND_SECONDS),--seconds $(ROUND_SECONDS))
+
+# Takes the last run, which must be a full one, as the published figures.
+bench-docs:
+	$(BIN)/python -m benchmarks.publish $(BENCH_WORK)/results.json

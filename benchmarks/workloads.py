@@ -1,0 +1,220 @@
+"""The data that every contender stores, and the checks of what comes back.
+
+A workload is a recording that writers go round and round. Each step carries its own place in the
+recording, so a sampled row can be compared with the original, byte for byte.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Step = dict[str, Any]
+
+ALPHA = 0.6
+BETA = 0.4
+STACK = 4
+SEQUENCE_LENGTH = 80
+WORK_DIRECTORY = Path(__file__).resolve().parent.parent / "build" / "bench"
+ATARI_RECORDING = WORK_DIRECTORY / "atari.npz"
+_SEQUENCES = {"item": "sequence", "length": SEQUENCE_LENGTH, "stride": 40, "boundary": "drop"}
+
+
+class WrongData(Exception):
+    """A contender returned something other than what was written."""
+
+
+def expect(name: str, got: Array, wanted: Array) -> None:
+    if got.dtype != wanted.dtype or not np.array_equal(got, wanted):
+        raise WrongData(f"{name} is not what was written (got {got.dtype}{list(got.shape)})")
+
+
+class Workload:
+    """`length` steps, which end with an episode."""
+
+    length: int
+    capacity: int
+    #: The settings of a ReplayMesh table for it, as in a manifest.
+    table: Mapping[str, Any] = {}
+    _columns: Mapping[str, Array]
+
+    def written(self, places: Array) -> Step:
+        """The steps at these places, as columns."""
+        return {name: column[places] for name, column in self._columns.items()}
+
+    def places(self, batch: Mapping[str, Any]) -> Array:
+        """Where in the recording the batch's rows say they come from."""
+        return np.asarray(batch["action"], np.int64)
+
+    def sampled(self, places: Array) -> Step:
+        return self.written(places)
+
+    def steps(self) -> list[Step]:
+        """One at a time, with scalars as an environment returns them."""
+        columns = self.written(np.arange(self.length))
+        rows = (column.tolist() if column.ndim == 1 else column for column in columns.values())
+        return [dict(zip(columns, row, strict=True)) for row in zip(*rows, strict=True)]
+
+    def packed(self) -> Array:
+        """Each step but its frames as one row of floats: the fastest layout for the peers."""
+        return np.column_stack(list(self._columns.values())).astype(np.float32)
+
+    def check(self, batch: Mapping[str, Any], rows: int) -> None:
+        places = self.places(batch)
+        if len(places) != rows or not 0 <= places.min() <= places.max() < self.length:
+            raise WrongData(f"the batch does not hold {rows} rows of the recording")
+        if len(np.unique(places)) < rows // 2:
+            raise WrongData("most of the batch's rows are repeats")
+        if places.ndim == 2:
+            expect("the order of a sequence", places, places[:, :1] + np.arange(SEQUENCE_LENGTH))
+        self.compare(batch, places)
+
+    def compare(self, batch: Mapping[str, Any], places: Array) -> None:
+        for name, wanted in self.sampled(places).items():
+            expect(name, batch[name], wanted)
+
+
+class Vector(Workload):
+    """Continuous control: 17 observations and 6 actions, in episodes of 1,000 steps."""
+
+    length = 16_000
+    capacity = 1_000_000
+
+    def __init__(self) -> None:
+        random = np.random.default_rng(0)
+        states = random.standard_normal((self.length // 1000, 1001, 17), np.float32)
+        action = random.standard_normal((self.length, 6), np.float32)
+        action[:, 0] = np.arange(self.length)
+        self._columns = {
+            "obs": states[:, :-1].reshape(-1, 17),
+            "next_obs": states[:, 1:].reshape(-1, 17),
+            "action": action,
+            "reward": random.standard_normal(self.length, np.float32),
+            "terminated": np.arange(self.length) % 1000 == 999,
+        }
+
+    def places(self, batch: Mapping[str, Any]) -> Array:
+        return np.asarray(batch["action"][..., 0], np.int64)
+
+    @staticmethod
+    def unpack(rows: Array) -> Step:
+        return {
+            "obs": rows[:, :17],
+            "next_obs": rows[:, 17:34],
+            "action": rows[:, 34:40],
+            "reward": rows[:, 40],
+            "terminated": rows[:, 41] != 0,
+        }
+
+
+class VectorSequences(Vector):
+    capacity = 24_000
+    table = _SEQUENCES
+
+
+class Atari(Workload):
+    """Real frames. A sampled item has `obs` and `next_obs` as stacks."""
+
+    length = capacity = 60_000
+    table: Mapping[str, Any] = {"fields": {"obs": {"stack": STACK}}}
+
+    def __init__(self) -> None:
+        with np.load(ATARI_RECORDING) as recording:
+            self.frames = recording["frames"]
+            self.frame = recording["frame"]
+            self.episode_start = recording["episode_start"]
+            self._columns = {
+                "action": np.arange(self.length),
+                **{name: recording[name] for name in ("reward", "terminated", "truncated")},
+            }
+
+    def scalars(self, places: Array) -> Step:
+        return super().written(places)
+
+    def written(self, places: Array) -> Step:
+        frame = self.frame[places]
+        return {
+            "obs": self.frames[frame],
+            "next_obs": self.frames[frame + 1],
+            **self.scalars(places),
+        }
+
+    def steps(self) -> list[Step]:
+        # Views, so that a step's `next_obs` is the following step's `obs`, as it is for an actor.
+        scalars = {name: column.tolist() for name, column in self._columns.items()}
+        return [
+            {"obs": self.frames[frame], "next_obs": self.frames[frame + 1]}
+            | {name: values[place] for name, values in scalars.items()}
+            for place, frame in enumerate(self.frame)
+        ]
+
+    def sampled(self, places: Array) -> Step:
+        span = self.frame[places, None] + np.arange(1 - STACK, 2)
+        frames = self.frames[np.maximum(span, self.episode_start[places, None])]
+        return {"obs": frames[:, :-1], "next_obs": frames[:, 1:], **self.scalars(places)}
+
+    @staticmethod
+    def unpack(rows: Array) -> Step:
+        return {
+            "action": rows[:, 0].astype(np.int64),
+            "reward": rows[:, 1],
+            "terminated": rows[:, 2] != 0,
+            "truncated": rows[:, 3] != 0,
+        }
+
+
+class AtariSequences(Atari):
+    """As R2D2 stores them: single frames, and no `next_obs`."""
+
+    capacity = 1_200
+    table = _SEQUENCES
+
+    def written(self, places: Array) -> Step:
+        return {"obs": self.frames[self.frame[places]], **self.scalars(places)}
+
+    def sampled(self, places: Array) -> Step:
+        return self.written(places)
+
+
+class Tokens(Workload):
+    """A language model's completions: 16 to 2,048 tokens, each with its log-probability."""
+
+    length = 2_000
+    capacity = 20_000
+    table: Mapping[str, Any] = {
+        "fields": {"tokens": {"ragged": True}, "log_probs": {"ragged": True}}
+    }
+
+    def __init__(self) -> None:
+        random = np.random.default_rng(0)
+        self._steps: list[Step] = [
+            {
+                "tokens": random.integers(0, 128_000, size, np.int32),
+                "log_probs": -random.random(size, np.float32),
+                "action": place,
+                "terminated": True,
+            }
+            for place, size in enumerate(random.integers(16, 2049, self.length))
+        ]
+
+    def steps(self) -> list[Step]:
+        return self._steps
+
+    def compare(self, batch: Mapping[str, Any], places: Array) -> None:
+        for name in ("tokens", "log_probs"):
+            for row, place in enumerate(places):
+                expect(name, batch[name][row], self._steps[place][name])
+
+
+WORKLOADS: Mapping[str, type[Workload]] = {
+    "vector": Vector,
+    "vector sequences": VectorSequences,
+    "atari": Atari,
+    "atari sequences": AtariSequences,
+    "tokens": Tokens,
+}
