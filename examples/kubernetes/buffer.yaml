@@ -1,0 +1,16 @@
+# The buffer for ../apex_cartpole.py. It also runs without a cluster: replaymesh serve buffer.yaml
+apiVersion: replaymesh.dev/v1alpha1
+kind: ReplayBuffer
+metadata:
+  name: cartpole
+spec:
+  shards: 2
+  memory: 256Mi
+  tables:
+    - name: replay
+      capacity: 100000
+      nStep: 5
+      gamma: 0.99
+      minSize: 2000
+      samplesPerInsert: 16
+      tolerance: 4096

@@ -1,0 +1,56 @@
+groups:
+  - name: replaymesh
+    rules:
+      - alert: ReplayMeshShardDown
+        expr: up{job="replaymesh-shard"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Shard {{ $labels.namespace }}/{{ $labels.pod }} does not answer. `kubectl describe rb` says why."
+      - alert: ReplayMeshLogFailing
+        expr: replaymesh_log_healthy == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Shard {{ $labels.namespace }}/{{ $labels.pod }} cannot write to its volume, so writers wait. If it is full, raise storage.size."
+      - alert: ReplayMeshEvictingForMemory
+        expr: sum by (namespace, buffer, table) (rate(replaymesh_evicted_items_total{cause="memory"}[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Table {{ $labels.table }} of {{ $labels.namespace }}/{{ $labels.buffer }} runs out of memory before it reaches its capacity. Raise memory or shards."
+      - alert: ReplayMeshStalled
+        expr: >-
+          sum by (namespace, buffer, table) (replaymesh_waiting_clients) > 0
+          and sum by (namespace, buffer, table)
+          (rate(replaymesh_inserted_items_total[5m]) + rate(replaymesh_sampled_items_total[5m])) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Clients wait on table {{ $labels.table }} of {{ $labels.namespace }}/{{ $labels.buffer }}, and nothing moves. `replaymesh status` says for what."
+      - alert: ReplayMeshHandoverStuck
+        expr: >-
+          sum by (namespace, buffer) (replaymesh_handover_active) > 0
+          unless sum by (namespace, buffer) (rate(replaymesh_moved_items_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The resize of {{ $labels.namespace }}/{{ $labels.buffer }} moves no items. Check that all its shards are up and have room."
+      - alert: ReplayMeshBufferNotReady
+        expr: replaymesh_operator_buffers{state="not_ready"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Some buffers are not ready. `kubectl get rb --all-namespaces -o wide` says which, and why."
+      - alert: ReplayMeshOperatorFailing
+        expr: rate(replaymesh_operator_reconciles_total{result="error"}[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The operator's passes keep failing: see its log. Actors and learners are not affected."
+      - alert: ReplayMeshOperatorDown
+        expr: absent(up{job="replaymesh-operator"} == 1)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The operator is down, so edits to buffers wait. Actors and learners are not affected."

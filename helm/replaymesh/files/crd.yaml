@@ -1,0 +1,596 @@
+# Generated from the settings by `make crd`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: replaybuffers.replaymesh.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: replaymesh.dev
+  scope: Namespaced
+  names:
+    kind: ReplayBuffer
+    plural: replaybuffers
+    singular: replaybuffer
+    shortNames:
+    - rb
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+      scale:
+        specReplicasPath: .spec.shards
+        statusReplicasPath: .status.shards
+        labelSelectorPath: .status.selector
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+      priority: 0
+    - name: Shards
+      type: integer
+      jsonPath: .spec.shards
+      priority: 0
+    - name: Serving
+      type: integer
+      jsonPath: .status.readyShards
+      priority: 0
+    - name: Items
+      type: integer
+      jsonPath: .status.items
+      priority: 0
+    - name: Memory
+      type: string
+      jsonPath: .spec.memory
+      priority: 0
+    - name: State
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Settled")].reason
+      priority: 0
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+      priority: 0
+    - name: Address
+      type: string
+      jsonPath: .status.address
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Settled")].message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: An experience replay buffer, sharded over pods.
+        type: object
+        required:
+        - spec
+        properties:
+          spec:
+            description: The shards to run, and the tables that they hold.
+            type: object
+            required:
+            - tables
+            properties:
+              shards:
+                description: How many processes share the tables. Items are handed over when it changes.
+                type: integer
+                format: int64
+                minimum: 1
+                maximum: 256
+                default: 1
+              memory:
+                description: Each shard's memory limit, at least 192Mi. The store's budget follows from
+                  it. Editing it restarts the shards one by one.
+                x-kubernetes-int-or-string: true
+                pattern: ^([0-9]{1,19}(\.[0-9]{1,9})?)([KMGTP]i|[kMGTP])?$
+                maxLength: 32
+                default: 1Gi
+              storage:
+                description: A volume for each shard. Without it, data lives in memory only.
+                type: object
+                required:
+                - size
+                properties:
+                  size:
+                    description: Each shard's volume, such as 20Gi. It can grow if its storage class allows.
+                    x-kubernetes-int-or-string: true
+                    pattern: ^([0-9]{1,19}(\.[0-9]{1,9})?)([KMGTP]i|[kMGTP])?$
+                    maxLength: 32
+                  storageClassName:
+                    description: 'The volumes'' storage class. Default: the cluster''s.'
+                    type: string
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    minLength: 1
+                    maxLength: 253
+                  whenDeleted:
+                    description: Whether the volumes outlive this resource.
+                    type: string
+                    enum:
+                    - Retain
+                    - Delete
+                    maxLength: 6
+                    default: Retain
+                x-kubernetes-validations:
+                - rule: 'type(self.size) == int ? self.size > 0 : quantity(self.size).isGreaterThan(quantity(''0''))'
+                  message: size must be above 0
+                - rule: 'has(self.storageClassName) ? has(oldSelf.storageClassName) && self.storageClassName
+                    == oldSelf.storageClassName : !has(oldSelf.storageClassName)'
+                  message: 'storageClassName cannot be changed: make a new ReplayBuffer, and carry the
+                    data over with `replaymesh save` and `load`'
+              encryption:
+                description: Encrypt traffic with ZeroMQ CURVE. A token is required either way.
+                type: boolean
+                default: false
+              suspend:
+                description: Run no pods, and keep the volumes. Needs storage.
+                type: boolean
+                default: false
+              podTemplate:
+                description: Merged over the generated pod template, whose container is named shard. Editing
+                  it restarts the shards one by one.
+                type: object
+                properties:
+                  metadata:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  spec:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                default: {}
+              tables:
+                description: The buffer's tables. More may be added later; none may be removed.
+                type: array
+                minItems: 1
+                maxItems: 64
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-validations:
+                - rule: oldSelf.all(old, self.exists(table, table.name == old.name))
+                  message: 'a table cannot be removed or renamed: keep it, and empty it with clear();
+                    or make a new ReplayBuffer'
+                items:
+                  type: object
+                  required:
+                  - capacity
+                  properties:
+                    name:
+                      description: What clients call the table.
+                      type: string
+                      pattern: ^[A-Za-z0-9][A-Za-z0-9._-]*$
+                      minLength: 1
+                      maxLength: 63
+                      default: replay
+                    capacity:
+                      description: Items in the whole buffer. Each shard holds an equal part. Changes
+                        without a restart.
+                      type: integer
+                      format: int64
+                      minimum: 1
+                      maximum: 1000000000000
+                    sampler:
+                      description: Which items are drawn.
+                      type: string
+                      enum:
+                      - prioritized
+                      - uniform
+                      - fifo
+                      - lifo
+                      - highest
+                      - lowest
+                      maxLength: 11
+                      default: prioritized
+                    remover:
+                      description: Which item leaves when the table is full.
+                      type: string
+                      enum:
+                      - prioritized
+                      - uniform
+                      - fifo
+                      - lifo
+                      - highest
+                      - lowest
+                      maxLength: 11
+                      default: fifo
+                    whenFull:
+                      description: evict makes room; block makes writers wait.
+                      type: string
+                      enum:
+                      - evict
+                      - block
+                      maxLength: 5
+                      default: evict
+                    alpha:
+                      description: An item's mass is (abs(priority) + epsilon) ** alpha. Changes without
+                        a restart.
+                      type: number
+                      minimum: 0
+                      maximum: 5
+                      default: 0.6
+                    epsilon:
+                      description: 'Keeps items of priority 0 drawable: see alpha. Changes without a restart.'
+                      type: number
+                      minimum: 0
+                      maximum: 1000000000
+                      default: 1.0e-06
+                    defaultPriority:
+                      description: 'For an item written without a priority. max: the highest set on its
+                        shard, else 1. advantage: from lambda_return - value.'
+                      type: string
+                      enum:
+                      - max
+                      - advantage
+                      maxLength: 9
+                      default: max
+                    priorityDecay:
+                      description: Each draw multiplies the item's mass by this, until its priority is
+                        next set. Changes without a restart.
+                      type: number
+                      minimum: 0
+                      maximum: 1
+                      default: 1.0
+                    maxTimesSampled:
+                      description: An item leaves after this many deliveries.
+                      type: integer
+                      format: int64
+                      minimum: 1
+                      maximum: 1000000000
+                    minSize:
+                      description: Sampling waits until the whole buffer has first held this many items.
+                        Changes without a restart.
+                      type: integer
+                      format: int64
+                      minimum: 0
+                      maximum: 1000000000000
+                      default: 1
+                    samplesPerInsert:
+                      description: The replay ratio. Writers or samplers wait to keep it. Changes without
+                        a restart.
+                      type: number
+                      minimum: 0
+                      exclusiveMinimum: true
+                      maximum: 1000000000
+                    tolerance:
+                      description: 'How many sampled items the ratio may be off by. Default: samplesPerInsert
+                        times a tenth of minSize, or times 100, and at least 1024. Changes without a restart.'
+                      type: number
+                      minimum: 0
+                      maximum: 1000000000000000
+                    item:
+                      description: What is drawn.
+                      type: string
+                      enum:
+                      - step
+                      - sequence
+                      - episode
+                      maxLength: 8
+                      default: step
+                    nStep:
+                      description: Return rewards summed over this many steps.
+                      type: integer
+                      format: int64
+                      minimum: 1
+                      maximum: 10000
+                    gamma:
+                      description: The discount for nStep and tdLambda.
+                      type: number
+                      minimum: 0
+                      maximum: 1
+                      default: 0.99
+                    length:
+                      description: The steps in a sequence item.
+                      type: integer
+                      format: int64
+                      minimum: 1
+                      maximum: 1000000
+                    stride:
+                      description: A sequence starts at every stride-th step.
+                      type: integer
+                      format: int64
+                      minimum: 1
+                      maximum: 1000000
+                      default: 1
+                    boundary:
+                      description: At an episode's end, sequences are padded, dropped, or cross into the
+                        next.
+                      type: string
+                      enum:
+                      - pad
+                      - drop
+                      - cross
+                      maxLength: 5
+                      default: pad
+                    tdLambda:
+                      description: Sequences and episodes gain lambda_return.
+                      type: number
+                      minimum: 0
+                      maximum: 1
+                    maxPolicyLag:
+                      description: Items leave once their policy_version is further than this behind policyTopic's.
+                        Changes without a restart.
+                      type: integer
+                      format: int64
+                      minimum: 0
+                      maximum: 1000000000000000
+                    policyTopic:
+                      description: The topic that maxPolicyLag follows. Changes without a restart.
+                      type: string
+                      minLength: 1
+                      maxLength: 256
+                      default: policy
+                    fields:
+                      description: Settings by dotted path. The first step decides what they leave open.
+                      type: object
+                      maxProperties: 1024
+                      additionalProperties:
+                        type: object
+                        properties:
+                          dtype:
+                            description: 'The type of its elements. Default: the first step''s.'
+                            type: string
+                            enum:
+                            - bool
+                            - int8
+                            - int16
+                            - int32
+                            - int64
+                            - uint8
+                            - uint16
+                            - uint32
+                            - uint64
+                            - float16
+                            - bfloat16
+                            - float32
+                            - float64
+                            - complex64
+                            - complex128
+                            - str
+                            - bytes
+                            maxLength: 10
+                          shape:
+                            description: 'The shape in one step; if ragged, without the varying axis.
+                              Default: the first step''s.'
+                            type: array
+                            maxItems: 16
+                            items:
+                              type: integer
+                              minimum: 0
+                              maximum: 2147483647
+                          stack:
+                            description: Written one frame at a time, returned as the last this many frames.
+                            type: integer
+                            format: int64
+                            minimum: 1
+                            maximum: 1024
+                          ragged:
+                            description: The first axis varies from step to step.
+                            type: boolean
+                            default: false
+                          optional:
+                            description: Steps may leave it out, and then store zeros.
+                            type: boolean
+                            default: false
+                          at:
+                            description: 'first: a sequence returns its first step''s only.'
+                            type: string
+                            enum:
+                            - first
+                            maxLength: 5
+                          compress:
+                            description: 'Lossless compression: auto (image-like fields), true or false.'
+                            x-kubernetes-preserve-unknown-fields: true
+                            enum:
+                            - auto
+                            - true
+                            - false
+                            default: auto
+                        x-kubernetes-validations:
+                        - rule: '!(has(self.stack) && self.ragged)'
+                          message: 'stack needs frames of one size: it cannot be used with ragged'
+                        - rule: '!has(self.dtype) || !(self.dtype in [''str'', ''bytes'']) || !((has(self.shape)
+                            && size(self.shape) > 0) || has(self.stack) || self.ragged)'
+                          message: a str or bytes field takes no shape, stack or ragged
+                      default: {}
+                  x-kubernetes-validations:
+                  - rule: self.minSize <= self.capacity
+                    message: minSize is above capacity, so sampling could never start
+                  - rule: self.whenFull != 'block' || has(self.maxTimesSampled)
+                    message: 'whenFull: block needs maxTimesSampled, or no item would ever leave'
+                  - rule: '!has(self.samplesPerInsert) || !has(self.maxTimesSampled) || double(self.samplesPerInsert)
+                      <= double(self.maxTimesSampled)'
+                    message: samplesPerInsert is above maxTimesSampled, so the ratio could never be reached
+                  - rule: '!has(self.tolerance) || has(self.samplesPerInsert)'
+                    message: tolerance needs samplesPerInsert
+                  - rule: '!has(self.nStep) || self.item == ''step'''
+                    message: 'nStep needs item: step; a sequence or an episode has tdLambda instead'
+                  - rule: self.item != 'sequence' || has(self.length)
+                    message: 'item: sequence needs length'
+                  - rule: self.item == 'sequence' || (!has(self.length) && self.stride == 1 && self.boundary
+                      == 'pad')
+                    message: 'length, stride and boundary need item: sequence'
+                  - rule: '!has(self.tdLambda) || self.item != ''step'''
+                    message: 'tdLambda needs item: sequence or item: episode'
+                  - rule: self.defaultPriority != 'advantage' || has(self.tdLambda)
+                    message: 'defaultPriority: advantage needs tdLambda'
+                  - rule: double(self.priorityDecay) == 1.0 || self.sampler == 'prioritized'
+                    message: 'priorityDecay needs sampler: prioritized'
+                  - rule: self.item == 'sequence' || !has(self.fields) || self.fields.all(path, !has(self.fields[path].at))
+                    message: 'a field with at: first needs item: sequence'
+                  - rule: 'has(self.sampler) ? has(oldSelf.sampler) && self.sampler == oldSelf.sampler
+                      : !has(oldSelf.sampler)'
+                    message: 'sampler cannot be changed: add a table of another name with the new settings'
+                  - rule: 'has(self.remover) ? has(oldSelf.remover) && self.remover == oldSelf.remover
+                      : !has(oldSelf.remover)'
+                    message: 'remover cannot be changed: add a table of another name with the new settings'
+                  - rule: 'has(self.whenFull) ? has(oldSelf.whenFull) && self.whenFull == oldSelf.whenFull
+                      : !has(oldSelf.whenFull)'
+                    message: 'whenFull cannot be changed: add a table of another name with the new settings'
+                  - rule: 'has(self.defaultPriority) ? has(oldSelf.defaultPriority) && self.defaultPriority
+                      == oldSelf.defaultPriority : !has(oldSelf.defaultPriority)'
+                    message: 'defaultPriority cannot be changed: add a table of another name with the
+                      new settings'
+                  - rule: 'has(self.maxTimesSampled) ? has(oldSelf.maxTimesSampled) && self.maxTimesSampled
+                      == oldSelf.maxTimesSampled : !has(oldSelf.maxTimesSampled)'
+                    message: 'maxTimesSampled cannot be changed: add a table of another name with the
+                      new settings'
+                  - rule: 'has(self.item) ? has(oldSelf.item) && self.item == oldSelf.item : !has(oldSelf.item)'
+                    message: 'item cannot be changed: add a table of another name with the new settings'
+                  - rule: 'has(self.nStep) ? has(oldSelf.nStep) && self.nStep == oldSelf.nStep : !has(oldSelf.nStep)'
+                    message: 'nStep cannot be changed: add a table of another name with the new settings'
+                  - rule: 'has(self.gamma) ? has(oldSelf.gamma) && self.gamma == oldSelf.gamma : !has(oldSelf.gamma)'
+                    message: 'gamma cannot be changed: add a table of another name with the new settings'
+                  - rule: 'has(self.length) ? has(oldSelf.length) && self.length == oldSelf.length : !has(oldSelf.length)'
+                    message: 'length cannot be changed: add a table of another name with the new settings'
+                  - rule: 'has(self.stride) ? has(oldSelf.stride) && self.stride == oldSelf.stride : !has(oldSelf.stride)'
+                    message: 'stride cannot be changed: add a table of another name with the new settings'
+                  - rule: 'has(self.boundary) ? has(oldSelf.boundary) && self.boundary == oldSelf.boundary
+                      : !has(oldSelf.boundary)'
+                    message: 'boundary cannot be changed: add a table of another name with the new settings'
+                  - rule: 'has(self.tdLambda) ? has(oldSelf.tdLambda) && self.tdLambda == oldSelf.tdLambda
+                      : !has(oldSelf.tdLambda)'
+                    message: 'tdLambda cannot be changed: add a table of another name with the new settings'
+                  - rule: 'has(self.fields) ? has(oldSelf.fields) && self.fields == oldSelf.fields : !has(oldSelf.fields)'
+                    message: 'fields cannot be changed: add a table of another name with the new settings'
+            x-kubernetes-validations:
+            - rule: 'type(self.memory) == int ? self.memory >= 201326592 : !quantity(self.memory).isLessThan(quantity(''192Mi''))'
+              message: memory must be at least 192Mi, as a shard's own code takes much of that
+            - rule: '!self.suspend || has(self.storage)'
+              message: suspend needs storage, or the data would be lost
+            - rule: self.tables.all(table, table.capacity >= self.shards)
+              message: a table's capacity is below shards, so a shard would hold nothing
+            - rule: 'has(self.encryption) ? has(oldSelf.encryption) && self.encryption == oldSelf.encryption
+                : !has(oldSelf.encryption)'
+              message: 'encryption cannot be changed: make a new ReplayBuffer, and carry the data over
+                with `replaymesh save` and `load`'
+            - rule: has(self.storage) == has(oldSelf.storage)
+              message: 'storage cannot be added or removed: make a new ReplayBuffer, and carry the data
+                over with `replaymesh save` and `load`'
+          status:
+            description: What the operator last saw.
+            type: object
+            properties:
+              conditions:
+                description: 'Ready: every shard serves. Settled: all of the spec is in effect. Degraded:
+                  a shard was OOM-killed or cannot write.'
+                type: array
+                items:
+                  type: object
+                  required:
+                  - type
+                  properties:
+                    type:
+                      description: Ready, Settled or Degraded.
+                      type: string
+                    status:
+                      description: True or False.
+                      type: string
+                    reason:
+                      description: The cause, in one word.
+                      type: string
+                    message:
+                      description: What is wrong, and what to do.
+                      type: string
+                    observedGeneration:
+                      description: The generation that was judged.
+                      type: integer
+                      format: int64
+                    lastTransitionTime:
+                      description: When status last changed.
+                      type: string
+                      format: date-time
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              observedGeneration:
+                description: The generation that this status describes.
+                type: integer
+                format: int64
+              address:
+                description: Where clients connect.
+                type: string
+              endpoints:
+                description: Each shard's address.
+                type: array
+                items:
+                  type: string
+              shards:
+                description: The shards that belong to the buffer now.
+                type: integer
+                format: int64
+              readyShards:
+                description: How many of them are serving.
+                type: integer
+                format: int64
+              selector:
+                description: The label selector of the shards' pods.
+                type: string
+              items:
+                description: The items in all tables.
+                type: integer
+                format: int64
+              tables:
+                description: Each table, as counted when all shards last answered.
+                type: array
+                items:
+                  type: object
+                  required:
+                  - name
+                  properties:
+                    name:
+                      description: The table's name.
+                      type: string
+                    size:
+                      description: The items that it holds.
+                      type: integer
+                      format: int64
+                    capacity:
+                      description: The items that it may hold.
+                      type: integer
+                      format: int64
+                    bytes:
+                      description: The memory that they take.
+                      type: integer
+                      format: int64
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - name
+              membership:
+                description: The operator's own record of a resize, for no one else to rely on.
+                type: object
+                required:
+                - uid
+                - shards
+                - members
+                - retired
+                - epoch
+                - digest
+                properties:
+                  uid:
+                    description: What the data is stamped with.
+                    type: string
+                  shards:
+                    description: Ordinals below this take writes.
+                    type: integer
+                    format: int64
+                  members:
+                    description: Ordinals below this may hold items.
+                    type: integer
+                    format: int64
+                  retired:
+                    description: Ordinals from members up to this are being removed.
+                    type: integer
+                    format: int64
+                  epoch:
+                    description: The version of the shards' config.
+                    type: integer
+                    format: int64
+                  digest:
+                    description: A digest of that config.
+                    type: string
+        x-kubernetes-validations:
+        - rule: size(self.metadata.name) <= 52 && self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
+          message: metadata.name must have at most 52 lower-case letters, digits and hyphens, start with
+            a letter and not end with a hyphen

@@ -1,0 +1,171 @@
+"""Reads pods, claims and shard reports, and says what is wrong and what to do about it."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Iterable, Mapping
+
+from replaymesh.core.config import DATA_PORT
+from replaymesh.core.errors import Error
+from replaymesh.core.report import ShardReport
+from replaymesh_operator import names
+from replaymesh_operator.names import Json
+from replaymesh_operator.observed import (
+    Observed,
+    dig,
+    is_deleted,
+    is_ready,
+    last_exit,
+    missing_image,
+    pod_condition,
+    refuses_volume,
+    shard_container,
+)
+from replaymesh_operator.problem import Problem
+
+#: How long a shard that is running again is still reported as having been OOM-killed.
+OOM_MEMORY_SECONDS = 3600
+
+Answers = Mapping[int, ShardReport | Error]
+
+
+def worst(problems: Iterable[Problem | None]) -> Problem | None:
+    """The first problem that needs a person, or else the first."""
+    return min(filter(None, problems), key=lambda problem: problem.passing, default=None)
+
+
+def why_not_ready(observed: Observed, ordinals: Iterable[int], answers: Answers) -> Problem | None:
+    unready = (ordinal for ordinal in ordinals if not is_ready(observed.pods.get(ordinal)))
+    return worst(_pod_problem(observed, ordinal, answers.get(ordinal)) for ordinal in unready)
+
+
+def _pod_problem(observed: Observed, ordinal: int, answer: ShardReport | Error | None) -> Problem:
+    name, pod = f"{observed.name}-{ordinal}", observed.pods.get(ordinal)
+    if pod is None:
+        return Problem(
+            "Starting",
+            f"Waiting for pod {name} to be made. If that lasts, a quota or an admission policy"
+            f" may refuse it: see `kubectl describe statefulset {observed.name}`.",
+            passing=True,
+        )
+    if is_deleted(pod):
+        return Problem("Starting", f"Pod {name} is stopping, and will be replaced.", passing=True)
+    if isinstance(answer, ShardReport) and answer.restoring is not None:
+        message = f"Pod {name} is reading its volume back: {answer.restoring:.0%} done."
+        return Problem("Restoring", message, passing=True)
+    return (
+        _placement_problem(name, pod, observed.claims.get(ordinal))
+        or _container_problem(name, pod, observed.claims.get(ordinal))
+        or Problem("Starting", f"Pod {name} is starting.", passing=True)
+    )
+
+
+def _placement_problem(name: str, pod: Json, claim: Json | None) -> Problem | None:
+    scheduled = pod_condition(pod, "PodScheduled")
+    why = scheduled.get("message", "")
+    refused = scheduled.get("reason") == "Unschedulable"
+    # A claim also stays pending while its pod lacks a node for some other reason.
+    pending = claim is not None and dig(claim, "status", "phase") == "Pending"
+    if claim is not None and pending and ("volume" in why.lower() or not refused):
+        claim_name = claim["metadata"]["name"]
+        return Problem(
+            "VolumePending",
+            f"Pod {name} waits for its volume. If that lasts, check storage.storageClassName and"
+            f" storage.size: see `kubectl describe pvc {claim_name}`.",
+            passing=not refused,
+        )
+    if refused:
+        return Problem(
+            "Unschedulable",
+            f"No node takes pod {name}. Lower memory, loosen podTemplate or add nodes."
+            f" The scheduler says: {why}",
+        )
+    return None
+
+
+def _container_problem(name: str, pod: Json, claim: Json | None) -> Problem | None:
+    if image := missing_image(pod):
+        return Problem(
+            "ImageNotPulled",
+            f"Pod {name} cannot get the image {image}. Check that it was pushed, and the chart's"
+            " image and imagePullSecrets values or podTemplate.",
+        )
+    if refuses_volume(pod):
+        owner = dig(claim, "metadata", "annotations", names.DATA_UID) or "<that buffer's UID>"
+        return Problem(
+            "VolumeRefused",
+            f"Pod {name} found another buffer's data on its volume. To use that data, annotate"
+            f" this resource with {names.ADOPT_VOLUMES_OF}={owner}. To start empty, delete the"
+            f" claim {names.DATA_VOLUME}-{name} and then the pod."
+            f" The shard says: {last_exit(pod).get('message', '').strip()}",
+        )
+    ended, waiting = last_exit(pod), dig(shard_container(pod), "state", "waiting") or {}
+    if ended.get("reason") == "OOMKilled":
+        return _oom_killed(name)
+    if ended or waiting.get("reason") in ("CreateContainerConfigError", "CreateContainerError"):
+        how = f"exited with code {ended['exitCode']}" if ended else "cannot start"
+        said = (ended or waiting).get("message", "").strip()
+        advice = f"see `kubectl logs --previous {name}`"
+        return Problem("Crashing", f"The shard in pod {name} {how}: {advice}. {said}".strip())
+    return None
+
+
+def _oom_killed(name: str) -> Problem:
+    return Problem(
+        "OOMKilled",
+        f"Pod {name} was killed for using more than its memory. Raise memory, and check for"
+        " over 1,000 clients or for other processes in the shard's container.",
+    )
+
+
+def why_degraded(observed: Observed, answers: Answers, now: float) -> Problem | None:
+    """Trouble in a buffer that may well be serving."""
+    for ordinal, pod in sorted(observed.pods.items()):
+        name, answer, ended = pod["metadata"]["name"], answers.get(ordinal), last_exit(pod)
+        if isinstance(answer, ShardReport) and answer.storage_problem:
+            return Problem(
+                "StorageFailing",
+                f"Pod {name} cannot write to its volume, so writers wait. If it is full, raise"
+                f" storage.size. The shard says: {answer.storage_problem}",
+            )
+        if ended.get("reason") == "OOMKilled" and ended.get("finishedAt"):
+            killed = datetime.datetime.fromisoformat(ended["finishedAt"]).timestamp()
+            if now - killed < OOM_MEMORY_SECONDS:
+                return _oom_killed(name)
+    return None
+
+
+def why_restarting(observed: Observed, allowed: bool) -> Problem | None:
+    if not observed.shard_set_is_current():
+        return Problem("Updating", "The StatefulSet is being updated.", passing=True)
+    outdated = len(observed.outdated_pods())
+    if outdated and allowed:
+        return Problem("Restarting", f"Shards left to restart: {outdated}.", passing=True)
+    if outdated:
+        return Problem(
+            "RestartNeedsApproval",
+            "The edit needs a restart of the shards, which would lose their data, as there is no"
+            f" storage. To allow that, annotate this resource with {names.ALLOW_DATA_LOSS}=true."
+            " `replaymesh save` and `replaymesh load` can carry the data across.",
+        )
+    return None
+
+
+def why_behind(observed: Observed, members: int, epoch: int, answers: Answers) -> Problem | None:
+    """What keeps running shards from having the latest config, or from being done with it."""
+    problems = []
+    for ordinal in range(members):
+        name, answer = f"{observed.name}-{ordinal}", answers.get(ordinal)
+        if isinstance(answer, Error) and is_ready(observed.pods.get(ordinal)):
+            message = (
+                f"The operator gets no report from pod {name}. Check that network policies let"
+                f" it reach port {DATA_PORT}. The error is: {answer}"
+            )
+            problems.append(Problem("Unreachable", message))
+        elif not isinstance(answer, ShardReport) or answer.epoch != epoch:
+            message = f"Pod {name} has yet to take the latest settings."
+            problems.append(Problem("ApplyingSettings", message, passing=True))
+        elif answer.moving:
+            message = "The shards are evening out their items."
+            problems.append(Problem("Rebalancing", message, passing=True))
+    return worst(problems)

@@ -1,0 +1,80 @@
+"""The kinds, labels and annotations that the operator uses. Users depend on these names."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from replaymesh.manifest import API_VERSION, GROUP, KIND
+
+#: A Kubernetes object, or a part of one, as on the wire.
+Json = dict[str, Any]
+
+
+class Kind(NamedTuple):
+    api_version: str
+    name: str
+    plural: str
+
+
+REPLAY_BUFFER = Kind(API_VERSION, KIND, "replaybuffers")
+CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
+DISRUPTION_BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
+EVENT = Kind("v1", "Event", "events")
+NETWORK_POLICY = Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
+POD = Kind("v1", "Pod", "pods")
+SECRET = Kind("v1", "Secret", "secrets")
+SERVICE = Kind("v1", "Service", "services")
+STATEFUL_SET = Kind("apps/v1", "StatefulSet", "statefulsets")
+VOLUME_CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
+
+
+class Child(NamedTuple):
+    """An object that each buffer owns one of, named after the buffer."""
+
+    kind: Kind
+    suffix: str = ""
+
+
+SHARD_SECRET = Child(SECRET, "-shards")
+CONNECTION_SECRET = Child(SECRET, "-connection")
+CONFIG = Child(CONFIG_MAP, "-config")
+HEADLESS_SERVICE = Child(SERVICE)
+POLICY = Child(NETWORK_POLICY)
+BUDGET = Child(DISRUPTION_BUDGET)
+SHARDS = Child(STATEFUL_SET)
+#: In the order in which they are made: a pod should find all that it needs.
+CHILDREN = (SHARD_SECRET, CONNECTION_SECRET, CONFIG, HEADLESS_SERVICE, POLICY, BUDGET, SHARDS)
+
+MANAGER = "replaymesh-operator"
+CONTAINER = "shard"
+DATA_VOLUME = "data"
+BUFFER_LABEL = f"{GROUP}/buffer"
+
+# Annotations that users put on a ReplayBuffer.
+PAUSED = f"{GROUP}/paused"
+ALLOW_DATA_LOSS = f"{GROUP}/allow-data-loss"
+RESTART = f"{GROUP}/restart"
+ADOPT_VOLUMES_OF = f"{GROUP}/adopt-volumes-of"
+
+# Annotations that the operator puts on what it makes.
+TEMPLATE = f"{GROUP}/template"
+TEMPLATE_INPUTS = f"{GROUP}/template-inputs"
+DATA_UID = f"{GROUP}/data-uid"
+
+
+def selector(buffer_name: str) -> dict[str, str]:
+    """The labels that pick one buffer's shards. A StatefulSet's selector can never change."""
+    return {BUFFER_LABEL: buffer_name, "app.kubernetes.io/component": "shard"}
+
+
+def selector_text(buffer_name: str) -> str:
+    return ",".join(f"{key}={value}" for key, value in selector(buffer_name).items())
+
+
+def labels(buffer_name: str) -> dict[str, str]:
+    return {
+        **selector(buffer_name),
+        "app.kubernetes.io/name": "replaymesh",
+        "app.kubernetes.io/instance": buffer_name,
+        "app.kubernetes.io/managed-by": MANAGER,
+    }

@@ -1,0 +1,145 @@
+"""One look at a ReplayBuffer and at everything in the cluster that belongs to it."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from typing import Any
+
+from replaymesh_operator import names
+from replaymesh_operator.api import Api
+from replaymesh_operator.names import Child, Json
+
+
+def dig(value: Any, *path: str) -> Any:
+    """The value at a path of keys, or None where Kubernetes has left a part out."""
+    for key in path:
+        value = value.get(key) if value else None
+    return value
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+
+
+@dataclasses.dataclass(repr=False)  # It holds Secrets.
+class Observed:
+    buffer: Json
+    children: dict[Child, Json] = dataclasses.field(default_factory=dict)
+    #: Objects that have a child's name but are not this buffer's, as "Kind name".
+    strangers: list[str] = dataclasses.field(default_factory=list)
+    #: By ordinal.
+    pods: dict[int, Json] = dataclasses.field(default_factory=dict)
+    claims: dict[int, Json] = dataclasses.field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return str(self.buffer["metadata"]["name"])
+
+    @property
+    def namespace(self) -> str:
+        return str(self.buffer["metadata"]["namespace"])
+
+    @property
+    def uid(self) -> str:
+        return str(self.buffer["metadata"]["uid"])
+
+    def annotation(self, key: str) -> str:
+        return dig(self.buffer, "metadata", "annotations", key) or ""
+
+    def is_set(self, annotation: str) -> bool:
+        return self.annotation(annotation).lower() == "true"
+
+    def shard_set_is_current(self) -> bool:
+        """Whether the StatefulSet's status describes its present spec."""
+        shard_set = self.children.get(names.SHARDS)
+        seen = dig(shard_set, "status", "observedGeneration")
+        return seen is not None and seen == dig(shard_set, "metadata", "generation")
+
+    def outdated_pods(self) -> list[Json]:
+        """The pods that were made from an earlier template."""
+        if not self.shard_set_is_current():
+            return []
+        revision = dig(self.children[names.SHARDS], "status", "updateRevision")
+        return [
+            pod
+            for pod in self.pods.values()
+            if dig(pod, "metadata", "labels", "controller-revision-hash") != revision
+        ]
+
+
+def observe(api: Api, name: str) -> Observed | None:
+    """Read a buffer and its objects. None if it is gone or going: owner references do the rest."""
+    buffer = api.get(names.REPLAY_BUFFER, name)
+    if buffer is None or is_deleted(buffer):
+        return None
+    observed = Observed(buffer)
+    for child in names.CHILDREN:
+        found = api.get(child.kind, name + child.suffix)
+        if found is not None and is_owned_by(found, observed.uid):
+            observed.children[child] = found
+        elif found is not None:
+            observed.strangers.append(f"{child.kind.name} {name}{child.suffix}")
+    selector = names.selector_text(name)
+    if shard_set := observed.children.get(names.SHARDS):
+        uid = shard_set["metadata"]["uid"]
+        pods = [pod for pod in api.find(names.POD, selector) if is_owned_by(pod, uid)]
+        observed.pods = _by_ordinal(pods, f"{name}-")
+    if "storage" in buffer["spec"]:
+        claims = api.find(names.VOLUME_CLAIM, selector)
+        observed.claims = _by_ordinal(claims, f"{names.DATA_VOLUME}-{name}-")
+    return observed
+
+
+def _by_ordinal(objects: list[Json], prefix: str) -> dict[int, Json]:
+    endings = ((found["metadata"]["name"].removeprefix(prefix), found) for found in objects)
+    return {int(ending): found for ending, found in endings if ending.isdecimal()}
+
+
+def is_owned_by(found: Json, uid: str) -> bool:
+    return any(owner["uid"] == uid for owner in dig(found, "metadata", "ownerReferences") or ())
+
+
+def is_deleted(found: Json) -> bool:
+    return "deletionTimestamp" in found["metadata"]
+
+
+def shard_container(pod: Json | None) -> Json:
+    """The status of a pod's shard container; empty until it has one."""
+    statuses = dig(pod, "status", "containerStatuses") or ()
+    return next((status for status in statuses if status["name"] == names.CONTAINER), {})
+
+
+def pod_condition(pod: Json | None, kind: str) -> Json:
+    return next((c for c in dig(pod, "status", "conditions") or () if c["type"] == kind), {})
+
+
+def is_running(pod: Json | None) -> bool:
+    return dig(shard_container(pod), "state", "running") is not None
+
+
+def is_ready(pod: Json | None) -> bool:
+    ready = pod_condition(pod, "Ready").get("status") == "True"
+    return pod is not None and ready and not is_deleted(pod)
+
+
+def last_exit(pod: Json | None) -> Json:
+    """How the shard's process last ended; empty if it never has."""
+    container = shard_container(pod)
+    return dig(container, "state", "terminated") or dig(container, "lastState", "terminated") or {}
+
+
+def refuses_volume(pod: Json | None) -> bool:
+    """Whether the shard found another buffer's data, which it says by exit code 3."""
+    return not is_ready(pod) and last_exit(pod).get("exitCode") == 3
+
+
+def missing_image(pod: Json | None) -> str | None:
+    """The image that one of the pod's containers cannot get."""
+    failures = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+    for group in ("initContainerStatuses", "containerStatuses"):
+        for container in dig(pod, "status", group) or ():
+            if dig(container, "state", "waiting", "reason") in failures:
+                return str(container["image"])
+    return None

@@ -1,0 +1,18 @@
+"""Something that stands between a buffer and its spec, as a condition will tell it."""
+
+from __future__ import annotations
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    reason: str
+    #: What is wrong, and what to do about it.
+    message: str
+    #: Whether it should end by itself. It is then looked at often, and is no warning.
+    passing: bool = False
+
+
+def size_text(count: float) -> str:
+    return f"{count / 2**30:.1f}Gi" if count >= 2**30 else f"{count / 2**20:.0f}Mi"

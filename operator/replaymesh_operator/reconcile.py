@@ -1,0 +1,232 @@
+"""One pass over one buffer: look, decide, record the decision, act, and report.
+
+A pass depends on what is there now, never on what happened, so it may be repeated or cut short.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import time
+
+from replaymesh.net.admin import ask_shards
+
+from replaymesh.core.config import DATA_PORT, BufferConfig
+from replaymesh.core.errors import InvalidInput
+from replaymesh.core.report import ShardReport
+from replaymesh.core.spec import BufferSpec, spec_from_manifest
+from replaymesh_operator import diagnosis, names, status
+from replaymesh_operator.api import Api, ApiError
+from replaymesh_operator.children import may_restart, wanted_children
+from replaymesh_operator.diagnosis import Answers, worst
+from replaymesh_operator.membership import (
+    Membership,
+    next_step,
+    recorded_membership,
+    replicas,
+    vacant_ordinals,
+    versioned_config,
+)
+from replaymesh_operator.names import Child, Json
+from replaymesh_operator.observed import Observed, dig, digest, is_deleted, is_running, observe
+from replaymesh_operator.options import Options
+from replaymesh_operator.pod_template import check_override
+from replaymesh_operator.problem import Problem
+from replaymesh_operator.secret_values import admin_credentials, secret_values
+from replaymesh_operator.status import Verdict
+from replaymesh_operator.volumes import tend_volumes
+
+logger = logging.getLogger(__name__)
+
+# Watches tell of changes in the cluster. Only asking tells of changes in the shards.
+CHANGING_POLL_SECONDS = 1
+STEADY_POLL_SECONDS = 10
+#: In case a watch has missed something, the cluster is read afresh this often.
+RESYNC_SECONDS = 600
+
+_SUSPENDED = Problem("Suspended", "No shard runs. Set suspend to false to resume.")
+_PAUSED = Problem("Paused", f"Nothing is changed until the annotation {names.PAUSED} is removed.")
+
+
+class Reconciler:
+    """Keeps one buffer as specified. What it remembers only saves requests, but for `_secrets`."""
+
+    def __init__(self, api: Api, name: str, options: Options) -> None:
+        self._api = api
+        self._name = name
+        self._options = options
+        #: One of metrics.STATES, once known.
+        self.state: str | None = None
+        self._observed: Observed | None = None
+        self._observed_at = 0.0
+        self._uid = ""
+        #: For each child, a digest of what we last applied, and the version that this gave.
+        self._applied: dict[Child, tuple[str, str]] = {}
+        #: What running shards were given, in case their Secret is deleted.
+        self._secrets: dict[str, str] = {}
+
+    def run(self, changed: bool) -> float | None:
+        """Make a pass. Returns the seconds until the next, or None if the buffer is gone.
+
+        `changed` says whether a watch has seen something since the last pass.
+        """
+        observed, self._observed = self._observed, None  # A pass that fails keeps nothing.
+        if observed is None or changed or time.monotonic() - self._observed_at > RESYNC_SECONDS:
+            observed, self._observed_at = observe(self._api, self._name), time.monotonic()
+        if observed is None:
+            return None
+        if observed.uid != self._uid:
+            self._uid, self._applied, self._secrets = observed.uid, {}, {}
+
+        verdict, figures = self._converge(observed)
+        events = status.events(observed, verdict, time.time())
+        self._write_status(observed, figures | status.conditions(observed, verdict, time.time()))
+        for event in events:
+            self._tell(observed, event)
+
+        self.state = "ready" if verdict.ready is None else "not_ready"
+        if verdict.ready is _SUSPENDED:
+            self.state = "suspended"
+            if verdict.settled in (None, _PAUSED):
+                return RESYNC_SECONDS
+        if not observed.strangers:  # No watch tells when one of those goes.
+            self._observed = observed
+        obstacle = verdict.settled
+        # One missed answer must not hold new settings back for a whole steady poll.
+        changing = obstacle is not None and (obstacle.passing or obstacle.reason == "Unreachable")
+        return CHANGING_POLL_SECONDS if changing else STEADY_POLL_SECONDS
+
+    def _converge(self, observed: Observed) -> tuple[Verdict, Json]:
+        try:
+            spec = spec_from_manifest(observed.buffer["spec"])
+            check_override(spec.pod_template)
+        except InvalidInput as error:
+            return _blocked(observed, Problem("InvalidSpec", f"{error}. Nothing was changed."))
+        if not self._options.network_policy:
+            unneeded = f"{names.POLICY.kind.name} {observed.name}"
+            observed.strangers = [name for name in observed.strangers if name != unneeded]
+        if observed.strangers:
+            message = (
+                f"{observed.strangers[0]} exists and does not belong to this buffer, so it is"
+                " left alone. Delete it, or give the buffer another name."
+            )
+            return _blocked(observed, Problem("NameTaken", message))
+
+        self._secrets = secret_values(observed, spec, self._secrets)
+        membership = recorded_membership(observed, spec)
+        answers = self._ask(observed, membership.uid)
+        pending: Problem | None = _PAUSED
+        if not observed.is_set(names.PAUSED):
+            membership, answers, pending = self._act(observed, spec, membership, answers)
+        verdict = _verdict(observed, spec, membership, answers, pending)
+        return verdict, status.figures(observed, spec, membership, _reports(answers))
+
+    def _act(
+        self, observed: Observed, spec: BufferSpec, membership: Membership, answers: Answers
+    ) -> tuple[Membership, Answers, Problem | None]:
+        reports = _reports(answers)
+        vacant = vacant_ordinals(observed, membership)
+        existing = observed.pods.keys() | observed.claims.keys()
+        membership, resizing = next_step(membership, spec, reports, vacant, existing)
+        membership, config = versioned_config(observed, spec, membership, reports, time.time())
+        # Recorded first, so that no epoch ever stands for two configs.
+        self._write_status(observed, {"membership": dataclasses.asdict(membership)})
+        if any(report.epoch < config.epoch for report in reports.values()):
+            answers = self._ask(observed, membership.uid, config)
+
+        count = replicas(membership, spec)
+        wanted = wanted_children(observed, spec, self._options, config, self._secrets, count)
+        refusal = None
+        try:
+            for child in names.CHILDREN:
+                self._apply(observed, child, wanted.get(child))
+            self._replace_stuck_pods(observed)
+            if spec.storage:
+                answering = reports.keys()
+                refusal = tend_volumes(self._api, observed, spec.storage, membership, answering)
+        except ApiError as error:
+            if error.passing:
+                raise
+            advice = "Check podTemplate, quotas and admission policies."
+            refusal = Problem("Rejected", f"The API server refuses a change. {advice} {error}")
+        return membership, answers, refusal or resizing
+
+    def _ask(self, observed: Observed, uid: str, config: BufferConfig | None = None) -> Answers:
+        addresses = {
+            ordinal: f"[{ip}]:{DATA_PORT}" if ":" in ip else f"{ip}:{DATA_PORT}"
+            for ordinal, pod in observed.pods.items()
+            if is_running(pod) and not is_deleted(pod) and (ip := dig(pod, "status", "podIP"))
+        }
+        if not addresses:
+            return {}
+        return ask_shards(addresses, uid, admin_credentials(self._secrets), config=config)
+
+    def _apply(self, observed: Observed, child: Child, wanted: Json | None) -> None:
+        """Apply a child, unless neither it nor our wish for it has changed since the last time."""
+        found = observed.children.get(child)
+        if wanted is None:
+            if found is not None:
+                self._api.delete(child.kind, found)
+                del observed.children[child]
+            return
+        wish = digest(wanted)
+        if self._applied.get(child) != (wish, dig(found, "metadata", "resourceVersion")):
+            found = observed.children[child] = self._api.apply(child.kind, wanted, over=found)
+            self._applied[child] = (wish, found["metadata"]["resourceVersion"])
+
+    def _replace_stuck_pods(self, observed: Observed) -> None:
+        """A pod whose shard is not running has nothing to lose, and the edit may be its cure."""
+        for pod in observed.outdated_pods():
+            if not is_running(pod) and not is_deleted(pod):
+                self._api.delete(names.POD, pod)
+
+    def _write_status(self, observed: Observed, changes: Json) -> None:
+        old = observed.buffer.get("status", {})
+        if old | changes != old:
+            kind = names.REPLAY_BUFFER
+            observed.buffer = self._api.replace_part(
+                kind, observed.buffer, "/status", old | changes
+            )
+
+    def _tell(self, observed: Observed, event: Json) -> None:
+        level = logging.WARNING if event["type"] == "Warning" else logging.INFO
+        about = {"namespace": observed.namespace, "buffer": observed.name}
+        logger.log(level, "%s", event["message"], extra=about | {"reason": event["reason"]})
+        try:
+            self._api.create(names.EVENT, event)
+        except ApiError as error:  # The status has the news, so the pass has not failed.
+            logger.warning("Could not record an Event: %s", error, extra=about)
+
+
+def _reports(answers: Answers) -> dict[int, ShardReport]:
+    return {o: answer for o, answer in answers.items() if isinstance(answer, ShardReport)}
+
+
+def _blocked(observed: Observed, problem: Problem) -> tuple[Verdict, Json]:
+    """Nothing may be changed, but shards that were started earlier may well be serving."""
+    members = dig(observed.buffer, "status", "membership", "members")
+    serving = members and diagnosis.why_not_ready(observed, range(members), {}) is None
+    return Verdict(ready=None if serving else problem, settled=problem), {}
+
+
+def _verdict(
+    observed: Observed,
+    spec: BufferSpec,
+    membership: Membership,
+    answers: Answers,
+    pending: Problem | None,
+) -> Verdict:
+    if spec.suspend and not (pending is _PAUSED and observed.pods):
+        stopping = Problem("Suspending", "The shards are stopping.", passing=True)
+        return Verdict(ready=_SUSPENDED, settled=pending or (stopping if observed.pods else None))
+    ready = diagnosis.why_not_ready(observed, range(membership.members), answers)
+    if ready is not None and names.SHARDS not in observed.children:
+        ready = pending or ready
+    obstacles = [
+        pending,
+        diagnosis.why_restarting(observed, may_restart(observed, spec)),
+        diagnosis.why_not_ready(observed, range(replicas(membership, spec)), answers),
+        diagnosis.why_behind(observed, membership.members, membership.epoch, answers),
+    ]
+    degraded = diagnosis.why_degraded(observed, answers, time.time())
+    return Verdict(ready=ready, settled=worst(obstacles), degraded=degraded)

@@ -1,0 +1,54 @@
+"""Conditions and Events for states that a test cluster cannot easily be put in."""
+
+import replaymesh as rm
+from replaymesh_operator import diagnosis, status
+from replaymesh_operator.membership import Membership
+from replaymesh_operator.problem import Problem
+from replaymesh_operator.status import Verdict
+from tests.operator.objects import observed, pod, report, spec
+
+
+def test_a_shard_that_needs_a_person_is_named_before_one_that_is_starting():
+    crashed = pod(lastState={"terminated": {"exitCode": 1, "message": "no such file"}})
+    problem = diagnosis.why_not_ready(observed(pods={0: pod(), 1: crashed}), range(2), {})
+    assert problem.reason == "Crashing"
+    assert "pong-1" in problem.message and "no such file" in problem.message
+
+
+def test_an_oom_kill_is_reported_for_an_hour_after_the_shard_is_back():
+    killed = {"terminated": {"reason": "OOMKilled", "finishedAt": "1970-01-01T01:00:00Z"}}
+    seen = observed(pods={0: pod(ready=True, lastState=killed)})
+    assert diagnosis.why_not_ready(seen, range(1), {}) is None
+    assert diagnosis.why_degraded(seen, {}, now=7199).reason == "OOMKilled"
+    assert diagnosis.why_degraded(seen, {}, now=7200) is None
+
+
+def test_a_full_disk_and_a_silent_shard():
+    seen = observed(pods={0: pod(ready=True)})
+    full = diagnosis.why_degraded(seen, {0: report(storage_problem="no space left")}, now=0)
+    assert "storage.size" in full.message and "no space left" in full.message
+    assert diagnosis.why_behind(seen, 1, 5, {0: rm.Timeout("silent")}).reason == "Unreachable"
+    assert diagnosis.why_behind(seen, 1, 5, {0: report(epoch=4)}).reason == "ApplyingSettings"
+    assert diagnosis.why_behind(seen, 1, 5, {0: report(epoch=5)}) is None
+
+
+def test_an_unchanged_verdict_changes_nothing_and_each_reason_is_told_once():
+    seen, problem = observed(), Problem("Unschedulable", "x" * 5000)
+    verdict = Verdict(ready=problem, settled=problem)
+    (event,) = status.events(seen, verdict, now=0)
+    assert (event["type"], len(event["message"])) == ("Warning", 1024)
+    seen.buffer["status"] = status.conditions(seen, verdict, now=0)
+    assert status.conditions(seen, verdict, now=60) == seen.buffer["status"]
+    assert status.events(seen, verdict, now=60) == []
+
+    well = Verdict(ready=None, settled=None)
+    times = [c["lastTransitionTime"][-6:] for c in status.conditions(seen, well, 60)["conditions"]]
+    assert times == ["01:00Z", "01:00Z", "00:00Z"]
+    assert [e["reason"] for e in status.events(seen, well, now=60)] == ["Serving", "AsSpecified"]
+
+
+def test_a_tables_size_stands_while_a_shard_is_away():
+    seen, membership = observed(), Membership(uid="u1", shards=2, members=2)
+    seen.buffer["status"] = {"tables": [{"name": "replay", "size": 9, "bytes": 90}]}
+    assert status.figures(seen, spec(), membership, {0: report(0)})["items"] == 9
+    assert status.figures(seen, spec(), membership, {0: report(0), 1: report(1)})["items"] == 0
