@@ -1,0 +1,54 @@
+# For `promtool test rules`. Each alert has a series that must fire it and one that must not.
+rule_files: [../../helm/replaymesh/files/alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - name: all is well
+    interval: 1m
+    input_series:
+      - {series: 'up{job="replaymesh-shard", pod="a-0"}', values: 1x10 0x2 1x30}
+      - {series: 'up{job="replaymesh-operator"}', values: 1x40}
+      - {series: 'replaymesh_log_healthy{pod="a-0"}', values: 1x40}
+      - {series: 'replaymesh_evicted_items_total{buffer="a", cause="capacity"}', values: 0+9x40}
+      - {series: 'replaymesh_evicted_items_total{buffer="a", cause="memory"}', values: 0x40}
+      - {series: 'replaymesh_waiting_clients{buffer="a", reason="writer_ratio"}', values: 3x40}
+      - {series: 'replaymesh_inserted_items_total{buffer="a"}', values: 5x40}
+      - {series: 'replaymesh_sampled_items_total{buffer="a"}', values: 0+9x40}
+      - {series: 'replaymesh_waiting_clients{buffer="unused", reason="writer_ratio"}', values: 0x40}
+      - {series: 'replaymesh_inserted_items_total{buffer="unused"}', values: 5x40}
+      - {series: 'replaymesh_sampled_items_total{buffer="unused"}', values: 5x40}
+      - {series: 'replaymesh_handover_active{buffer="a"}', values: 1x40}
+      - {series: 'replaymesh_moved_items_total{buffer="a", direction="out"}', values: 0+9x40}
+      - {series: 'replaymesh_operator_buffers{state="not_ready"}', values: 0x40}
+      - {series: 'replaymesh_operator_buffers{state="suspended"}', values: 2x40}
+      - {series: 'replaymesh_operator_reconciles_total{result="success"}', values: 0+9x40}
+      - {series: 'replaymesh_operator_reconciles_total{result="error"}', values: 0x10 1x30}
+    promql_expr_test:
+      - expr: count_over_time(ALERTS{alertstate="firing"}[40m])
+        eval_time: 40m
+        exp_samples: []
+  - name: all is wrong
+    interval: 1m
+    input_series:
+      - {series: 'up{job="replaymesh-shard", pod="a-0"}', values: 0x40}
+      - {series: 'up{job="replaymesh-operator"}', values: 0x40}
+      - {series: 'replaymesh_log_healthy{pod="a-0"}', values: 0x40}
+      - {series: 'replaymesh_evicted_items_total{buffer="a", cause="memory"}', values: 0+9x40}
+      - {series: 'replaymesh_waiting_clients{buffer="a", reason="sampler_items"}', values: 1x40}
+      - {series: 'replaymesh_inserted_items_total{buffer="a"}', values: 5x40}
+      - {series: 'replaymesh_sampled_items_total{buffer="a"}', values: 5x40}
+      - {series: 'replaymesh_handover_active{buffer="a"}', values: 1x40}
+      - {series: 'replaymesh_moved_items_total{buffer="a", direction="out"}', values: 7x40}
+      - {series: 'replaymesh_operator_buffers{state="not_ready"}', values: 1x40}
+      - {series: 'replaymesh_operator_reconciles_total{result="error"}', values: 0+9x40}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="ReplayMeshShardDown"}', value: 1}
+          - {labels: '{alertname="ReplayMeshLogFailing"}', value: 1}
+          - {labels: '{alertname="ReplayMeshEvictingForMemory"}', value: 1}
+          - {labels: '{alertname="ReplayMeshStalled"}', value: 1}
+          - {labels: '{alertname="ReplayMeshHandoverStuck"}', value: 1}
+          - {labels: '{alertname="ReplayMeshBufferNotReady"}', value: 1}
+          - {labels: '{alertname="ReplayMeshOperatorFailing"}', value: 1}
+          - {labels: '{alertname="ReplayMeshOperatorDown"}', value: 1}

@@ -1,0 +1,150 @@
+"""What the API server accepts, and in which words it refuses the rest."""
+
+import dataclasses
+import json
+import re
+
+import pytest
+
+import replaymesh as rm
+from replaymesh.core import settings
+from replaymesh.core.setting import camel_case
+from replaymesh.core.spec import SPEC_RULES, spec_from_manifest
+from tests.cluster.cluster import Refused, kubectl, manifest
+
+DRY = ("--dry-run=server", "-ojson")
+SEQUENCE = {"item": "sequence", "length": 4}
+
+
+def table(**given):
+    return {"tables": [{"capacity": 100, **given}]}
+
+
+BREAKING_RULES = [
+    table(minSize=101),
+    table(whenFull="block"),
+    table(samplesPerInsert=2.5, maxTimesSampled=2),
+    table(tolerance=5),
+    table(nStep=3, **SEQUENCE),
+    table(item="sequence"),
+    table(stride=2),
+    table(tdLambda=1),
+    table(defaultPriority="advantage"),
+    table(priorityDecay=0.5, sampler="uniform"),
+    table(fields={"state": {"at": "first"}}),
+    table(fields={"obs": {"stack": 2, "ragged": True}}),
+    table(fields={"text": {"dtype": "str", "shape": [2]}}),
+    {"memory": "191Mi"},
+    {"memory": 1024},
+    {"suspend": True},
+]
+OUT_OF_RANGE = {
+    "shards": {"shards": 257},
+    "memory": {"memory": "512m"},
+    "size": {"storage": {"size": "0Gi"}},
+    "tables": {"tables": []},
+    "capacity": {"shards": 101, **table()},
+    "sampler": table(sampler="random"),
+    "samplesPerInsert": table(samplesPerInsert=0),
+    "compress": table(fields={"obs": {"compress": "lz4"}}),
+    "capcity": table(capcity=1),
+    "replay": {"tables": [{"capacity": 1}, {"capacity": 2}]},
+}
+ACCEPTED = [
+    table(),
+    table(samplesPerInsert=2, maxTimesSampled=2, whenFull="block", tolerance=0, priorityDecay=1),
+    table(tdLambda=0.9, defaultPriority="advantage", fields={"h": {"at": "first"}}, **SEQUENCE),
+    table(fields={"a.b": {"compress": False}, "c": {"dtype": "str", "shape": []}, "d": {}}),
+    {"memory": 2**30, "suspend": True, "storage": {"size": "1.5Gi"}},
+]
+
+
+def test_the_server_refuses_each_broken_rule_in_pythons_words(module_namespace):
+    seen = set()
+    for spec in BREAKING_RULES:
+        resource = manifest("bad", **spec)
+        with pytest.raises(rm.InvalidInput) as locally:
+            spec_from_manifest(resource["spec"])
+        with pytest.raises(Refused) as remotely:
+            module_namespace.apply(resource, flags=DRY)
+        rules = (*settings.TABLE_RULES, *settings.FIELD_RULES, *SPEC_RULES)
+        (rule,) = (rule for rule in rules if rule.message in str(locally.value))
+        assert rule.message in str(remotely.value)
+        seen.add(rule)
+    assert seen == set(rules), "a rule has no example here"
+
+
+def test_both_refuse_values_out_of_range_by_name(module_namespace):
+    for name, spec in OUT_OF_RANGE.items():
+        resource = manifest("bad", **spec)
+        with pytest.raises(rm.InvalidInput, match=name):
+            spec_from_manifest(resource["spec"])
+        with pytest.raises(Refused, match=name):
+            module_namespace.apply(resource, flags=DRY)
+
+
+def test_the_servers_defaults_are_pythons(module_namespace):
+    for spec in ACCEPTED:
+        resource = manifest("good", **spec)
+        stored = json.loads(module_namespace.apply(resource, flags=DRY))["spec"]
+        assert stored["tables"][0]["alpha"] == 0.6
+        assert spec_from_manifest(stored) == spec_from_manifest(resource["spec"])
+
+
+def test_names_that_would_get_no_pods_are_refused(module_namespace):
+    for name in ("a" * 53, "with.dot", "1st"):
+        with pytest.raises(Refused, match="at most 52 lower-case"):
+            module_namespace.apply(manifest(name), flags=DRY)
+
+
+def test_only_live_settings_can_be_edited(module_namespace):
+    fields = {"obs": {"compress": True}}
+    first = {"name": "replay", "capacity": 100, "tdLambda": 0.5, "fields": fields, **SEQUENCE}
+    storage = {"size": "1Gi"}
+    buffer = module_namespace.buffer("edited", suspend=True, storage=storage, tables=[first])
+
+    def edit(**spec):
+        module_namespace.patch("rb", buffer.name, {"spec": spec}, *DRY)
+
+    fixed = {
+        "sampler": "uniform",
+        "remover": "lifo",
+        "whenFull": "block",
+        "defaultPriority": "advantage",
+        "maxTimesSampled": 3,
+        "item": "episode",
+        "nStep": 2,
+        "gamma": 0.5,
+        "length": 5,
+        "stride": 2,
+        "boundary": "drop",
+        "tdLambda": None,
+        "fields": {"obs": {"compress": False}},
+    }
+    names = {f.name for f in dataclasses.fields(rm.Table)} - {"name", *settings.LIVE_SETTINGS}
+    assert set(fixed) == set(map(camel_case, names))
+    for name, value in fixed.items():
+        with pytest.raises(Refused, match=f"{name} cannot be changed: add a table"):
+            edit(tables=[first | {name: value}])
+    for change, message in [
+        ({"tables": [first | {"name": "other"}]}, "a table cannot be removed or renamed: keep it"),
+        ({"encryption": True}, "encryption cannot be changed: make a new ReplayBuffer"),
+        ({"storage": None, "suspend": False}, "storage cannot be added or removed"),
+        ({"storage": {"storageClassName": "fast"}}, "storageClassName cannot be changed"),
+    ]:
+        with pytest.raises(Refused, match=message):
+            edit(**change)
+    for shards, message in [(101, "capacity is below shards"), (0, "spec.shards")]:
+        with pytest.raises(Refused, match=message):
+            buffer.scale(shards)
+
+    live = {"capacity": 50, "alpha": 1, "minSize": 9, "samplesPerInsert": 2, "maxPolicyLag": 1}
+    edit(tables=[{"name": "added", "capacity": 5}, first | live], memory="1Gi", shards=2)
+
+
+def test_kubectl_explains_and_lists_buffers(module_namespace):
+    assert "replay ratio" in kubectl("explain", "rb.spec.tables.samplesPerInsert")
+    module_namespace.buffer("listed", suspend=True, storage={"size": "1Gi"}, shards=3).settled()
+    listing = module_namespace.kubectl("get", "rb", "listed")
+    assert re.match(r"NAME +READY +SHARDS +SERVING +ITEMS +MEMORY +STATE +AGE\n", listing)
+    assert re.search(r"listed +False +3 +0 +0 +256Mi +AsSpecified", listing)

@@ -1,0 +1,163 @@
+"""Edits to a running buffer, and damage to what the operator made for it."""
+
+import json
+import time
+
+from tests.cluster.cluster import CHILD_KINDS, Buffer, eventually, manifest
+
+REPAIR_SECONDS = 15
+LIVE_SECONDS = 10
+
+
+def contents(buffer):
+    """What each child says, less what the API server adds to a new object."""
+    return {
+        (child["kind"], child["metadata"]["name"]): (
+            child.get("spec") or child.get("data"),
+            child["metadata"]["labels"],
+        )
+        for child in buffer.owned(CHILD_KINDS)
+    }
+
+
+def test_edited_and_deleted_children_are_repaired_without_a_restart(namespace):
+    buffer = namespace.buffer(encryption=True).settled()
+    buffer.fill(10)
+    intact, processes = contents(buffer), buffer.processes()
+
+    def repaired():
+        eventually(lambda: contents(buffer) == intact, "the repair", REPAIR_SECONDS)
+
+    namespace.patch("service", "replay", {"spec": {"selector": {"extra": "label"}}})
+    namespace.patch("configmap", "replay-config", {"data": {"config.json": "{}"}})
+    namespace.patch("secret", "replay-connection", {"stringData": {"REPLAYMESH_TOKEN": "x"}})
+    namespace.patch("networkpolicy", "replay", {"spec": {"ingress": [{}]}})
+    namespace.patch("pdb", "replay", {"metadata": {"labels": {"replaymesh.dev/buffer": None}}})
+    namespace.kubectl("set", "image", "statefulset/replay", "shard=absent:1")
+    repaired()
+    namespace.kubectl("delete", "--cascade=orphan", "statefulset/replay")
+    repaired()
+    others = CHILD_KINDS.removeprefix("statefulsets,")
+    namespace.kubectl("delete", others, "-l", "replaymesh.dev/buffer=replay", "--wait=false")
+    repaired()
+
+    assert buffer.settled().processes() == processes
+    assert buffer.size() == 10
+
+
+def test_live_settings_and_new_tables_arrive_without_a_restart(namespace):
+    name = "n" * 52  # The longest that is allowed must get pods too.
+    buffer = namespace.buffer(name, shards=2).settled()
+    buffer.fill(100)
+    processes = buffer.processes()
+
+    buffer.edit(tables=[{"capacity": 10}, {"name": "added", "capacity": 500}])
+    buffer.settled(LIVE_SECONDS)
+    printed = buffer.python("""
+        with rm.connect(table="replay") as old, rm.connect(table="added") as new:
+            new.extend({"x": np.arange(7)})
+            new.flush()
+            print(old.stats().capacity, len(old) <= 10, len(new))
+            try:
+                old.configure(alpha=0.1)
+            except rm.Error as error:
+                print(error)
+    """)
+    assert printed.startswith("10 True 7\n") and "ReplayBuffer" in printed
+    eventually(lambda: buffer.status()["tables"][1]["size"] == 7, "the size in the status")
+    assert buffer.processes() == processes
+
+    def versions():
+        objects = [buffer.get(), *buffer.owned(CHILD_KINDS), *namespace.find("events")]
+        ours = (o for o in objects if o.get("involvedObject", {}).get("kind") != "Pod")
+        return {o["metadata"]["uid"]: o["metadata"]["resourceVersion"] for o in ours}
+
+    before = versions()
+    time.sleep(12)  # Longer than the operator takes to ask the shards again.
+    assert versions() == before
+
+
+def test_a_restart_that_would_lose_data_waits_for_approval(namespace):
+    buffer = namespace.buffer().settled()
+    buffer.fill(10)
+    processes = buffer.processes()
+    container = {"name": "shard", "env": [{"name": "TEAM", "value": "rl"}]}
+    template = {"metadata": {"labels": {"team": "rl"}}, "spec": {"containers": [container]}}
+    buffer.edit(memory="300Mi", podTemplate=template)
+    assert "replaymesh.dev/allow-data-loss" in buffer.wait_for("Settled", "RestartNeedsApproval")
+    assert (buffer.size(), buffer.processes()) == (10, processes)
+
+    buffer.annotate("allow-data-loss", "true")
+    (pod,) = buffer.restarted(processes).owned("pods")
+    (shard,) = pod["spec"]["containers"]
+    assert shard["resources"]["limits"]["memory"] == "300Mi"
+    assert pod["metadata"]["labels"]["team"] == "rl"
+    assert [variable["name"] for variable in shard["env"]] == ["POD_NAME", "TEAM"]
+
+    buffer.annotate("allow-data-loss", None)
+    buffer.edit(memory="256Mi")
+    buffer.wait_for("Settled", "RestartNeedsApproval")
+
+
+def test_a_namesake_is_never_taken_over(namespace):
+    namespace.kubectl("create", "secret", "generic", "replay-connection", "--from-literal=a=b")
+    theirs = namespace.get("secret", "replay-connection")
+    buffer = namespace.buffer(suspend=True, storage={"size": "1Gi"})
+    assert "Secret replay-connection" in buffer.wait_for("Ready", "NameTaken")
+    assert namespace.get("secret", "replay-connection") == theirs
+    assert buffer.owned(CHILD_KINDS) == []
+    namespace.kubectl("delete", "secret", "replay-connection")
+    buffer.settled()
+
+
+def test_a_paused_buffer_is_left_alone(namespace):
+    buffer = namespace.buffer(suspend=True, storage={"size": "1Gi"}).settled()
+    buffer.annotate("paused", "true")
+    buffer.wait_for("Settled", "Paused")
+    namespace.kubectl("delete", "service", "replay")
+    buffer.edit(tables=[{"capacity": 77}])
+    buffer.wait_for("Settled", "Paused")
+
+    def capacity():
+        config = json.loads(namespace.get("configmap", "replay-config")["data"]["config.json"])
+        return config["tables"][0]["capacity"]
+
+    assert (namespace.get("service", "replay"), capacity()) == (None, 1000)
+    buffer.annotate("paused", None)
+    buffer.settled(REPAIR_SECONDS)
+    assert namespace.get("service", "replay") and capacity() == 77
+
+
+def test_a_one_shard_buffer_does_not_block_a_drain(namespace):
+    buffer = namespace.buffer().settled()
+    processes = buffer.processes()
+    eventually(lambda: namespace.get("pdb", "replay")["status"]["currentHealthy"], "the budget")
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "replay-0"}}
+    path = f"/api/v1/namespaces/{namespace.name}/pods/replay-0/eviction"
+    namespace.kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction))
+    buffer.restarted(processes)
+
+
+def test_volumes_outlive_the_buffer_and_are_adopted_only_on_request(namespace):
+    first = namespace.buffer(storage={"size": "1Gi"}).settled()
+    first.fill(10)
+    uid = first.get()["metadata"]["uid"]
+    namespace.kubectl("delete", "rb/replay", "pod/replay-client", "--cascade=foreground")
+
+    namespace.apply(manifest("replay", storage={"size": "1Gi", "whenDeleted": "Delete"}))
+    second = Buffer(namespace, "replay")
+    assert f"replaymesh.dev/adopt-volumes-of={uid}" in second.wait_for("Ready", "VolumeRefused")
+    assert "ownerReferences" not in second.owned("pvc")[0]["metadata"]
+    second.annotate("adopt-volumes-of", uid)
+    assert second.settled().size() == 10
+
+    # The test cluster's volumes cannot grow; elsewhere the claim takes the new size.
+    second.edit(storage={"size": "2Gi"})
+
+    def grown_or_explained():
+        size = second.owned("pvc")[0]["spec"]["resources"]["requests"]["storage"]
+        return size == "2Gi" or second.events().get("VolumeNotResized") == "Warning"
+
+    eventually(grown_or_explained, "the volume to grow, or a warning")
+    namespace.kubectl("delete", "rb/replay")
+    eventually(lambda: not second.owned("pvc"), "the volume to go with its buffer")

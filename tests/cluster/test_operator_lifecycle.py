@@ -1,0 +1,107 @@
+"""The operator is stopped, upgraded, narrowed and removed, and buffers do not notice."""
+
+import shutil
+import time
+
+import pytest
+
+from tests.cluster.cluster import (
+    CHART,
+    CHILD_KINDS,
+    OPERATOR,
+    RELEASE,
+    SYSTEM,
+    Refused,
+    eventually,
+    helm,
+    install_operator,
+    kubectl,
+    manifest,
+    operator_metrics,
+    scale_operator,
+)
+from tests.cluster.traffic import Traffic
+
+pytestmark = pytest.mark.exclusive
+SUSPENDED = {"suspend": True, "storage": {"size": "1Gi"}}
+
+
+def test_a_resize_resumes_after_the_operator_was_away(namespace):
+    buffer = namespace.buffer(shards=2, tables=[{"capacity": 100_000}]).settled()
+    doomed = namespace.buffer("doomed", **SUSPENDED).settled()
+    with Traffic(buffer, prefill=50_000) as traffic:
+        buffer.scale(1)
+        kill = ("delete", "pod", "-l", "app.kubernetes.io/component=operator", "--grace-period=1")
+        namespace.kubectl("wait", "rb/replay", "--for=jsonpath={.status.membership.shards}=1")
+        SYSTEM.kubectl("scale", f"deployment/{OPERATOR}", "--replicas=0")
+        SYSTEM.kubectl(*kill)
+        assert buffer.status()["conditions"][1]["reason"] == "ScalingDown"
+        traffic.flows()
+
+        namespace.kubectl("delete", "rb/doomed", "--timeout=15s")
+        eventually(lambda: not doomed.owned(CHILD_KINDS), "its children to go")
+
+        scale_operator(1)
+        assert buffer.settled().status()["shards"] == len(buffer.owned("pods")) == 1
+        traffic.lost_nothing()
+
+
+def test_upgrading_and_uninstalling_the_chart_restart_no_shard(namespace, tmp_path):
+    helm("test", RELEASE)
+    buffer = namespace.buffer(storage={"size": "1Gi"}).settled()
+    buffer.fill(10)
+    processes = buffer.processes()
+
+    # The next release: its CRD differs, it would make other pods, and it serves one namespace.
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    crd = chart / "files" / "crd.yaml"
+    crd.write_text(crd.read_text().replace("An experience replay buffer", "The next release"))
+    values = "imagePullSecrets[0].name=registry,networkPolicy.enabled=false"
+    install_operator("--set", f"{values},watchNamespaces={{{namespace.name}}}", chart=chart)
+    assert "The next release" in kubectl("get", "crd", "replaybuffers.replaymesh.dev", "-oyaml")
+    eventually(lambda: not buffer.owned("networkpolicies"), "the new operator to act")
+    buffer.edit(tables=[{"capacity": 500}])
+    assert buffer.settled().processes() == processes
+    account = f"--as=system:serviceaccount:{SYSTEM.name}:{OPERATOR}"
+    with pytest.raises(Refused, match=r"(?m)^no$"):
+        SYSTEM.kubectl("auth", "can-i", "get", "secrets", account)
+
+    buffer.annotate("restart", "now")
+    (pod,) = buffer.restarted(processes).owned("pods")
+    assert pod["spec"]["imagePullSecrets"] == [{"name": "registry"}]
+
+    processes = buffer.processes()
+    helm("uninstall", RELEASE, "--wait")
+    try:
+        assert buffer.get() and (buffer.size(), buffer.processes()) == (10, processes)
+    finally:
+        install_operator()
+
+
+def test_200_suspended_buffers_fit_in_200_mb_and_leave_the_operator_idle(namespace):
+    namespace.apply(
+        *(manifest(f"idle-{n}", **SUSPENDED) for n in range(200)), flags=["--server-side"]
+    )
+
+    def work():
+        done = ("replaymesh_operator_api_requests_total", "replaymesh_operator_reconciles_total")
+        return {name: value for name, value in operator_metrics().items() if name.startswith(done)}
+
+    def quiet_for(seconds):
+        before = work()
+        time.sleep(seconds)
+        return work() == before
+
+    suspended = 'replaymesh_operator_buffers{state="suspended"}'
+    eventually(lambda: operator_metrics()[suspended] >= 200, "200 buffers", 180)
+    eventually(lambda: quiet_for(3), "the operator to finish", 120)
+    states = {b["status"]["conditions"][1]["reason"] for b in namespace.find("rb")}
+    assert states == {"AsSpecified"}
+
+    before = operator_metrics()
+    assert quiet_for(12)  # Longer than any poll of a buffer that is not settled.
+    after = operator_metrics()
+    print({name: after[name] - before[name] for name in after if "cpu" in name})
+    print("resident bytes:", after["process_resident_memory_bytes"])
+    assert after["process_resident_memory_bytes"] < 200e6
+    assert after["process_cpu_seconds_total"] - before["process_cpu_seconds_total"] < 0.5
