@@ -16,6 +16,10 @@ from replaymesh_operator.names import MANAGER, SECRET, Json, Kind
 REQUEST_SECONDS = 15
 
 
+class NamespaceTerminating(Exception):
+    """Nothing can be made in the namespace, and its buffers are about to go."""
+
+
 class ApiError(Exception):
     """The API server refused a request."""
 
@@ -107,6 +111,8 @@ class Api:
         metrics.API_REQUESTS.labels("read" if method == "GET" else "write").inc()
         response = self._connection.call_api(*request, _request_timeout=REQUEST_SECONDS)
         content = response.read()
+        if response.status == 403 and b'"NamespaceTerminating"' in content:
+            raise NamespaceTerminating
         if response.status >= 400:
             explanation = _explanation(kind, response.status, content)
             raise ApiError(response.status, f"{kind.name} {name}: {explanation}")

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from replaymesh_operator import metrics
-from replaymesh_operator.api import ApiError
+from replaymesh_operator.api import ApiError, NamespaceTerminating
 
 logger = logging.getLogger(__name__)
 
@@ -105,6 +105,8 @@ class Scheduler:
         try:
             with metrics.RECONCILE_SECONDS.time():
                 delay = entry.task.run(changed)
+        except NamespaceTerminating:
+            return None
         except Exception as error:
             entry.failures += 1
             # Losing a race now and then is how optimistic locking works.
