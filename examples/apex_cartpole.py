@@ -27,12 +27,12 @@ import replaymesh as rm
 
 TABLE = rm.Table(
     name="replay",
-    capacity=100_000,
+    capacity=20_000,  # Small, because early steps hold back a policy that improves this fast.
     n_step=5,
     gamma=0.99,
     min_size=2_000,
     # Whichever side is ahead waits for the other, so a busy machine learns the same, only later.
-    samples_per_insert=16,
+    samples_per_insert=8,
     tolerance=4_096,
 )
 GOAL = 400  # The mean return to reach. CartPole's episodes are cut at 500.
