@@ -8,9 +8,9 @@ spec:
   memory: 256Mi
   tables:
     - name: replay
-      capacity: 100000
+      capacity: 20000
       nStep: 5
       gamma: 0.99
       minSize: 2000
-      samplesPerInsert: 16
+      samplesPerInsert: 8
       tolerance: 4096
