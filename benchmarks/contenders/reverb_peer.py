@@ -106,12 +106,16 @@ class Reverb(Contender):
                 dtypes=tuple(dtype for dtype, _ in specs),
                 shapes=tuple(tf.TensorShape(shape) for _, shape in specs),
                 max_in_flight_samples_per_worker=BATCHES_IN_FLIGHT * size,
+                num_workers_per_iterator=1,
             ).batch(size, drop_remainder=True)
 
         streams = tf.data.Dataset.range(STREAMS).interleave(
             stream, cycle_length=STREAMS, num_parallel_calls=STREAMS, deterministic=False
         )
-        return streams.prefetch(2).as_numpy_iterator()  # type: ignore[no-any-return]
+        options = tf.data.Options()
+        options.autotune.enabled = False  # Its bookkeeping costs a tenth of the learner's CPU.
+        batches: Iterator[Any] = streams.prefetch(2).with_options(options).as_numpy_iterator()
+        return batches
 
     def learner(self, size: int, how: str, errors: Iterator[Array]) -> Generator[Drawn, None, None]:
         if size not in self._datasets:
