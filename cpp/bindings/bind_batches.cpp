@@ -1,0 +1,255 @@
+// The learner's side: dealing rows to shards, making arrays of their replies, and queueing updates.
+
+#include <unistd.h>
+
+#include <future>
+#include <map>
+
+#include "bindings/array_pool.hpp"
+#include "store/assembly.hpp"
+#include "store/deal.hpp"
+#include "store/table.hpp"
+
+namespace replaymesh::bindings {
+
+namespace {
+
+using Shape = std::vector<py::ssize_t>;
+
+// Above this, a batch is worth a thread of its own.
+constexpr size_t kBackgroundBytes = 1 << 20;
+
+// The wanted columns, each with its dtype and the shape of one row (or of one ragged element).
+struct Projection {
+  std::shared_ptr<Layout> layout;
+  std::vector<std::tuple<u32, py::dtype, Shape>> columns;
+};
+
+// Shards' replies, from which one batch after another is taken.
+struct Replies {
+  // A row's probability is its weight times its reply's scale. `owners` may be empty for one reply.
+  Replies(std::shared_ptr<Projection> wanted, const py::list& excerpts,
+          std::vector<double> reply_scales, std::string row_owners)
+      : projection(std::move(wanted)),
+        scales(std::move(reply_scales)),
+        owners(std::move(row_owners)) {
+    for (py::handle excerpt : excerpts) {
+      readers.emplace_back(*projection->layout, memory.emplace_back(excerpt).bytes());
+    }
+  }
+
+  std::shared_ptr<Projection> projection;
+  std::deque<Borrowed> memory;
+  std::vector<ExcerptReader> readers;
+  std::vector<double> scales;
+  std::string owners;
+  size_t rows_taken = 0;
+};
+
+// One batch, which may still be being filled by another thread.
+class BatchJob {
+ public:
+  BatchJob(std::shared_ptr<Replies> replies, size_t count)
+      : replies_(std::move(replies)),
+        probabilities_(count),
+        assembly_(*replies_->projection->layout, take_rows(count)) {
+    for (const auto& [column, dtype, shape] : replies_->projection->columns) {
+      arrays_.append(allocate(column, dtype, shape));
+    }
+  }
+  BatchJob(const BatchJob&) = delete;
+  ~BatchJob() {
+    // A child of fork() has the future but not its thread, and would wait for ever.
+    if (filling_ && getpid() != filling_process_) static_cast<void>(filling_.release());
+  }
+
+  size_t bytes() const { return bytes_; }
+
+  void start() {
+    if (bytes_ < kBackgroundBytes || filling_) return;
+    filling_process_ = getpid();
+    filling_ = std::make_unique<std::shared_future<void>>(
+        std::async(std::launch::async, [this] { assembly_.fill(outputs_); }));
+  }
+  bool is_ready() const {
+    return !filling_ || filling_->wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  }
+
+  py::tuple finish(double beta) {
+    {
+      const ReleaseGilFor copying(filling_ && is_ready() ? 0 : bytes_);
+      filling_ ? filling_->get() : assembly_.fill(outputs_);
+    }
+    const auto& items = assembly_.items();
+    const auto count = static_cast<py::ssize_t>(items.size());
+    py::array_t<i64> ids(count);
+    py::array_t<double> priorities(count);
+    py::array_t<float> weights(count);
+    i64* id = ids.mutable_data();
+    double* priority = priorities.mutable_data();
+    for (const ExcerptSource& source : items) {
+      *id++ = static_cast<i64>(source.item.id);
+      *priority++ = source.item.priority;
+    }
+    importance_weights({probabilities_.data(), items.size()}, beta, weights.mutable_data());
+    return py::make_tuple(arrays_, ids, weights, probabilities_, priorities, step_counts());
+  }
+
+ private:
+  const Layout& layout() const { return *replies_->projection->layout; }
+
+  std::vector<ExcerptSource> take_rows(size_t count) {
+    std::vector<ExcerptSource> rows;
+    rows.reserve(count);
+    double* probability = probabilities_.mutable_data();
+    for (Replies& from = *replies_; rows.size() < count; ++from.rows_taken) {
+      const Owner owner = from.owners.empty() ? 0 : from.owners.at(from.rows_taken);
+      rows.push_back(from.readers.at(owner).next());
+      *probability++ = rows.back().item.weight * from.scales.at(owner);
+    }
+    return rows;
+  }
+
+  py::object allocate(u32 index, const py::dtype& dtype, const Shape& row_shape) {
+    const Column& column = layout().columns.at(index);
+    const auto rows = static_cast<py::ssize_t>(assembly_.row_count(index));
+    const bool is_variable = layout().cell_of(index).storage == Storage::kVariable;
+    Shape shape{rows};
+    if (is_variable) {
+      shape = {static_cast<py::ssize_t>(assembly_.variable_elements(index))};
+    } else if (layout().rules.kind == ItemKind::kSequence && !column.first_step_only) {
+      shape = {rows / layout().rules.span, layout().rules.span};
+    }
+    shape.insert(shape.end(), row_shape.begin(), row_shape.end());
+    py::array values = ArrayPool::make(dtype, shape);
+    bytes_ += values.nbytes();
+    outputs_.push_back({index, static_cast<u8*>(values.mutable_data()), nullptr});
+    if (!is_variable) return values;
+    py::array_t<i64> lengths(rows);
+    outputs_.back().lengths = lengths.mutable_data();
+    return py::make_tuple(values, lengths);
+  }
+
+  py::object step_counts() const {
+    if (layout().rules.kind == ItemKind::kStep) return py::none();
+    py::array_t<i64> counts(assembly_.items().size());
+    for (py::ssize_t item = 0; item < counts.size(); ++item) {
+      counts.mutable_data()[item] = static_cast<i64>(assembly_.steps(item).size());
+    }
+    return counts;
+  }
+
+  std::shared_ptr<Replies> replies_;
+  py::array_t<double> probabilities_;
+  Assembly assembly_;
+  py::list arrays_;
+  std::vector<ColumnOutput> outputs_;
+  size_t bytes_ = 0;
+  pid_t filling_process_ = 0;
+  // Last, so that it is waited for before anything that the thread uses is destroyed.
+  std::unique_ptr<std::shared_future<void>> filling_;
+};
+
+// Priority updates that have not been sent, by shard.
+class UpdateQueue {
+ public:
+  // Returns false, and does nothing, unless both are flat arrays of one length and a usual type.
+  bool add(py::handle ids, py::handle priorities) {
+    return add_as<float>(ids, priorities) || add_as<double>(ids, priorities);
+  }
+  py::bytes take(u32 shard) {
+    const auto taken = by_shard_.extract(shard);
+    if (taken.empty()) return {};
+    size_ -= taken.mapped().size();
+    return to_bytes(taken.mapped());
+  }
+  std::vector<u32> shards() const {
+    std::vector<u32> ordinals;
+    for (const auto& entry : by_shard_) ordinals.push_back(entry.first);
+    return ordinals;
+  }
+  size_t size() const { return size_; }
+
+ private:
+  template <class Priority>
+  bool add_as(py::handle id_array, py::handle priority_array) {
+    using Ids = py::array_t<i64, py::array::c_style>;
+    using Priorities = py::array_t<Priority, py::array::c_style>;
+    if (!Priorities::check_(priority_array) || !Ids::check_(id_array)) return false;
+    const auto ids = py::reinterpret_borrow<py::array>(id_array);
+    const auto values = py::reinterpret_borrow<py::array>(priority_array);
+    if (ids.ndim() != 1 || values.ndim() != 1 || ids.size() != values.size()) return false;
+    const size_t count = ids.size();
+    const Packed<u64> id({static_cast<const u8*>(ids.data()), count * sizeof(u64)});
+    const Packed<Priority> priority(
+        {static_cast<const u8*>(values.data()), count * sizeof(Priority)});
+
+    for (size_t index = 0; index < count; ++index) {
+      if (id[index] < kNoId && is_valid_priority(priority[index])) [[likely]]
+        continue;
+      const std::string where = " at position " + std::to_string(index) + " ";
+      if (id[index] >= kNoId) throw InvalidInput("the id" + where + "is negative");
+      throw InvalidInput("the priority" + where + describe_bad_priority(priority[index]));
+    }
+    std::vector<PriorityUpdate>* queues[kNoId >> kIdCounterBits] = {};
+    for (size_t index = 0; index < count; ++index) {
+      const auto shard = static_cast<u32>(id[index] >> kIdCounterBits);
+      if (!queues[shard]) queues[shard] = &by_shard_[shard];
+      queues[shard]->push_back({id[index], priority[index]});
+    }
+    size_ += count;
+    return true;
+  }
+
+  std::map<u32, std::vector<PriorityUpdate>> by_shard_;
+  size_t size_ = 0;
+};
+
+// The values of a str or bytes column, as objects.
+py::list split_values(py::handle values, const py::array_t<i64, py::array::c_style>& lengths,
+                      bool as_text) {
+  const Borrowed memory(values);
+  Reader reader(memory.bytes());
+  py::list objects(lengths.size());
+  for (py::ssize_t index = 0; index < lengths.size(); ++index) {
+    const Bytes value = reader.take(lengths.data()[index], 1);
+    const char* data = reinterpret_cast<const char*>(value.data());
+    PyObject* object = as_text ? PyUnicode_DecodeUTF8(data, value.size(), "surrogatepass")
+                               : PyBytes_FromStringAndSize(data, value.size());
+    if (!object) throw py::error_already_set();
+    PyList_SET_ITEM(objects.ptr(), index, object);
+  }
+  return objects;
+}
+
+}  // namespace
+
+void bind_batches(py::module_& module) {
+  module.def("deal_rows",
+             [](const std::vector<double>& shares, size_t batch_size, size_t batches, u64 seed) {
+               const Deal deal = deal_rows(shares, batch_size, batches, seed);
+               return py::make_tuple(to_bytes(deal.owners), deal.counts);
+             });
+  module.def("split_values", &split_values);
+  module.def("release_idle_arrays", &ArrayPool::release_idle);
+  py::class_<Projection, std::shared_ptr<Projection>>(module, "Projection")
+      .def(py::init<std::shared_ptr<Layout>, decltype(Projection::columns)>());
+  py::class_<BatchJob>(module, "BatchJob")
+      .def_property_readonly("bytes", &BatchJob::bytes)
+      .def("start", &BatchJob::start)
+      .def("is_ready", &BatchJob::is_ready)
+      .def("finish", &BatchJob::finish);
+  py::class_<Replies, std::shared_ptr<Replies>>(module, "Replies")
+      .def(py::init<std::shared_ptr<Projection>, py::list, std::vector<double>, std::string>())
+      .def("next_batch", [](std::shared_ptr<Replies> self, size_t count) {
+        return std::make_unique<BatchJob>(std::move(self), count);
+      });
+  py::class_<UpdateQueue>(module, "UpdateQueue")
+      .def(py::init())
+      .def("add", &UpdateQueue::add)
+      .def("take", &UpdateQueue::take)
+      .def("shards", &UpdateQueue::shards)
+      .def("__len__", &UpdateQueue::size);
+}
+
+}  // namespace replaymesh::bindings

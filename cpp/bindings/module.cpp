@@ -1,0 +1,31 @@
+// The `replaymesh.core._store` extension. `_store.pyi` describes it.
+
+#include "bindings/python.hpp"
+
+namespace replaymesh::bindings {
+
+namespace {
+
+void raise_as(const char* error_class, const std::exception& error) {
+  py::set_error(py::module_::import("replaymesh.core.errors").attr(error_class), error.what());
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_store, module) {
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      if (thrown) std::rethrow_exception(thrown);
+    } catch (const InvalidInput& error) {
+      raise_as("InvalidInput", error);
+    } catch (const Malformed& error) {
+      raise_as("ProtocolError", error);
+    }
+  });
+  bind_layout(module);
+  bind_stage(module);
+  bind_table(module);
+  bind_batches(module);
+}
+
+}  // namespace replaymesh::bindings

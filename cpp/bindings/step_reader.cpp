@@ -1,0 +1,144 @@
+#include "bindings/step_reader.hpp"
+
+namespace replaymesh::bindings {
+
+StepReader::StepReader(py::handle tree, const py::list& leaves, py::object flatten,
+                       py::object convert)
+    : root_(parse(tree)),
+      array_type_(py::module_::import("numpy").attr("ndarray")),
+      flatten_(std::move(flatten)),
+      convert_(std::move(convert)) {
+  for (py::handle entry : leaves) {
+    Leaf& leaf = leaves_.emplace_back();
+    if (entry.is_none()) continue;
+    const auto [dtype, shape] = entry.cast<std::pair<py::dtype, std::vector<py::ssize_t>>>();
+    leaf = {dtype, dtype.attr("type"), shape, dtype.kind(), static_cast<size_t>(dtype.itemsize())};
+    leaf.bytes = leaf.element_bytes;
+    for (py::ssize_t length : shape) leaf.bytes *= length;
+  }
+}
+
+StepReader::Node StepReader::parse(py::handle tree) {
+  if (py::isinstance<py::int_>(tree)) return {Node::kLeaf, tree.cast<u32>(), {}, {}};
+  const bool is_dict = py::isinstance<py::dict>(tree);
+  Node node{is_dict ? Node::kDict : Node::kTuple, 0, {}, {}};
+  for (py::handle entry : tree) {
+    node.children.push_back(is_dict ? parse(tree[entry]) : parse(entry));
+    if (!is_dict) continue;
+    // Keys written in source code are interned, and then match by identity.
+    PyObject* key = entry.inc_ref().ptr();
+    PyUnicode_InternInPlace(&key);
+    node.children.back().key = py::reinterpret_steal<py::object>(key);
+  }
+  return node;
+}
+
+bool StepReader::collect(const Node& node, PyObject* value, std::vector<py::object>& values) {
+  if (node.kind == Node::kLeaf) {
+    values[node.column] = py::reinterpret_borrow<py::object>(value);
+    return value != Py_None;
+  }
+  const auto count = static_cast<py::ssize_t>(node.children.size());
+  const bool matches = node.kind == Node::kDict
+                           ? PyDict_Check(value) && PyDict_GET_SIZE(value) == count
+                           : PyTuple_Check(value) && PyTuple_GET_SIZE(value) == count;
+  for (py::ssize_t index = 0; matches && index < count; ++index) {
+    const Node& child = node.children[index];
+    PyObject* found = node.kind == Node::kDict ? PyDict_GetItem(value, child.key.ptr())
+                                               : PyTuple_GET_ITEM(value, index);
+    if (!found || !collect(child, found, values)) return false;
+  }
+  return matches;
+}
+
+const u8* StepReader::exact_array(const Leaf& leaf, PyObject* value, LeadingAxes leading) const {
+  if (reinterpret_cast<PyObject*>(Py_TYPE(value)) != array_type_.ptr()) return nullptr;
+  const auto array = py::reinterpret_borrow<py::array>(value);
+  const bool is_exact =
+      (array.flags() & py::array::c_style) &&
+      array.ndim() == leading.count + static_cast<py::ssize_t>(leaf.shape.size()) &&
+      std::equal(leading.lengths, leading.lengths + leading.count, array.shape()) &&
+      std::equal(leaf.shape.begin(), leaf.shape.end(), array.shape() + leading.count) &&
+      array.dtype().equal(leaf.dtype);
+  return is_exact ? static_cast<const u8*>(array.data()) : nullptr;
+}
+
+bool StepReader::plain_scalar(const Leaf& leaf, PyObject* value, u8* to) {
+  if (leaf.element_bytes > sizeof(u64)) return false;
+  if (reinterpret_cast<PyObject*>(Py_TYPE(value)) == leaf.scalar_type.ptr() && leaf.kind != 'V') {
+    // A NumPy scalar's value follows its object header.
+    std::memcpy(to, reinterpret_cast<const u8*>(value) + sizeof(PyObject), leaf.element_bytes);
+    return true;
+  }
+  if (leaf.kind == 'b') {
+    *to = value == Py_True;
+    return PyBool_Check(value);
+  }
+  double number = 0;
+  if (PyLong_CheckExact(value)) {
+    int overflows = 0;
+    const i64 integer = PyLong_AsLongLongAndOverflow(value, &overflows);
+    if (overflows) return false;
+    store(to, integer);
+    if (leaf.kind == 'i' || leaf.kind == 'u') {
+      const NumberType type{leaf.kind == 'i' ? NumberKind::kSigned : NumberKind::kUnsigned,
+                            static_cast<u32>(leaf.element_bytes)};
+      return read_integer(type, to) == integer && (leaf.kind == 'i' || integer >= 0);
+    }
+    number = static_cast<double>(integer);
+  } else if (PyFloat_Check(value)) {
+    number = PyFloat_AS_DOUBLE(value);
+  } else {
+    return false;
+  }
+  if (leaf.kind != 'f' || leaf.element_bytes < 4) return false;
+  if (leaf.element_bytes == 4 && std::abs(number) > std::numeric_limits<float>::max()) return false;
+  write_float({NumberKind::kFloat, static_cast<u32>(leaf.element_bytes)}, to, number);
+  return true;
+}
+
+ReadStep StepReader::read(py::handle step, LeadingAxes leading) const {
+  const size_t count = leaves_.size();
+  ReadStep result{std::vector<ColumnInput>(count), std::vector<py::object>(count),
+                  std::vector<u64>(count)};
+  if (!collect(root_, step.ptr(), result.owners)) {
+    result.owners = flatten_(step).cast<std::vector<py::object>>();
+  }
+  size_t step_count = 1;
+  for (int axis = 0; axis < leading.count; ++axis) step_count *= leading.lengths[axis];
+
+  for (size_t column = 0; column < count; ++column) {
+    const Leaf& leaf = leaves_[column];
+    py::object& value = result.owners.at(column);
+    ColumnInput& input = result.columns[column];
+    result.bytes += leaf.bytes * step_count;
+    if (value.is_none()) continue;
+    if (leaf.dtype) {
+      u8* scalar = reinterpret_cast<u8*>(&result.scalars[column]);
+      const bool is_scalar = leading.count == 0 && leaf.shape.empty();
+      input.data = is_scalar && plain_scalar(leaf, value.ptr(), scalar)
+                       ? scalar
+                       : exact_array(leaf, value.ptr(), leading);
+      if (input.data) continue;
+    }
+    py::tuple axes(leading.count);
+    for (int axis = 0; axis < leading.count; ++axis) axes[axis] = leading.lengths[axis];
+    value = convert_(column, value, axes);
+    if (leaf.dtype) {
+      input.data = exact_array(leaf, value.ptr(), leading);
+      if (!input.data) throw std::logic_error("a converted value has the wrong type or shape");
+      continue;
+    }
+    const auto [data, offsets] = value.cast<std::pair<py::array, py::array>>();
+    input = {static_cast<const u8*>(data.data()), static_cast<const i64*>(offsets.data())};
+    if (static_cast<size_t>(offsets.nbytes()) != (step_count + 1) * sizeof(i64) ||
+        input.offsets[0] != 0 || input.offsets[step_count] != data.nbytes() ||
+        !std::is_sorted(input.offsets, input.offsets + step_count + 1)) {
+      throw std::logic_error("a converted value has the wrong offsets");
+    }
+    result.bytes += data.nbytes();
+  }
+  return result;
+}
+
+}  // namespace replaymesh::bindings

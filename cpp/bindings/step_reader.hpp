@@ -1,0 +1,61 @@
+// Finds the bytes of each field in a user's step. It handles only what already has the right
+// structure and type; the rest goes to two Python functions, which convert it or say what is wrong.
+#pragma once
+
+#include "bindings/python.hpp"
+#include "store/stage.hpp"
+
+namespace replaymesh::bindings {
+
+// The axes that come before a field's own: none, [env], [time] or [time, env].
+struct LeadingAxes {
+  py::ssize_t lengths[2];
+  int count = 0;
+};
+
+// Pointers into one step, and what keeps them valid.
+struct ReadStep {
+  std::vector<ColumnInput> columns;
+  std::vector<py::object> owners;
+  std::vector<u64> scalars;
+  size_t bytes = 0;
+};
+
+class StepReader {
+ public:
+  // `tree` nests dicts and tuples round column numbers. `leaves` has (dtype, shape) for each
+  // column, or None for one whose size varies.
+  StepReader(py::handle tree, const py::list& leaves, py::object flatten, py::object convert);
+
+  ReadStep read(py::handle step, LeadingAxes leading) const;
+
+ private:
+  struct Node {
+    enum Kind { kLeaf, kDict, kTuple } kind;
+    u32 column = 0;
+    py::object key;
+    std::vector<Node> children;
+  };
+  struct Leaf {
+    // Null if the size varies.
+    py::object dtype;
+    py::object scalar_type;
+    std::vector<py::ssize_t> shape;
+    char kind = 0;
+    size_t element_bytes = 0;
+    size_t bytes = 0;
+  };
+
+  static Node parse(py::handle tree);
+  static bool collect(const Node& node, PyObject* value, std::vector<py::object>& values);
+  const u8* exact_array(const Leaf& leaf, PyObject* value, LeadingAxes leading) const;
+  static bool plain_scalar(const Leaf& leaf, PyObject* value, u8* to);
+
+  Node root_;
+  std::vector<Leaf> leaves_;
+  py::object array_type_;
+  py::object flatten_;
+  py::object convert_;
+};
+
+}  // namespace replaymesh::bindings

@@ -1,0 +1,225 @@
+#include "store/assembly.hpp"
+
+#include "codec/frame_codec.hpp"
+
+namespace replaymesh {
+
+// Decodes one cell's blobs. A stack seldom spans more than two key frames, so it remembers two.
+class Assembly::FrameDecoder {
+ public:
+  void decode(const Cell& cell, const HeapView& heap, BlobRef ref, u8* to) {
+    const Blob blob = heap.at(ref);
+    if (blob.encoding == Encoding::kDelta) {
+      const Bytes key = whole_frame(cell, heap.at(blob.key));
+      require_format(codec::decode_delta(blob.bytes, key, {to, cell.bytes}), "a frame is damaged");
+    } else {
+      copy_bytes(to, whole_frame(cell, blob).data(), cell.bytes);
+    }
+  }
+
+ private:
+  struct Key {
+    const u8* encoded = nullptr;
+    std::vector<u8> frame;
+  };
+
+  Bytes whole_frame(const Cell& cell, const Blob& blob) {
+    if (blob.encoding == Encoding::kRaw) {
+      require_format(blob.bytes.size() == cell.bytes, "a value does not fit its field");
+      return blob.bytes;
+    }
+    if (latest_.encoded != blob.bytes.data()) std::swap(latest_, earlier_);
+    if (latest_.encoded != blob.bytes.data()) {
+      latest_.frame.resize(cell.bytes);
+      require_format(blob.encoding == Encoding::kKeyFrame &&
+                         codec::decode_key(blob.bytes, cell.image_row_bytes, latest_.frame),
+                     "a key frame is damaged");
+      latest_.encoded = blob.bytes.data();
+    }
+    return latest_.frame;
+  }
+
+  Key latest_, earlier_;
+};
+
+Assembly::Assembly(const Layout& layout, std::vector<ExcerptSource> items)
+    : layout_(layout), items_(std::move(items)), first_steps_(items_.size() + 1) {
+  steps_.reserve(items_.size());
+  for (size_t index = 0; index < items_.size(); ++index) {
+    const auto& [item, rows] = items_[index];
+    for_each_step(layout_, rows, item.first_step, [&](u32 row) { steps_.push_back(row); });
+    first_steps_[index + 1] = steps_.size();
+  }
+}
+
+size_t Assembly::first_row(const Column& column, size_t item) const {
+  if (layout_.rules.kind == ItemKind::kStep || column.first_step_only) return item;
+  return layout_.rules.kind == ItemKind::kSequence ? item * layout_.rules.span : first_steps_[item];
+}
+
+// Calls visit(output row, position among the item's steps) for what a copied column shows.
+template <class Visit>
+void Assembly::for_each_row(const Column& column, size_t item, Visit visit) const {
+  const auto [begin, end] = shown_positions(layout_, column, steps(item).size());
+  size_t row = first_row(column, item);
+  for (size_t position = begin; position < end; ++position) visit(row++, position);
+}
+
+void Assembly::zero_padding(const Column& column, size_t item, u8* data, size_t row_bytes) const {
+  if (layout_.rules.kind != ItemKind::kSequence || column.first_step_only) return;
+  const size_t begin = first_row(column, item) + steps(item).size();
+  std::fill(data + begin * row_bytes, data + first_row(column, item + 1) * row_bytes, u8{0});
+}
+
+size_t Assembly::variable_elements(u32 index) const {
+  const Column& column = layout_.columns[index];
+  const Cell& cell = layout_.cells[column.cell];
+  size_t bytes = 0;
+  for (size_t item = 0; item < items_.size(); ++item) {
+    const Rows& rows = items_[item].rows;
+    for_each_row(column, item, [&](size_t, size_t position) {
+      const u32 row = steps(item)[position] + column.reads_following_row;
+      const size_t size = rows.heap.at(rows.ref(row, cell)).bytes.size();
+      require_format(size % cell.bytes == 0, "a value does not fit its field");
+      bytes += size;
+    });
+  }
+  return bytes / cell.bytes;
+}
+
+void Assembly::fill_variable(const ColumnOutput& output) const {
+  const Column& column = layout_.columns[output.column];
+  const Cell& cell = layout_.cells[column.cell];
+  std::fill_n(output.lengths, row_count(output.column), 0);
+  u8* to = output.data;
+  for (size_t item = 0; item < items_.size(); ++item) {
+    const Rows& rows = items_[item].rows;
+    for_each_row(column, item, [&](size_t output_row, size_t position) {
+      const u32 row = steps(item)[position] + column.reads_following_row;
+      const Bytes value = rows.heap.at(rows.ref(row, cell)).bytes;
+      copy_bytes(to, value.data(), value.size());
+      to += value.size();
+      output.lengths[output_row] = static_cast<i64>(value.size() / cell.bytes);
+    });
+  }
+}
+
+void Assembly::fill_flags(const ColumnOutput& output) const {
+  const Column column = layout_.columns[output.column];
+  const u8 flag = layout_.cells[column.cell].flag;
+  for (size_t item = 0; item < items_.size(); ++item) {
+    for_each_row(column, item, [&](size_t row, size_t position) {
+      output.data[row] =
+          (flags_shown(layout_, items_[item].rows, steps(item), position) & flag) != 0;
+    });
+    zero_padding(column, item, output.data, 1);
+  }
+}
+
+void Assembly::fill_inline(const ColumnOutput& output) const {
+  const Column column = layout_.columns[output.column];
+  const size_t bytes = layout_.cells[column.cell].bytes, offset = layout_.cells[column.cell].offset;
+  if (bytes == 0) return;
+  if (layout_.rules.kind == ItemKind::kStep && column.stack == 1) {
+    // The commonest case by far, and twice as fast on its own.
+    u8* to = output.data;
+    for (size_t item = 0; item < items_.size(); ++item, to += bytes) {
+      const u32 step =
+          steps_[column.from_last_step ? first_steps_[item + 1] - 1 : first_steps_[item]];
+      std::memcpy(to, items_[item].rows.row(step + column.reads_following_row) + offset, bytes);
+    }
+    return;
+  }
+  for (size_t item = 0; item < items_.size(); ++item) {
+    const Rows& rows = items_[item].rows;
+    for_each_row(column, item, [&](size_t output_row, size_t position) {
+      u8* to = output.data + output_row * column.stack * bytes;
+      for_each_frame(rows, column, steps(item)[position], [&](u32 place, u32 row) {
+        std::memcpy(to + place * bytes, rows.row(row) + offset, bytes);
+      });
+    });
+    zero_padding(column, item, output.data, column.stack * bytes);
+  }
+}
+
+void Assembly::fill_blobs(const ColumnOutput& output, size_t item, FrameDecoder& decoder) const {
+  const Column& column = layout_.columns[output.column];
+  const Cell& cell = layout_.cells[column.cell];
+  const Rows& rows = items_[item].rows;
+  const size_t bytes = cell.bytes;
+  for_each_row(column, item, [&](size_t output_row, size_t position) {
+    u8* to = output.data + output_row * column.stack * bytes;
+    for_each_frame(rows, column, steps(item)[position], [&](u32 place, u32 row) {
+      decoder.decode(cell, rows.heap, rows.ref(row, cell), to + place * bytes);
+    });
+  });
+  zero_padding(column, item, output.data, column.stack * bytes);
+}
+
+void Assembly::fill_generated(const ColumnOutput& output) const {
+  const Column& column = layout_.columns[output.column];
+  const u32 elements = column.role == Role::kDiscount ? 1 : reward_elements(layout_);
+  const auto write = [&](size_t row, u32 element, double value) {
+    write_float(column.number, output.data + (row * elements + element) * column.number.bytes,
+                value);
+  };
+  const double full_discount = std::pow(layout_.rules.gamma, layout_.rules.span);
+  for (size_t item = 0; item < items_.size(); ++item) {
+    const Rows& rows = items_[item].rows;
+    const Steps covered = steps(item);
+    for (u32 element = 0; element < elements; ++element) {
+      if (column.role == Role::kRewardSum) {
+        write(item, element, discounted_reward(layout_, rows, covered, element));
+      } else if (column.role == Role::kLambdaReturn) {
+        for_each_lambda_return(layout_, rows, covered, element,
+                               [&](size_t position, double lambda_return, double) {
+                                 write(first_row(column, item) + position, element, lambda_return);
+                               });
+      } else if (rows.flags(covered.back()) & kTerminated) {
+        write(item, 0, 0);
+      } else {
+        const bool is_full = covered.size() == layout_.rules.span;
+        write(item, 0, is_full ? full_discount : std::pow(layout_.rules.gamma, covered.size()));
+      }
+    }
+    zero_padding(column, item, output.data, elements * column.number.bytes);
+  }
+}
+
+void Assembly::fill(std::span<const ColumnOutput> outputs) const {
+  std::vector<ColumnOutput> blob_outputs;
+  for (const ColumnOutput& output : outputs) {
+    const Storage storage = layout_.cell_of(output.column).storage;
+    if (layout_.columns[output.column].role != Role::kCopy) {
+      fill_generated(output);
+    } else if (storage == Storage::kFlag) {
+      fill_flags(output);
+    } else if (storage == Storage::kInline) {
+      fill_inline(output);
+    } else if (storage == Storage::kVariable) {
+      fill_variable(output);
+    } else {
+      blob_outputs.push_back(output);
+    }
+  }
+  if (blob_outputs.empty()) return;
+  // Item by item, so that `obs` and `next_obs` share their key frames.
+  std::vector<FrameDecoder> decoders(layout_.cells.size());
+  for (size_t item = 0; item < items_.size(); ++item) {
+    for (const ColumnOutput& output : blob_outputs) {
+      fill_blobs(output, item, decoders[layout_.columns[output.column].cell]);
+    }
+  }
+}
+
+void importance_weights(std::span<const double> probabilities, double beta, float* weights) {
+  // The table's size cancels out of (size * p) ** -beta over its largest value.
+  double lowest = INFINITY;
+  for (double probability : probabilities) lowest = std::min(lowest, probability);
+  for (double probability : probabilities) {
+    const double ratio = probability > lowest ? lowest / probability : 1;
+    *weights++ = static_cast<float>(std::pow(ratio, beta));
+  }
+}
+
+}  // namespace replaymesh

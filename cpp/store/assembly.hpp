@@ -1,0 +1,53 @@
+// The reader's side of the store: turns items from excerpts into a batch's arrays.
+#pragma once
+
+#include "store/excerpt.hpp"
+
+namespace replaymesh {
+
+// Memory for one column, as large as Assembly says.
+struct ColumnOutput {
+  u32 column;
+  u8* data;
+  // For a variable cell: the number of elements in each row.
+  i64* lengths;
+};
+
+class Assembly {
+ public:
+  Assembly(const Layout& layout, std::vector<ExcerptSource> items);
+
+  const std::vector<ExcerptSource>& items() const { return items_; }
+  Steps steps(size_t item) const {
+    return Steps(steps_).subspan(first_steps_[item], first_steps_[item + 1] - first_steps_[item]);
+  }
+  // A column has one row for each item, for each place in a sequence, or for each step of episodes.
+  size_t row_count(u32 column) const { return first_row(layout_.columns[column], items_.size()); }
+  size_t variable_elements(u32 column) const;
+
+  // Touches nothing but `outputs`, so it may run on any thread.
+  void fill(std::span<const ColumnOutput> outputs) const;
+
+ private:
+  class FrameDecoder;
+
+  size_t first_row(const Column& column, size_t item) const;
+  template <class Visit>
+  void for_each_row(const Column& column, size_t item, Visit visit) const;
+  void zero_padding(const Column& column, size_t item, u8* data, size_t row_bytes) const;
+  void fill_flags(const ColumnOutput& output) const;
+  void fill_inline(const ColumnOutput& output) const;
+  void fill_variable(const ColumnOutput& output) const;
+  void fill_generated(const ColumnOutput& output) const;
+  void fill_blobs(const ColumnOutput& output, size_t item, FrameDecoder& decoder) const;
+
+  const Layout& layout_;
+  std::vector<ExcerptSource> items_;
+  std::vector<u32> steps_;
+  std::vector<size_t> first_steps_;
+};
+
+// Importance weights, scaled so that the largest is 1.
+void importance_weights(std::span<const double> probabilities, double beta, float* weights);
+
+}  // namespace replaymesh

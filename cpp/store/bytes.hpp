@@ -1,0 +1,139 @@
+// Raw memory: reading it without trusting its alignment or length, and growing it.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+#include <span>
+#include <utility>
+
+#include "store/errors.hpp"
+
+namespace replaymesh {
+
+static_assert(std::endian::native == std::endian::little, "all formats are little-endian");
+
+using u8 = std::uint8_t;
+using u32 = std::uint32_t;
+using u64 = std::uint64_t;
+using i64 = std::int64_t;
+using std::size_t;
+using Bytes = std::span<const u8>;
+
+template <class T>
+T load(const u8* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+void store(u8* to, const T& value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// memcpy, but defined for the null pointer of an empty array.
+inline void copy_bytes(u8* to, const u8* from, size_t count) {
+  if (count) std::memcpy(to, from, count);
+}
+
+inline void prefetch(const void* address) { __builtin_prefetch(address); }
+
+// An array of T inside a message, at any alignment.
+template <class T>
+class Packed {
+ public:
+  Packed() = default;
+  explicit Packed(Bytes bytes) : bytes_(bytes) {
+    require_format(bytes.size() % sizeof(T) == 0, "an array ends in the middle of an entry");
+  }
+  size_t size() const { return bytes_.size() / sizeof(T); }
+  T operator[](size_t index) const { return load<T>(bytes_.data() + index * sizeof(T)); }
+
+ private:
+  Bytes bytes_;
+};
+
+// Takes pieces off the front of a message. A length is checked before anything is sized by it.
+class Reader {
+ public:
+  explicit Reader(Bytes bytes) : rest_(bytes) {}
+
+  Bytes take(u64 count, size_t bytes_each) {
+    require_format(count <= rest_.size() / bytes_each, "a message is shorter than it claims");
+    Bytes taken = rest_.first(count * bytes_each);
+    rest_ = rest_.subspan(taken.size());
+    return taken;
+  }
+  template <class T>
+  T one() {
+    return load<T>(take(1, sizeof(T)).data());
+  }
+  template <class T>
+  Packed<T> many(u64 count) {
+    return Packed<T>(take(count, sizeof(T)));
+  }
+  Bytes rest() const { return rest_; }
+
+ private:
+  Bytes rest_;
+};
+
+// Unlike std::vector, it grows without zeroing and resizes in place where the allocator can.
+class ByteBuffer {
+ public:
+  ByteBuffer() = default;
+  ByteBuffer(ByteBuffer&& other) noexcept { *this = std::move(other); }
+  ByteBuffer& operator=(ByteBuffer&& other) noexcept {
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+    std::swap(capacity_, other.capacity_);
+    return *this;
+  }
+  ~ByteBuffer() { std::free(data_); }
+
+  u8* data() { return data_; }
+  const u8* data() const { return data_; }
+  size_t size() const { return size_; }
+  size_t capacity() const { return capacity_; }
+  Bytes bytes() const { return {data_, size_}; }
+
+  // Adds `count` uninitialised bytes and returns the first. Earlier pointers become invalid.
+  u8* extend(size_t count) {
+    if (size_ + count > capacity_) set_capacity(std::max(size_ + count, capacity_ + capacity_ / 2));
+    size_ += count;
+    return data_ + size_ - count;
+  }
+  void append(Bytes bytes) { copy_bytes(extend(bytes.size()), bytes.data(), bytes.size()); }
+  template <class T>
+  void append_value(const T& value) {
+    store(extend(sizeof value), value);
+  }
+  void truncate(size_t size) { size_ = size; }
+  void drop_front(size_t count) {
+    if (count) std::memmove(data_, data_ + count, size_ -= count);
+  }
+  void reserve(size_t capacity) {
+    if (capacity > capacity_) set_capacity(capacity);
+  }
+  void release_spare() {
+    if (capacity_ > size_) set_capacity(std::max<size_t>(size_, 1));
+  }
+
+ private:
+  void set_capacity(size_t capacity) {
+    void* moved = std::realloc(data_, capacity);
+    if (!moved) throw std::bad_alloc();
+    data_ = static_cast<u8*>(moved);
+    capacity_ = capacity;
+  }
+
+  u8* data_ = nullptr;
+  size_t size_ = 0;
+  size_t capacity_ = 0;
+};
+
+}  // namespace replaymesh

@@ -1,0 +1,126 @@
+#include "store/excerpt.hpp"
+
+namespace replaymesh {
+
+namespace {
+
+// How many items ahead memory is asked for.
+constexpr size_t kLookAhead = 12;
+
+void prefetch_bytes(const u8* from, size_t count) {
+  constexpr size_t kLineBytes = 64, kMaxBytes = 512;
+  count = std::min(count, kMaxBytes);
+  for (size_t offset = 0; offset < count; offset += kLineBytes) prefetch(from + offset);
+  prefetch(from + count - 1);
+}
+
+void prefetch_blobs(const Layout& layout, const Rows& rows) {
+  constexpr u32 kMaxRows = 8;
+  for (u32 cell : layout.heap_cells) {
+    for (u32 row = 0; row < std::min(rows.count, kMaxRows); ++row) {
+      const BlobRef ref = rows.ref(row, layout.cells[cell]);
+      if (ref != kNoBlob) prefetch(rows.heap.address(ref));
+    }
+  }
+}
+
+// Copies the blobs that `columns` show, and points the copied rows at them.
+class BlobPicker {
+ public:
+  BlobPicker(const Layout& layout, std::span<const u32> columns, ByteBuffer& out)
+      : layout_(layout), columns_(columns), heap_{out, 0} {}
+
+  void copy(const ExcerptSource& source, size_t rows_offset) {
+    const Rows& rows = source.rows;
+    steps_.clear();
+    for_each_step(layout_, rows, source.item.first_step, [&](u32 row) { steps_.push_back(row); });
+    for (u32 index : layout_.heap_cells) {
+      const Cell& cell = layout_.cells[index];
+      mark_shown(rows, index);
+      BlobCopier copier;
+      for (u32 row = 0; row < rows.count; ++row) {
+        const BlobRef ref =
+            shown_[row] ? copier.copy(rows.heap, rows.ref(row, cell), heap_) : kNoBlob;
+        store(heap_.out.data() + rows_offset + size_t{row} * rows.row_bytes + cell.offset, ref);
+      }
+    }
+  }
+
+ private:
+  void mark_shown(const Rows& rows, u32 cell) {
+    shown_.assign(rows.count, false);
+    for (u32 index : columns_) {
+      const Column& column = layout_.columns[index];
+      if (column.cell != cell || column.role != Role::kCopy) continue;
+      const auto [begin, end] = shown_positions(layout_, column, steps_.size());
+      for (size_t position = begin; position < end; ++position) {
+        for_each_frame(rows, column, steps_[position], [&](u32, u32 row) { shown_[row] = true; });
+      }
+    }
+  }
+
+  const Layout& layout_;
+  std::span<const u32> columns_;
+  HeapWriter heap_;
+  std::vector<u32> steps_;
+  std::vector<u8> shown_;
+};
+
+}  // namespace
+
+std::optional<ByteBuffer> write_excerpt(const Layout& layout, std::span<ExcerptSource> sources,
+                                        std::span<const u32> columns, size_t max_bytes) {
+  const size_t count = sources.size(), row_bytes = layout.row_bytes;
+  const auto ahead = [&](size_t index, size_t distance) -> const ExcerptSource& {
+    return sources[std::min(index + distance, count - 1)];
+  };
+
+  // Narrow each source from its block to its own rows.
+  const bool reads_flags = layout.rules.span > 1 || layout.context_steps > 0;
+  size_t row_count = 0;
+  for (size_t index = 0; index < count; ++index) {
+    const ExcerptSource& coming = ahead(index, kLookAhead);
+    if (reads_flags) prefetch_bytes(coming.rows.row(coming.item.first_step), 2 * row_bytes);
+    auto& [item, rows] = sources[index];
+    const Extent extent = extent_of(layout, rows, item.first_step);
+    rows.data = rows.row(extent.begin);
+    item.row_count = rows.count = extent.end - extent.begin;
+    item.first_step -= extent.begin;
+    row_count += rows.count;
+  }
+  size_t offset = sizeof(u64) + count * sizeof(ExcerptItem);
+  if (offset + row_count * row_bytes > max_bytes) return std::nullopt;
+
+  ByteBuffer out;
+  store(out.extend(offset + row_count * row_bytes), u64{count});
+  BlobPicker blobs(layout, columns, out);
+  for (size_t index = 0; index < count; ++index) {
+    const Rows& coming = ahead(index, kLookAhead).rows;
+    prefetch_bytes(coming.data, coming.count * row_bytes);
+    const auto& [item, rows] = sources[index];
+    store(out.data() + sizeof(u64) + index * sizeof item, item);
+    std::memcpy(out.data() + offset, rows.data, rows.count * row_bytes);
+    if (!layout.heap_cells.empty()) {
+      prefetch_blobs(layout, ahead(index, 2).rows);
+      blobs.copy(sources[index], offset);
+      if (out.size() > max_bytes) return std::nullopt;
+    }
+    offset += rows.count * row_bytes;
+  }
+  return out;
+}
+
+ExcerptReader::ExcerptReader(const Layout& layout, Bytes bytes) : row_bytes_(layout.row_bytes) {
+  Reader reader(bytes);
+  items_ = reader.many<ExcerptItem>(reader.one<u64>());
+  u64 row_count = 0;
+  for (size_t index = 0; index < items_.size(); ++index) {
+    const ExcerptItem item = items_[index];
+    require_format(u64{item.first_step} + 2 <= item.row_count, "an item has no step");
+    row_count += item.row_count;
+  }
+  next_row_ = reader.take(row_count, row_bytes_).data();
+  heap_ = {reader.rest(), 0};
+}
+
+}  // namespace replaymesh

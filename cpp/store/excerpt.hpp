@@ -1,0 +1,51 @@
+// An excerpt carries items to a reader: each one's own rows, as stored and still encoded, with
+// only the blobs that the wanted columns show. The shard copies; the reader does the rest.
+//
+//   u64 count | ExcerptItem... | each item's rows | one heap
+#pragma once
+
+#include "store/window.hpp"
+
+namespace replaymesh {
+
+struct ExcerptItem {
+  u64 id;
+  double priority;
+  double weight;
+  u32 row_count;
+  u32 first_step;
+};
+
+struct ExcerptSource {
+  ExcerptItem item;
+  // The whole block, in which `item.first_step` counts.
+  Rows rows;
+};
+
+// Nothing if it would be larger than `max_bytes`. `sources` is used as scratch space.
+std::optional<ByteBuffer> write_excerpt(const Layout& layout, std::span<ExcerptSource> sources,
+                                        std::span<const u32> columns, size_t max_bytes);
+
+// Hands out an excerpt's items one by one. The bytes must outlive it and what it returns.
+class ExcerptReader {
+ public:
+  ExcerptReader(const Layout& layout, Bytes bytes);
+
+  size_t remaining() const { return items_.size() - taken_; }
+  ExcerptSource next() {
+    require_format(remaining() > 0, "a shard sent too few items");
+    const ExcerptItem item = items_[taken_++];
+    const ExcerptSource source{item, {next_row_, row_bytes_, item.row_count, heap_}};
+    next_row_ += size_t{item.row_count} * row_bytes_;
+    return source;
+  }
+
+ private:
+  u32 row_bytes_;
+  Packed<ExcerptItem> items_;
+  const u8* next_row_;
+  HeapView heap_;
+  size_t taken_ = 0;
+};
+
+}  // namespace replaymesh

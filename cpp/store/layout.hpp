@@ -1,0 +1,112 @@
+// How one table's steps are stored, and how its items are read from them. Python derives it from
+// the schema and the settings, so the writer, the shard and the learner each build the same one.
+//
+// A step is a row: one byte of flags, then a cell for each stored field. A column is what a step
+// or a batch shows of a cell. `obs` and `next_obs` are two columns of one cell, a row apart.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "store/number.hpp"
+
+namespace replaymesh {
+
+enum RowFlag : u8 {
+  // Not a step. It only holds the `next_` values of the row before it.
+  kGhost = 1,
+  kEpisodeStart = 2,
+  kTerminated = 4,
+  kTruncated = 8,
+  // end_episode() was called after the row before this one. Marking it here keeps steps immutable.
+  kAfterCut = 16,
+};
+
+enum class Storage {
+  kFlag,        // a bit of the row's flags
+  kInline,      // in the row
+  kBlob,        // in the heap, with a reference in the row
+  kCompressed,  // a blob that may be encoded
+  kVariable,    // a blob of any multiple of `bytes`
+};
+
+struct Cell {
+  Storage storage = Storage::kInline;
+  u32 bytes = 0;
+  NumberType number;
+  u8 flag = 0;
+  u32 image_row_bytes = 1;
+
+  // Set by Layout.
+  u32 offset = 0;
+  int column = -1;
+  int next_column = -1;
+
+  bool in_heap() const { return storage != Storage::kFlag && storage != Storage::kInline; }
+  bool is_paired() const { return next_column >= 0; }
+};
+
+enum class Role { kCopy, kRewardSum, kDiscount, kLambdaReturn };
+
+struct Column {
+  Role role = Role::kCopy;
+  // For a generated column, the reward's.
+  u32 cell = 0;
+  bool reads_following_row = false;
+  // An n-step item shows its last step's value.
+  bool from_last_step = false;
+  bool first_step_only = false;
+  u32 stack = 1;
+  // Of a generated column's elements.
+  NumberType number;
+};
+
+enum class ItemKind { kStep, kSequence, kEpisode };
+enum class Boundary { kPad, kDrop, kCross };
+
+struct ItemRules {
+  ItemKind kind = ItemKind::kStep;
+  // nStep, or a sequence's length.
+  u32 span = 1;
+  u32 stride = 1;
+  Boundary boundary = Boundary::kPad;
+  double gamma = 1;
+  double td_lambda = 1;
+  bool advantage_priority = false;
+  // The columns of the reserved fields that the store reads. Their cells are inline.
+  std::optional<u32> reward, value, next_value, policy_version, done;
+};
+
+struct Layout {
+  Layout(std::vector<Cell> all_cells, std::vector<Column> all_columns, ItemRules item_rules)
+      : cells(std::move(all_cells)), columns(std::move(all_columns)), rules(item_rules) {
+    if (rules.kind == ItemKind::kEpisode) rules.span = UINT32_MAX;
+    for (u32 index = 0; index < columns.size(); ++index) {
+      const Column& column = columns[index];
+      if (column.role == Role::kDiscount || column.role == Role::kLambdaReturn) continue;
+      Cell& cell = cells.at(column.cell);
+      (column.reads_following_row ? cell.next_column : cell.column) = static_cast<int>(index);
+      context_steps = std::max(context_steps, column.stack - 1);
+    }
+    for (u32 index = 0; index < cells.size(); ++index) {
+      Cell& cell = cells[index];
+      cell.offset = row_bytes;
+      if (cell.in_heap()) heap_cells.push_back(index);
+      if (cell.is_paired()) paired_cells.push_back(index);
+      row_bytes += cell.in_heap() ? 4 : cell.storage == Storage::kInline ? cell.bytes : 0;
+    }
+  }
+
+  const Cell& cell_of(u32 column) const { return cells[columns[column].cell]; }
+
+  std::vector<Cell> cells;
+  std::vector<Column> columns;
+  ItemRules rules;
+  std::vector<u32> heap_cells;
+  std::vector<u32> paired_cells;
+  u32 row_bytes = 1;
+  // How many steps before its first an item needs, for its stacks.
+  u32 context_steps = 0;
+};
+
+}  // namespace replaymesh

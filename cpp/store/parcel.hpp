@@ -1,0 +1,127 @@
+// A parcel carries items, with the rows that they need, to a table. It is the payload of a write,
+// of a log record, of a hand-over and of an archive's chunk.
+//
+//   ParcelHead | SegmentHead... | ParcelItem... | ItemState... | each segment's rows and heap
+#pragma once
+
+#include "store/priority.hpp"
+#include "store/window.hpp"
+
+namespace replaymesh {
+
+inline constexpr u32 kMaxBlockRows = 1 << 29;
+
+struct ParcelHead {
+  u32 segment_count;
+  u32 item_count;
+  // Either 0 or item_count: only items that have been in a table have a state.
+  u32 state_count;
+};
+
+// Rows for one block. They begin a new block, or continue the stream's open one by replacing its
+// closing ghost.
+struct SegmentHead {
+  u32 stream;
+  u32 continues;
+  u32 first_row;
+  u32 row_count;
+  BlobRef first_ref;
+  u32 heap_units;
+};
+
+struct ParcelItem {
+  u32 segment;
+  // Its first step's row, in the block.
+  u32 row;
+  // NaN asks for the table's default.
+  double priority;
+};
+
+// What can change about an item after it is written.
+struct ItemState {
+  u64 id;
+  double priority;
+  double decay;
+  u32 times_sampled;
+  u32 is_explicit;
+
+  bool is_valid() const {
+    return id >> 63 == 0 && is_valid_priority(priority) && decay >= 0 && decay <= 1;
+  }
+};
+
+struct Segment {
+  SegmentHead head;
+  Rows rows;
+};
+
+// A view of a parcel's bytes, whose lengths and priorities have been checked.
+struct Parcel {
+  Parcel(const Layout& layout, Bytes bytes);
+
+  std::vector<Segment> segments;
+  Packed<ParcelItem> items;
+  Packed<ItemState> states;
+};
+
+// When to begin a new block. Blocks are freed whole, so smaller ones pin fewer bytes.
+struct BlockLimits {
+  u32 items = 1024;
+  size_t bytes = 1 << 20;
+};
+
+// What the receiver already holds of one source of rows. Rows are numbered as in the source.
+struct BlockCursor {
+  bool is_open = false;
+  u64 first_row = 0;
+  u64 ghost_row = 0;
+  u32 items = 0;
+  size_t bytes = 0;
+  BlobRef next_ref = 0;
+  std::vector<BlobCopier> copiers;
+  // Which segment of the parcel being built extends the block, if any.
+  std::optional<u32> segment;
+};
+
+// Rows that items are taken from. `rows` starts at row number `base`.
+struct RowSource {
+  u32 stream;
+  Rows rows;
+  u64 base;
+  BlockCursor& cursor;
+};
+
+// The sources' rows must stay in place until finish(), which must be called.
+class ParcelBuilder {
+ public:
+  ParcelBuilder(const Layout& layout, BlockLimits limits, size_t max_bytes)
+      : layout_(layout), limits_(limits), max_bytes_(max_bytes) {}
+
+  // Adds an item, unless that would pass `max_bytes`. The first one is always added.
+  bool add(const RowSource& source, Extent extent, double priority);
+  void add_state(const ItemState& state) { states_.push_back(state); }
+  size_t item_count() const { return items_.size(); }
+  ByteBuffer finish();
+
+ private:
+  struct PlannedSegment {
+    SegmentHead head;
+    Rows rows;
+    u32 begin;
+    BlockCursor* cursor;
+  };
+
+  bool can_continue(const RowSource& source, Extent extent) const;
+  size_t bytes_of(const Rows& rows, u32 begin, u32 end, bool with_keys) const;
+  void copy_segment(PlannedSegment& segment, ByteBuffer& out) const;
+
+  const Layout& layout_;
+  BlockLimits limits_;
+  size_t max_bytes_;
+  size_t bytes_ = sizeof(ParcelHead);
+  std::vector<PlannedSegment> segments_;
+  std::vector<ParcelItem> items_;
+  std::vector<ItemState> states_;
+};
+
+}  // namespace replaymesh

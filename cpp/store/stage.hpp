@@ -1,0 +1,103 @@
+// A writer's side of the store: it takes steps, decides what the items are, and keeps them until
+// a shard has acknowledged them. Not thread-safe.
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "store/parcel.hpp"
+#include "store/tape.hpp"
+
+namespace replaymesh {
+
+// One column's values for several steps, end to end.
+struct ColumnInput {
+  // Null for an optional field that is absent.
+  const u8* data = nullptr;
+  // For a variable cell: where each step's value starts in `data`, and where the last one ends.
+  const i64* offsets = nullptr;
+};
+
+// `times` steps of every stream, time-major.
+struct StepsInput {
+  std::span<const ColumnInput> columns;
+  size_t times = 1;
+  // Either may be null. Otherwise they have an entry for each step.
+  const double* priorities = nullptr;
+  const u8* mask = nullptr;
+};
+
+class Stage {
+ public:
+  Stage(std::shared_ptr<const Layout> layout, u32 streams, size_t max_item_bytes);
+
+  // Stages all the steps, or throws InvalidInput and stages none.
+  void add(const StepsInput& input);
+  // Truncates the open episodes of the streams in `mask`, or of all for null.
+  void end_episodes(const u8* mask);
+
+  // A parcel of the oldest items, and their number. It continues the blocks of the parcel before
+  // it, so unless that one was stored whole and this one goes the same way, forget_blocks() first.
+  std::pair<ByteBuffer, size_t> pack(size_t max_items, size_t max_bytes, BlockLimits limits);
+  void forget_blocks();
+  // Lets go of the oldest items.
+  void settle(size_t count);
+
+  size_t item_count() const { return items_.size(); }
+  // Roughly the size of a parcel of all the items.
+  size_t item_bytes() const { return item_bytes_; }
+
+ private:
+  // Rows are numbered from the stream's beginning.
+  struct Start {
+    u64 row;
+    u64 step_number;
+  };
+  struct Stream {
+    explicit Stream(const Layout& layout) : tape(layout) {}
+    Tape tape;
+    BlockCursor cursor;
+    // The items that still lack steps.
+    std::deque<Start> starts;
+    u64 step_count = 0;
+    // step_count when the stride last began, and when an item was last completed.
+    u64 stride_origin = 0;
+    u64 covered_steps = 0;
+    bool in_episode = false;
+    size_t unsettled_items = 0;
+    size_t bytes_since_item = 0;
+  };
+  struct StagedItem {
+    u64 first_step;
+    u32 rows_before;
+    u32 rows_after;
+    u32 stream;
+    u32 bytes;
+    double priority;
+  };
+
+  void check(const StepsInput& input);
+  size_t select_values(const StepsInput& input, size_t index);
+  u8 end_flags() const;
+  void add_step(u32 stream_index, double priority);
+  void finish_episode(u32 stream_index);
+  void complete_item(u32 stream_index);
+  double mixed_priority(const Tape& tape, u32 first_step);
+  void trim_to_future_items(Stream& stream);
+
+  std::shared_ptr<const Layout> layout_;
+  size_t max_item_bytes_;
+  size_t spare_bytes_per_stream_;
+  std::deque<Stream> streams_;
+  std::deque<StagedItem> items_;
+  size_t item_bytes_ = 0;
+
+  // Scratch space. `values_` holds the step in hand.
+  std::vector<Bytes> values_;
+  std::vector<u8> zeros_;
+  std::vector<u32> steps_;
+  std::vector<double> advantages_;
+  ByteBuffer encoded_;
+};
+
+}  // namespace replaymesh
