@@ -1,6 +1,29 @@
 """Experience replay for reinforcement learning. The names below are the public API."""
 
-from replaymesh.core.errors import Error, InvalidInput, Timeout
+from replaymesh._buffer import Buffer, connect
+from replaymesh.core.batch import Batch, Ragged
+from replaymesh.core.client.topics import Message
+from replaymesh.core.client.upkeep import Stats
+from replaymesh.core.client.writer import Writer
+from replaymesh.core.errors import Closed, Error, InvalidInput, ProtocolError, Timeout, Unauthorized
 from replaymesh.core.settings import Field, Table
 
-__all__ = ["Error", "Field", "InvalidInput", "Table", "Timeout"]
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "Buffer",
+    "Closed",
+    "Error",
+    "Field",
+    "InvalidInput",
+    "Message",
+    "ProtocolError",
+    "Ragged",
+    "Stats",
+    "Table",
+    "Timeout",
+    "Unauthorized",
+    "Writer",
+    "connect",
+]

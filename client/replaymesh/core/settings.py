@@ -332,3 +332,31 @@ def ratio_tolerance(table: Table) -> float:
     if table.tolerance is not None:
         return table.tolerance
     return max(1024.0, (table.samples_per_insert or 0.0) * max(100.0, table.min_size / 10))
+
+
+def is_ordered(table: Table) -> bool:
+    return table.sampler not in ("prioritized", "uniform")
+
+
+def draws_distinct(table: Table) -> bool:
+    """Whether a batch never holds an item twice."""
+    return table.max_times_sampled is not None or is_ordered(table)
+
+
+def block_items(table: Table, shards: int, streams: int) -> int:
+    """How many items a block should hold, from a writer with this many streams.
+
+    A block is freed only with its last item. So all of a writer's open blocks together must be a
+    small part of the shard, and blocks must be tiny where items do not leave in order.
+    """
+    uses_up_in_order = table.max_times_sampled is None or table.sampler == "fifo"
+    if table.remover != "fifo" or not uses_up_in_order:
+        return 1 if table.item == "episode" else 4
+    part = table.capacity // shards
+    most = 1024 if shards == 1 or part >= 2**20 else 256
+    return max(1 if table.item == "episode" else 8, min(most, part // (16 * streams)))
+
+
+def holds_writers_back(table: Table) -> bool:
+    """Whether a writer may have to wait for a sampler."""
+    return table.when_full == "block" or table.samples_per_insert is not None

@@ -1,0 +1,487 @@
+"""`Buffer` and `connect`: one set of methods, over an engine in this process or over shards."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import math
+import os
+import random
+import threading
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
+from types import TracebackType
+from typing import Any, Self
+
+from replaymesh import _archive
+from replaymesh._local import LocalChannel
+from replaymesh.core import _store
+from replaymesh.core import messages as m
+from replaymesh.core.arrays import flat_ids, real_number, whole_number
+from replaymesh.core.batch import Batch
+from replaymesh.core.client import upkeep
+from replaymesh.core.client.prefetch import MAX_DEPTH, Prefetcher
+from replaymesh.core.client.sampler import Fields, Sampler
+from replaymesh.core.client.session import Session, Wait, check_timeout
+from replaymesh.core.client.table_handle import TableHandle
+from replaymesh.core.client.topics import Message, TopicClient, check_topic, stamp_of
+from replaymesh.core.client.writer import Writer
+from replaymesh.core.config import BufferConfig
+from replaymesh.core.errors import Closed, Error, InvalidInput
+from replaymesh.core.layout import field_names
+from replaymesh.core.setting import keyword_arguments
+from replaymesh.core.settings import Table, draws_distinct, table_from_manifest, table_to_manifest
+from replaymesh.core.values import decode_value, encode_value
+from replaymesh.net.admin import ask_any
+from replaymesh.net.background import Background
+from replaymesh.net.channel import ZmqChannel
+from replaymesh.net.credentials import ADDRESS_VARIABLE, Credentials
+
+_Timeout = float | None
+_FORKED = (
+    "this in-process buffer was inherited through fork, so the parent would never see the change:"
+    " share one between processes with rm.serve and rm.connect"
+)
+_open_buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
+
+
+class Buffer:
+    """A replay table: in this process, or on shards if it came from `connect`.
+
+    `Buffer(capacity=..., ...)` takes the settings of `Table`. Several threads may share one.
+    """
+
+    def __init__(self, *, seed: int | None = None, **settings: Any) -> None:
+        table = Table(**keyword_arguments(Table, settings, camel=False))
+        config = BufferConfig(uid="local", epoch=1, shards=1, endpoints=("",), tables=(table,))
+        draws = _random(seed)
+        channel = LocalChannel(config, seed=draws.getrandbits(62))
+        self._remote: tuple[str, Credentials] | None = None
+        self._attach(Session(channel, config, m.NO_LIMIT), table.name, draws)
+
+    def _attach(self, session: Session, table: str | None, draws: random.Random) -> None:
+        self._session = session
+        self._table = TableHandle(session, table, random.Random())
+        self._sampler = Sampler(self._table, draws)
+        self._topics = TopicClient(session, self._table.new_key, time.time)
+        self._writers: weakref.WeakSet[Writer] = weakref.WeakSet()
+        self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
+        self._thread_writers: dict[threading.Thread, Writer] = {}
+        self._this_thread = _ThreadWriter()
+        self._is_inherited = False
+        _open_buffers.add(self)
+
+    @property
+    def settings(self) -> Table:
+        """The table's settings, as last heard."""
+        return self._table.settings
+
+    @property
+    def address(self) -> str | None:
+        """Where the shards were found, or None in-process."""
+        return self._remote and self._remote[0]
+
+    def table(self, name: str) -> Buffer:
+        """A new connection to another table of the same buffer."""
+        if self._remote is None:
+            raise InvalidInput("an in-process buffer has one table: use rm.serve for several")
+        return _connect(*self._remote, name, None, 60)
+
+    # --- Writing ---
+
+    def writer(
+        self, *, num_envs: int | None = None, shard: int | None = None, timeout: _Timeout = None
+    ) -> Writer:
+        """A writer with a stream for each environment. `timeout` bounds each wait in `add`."""
+        self._check_writable()
+        with self._session.lock:
+            self._session.begin_wait(timeout)
+            writer = Writer(self._table, num_envs, shard, timeout)
+            self._writers.add(writer)
+        return writer
+
+    def add(self, step: Any, priority: Any = None) -> None:
+        """`Writer.add`, on this thread's own writer. The thread's later calls see the step."""
+        (self._this_thread.writer or self._new_thread_writer()).add(step, priority)
+
+    def extend(self, steps: Any, priorities: Any = None) -> None:
+        """`Writer.extend`, on this thread's own writer."""
+        (self._this_thread.writer or self._new_thread_writer()).extend(steps, priorities)
+
+    def end_episode(self) -> None:
+        """`Writer.end_episode`, on this thread's own writer."""
+        (self._this_thread.writer or self._new_thread_writer()).end_episode()
+
+    def _new_thread_writer(self) -> Writer:
+        writer = self._this_thread.writer = self.writer()
+        with self._session.lock:
+            for thread, old in list(self._thread_writers.items()):
+                if not thread.is_alive() and not old._finish():
+                    del self._thread_writers[thread]
+            self._thread_writers[threading.current_thread()] = writer
+        return writer
+
+    def flush(self, timeout: _Timeout = 60) -> None:
+        """Return once the shards have what `add`, `extend` and `update_priorities` were given."""
+        with self._session.lock:
+            wait = self._session.begin_wait(timeout)
+            for writer in list(self._thread_writers.values()):
+                writer._flush(wait)
+            self._table.flush_updates(wait)
+
+    def _begin(self, timeout: _Timeout) -> Wait:
+        """Start a call that must see this thread's writes, or in-process everyone's."""
+        session = self._session
+        wait = session.begin_wait(timeout)
+        if self._remote is None and session.has_work():
+            session.advance()
+        if (writer := self._this_thread.writer) is not None:
+            writer._catch_up(wait)
+        return wait
+
+    def _check_writable(self) -> None:
+        if self._is_inherited:
+            raise Error(_FORKED)
+
+    # --- Learning ---
+
+    def sample(
+        self,
+        batch_size: int,
+        beta: float = 0.4,
+        fields: Iterable[str] | None = None,
+        timeout: _Timeout = 60,
+    ) -> Batch:
+        """Draw one batch. `fields` names the dotted paths to return, by default all."""
+        size = whole_number("the batch size", batch_size, 1, m.MAX_ROWS)
+        return self._sample(size, real_number("beta", beta), field_names(fields), timeout)
+
+    def _sample(self, size: int, beta: float, fields: Fields, timeout: _Timeout) -> Batch:
+        with self._session.lock:
+            wait = self._begin(timeout)
+            projection, replies, table_size = self._sampler.draw_one(size, fields, wait)
+        return self._sampler.finish(projection, replies.next_batch(size), beta, table_size)
+
+    def batches(
+        self,
+        batch_size: int,
+        beta: float | Callable[[int], float] = 0.4,
+        prefetch: int | None = None,
+        timeout: _Timeout = None,
+        fields: Iterable[str] | None = None,
+    ) -> Generator[Batch, None, None]:
+        """Draw batches without end, `prefetch` of them ahead: by default as few as avoid waiting.
+
+        `beta` may be a function of the batch's number, from 0. `timeout` is for each batch.
+        """
+        size = whole_number("the batch size", batch_size, 1, m.MAX_ROWS)
+        if not callable(beta):
+            beta = real_number("beta", beta)
+        if timeout is not None:
+            check_timeout(timeout)
+        settings = self.settings
+        if prefetch is not None:
+            prefetch = whole_number("prefetch", prefetch, 0, 8 * MAX_DEPTH)
+        elif not self._remote or draws_distinct(settings) or settings.max_policy_lag is not None:
+            prefetch = 0
+        return self._batches(size, beta, prefetch, field_names(fields), timeout)
+
+    def _batches(
+        self, size: int, beta: Any, depth: int | None, fields: Fields, timeout: _Timeout
+    ) -> Generator[Batch, None, None]:
+        betas = (real_number("beta", beta(number)) for number in itertools.count())
+        session, sampler = self._session, self._sampler
+        prefetcher = Prefetcher(sampler, size, fields, depth)
+        try:
+            self._prefetchers.add(prefetcher)
+            for each_beta in betas if callable(beta) else itertools.repeat(beta):
+                if session is not self._session:
+                    raise Error("this iterator was inherited through fork: call batches() again")
+                if depth == 0:
+                    yield self._sample(size, each_beta, fields, timeout)
+                    continue
+                with session.lock:
+                    round, job = prefetcher.next(self._begin(timeout))
+                yield sampler.finish(round.projection, job, each_beta, round.table_size)
+                del round, job  # so that the learner alone decides when the arrays are freed
+        finally:
+            if session is self._session:
+                with session.lock:
+                    prefetcher.discard()
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Set items' priorities, without waiting for the shards. `flush` waits."""
+        self._check_writable()
+        with self._session.lock:
+            # The thread's earlier writes come first, unless their shards are down.
+            with contextlib.suppress(TimeoutError):
+                self._begin(2 if self._session.reachable else 0)
+            self._table.queue_updates(ids, priorities)
+            self._session.notify()
+
+    # --- Topics ---
+
+    def publish(
+        self, topic: str, value: Any, version: int | None = None, timeout: _Timeout = 60
+    ) -> int:
+        """Replace the topic's value, and return its version: by default the last one plus 1."""
+        self._check_writable()
+        check_topic(topic)
+        if version is not None:
+            version = whole_number("version", version, -(2**62), 2**62)
+        encoded = encode_value(value)
+        with self._session.lock:
+            return self._topics.publish(topic, encoded, version, self._begin(timeout))
+
+    def fetch(self, topic: str, after: Message | None = None, timeout: _Timeout = 60) -> Message:
+        """The topic's latest message, waiting for one published later than `after`."""
+        check_topic(topic)
+        with self._session.lock:
+            call = self._topics.fetch(topic, stamp_of(after), self._session.begin_wait(timeout))
+        return Message(call.answer.version, decode_value(call.payload), call.answer.stamp)
+
+    def poll(self, topic: str, after: Message | None = None) -> Message | None:
+        """The same as `fetch`, but None at once if there is no such message."""
+        check_topic(topic)
+        with self._session.lock:
+            call = self._topics.read(topic, stamp_of(after), False, self._session.begin_wait(None))
+        return call and Message(call.answer.version, decode_value(call.payload), call.answer.stamp)
+
+    # --- Looking after it ---
+
+    def __len__(self) -> int:
+        with self._session.lock:
+            return upkeep.size(self._table, self._begin(60))
+
+    def __bool__(self) -> bool:
+        return True  # `if buffer:` should not depend on its contents, or ask the shards
+
+    def stats(self, timeout: _Timeout = 60) -> upkeep.Stats:
+        with self._session.lock:
+            return upkeep.stats(self._table, self._begin(timeout))
+
+    def scan(
+        self, batch_size: int = 1024, fields: Iterable[str] | None = None, timeout: _Timeout = 60
+    ) -> Iterator[Batch]:
+        """Every item once, in batches of at most this size, oldest first within each shard."""
+        size, names = whole_number("the batch size", batch_size, 1, m.MAX_ROWS), field_names(fields)
+        with self._session.lock:
+            scanner = upkeep.Scanner(self._table, self._begin(timeout))
+        if scanner.layout is None:
+            return iter(())
+        projection = scanner.layout.project(names)
+
+        def next_batch() -> Batch | None:
+            with self._session.lock:
+                found = scanner.next(projection.columns, size, self._session.begin_wait(timeout))
+            if found is None:
+                return None
+            replies = _store.Replies(projection.store, [found[0]], [scanner.scale], b"")
+            return projection.finish(replies.next_batch(found[1]), 0.0, scanner.table_size)
+
+        return iter(next_batch, None)
+
+    def get(self, ids: Any, fields: Iterable[str] | None = None, timeout: _Timeout = 60) -> Batch:
+        """These items, in this order. It is an error if one has left."""
+        flat, names = flat_ids(ids), field_names(fields)
+        with self._session.lock:
+            projection, replies, size = upkeep.get(self._table, flat, names, self._begin(timeout))
+        return projection.finish(replies.next_batch(len(flat)), 0.0, size)
+
+    def delete(self, ids: Any, timeout: _Timeout = 60) -> int:
+        """Remove these items, and return how many were still there."""
+        flat = flat_ids(ids)
+        with self._changing(timeout) as wait:
+            return upkeep.delete(self._table, flat, wait)
+
+    def clear(self, timeout: _Timeout = 60) -> None:
+        """Remove every item. The fields, the topics and the counters stay."""
+        with self._changing(timeout) as wait:
+            upkeep.clear(self._table, wait)
+
+    def configure(self, **settings: Any) -> None:
+        """Change live settings, such as `alpha` or `capacity`, for everyone."""
+        with self._changing(60) as wait:
+            upkeep.configure(self._table, settings, wait)
+
+    @contextlib.contextmanager
+    def _changing(self, timeout: _Timeout) -> Iterator[Wait]:
+        self._check_writable()
+        with self._session.lock:
+            self._sampler.generation += 1
+            yield self._begin(timeout)
+            self._sampler.generation += 1
+
+    def save(self, path: str | os.PathLike[str], timeout: _Timeout = 60) -> None:
+        """Write the items and their priorities to an archive. `timeout` is for each step of it."""
+        with self._session.lock:
+            self._begin(timeout)
+        _archive.save(path, [self._table], timeout)
+
+    def load(
+        self, path: str | os.PathLike[str], append: bool = False, timeout: _Timeout = 60
+    ) -> None:
+        """Replace the items with an archive's, or add those. A damaged one changes nothing."""
+        with self._changing(timeout):
+            pass
+        _archive.load(path, [self._table], append, timeout)
+
+    # --- Ending and copying ---
+
+    def close(self, timeout: _Timeout = 10) -> None:
+        """Close all writers, deliver what they hold, and end the waits of other threads."""
+        session = self._session
+        with session.lock:
+            if session.is_closed:
+                return
+            try:
+                wait = session.begin_wait(timeout)
+                for prefetcher in list(self._prefetchers):
+                    prefetcher.discard()
+                unfinished = [writer for writer in list(self._writers) if writer._finish()]
+                if self._remote is not None:
+                    self._deliver_before_closing(unfinished, wait)
+            finally:
+                session.close()
+                _store.release_idle_arrays()
+
+    def _deliver_before_closing(self, writers: list[Writer], wait: Wait) -> None:
+        session = self._session
+        session.end_other_waits()
+        for writer in writers:
+            writer._flush(wait)
+        with contextlib.suppress(TimeoutError):
+            self._table.send_updates()
+            brief = Wait(min(wait.deadline, session.now() + 0.5), math.inf, wait.why)
+            session.wait(lambda: not session.has_work() and not session.has_calls(), brief)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        if kind is None:
+            return self.close()
+        with contextlib.suppress(Error):
+            self.close(timeout=0.25)
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._remote is not None:
+            address, credentials = self._remote
+            config, limit = self._session.config.to_json(), self._session.max_message_bytes
+            return _reconnect, (address, vars(credentials), self._table.name, config, limit)
+        with self._session.lock:
+            self._begin(None)
+        archive = io.BytesIO()
+        _archive.write(archive, [self._table], None)
+        return _restore, (table_to_manifest(self.settings), archive.getvalue())
+
+    def __repr__(self) -> str:
+        return f"Buffer(table {self._table.name!r}, {self.address or 'in this process'})"
+
+    def _after_fork(self) -> None:
+        session, refusal = self._session, Error(_FORKED)
+        session.renew_lock()
+        if self._remote is not None:
+            refusal = Closed(
+                "this writer was inherited through fork: get a new one from the buffer"
+            )
+        for writer in self._writers:
+            writer._disown(refusal)
+        if self._remote is None:
+            self._is_inherited = True
+            self._sampler.draws = random.Random()
+        elif not session.is_closed:
+            self._open(session.config, session.max_message_bytes, self._table.name, None)
+
+    def _open(self, config: BufferConfig, limit: int, table: str | None, seed: int | None) -> None:
+        assert self._remote is not None
+        address, credentials = self._remote
+        session = Session(ZmqChannel(credentials, address), config, limit)
+        Background(session)
+        self._attach(session, table, _random(seed))
+
+
+class _ThreadWriter(threading.local):
+    writer: Writer | None = None
+
+
+def connect(
+    address: str | None = None,
+    table: str | None = None,
+    token: str | None = None,
+    seed: int | None = None,
+    timeout: _Timeout = 60,
+) -> Buffer:
+    """Connect to a buffer's shards, by default as REPLAYMESH_ADDRESS and REPLAYMESH_TOKEN say.
+
+    `table` may be left out if there is only one.
+    """
+    if address is None and not (address := os.environ.get(ADDRESS_VARIABLE)):
+        raise InvalidInput(f"pass the buffer's address, or set {ADDRESS_VARIABLE}")
+    if timeout is not None:
+        check_timeout(timeout)
+    return _connect(address, Credentials.from_variables(os.environ, token), table, seed, timeout)
+
+
+def _connect(
+    address: str, credentials: Credentials, table: str | None, seed: int | None, timeout: _Timeout
+) -> Buffer:
+    welcome, _ = ask_any(address, credentials, m.Hello(), timeout)
+    buffer = Buffer.__new__(Buffer)
+    buffer._remote = (address, credentials)
+    buffer._open(BufferConfig.from_json(welcome.config), welcome.max_message_bytes, table, seed)
+    return buffer
+
+
+def _random(seed: int | None) -> random.Random:
+    return random.Random(None if seed is None else whole_number("seed", seed, -(2**128), 2**128))
+
+
+# Pickles name these two functions, so their names and arguments must stay.
+
+
+def _reconnect(
+    address: str, secrets: dict[str, Any], table: str, config: str, limit: int
+) -> Buffer:
+    buffer = Buffer.__new__(Buffer)
+    buffer._remote = (address, Credentials(**secrets))
+    buffer._open(BufferConfig.from_json(config), limit, table, None)
+    return buffer
+
+
+def _restore(settings: dict[str, Any], archive: bytes) -> Buffer:
+    buffer = Buffer(**vars(table_from_manifest(settings)))
+    _archive.read(io.BytesIO(archive), [buffer._table], False, None)
+    return buffer
+
+
+_locked_for_fork: list[Buffer] = []
+
+
+def _before_fork() -> None:
+    """An in-process buffer stays readable in the child, so it must not be caught half changed."""
+    for buffer in [buffer for buffer in _open_buffers if buffer._remote is None]:
+        buffer._session.lock.acquire()
+        _locked_for_fork.append(buffer)
+        buffer._session.advance()
+
+
+def _after_fork_in_parent() -> None:
+    while _locked_for_fork:
+        _locked_for_fork.pop()._session.lock.release()
+
+
+def _after_fork_in_child() -> None:
+    _locked_for_fork.clear()
+    for buffer in list(_open_buffers):
+        buffer._after_fork()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

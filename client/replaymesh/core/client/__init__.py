@@ -1,0 +1,1 @@
+"""What actors and learners do with shards, over a Channel that is passed in."""

@@ -1,0 +1,99 @@
+"""Turns leased rows into deliveries.
+
+Each shard commits its own rows, so a batch can end up committed only in part. Those rows are used
+up and must not be lost: they are kept as spares, and go into this client's next batch.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import random
+
+import numpy as np
+
+from replaymesh.core import _store
+from replaymesh.core import messages as m
+from replaymesh.core.client.session import Call
+from replaymesh.core.client.table_handle import TableHandle
+from replaymesh.core.layout import Projection
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Rows:
+    """One shard's answer to a draw."""
+
+    shard: int
+    lease: int
+    excerpt: m.Payload
+    count: int
+    #: Turns an item's weight into its probability.
+    scale: float
+    used: int = 0
+
+
+class Leases:
+    """All methods need the session's lock."""
+
+    def __init__(self, table: TableHandle) -> None:
+        #: Committed rows, with the columns that they have.
+        self.spare: list[tuple[bytes, Rows]] = []
+        self._table, self._session = table, table.session
+        self._committing: dict[Rows, tuple[bytes, Call]] = {}
+
+    def spare_rows(self, projection: Projection) -> int:
+        return sum(r.count - r.used for columns, r in self.spare if columns == projection.columns)
+
+    def commit(
+        self, leased: list[Rows], projection: Projection, size: int, draws: random.Random
+    ) -> _store.Replies | None:
+        """Commit these rows, and return a batch if there are then enough."""
+        session = self._session
+        calls = [self._post_commit(rows, rows.shard, projection.columns) for rows in leased]
+        session.schedule(self)
+        # No timeout: a sample that times out must use up nothing.
+        session.wait(
+            lambda: all(call.answer is not None or call.is_overdue for call in calls),
+            session.begin_wait(None),
+        )
+        self.advance()
+        return self._take(projection, size, draws) if self.spare_rows(projection) >= size else None
+
+    def _post_commit(self, rows: Rows, shard: int, columns: bytes) -> Call:
+        call = self._session.post(shard, m.Commit(self._table.name, rows.lease))
+        self._committing[rows] = (columns, call)
+        return call
+
+    def advance(self) -> bool:
+        for rows, (columns, call) in list(self._committing.items()):
+            if call.is_lost():
+                # A shard that has been removed left its receipts to shard 0.
+                shard = rows.shard if rows.shard < len(self._session.config.endpoints) else 0
+                if shard in self._session.reachable:
+                    self._post_commit(rows, shard, columns)
+            elif call.answer is not None:
+                del self._committing[rows]
+                if isinstance(call.answer, m.Done):
+                    self.spare.append((columns, rows))
+        return bool(self._committing)
+
+    def _take(self, projection: Projection, size: int, draws: random.Random) -> _store.Replies:
+        parts, skipped, taken = [], [], []
+        for columns, rows in self.spare:
+            count = min(size - sum(taken), rows.count - rows.used)
+            if count and columns == projection.columns:
+                parts.append(rows)
+                skipped.append(rows.used)
+                taken.append(count)
+                rows.used += count
+        self.spare = [entry for entry in self.spare if entry[1].used < entry[1].count]
+
+        owners = b""
+        if len(parts) > 1:
+            places = np.arange(len(parts), dtype=np.uint8)
+            mixed = np.random.default_rng(draws.getrandbits(62)).permutation(places.repeat(taken))
+            owners = places.repeat(skipped).tobytes() + mixed.tobytes()
+        excerpts, scales = [rows.excerpt for rows in parts], [rows.scale for rows in parts]
+        replies = _store.Replies(projection.store, excerpts, scales, owners)
+        if any(skipped):
+            replies.next_batch(sum(skipped))
+        return replies

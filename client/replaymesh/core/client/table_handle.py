@@ -1,0 +1,125 @@
+"""One table as a client knows it: its settings, its schema, and the updates not yet sent."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+
+from replaymesh.core import _store
+from replaymesh.core import messages as m
+from replaymesh.core.arrays import cast, flat_ids, to_host
+from replaymesh.core.client.session import Call, Session, Wait
+from replaymesh.core.errors import InvalidInput
+from replaymesh.core.layout import TableLayout
+from replaymesh.core.schema import Schema
+
+#: Updates wait this long for a draw to ride along with.
+_UPDATE_DELAY_SECONDS = 0.02
+_MAX_QUEUED_UPDATES = 1 << 16
+_UPDATE_MESSAGE_BYTES = 1 << 20
+
+
+class TableHandle:
+    """All methods need the session's lock."""
+
+    def __init__(self, session: Session, name: str | None, unique: random.Random) -> None:
+        self.session = session
+        self.settings = session.config.table(name)
+        self.name = self.settings.name
+        self.layout: TableLayout | None = None
+        #: For lanes and leases. Unlike the draws' randomness, it must differ between clients.
+        self.unique = unique
+        self.updates = _store.UpdateQueue()
+        self._updates_since = 0.0
+        #: By shard: the last call that carried updates.
+        self.update_calls: dict[int, Call] = {}
+        session.on_config.append(self._follow_config)
+        session.on_restart.append(self.teach_schema)
+
+    def _follow_config(self) -> None:
+        self.settings = self.session.config.table(self.name)
+
+    def new_key(self) -> int:
+        return self.unique.getrandbits(62) + 1
+
+    # --- The schema ---
+
+    def find_layout(self, wait: Wait) -> TableLayout | None:
+        """Ask the shards. None means that the table has never been written to."""
+        for call in self.session.ask_reachable(m.Settle(self.name), wait).values():
+            if call.answer.schema is not None:
+                return self._adopt(call.answer.schema)
+        return self.layout
+
+    def settle_layout(self, schema: Schema, wait: Wait) -> TableLayout:
+        """Propose a schema to shard 0, which keeps the first that it gets, and tell the others."""
+        request = m.Settle(self.name, schema.to_json())
+        layout = self._adopt(self.session.ask_each({0: (request, b"")}, wait)[0].answer.schema)
+        for shard in self.session.reachable[1:]:
+            self.teach_schema(shard)
+        return layout
+
+    def teach_schema(self, shard: int) -> None:
+        if self.layout is not None:
+            self.session.post(shard, m.Settle(self.name, self.layout.schema.to_json()))
+
+    def _adopt(self, text: str) -> TableLayout:
+        schema = Schema.from_json(text)
+        if self.layout is None or self.layout.schema != schema:
+            self.layout = TableLayout(self.settings, schema)
+        return self.layout
+
+    # --- Priority updates ---
+
+    def queue_updates(self, ids: Any, priorities: Any) -> None:
+        if not self.updates:
+            self._updates_since = self.session.now()
+        if not self.updates.add(ids, priorities):
+            self.updates.add(*_matched(ids, priorities))
+        if not self.session.channel.is_local:
+            self.session.schedule(self)
+        if len(self.updates) > _MAX_QUEUED_UPDATES:
+            # The only wait that `update_priorities` has: it keeps what is under way bounded.
+            earlier = list(self.update_calls.values())
+            self.session.wait(
+                lambda: all(call.answer is not None or call.is_overdue for call in earlier),
+                self.session.begin_wait(None),
+            )
+            self.send_updates()
+
+    def send_updates(self) -> None:
+        """Those for a shard that is down are dropped: it would be long before they applied."""
+        session = self.session
+        for owner in self.updates.shards():
+            updates = memoryview(self.updates.take(owner))
+            # Any shard can count the updates for one that is gone as stale.
+            shard = owner if owner < len(session.config.endpoints) else 0
+            for start in range(0, len(updates), _UPDATE_MESSAGE_BYTES):
+                if shard in session.reachable:
+                    piece = updates[start : start + _UPDATE_MESSAGE_BYTES]
+                    self.update_calls[shard] = session.post(shard, m.Update(self.name), piece)
+
+    def flush_updates(self, wait: Wait) -> None:
+        self.send_updates()
+        self.session.settle(list(self.update_calls.values()), wait)
+
+    def advance(self) -> bool:
+        if self.updates and self.session.now() - self._updates_since >= _UPDATE_DELAY_SECONDS:
+            self.send_updates()
+        unsent = (call for call in self.update_calls.values() if not call.was_sent)
+        return bool(self.updates) or any(call.answer is None for call in unsent)
+
+
+def _matched(ids: Any, priorities: Any) -> tuple[Any, Any]:
+    flat = flat_ids(ids)
+    try:
+        values = cast(to_host(priorities), np.dtype(np.float64))
+    except InvalidInput as error:
+        raise InvalidInput(f"priorities: {error}") from None
+    if values.ndim == 0:
+        return flat, np.full(len(flat), values)
+    if values.size != len(flat):
+        raise InvalidInput(f"{len(flat)} ids need as many priorities, got {list(values.shape)}")
+    return flat, values.reshape(-1)

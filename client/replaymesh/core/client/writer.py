@@ -1,0 +1,236 @@
+"""The actor's end: steps go into the C++ stage, and an outbox takes its items to the shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from replaymesh.core import _store
+from replaymesh.core.arrays import one_per_step, whole_number
+from replaymesh.core.client.outbox import Outbox
+from replaymesh.core.client.session import Wait, check_timeout
+from replaymesh.core.client.table_handle import TableHandle
+from replaymesh.core.errors import Closed, Error, InvalidInput
+from replaymesh.core.layout import TableLayout
+from replaymesh.core.schema import infer_schema
+from replaymesh.core.settings import holds_writers_back, ratio_tolerance
+from replaymesh.core.steps import step_reader, time_length
+
+MAX_ENVS = 1 << 20
+#: `add` waits while the writer holds back this much. One call may go beyond it.
+MAX_HELD_BYTES = 16 << 20
+MAX_HELD_ITEMS = 1 << 18
+#: A busy actor sends from its own thread, after this many more bytes.
+_SEND_BYTES = 256 << 10
+_NO_TIME_AXIS = -1
+_UNSTAGED = -1
+
+
+class Writer:
+    """Writes one stream of steps for each environment. Get one from `Buffer.writer`."""
+
+    def __init__(
+        self, table: TableHandle, num_envs: int | None, shard: int | None, timeout: float | None
+    ) -> None:
+        if num_envs is not None:
+            num_envs = whole_number("num_envs", num_envs, 1, MAX_ENVS)
+        if shard is not None:
+            shard = whole_number("shard", shard, 0, table.session.config.shards - 1)
+        self._timeout = None if timeout is None else check_timeout(timeout)
+        self._table, self._session = table, table.session
+        self._num_envs, self._shard = num_envs, shard
+        self._env_axis = () if num_envs is None else (num_envs,)
+        self._delivery: _Delivery | None = None
+        #: The stage's `add` while all is well, so that the usual step costs one call.
+        self._stage_steps: Callable[[Any, Any, Any, int], int] = lambda *_: _UNSTAGED
+        self._refusal: Error | None = None
+
+    def add(self, step: Any, priority: Any = None, mask: Any = None) -> None:
+        """Store a copy of one step, or with `num_envs` one for each environment."""
+        if priority is not None and (self._env_axis or not isinstance(priority, float)):
+            priority = one_per_step("priority", priority, np.float64, self._env_axis)
+        if mask is not None:
+            mask = one_per_step("mask", mask, np.bool_, self._env_axis)
+        if outcome := self._stage_steps(step, priority, mask, _NO_TIME_AXIS):
+            self._attend(outcome, step, priority, mask, _NO_TIME_AXIS)
+
+    def extend(self, steps: Any, priorities: Any = None, mask: Any = None) -> None:
+        """Store consecutive steps: values are [time, ...], or with `num_envs` [time, env, ...]."""
+        times = time_length(steps, self._num_envs)
+        shape = (times, *self._env_axis)
+        if priorities is not None:
+            priorities = one_per_step("priorities", priorities, np.float64, shape)
+        if mask is not None:
+            mask = one_per_step("mask", mask, np.bool_, shape)
+        if outcome := self._stage_steps(steps, priorities, mask, times):
+            self._attend(outcome, steps, priorities, mask, times)
+
+    def end_episode(self, mask: Any = None) -> None:
+        """Truncate the open episodes after their last step: all, or those where `mask` is true."""
+        if mask is not None:
+            mask = one_per_step("mask", mask, np.bool_, self._env_axis)
+        self._check_usable()
+        with self._session.lock:
+            if self._delivery is not None:
+                self._delivery.stage.end_episodes(mask)
+                self._session.schedule(self._delivery)
+
+    def flush(self, timeout: float | None = 60) -> None:
+        """Return once the shards hold every complete item. This ends no episode."""
+        self._check_usable()
+        with self._session.lock:
+            self._flush(self._session.begin_wait(timeout))
+
+    def close(self, timeout: float | None = 60) -> None:
+        """End the open episodes, or in an episode table discard them, and flush."""
+        with self._session.lock:
+            if self._finish() and not self._session.is_closed:
+                self._flush(self._session.begin_wait(timeout))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        if kind is None:
+            return self.close()
+        # Neither keep Ctrl-C waiting, nor hide the first error behind a second.
+        try:
+            return self.close(timeout=0.25)
+        except Error:
+            return None
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidInput(
+            "a writer cannot be pickled: pickle its buffer, and get a writer from it"
+        )
+
+    # --- For the buffer, with the session's lock ---
+
+    def _refuse_from_now(self, error: Error) -> None:
+        self._refusal = error
+        self._stage_steps = lambda *_: _UNSTAGED
+
+    def _disown(self, error: Error) -> None:
+        """In the child of a fork: what is staged is the parent's to deliver."""
+        self._refuse_from_now(error)
+        self._delivery = None
+
+    def _finish(self) -> bool:
+        """Take no more steps, and return whether any are still on their way."""
+        delivery = self._delivery
+        if self._refusal is None:
+            self._refuse_from_now(Closed("the writer is closed"))
+            if delivery is not None and not self._session.is_closed:
+                if self._table.settings.item != "episode":
+                    delivery.stage.end_episodes(None)
+                delivery.outbox.is_closing = True
+                self._session.schedule(delivery)
+                self._session.notify()
+        return delivery is not None and not delivery.outbox.is_empty()
+
+    def _flush(self, wait: Wait) -> None:
+        if self._delivery is not None:
+            self._await(self._delivery.outbox.is_empty, wait)
+
+    def _catch_up(self, wait: Wait) -> None:
+        """Let the caller's next read see its writes, unless they wait for that very read."""
+        delivery = self._delivery
+        if delivery is not None and delivery.stage.held()[0]:
+            self._await(
+                lambda: not delivery.stage.held()[0] or delivery.outbox.is_held_by_table(), wait
+            )
+
+    def _await(self, is_done: Callable[[], object], wait: Wait) -> None:
+        assert self._delivery is not None
+        outbox = self._delivery.outbox
+        self._session.schedule(self._delivery)
+        own_wait = Wait(wait.deadline, wait.log_at, outbox.why_waiting)
+        self._session.wait(lambda: outbox.error or is_done(), own_wait)
+        if outbox.error:
+            raise outbox.error
+
+    # --- Off the fast path ---
+
+    def _check_usable(self) -> None:
+        if self._refusal is not None:
+            raise type(self._refusal)(*self._refusal.args)
+
+    def _attend(self, outcome: int, *steps: Any) -> None:
+        session = self._session
+        if outcome == _UNSTAGED:
+            self._check_usable()
+        with session.lock:
+            wait = session.begin_wait(self._timeout)
+            if self._delivery is None:
+                outcome = self._stage_first(wait, *steps)
+            delivery = self._delivery
+            assert delivery is not None
+            while outcome in (_UNSTAGED, _store.NO_ROOM):
+                self._await(lambda: self._refusal or not delivery.stage.held()[2], wait)
+                self._check_usable()
+                outcome = delivery.stage.add(*steps)
+            session.schedule(delivery)
+            # A lone step waits for company; a backlog is sent from here, with no thread switch.
+            if delivery.stage.held()[1] >= _SEND_BYTES:
+                session.advance()
+            delivery.stage.remind_after(_SEND_BYTES)
+
+    def _stage_first(self, wait: Wait, step: Any, priorities: Any, mask: Any, times: int) -> int:
+        table = self._table
+        layout = table.layout or table.find_layout(wait)
+        if layout is None:
+            leading_axes = len(self._env_axis) + (times != _NO_TIME_AXIS)
+            proposal = TableLayout(table.settings, infer_schema(table.settings, step, leading_axes))
+            if table.settings.max_policy_lag is not None and not proposal.has_policy_version:
+                raise InvalidInput("maxPolicyLag needs a field 'policy_version' in each step")
+            # A bad first step must not decide the schema, so it is tried out first.
+            self._new_stage(proposal).add(step, priorities, mask, times)
+            layout = table.settle_layout(proposal.schema, wait)
+        self._check_usable()
+        if self._delivery is None:
+            stage = self._new_stage(layout)
+            outbox = Outbox(table, layout, stage, streams=self._num_envs or 1, pinned=self._shard)
+            self._delivery = _Delivery(table, stage, outbox)
+            self._stage_steps = stage.add
+        return _UNSTAGED
+
+    def _new_stage(self, layout: TableLayout) -> _store.Stage:
+        # An item's parcel is a little larger than its values.
+        max_item_bytes = self._session.max_message_bytes * 3 // 4
+        return _store.Stage(
+            layout.store, step_reader(layout.schema), self._num_envs, max_item_bytes
+        )
+
+
+class _Delivery:
+    """A stage with its outbox, as a task of the session. It outlives a writer that is dropped."""
+
+    def __init__(self, table: TableHandle, stage: _store.Stage, outbox: Outbox) -> None:
+        self.stage, self.outbox = stage, outbox
+        self._table = table
+        self._limited_for: object = None
+        self._limit()
+
+    def _limit(self) -> None:
+        settings = self._limited_for = self._table.settings
+        items: float = MAX_HELD_ITEMS
+        if holds_writers_back(settings):
+            # What is held back here escapes the table's rule, so it is kept of the same order.
+            items = min(4096, settings.capacity)
+            if ratio := settings.samples_per_insert:
+                items = min(items, ratio_tolerance(settings) / ratio)
+        self.stage.limit(max(64, int(items)), MAX_HELD_BYTES)
+
+    def advance(self) -> bool:
+        if self._limited_for is not self._table.settings:
+            self._limit()
+        is_busy = self.outbox.advance()
+        if self.outbox.error is not None:
+            self.stage.limit(0, 0)  # so that the next `add` comes off the fast path, and raises
+            return False
+        return self.stage.remind_after(_SEND_BYTES) or is_busy

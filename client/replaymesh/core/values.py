@@ -1,0 +1,100 @@
+"""A topic's value as bytes: a JSON outline, then its arrays. Nothing is ever evaluated."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from replaymesh.core.arrays import describe, dtype_named, to_host
+from replaymesh.core.errors import InvalidInput, ProtocolError
+from replaymesh.core.messages import Payload
+from replaymesh.core.schema import MAX_DEPTH
+from replaymesh.core.settings import DTYPES
+
+_OUTLINE_BYTES = struct.Struct("<I")
+
+
+def encode_value(value: Any) -> bytes:
+    buffers: list[Any] = []
+    outline = msgspec.json.encode(_outline(value, buffers, ()))
+    return b"".join([_OUTLINE_BYTES.pack(len(outline)), outline, *buffers])
+
+
+def _outline(value: Any, buffers: list[Any], path: tuple[Any, ...]) -> Any:
+    where = f" at {'.'.join(map(str, path))!r}" if path else ""
+    if len(path) > MAX_DEPTH:
+        raise InvalidInput(f"a published value may be nested at most {MAX_DEPTH} deep")
+    if value is None or type(value) is bool:
+        return value
+    if type(value) is float:
+        return ["float", value.hex()]
+    if type(value) is int:
+        return ["int", hex(value)]
+    if isinstance(value, str | bytes | bytearray):
+        is_text = isinstance(value, str)
+        buffers.append(value.encode(errors="surrogatepass") if isinstance(value, str) else value)
+        return ["str" if is_text else "bytes", len(buffers[-1])]
+    if isinstance(value, Mapping):
+        if strange := [key for key in value if not isinstance(key, str | int)]:
+            raise InvalidInput(f"the keys{where} must be str or int, got {describe(strange[0])}")
+        parts = (part for entry in value.items() for part in ((entry[0],) * 2, entry))
+        return ["dict", *(_outline(part, buffers, (*path, key)) for key, part in parts)]
+    if isinstance(value, list | tuple):
+        kind = "list" if isinstance(value, list) else "tuple"
+        return [kind, *(_outline(part, buffers, (*path, n)) for n, part in enumerate(value))]
+    try:
+        array = to_host(value)
+        if array.dtype.name not in DTYPES:
+            raise InvalidInput(f"the type {array.dtype.name} cannot be stored")
+    except InvalidInput as error:
+        raise InvalidInput(f"the value{where} cannot be published: {error}") from None
+    native = np.asarray(array, dtype_named(array.dtype.name), order="C")
+    buffers.append(native.reshape(-1).view(np.uint8))
+    return ["scalar" if isinstance(value, np.generic) else "array", array.dtype.name, array.shape]
+
+
+def decode_value(payload: Payload) -> Any:
+    """The result shares no memory with `payload`."""
+    rest = memoryview(payload)
+
+    def take(count: int) -> memoryview:
+        nonlocal rest
+        if not 0 <= count <= len(rest):
+            raise ValueError("it is shorter than it claims")
+        taken, rest = rest[:count], rest[count:]
+        return taken
+
+    def build(outline: Any) -> Any:
+        match outline:
+            case None | bool():
+                return outline
+            case ["float", str(digits)]:
+                return float.fromhex(digits)
+            case ["int", str(digits)]:
+                return int(digits, 16)
+            case ["str", int(size)]:
+                return str(take(size), "utf-8", "surrogatepass")
+            case ["bytes", int(size)]:
+                return bytes(take(size))
+            case ["dict", *parts]:
+                built = list(map(build, parts))
+                return dict(zip(built[::2], built[1::2], strict=True))
+            case ["list" | "tuple" as kind, *parts]:
+                return (list if kind == "list" else tuple)(map(build, parts))
+            case ["array" | "scalar" as kind, str(name), list(shape)] if name in DTYPES[:-2]:
+                dtype = dtype_named(name)
+                data = take(math.prod(map(int, shape)) * dtype.itemsize)
+                array = np.frombuffer(data, np.uint8).copy().view(dtype).reshape(shape)
+                return array[()] if kind == "scalar" else array
+        raise ValueError("its outline is not valid")
+
+    try:
+        (outline_bytes,) = _OUTLINE_BYTES.unpack(take(_OUTLINE_BYTES.size))
+        return build(msgspec.json.decode(take(outline_bytes)))
+    except (ValueError, TypeError, OverflowError, RecursionError, msgspec.DecodeError) as error:
+        raise ProtocolError(f"a topic's value cannot be read: {error}") from None

@@ -1,0 +1,69 @@
+"""Moves a session's writes and updates along while none of the user's threads does."""
+
+from __future__ import annotations
+
+import threading
+import time
+
+from replaymesh.core.client.session import Session, log
+from replaymesh.core.errors import Error
+
+_TICK_SECONDS = 0.005
+_IDLE_SECONDS = 1.0
+#: At exit, what is still on its way gets this long.
+_LAST_CHANCE_SECONDS = 5.0
+
+
+class Background:
+    """A thread that exists only while there is work. It is no daemon, so that exit waits for it."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._is_running = False
+        session.on_work = self._start
+
+    def _start(self) -> None:
+        if not self._is_running:
+            try:
+                threading.Thread(target=self._run, name="replaymesh-io", daemon=False).start()
+            except RuntimeError:
+                return  # the interpreter is shutting down
+            self._is_running = True
+
+    def _run(self) -> None:
+        session = self._session
+        worked_at = main_seen_at = time.monotonic()
+        while True:
+            time.sleep(_TICK_SECONDS)
+            now = time.monotonic()
+            if threading.main_thread().is_alive():
+                main_seen_at = now
+            with session.lock:
+                if session.has_work() and now < main_seen_at + _LAST_CHANCE_SECONDS:
+                    worked_at = now
+                    self._advance()
+                elif now > worked_at + _IDLE_SECONDS or now > main_seen_at or session.is_closed:
+                    if session.has_work() and not _others_live():
+                        log.warning(
+                            "exiting with items undelivered: %s", session.describe_trouble()
+                        )
+                    elif session.has_work():
+                        main_seen_at = now
+                        continue
+                    self._is_running = False
+                    return
+
+    def _advance(self) -> None:
+        try:
+            self._session.advance()
+        except Error as error:
+            log.error("%s", error)
+            time.sleep(_IDLE_SECONDS)
+
+
+def _others_live() -> bool:
+    """Whether the program goes on in other threads, after its main thread has ended."""
+    return any(
+        thread.is_alive() and not thread.daemon and thread.name != "replaymesh-io"
+        for thread in threading.enumerate()
+    )
