@@ -12,6 +12,9 @@ import msgspec
 
 from replaymesh.core.messages import Count, Origin, Payload, Version
 
+#: Starts a run of items that were dropped on arrival, and so have no ids.
+NO_ID = 2**63
+
 
 class _Entry(msgspec.Struct, array_like=True):
     pass
@@ -78,7 +81,7 @@ class Wrote(_Entry, tag=4):
     origin: Origin = "writer"
     skip: Count = 0
     closes: bool = False
-    #: Packed runs of ids, each a uint64 first id and count. A first id of 2**63 stands for none.
+    #: Packed runs of ids, each a uint64 first id and count. See NO_ID.
     added: bytes = b""
     removed: bytes = b""
     default_priority: float = 1.0

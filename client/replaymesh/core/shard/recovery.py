@@ -7,12 +7,18 @@ A host restores with `replay` for each entry and then `finish_restore`. From the
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import struct
+
+import msgspec
 import numpy as np
 
-from replaymesh.core.config import BufferConfig
-from replaymesh.core.errors import ProtocolError
+from replaymesh.core.config import MAX_TABLES, BufferConfig
+from replaymesh.core.errors import InvalidInput, ProtocolError
 from replaymesh.core.messages import NO_LIMIT, Payload, Written
 from replaymesh.core.schema import Schema
+from replaymesh.core.settings import fixed_differences
 from replaymesh.core.shard import journal as j
 from replaymesh.core.shard.part import TablePart
 from replaymesh.core.shard.state import Departure, ShardState, read_legacy
@@ -21,11 +27,7 @@ from replaymesh.core.shard.topics import Topic
 
 def begin_stretch(state: ShardState) -> None:
     """Log all that later entries rely on. Writers' blocks are closed, so none spans two."""
-    for part in state.parts.values():
-        if part.layout is not None:
-            part.store.close_blocks()
-            part.open_lanes.clear()
-            part.measure()
+    _close_blocks(state)
     state.log(j.Began(state.config.to_json(), state.schemas(), state.ids.next), state.legacy())
     if departure := state.departure:
         state.log(j.Departed(departure.table, departure.count), departure.parcel)
@@ -37,32 +39,29 @@ def save_priorities(state: ShardState, part: TablePart, slot_count: int) -> bool
     states, has_ended = part.store.take_unsaved(slot_count) if part.layout else (b"", True)
     if states or (has_ended and part.current_ledger() != part.saved_ledger):
         state.log(j.Changed(part.name, part.current_ledger()), states)
-        part.saved_ledger = part.ledger.__copy__()
+        part.saved_ledger = msgspec.structs.replace(part.ledger)
     return has_ended
 
 
-def copy_forward(state: ShardState, table: str, begin: int, end: int, max_bytes: int) -> int:
-    """Log the oldest live items with ids in [begin, end). Returns where the rest begin."""
+def copy_forward(
+    state: ShardState, table: str, begin: int, end: int, max_bytes: int
+) -> tuple[int, int]:
+    """Log the oldest live items with ids in [begin, end). Returns how many, and their bytes."""
     parcel, packed_ids = state.parts[table].export(begin, end, NO_LIMIT, max_bytes)
     ids = np.frombuffer(packed_ids, "<i8")
-    if not len(ids):
-        return end
-    state.log(j.Copied(table, int(ids[0]), int(ids[-1]) + 1), parcel)
-    return int(ids[-1]) + 1
+    if len(ids):
+        state.log(j.Copied(table, begin, int(ids[-1]) + 1), parcel)
+    return len(ids), len(parcel)
 
 
 def replay(state: ShardState, entry: j.Entry, payload: Payload, now: float) -> None:
     """Repeat one logged change. Raises an Error if the entry makes no sense here."""
     match entry:
         case j.Began():
-            _replay_config(state, entry.config)
-            for table, schema in entry.schemas.items():
-                _replay_schema(state.part(table), schema)
-                state.part(table).store.close_blocks()
+            replay_tables(state, entry)
             legacy = read_legacy(payload)
             state.receipts.merge(legacy.lanes, legacy.finished)
             _replay_ledgers(state, legacy.ledgers)
-            state.ids.next = max(state.ids.next, entry.next_id)
         case j.Configured():
             _replay_config(state, entry.config)
             _replay_ledgers(state, entry.ledgers)
@@ -88,7 +87,9 @@ def replay(state: ShardState, entry: j.Entry, payload: Payload, now: float) -> N
             state.topics.put(entry.topic, topic)
         case j.Departed():
             state.part(entry.table).store.replay_removal(entry.removed)
-            state.departure = Departure(entry.table, bytes(payload), entry.count)
+            # A repeat at the start of a stretch: the Progressed after it may have been torn off.
+            if entry.removed or state.departure is None:
+                state.departure = Departure(entry.table, bytes(payload), entry.count)
         case j.Progressed():
             if state.departure is None:
                 raise ProtocolError("the log has the progress of a hand-over, but not its items")
@@ -101,6 +102,46 @@ def replay(state: ShardState, entry: j.Entry, payload: Payload, now: float) -> N
         part.take_removed()
 
 
+def replay_tables(state: ShardState, began: j.Began) -> None:
+    """The part of a Began that later entries cannot be read without."""
+    _replay_config(state, began.config)
+    for table, schema in began.schemas.items():
+        _replay_schema(state.part(table), schema)
+    _close_blocks(state)
+    state.ids.next = max(state.ids.next, began.next_id)
+
+
+def skip(state: ShardState, entry: j.Entry | None) -> None:
+    """Make the best of an entry that cannot be replayed, or with None of some that are lost.
+
+    Blocks that it may have begun anew are closed, so that no later write continues a wrong one.
+    """
+    with contextlib.suppress(InvalidInput, ProtocolError):
+        match entry:
+            case None:
+                _close_blocks(state)
+            case j.Began():
+                replay_tables(state, entry)
+            case j.Wrote():
+                state.receipts.note_write(entry.lane, entry.number, Written(entry.count))
+                state.part(entry.table).store.close_lane(entry.lane)
+                state.part(entry.table).store.replay_removal(entry.removed)
+            case j.Changed():
+                replay(state, entry, b"", 0.0)
+            case j.Departed():
+                state.departure = None if entry.removed else state.departure
+
+
+def check_boot_config(state: ShardState, boot_config: BufferConfig) -> None:
+    """Raise InvalidInput if it contradicts what was replayed. An older one may lack tables."""
+    if boot_config.epoch <= state.config.epoch:
+        names = {table.name for table in boot_config.tables}
+        later = [table for table in state.config.tables if table.name not in names]
+        tables = (*boot_config.tables, *later)[-MAX_TABLES:]
+        boot_config = dataclasses.replace(boot_config, tables=tables, shards=1)
+    state.check_successor(boot_config)
+
+
 def finish_restore(state: ShardState, boot_config: BufferConfig) -> None:
     """Call after `begin_stretch`, as this may log. The config with the higher epoch stands."""
     for part in state.parts.values():
@@ -109,14 +150,26 @@ def finish_restore(state: ShardState, boot_config: BufferConfig) -> None:
     state.enforce_settings()
 
 
+def _close_blocks(state: ShardState) -> None:
+    for part in state.parts.values():
+        if part.layout is not None:
+            part.store.close_blocks()
+            part.open_lanes.clear()
+            part.measure()
+
+
 def _replay_config(state: ShardState, text: str) -> None:
     config = BufferConfig.from_json(text)
-    # The tables so far come from the shard's own config, which may have gained some since.
     names = {table.name for table in config.tables}
+    if any(part.layout and name not in names for name, part in state.parts.items()):
+        return  # After damage, a later config has been taken ahead of its turn.
+    for table in config.tables:
+        part = state.parts.get(table.name)
+        if part and part.layout and fixed_differences(part.settings, table):
+            raise ProtocolError(f"the log changes the fixed settings of table {table.name!r}")
+    # The tables so far may be from the shard's own config, which can differ in any way.
     for name in [name for name, part in state.parts.items() if part.layout is None]:
         del state.parts[name]
-    if not state.parts.keys() <= names:
-        raise ProtocolError("the log has a config that lacks one of its tables")
     state.join(config)
 
 
@@ -140,3 +193,16 @@ def _replay_write(state: ShardState, entry: j.Wrote, parcel: Payload, now: float
     part.store.replay_removal(entry.removed)
     part.measure()
     part.count_arrivals(entry.count, entry.origin)
+    _count_evictions(part, entry)
+
+
+def _count_evictions(part: TablePart, entry: j.Wrote) -> None:
+    """A write does not log why items left, but only a table that is still full lacked capacity."""
+    ledger = part.ledger
+    for first, count in struct.iter_unpack("<QQ", entry.added):
+        ledger.evicted_for_lag += count if first == j.NO_ID else 0
+    evicted = sum(count for _, count in struct.iter_unpack("<QQ", entry.removed))
+    if part.size >= part.capacity:
+        ledger.evicted_for_capacity += evicted
+    else:
+        ledger.evicted_for_memory += evicted

@@ -1,0 +1,115 @@
+"""Keeps the log short: empties its oldest segment, a slice at a time, and retires it.
+
+Only the oldest may go, because a segment's removals concern the items of those before it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from replaymesh.core.shard import recovery
+from replaymesh.core.shard.state import ShardState
+from replaymesh_shard.storage.log import Log
+from replaymesh_shard.storage.whereabouts import Span, Whereabouts
+
+#: Copying starts when the log is this many times its live data. Everything may have to be copied
+#: before a byte is freed, and at this pace the log grows by a quarter of the live data meanwhile.
+_GROWTH = 1.75
+_BYTES_COPIED_PER_BYTE_LOGGED = 4
+_SLICE_BYTES = 128 << 10
+#: Every start adds a segment, so even empty ones must count for something.
+_BYTES_PER_SEGMENT = 16 << 10
+
+
+@dataclasses.dataclass
+class _CopyCost:
+    """What a table's recent copies took. Neighbouring items share steps, but only in one slice."""
+
+    slice_bytes: int = _SLICE_BYTES
+    bytes: float = 0.0
+    items: float = 0.0
+
+    def add(self, size_bytes: int, items: int) -> None:
+        self.bytes = 0.98 * self.bytes + size_bytes
+        self.items = 0.98 * self.items + items
+
+
+class Compactor:
+    def __init__(
+        self, state: ShardState, log: Log, whereabouts: Whereabouts, segment_bytes: int
+    ) -> None:
+        #: Segments up to this number are emptied however little that frees.
+        self.rewrite_through = max((s.number for s in log.segments if s.is_damaged), default=0)
+        self.copied_bytes = 0
+        self._state = state
+        self._log = log
+        self._whereabouts = whereabouts
+        self._segment_bytes = segment_bytes
+        self._max_slice_bytes = max(_SLICE_BYTES, min(segment_bytes, state.budget.transit_bytes))
+        self._costs: dict[str, _CopyCost] = {}
+        self._seen_position = 0
+
+    def live_bytes(self) -> float:
+        """About what the log would take if it were written anew."""
+        total = float(self._state.topics.bytes)
+        for name, part in self._state.parts.items():
+            cost = self._costs.get(name)
+            copied = part.size * cost.bytes / cost.items if cost and cost.items else 0.0
+            total += max(part.bytes if part.size else 0, copied)
+        return total
+
+    def step(self, room_bytes: int) -> bool:
+        """Do one slice that writes about `room_bytes` at most. Returns whether it did anything."""
+        log = self._log
+        logged, self._seen_position = log.appended - self._seen_position, log.appended
+        if len(log.segments) < 2:
+            return False
+        oldest = log.segments[0]
+        if found := self._whereabouts.first_span(oldest.number):
+            table, span = found
+            if not self._has_live_items(table, span):
+                self._whereabouts.forget(table, span)
+                return True
+            if room_bytes < _SLICE_BYTES or not self._is_due():
+                return False
+            self._copy(table, span, logged * _BYTES_COPIED_PER_BYTE_LOGGED, room_bytes)
+        elif names := self._whereabouts.topics_in(oldest.number):
+            sizes = [len(self._state.topics[name].value) for name in names]
+            if room_bytes < sizes[0] or not (sum(sizes) < oldest.bytes // 8 or self._is_due()):
+                return False
+            self._copy_topics(names)
+        else:
+            log.retire_oldest()
+        self.copied_bytes += log.appended - self._seen_position
+        self._seen_position = log.appended
+        return True
+
+    def _is_due(self) -> bool:
+        log = self._log
+        size = log.needed_bytes + _BYTES_PER_SEGMENT * len(log.segments)
+        return (
+            log.segments[0].number <= self.rewrite_through
+            or size > _GROWTH * self.live_bytes() + 1.25 * self._segment_bytes
+        )
+
+    def _has_live_items(self, table: str, span: Span) -> bool:
+        part = self._state.parts.get(table)
+        return bool(part and part.layout and part.store.ids_in_order(span.begin, span.end, 1))
+
+    def _copy(self, table: str, span: Span, wanted_bytes: int, room_bytes: int) -> None:
+        state, cost = self._state, self._costs.setdefault(table, _CopyCost())
+        limit = min(max(cost.slice_bytes, wanted_bytes), self._max_slice_bytes, room_bytes)
+        items, size = recovery.copy_forward(state, table, span.begin, span.end, limit)
+        cost.add(size, items)
+        # Items of many streams, or long overlapping ones, repeat their steps in every slice.
+        part = state.parts[table]
+        inflation = size / items / (part.bytes / part.size)
+        if inflation > 1.5 and size > limit // 2:
+            cost.slice_bytes = min(2 * cost.slice_bytes, self._max_slice_bytes)
+
+    def _copy_topics(self, names: list[str]) -> None:
+        until = self._log.appended + _SLICE_BYTES
+        for name in names[:64]:
+            self._state.log_topic(name)
+            if self._log.appended >= until:
+                return

@@ -1,0 +1,107 @@
+"""The files of one shard, which one process at a time may use."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import itertools
+import logging
+import os
+import re
+from pathlib import Path
+
+from replaymesh.core.errors import Error
+from replaymesh_shard.storage.records import FORMAT_VERSION, Header, SegmentReader
+
+_SEGMENT_NAME = re.compile(r"([0-9]{12})\.log")
+_logger = logging.getLogger("replaymesh.storage")
+
+
+class UnusableDirectory(Error):
+    """A shard cannot start on this directory. Nothing in its log has been changed."""
+
+
+class Directory:
+    def __init__(self, path: Path, owner: Header) -> None:
+        self.path = path
+        self.owner = owner
+        self._has_reserve = False
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+                raise UnusableDirectory(f"{path} is not writable by user {os.geteuid()}")
+            self._lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o660)
+        except OSError as error:
+            raise UnusableDirectory(f"{path} is not writable: {error.strerror}") from None
+        try:
+            self._claim()
+        except BaseException:
+            self.close()
+            raise
+
+    def _claim(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for number in self.segments():
+                with self.segment(number).open("rb") as file:
+                    if header := SegmentReader(file).header:
+                        self.check_owner(header)
+        except BlockingIOError:
+            raise UnusableDirectory(f"{self.path} is in use by a running shard") from None
+        except OSError as error:
+            raise UnusableDirectory(f"{self.path} cannot be read: {error}") from None
+
+    def check_owner(self, found: Header) -> None:
+        if found.version > FORMAT_VERSION:
+            raise UnusableDirectory(
+                f"{self.path} has a log of format {found.version}, and this release reads only"
+                f" format {FORMAT_VERSION}: run the later release that wrote it"
+            )
+        if (found.uid, found.ordinal) != (self.owner.uid, self.owner.ordinal):
+            raise UnusableDirectory(
+                f"{self.path} holds the data of shard {found.ordinal} of buffer {found.uid!r}, and"
+                f" this is shard {self.owner.ordinal} of buffer {self.owner.uid!r}: use another"
+                " directory or volume, or empty this one"
+            )
+
+    def segments(self) -> list[int]:
+        matches = map(_SEGMENT_NAME.fullmatch, os.listdir(self.path))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def segment(self, number: int) -> Path:
+        return self.path / f"{number:012}.log"
+
+    def set_aside(self, number: int) -> None:
+        """Take a damaged segment out of the log, and keep it."""
+        source = self.segment(number)
+        names = (source.with_suffix(f".damaged-{copy}") for copy in itertools.count(1))
+        target = source.rename(next(name for name in names if not name.exists()))
+        _logger.warning("%s is set aside, and may be deleted: the log no longer needs it", target)
+
+    def sync(self) -> None:
+        """Make the names in the directory durable."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def space(self) -> tuple[int, int]:
+        """The file system's size and its free bytes. Some report a size of 0."""
+        stats = os.fstatvfs(self._lock)
+        return stats.f_blocks * stats.f_frsize, stats.f_bavail * stats.f_frsize
+
+    def hold_reserve(self, size_bytes: int) -> None:
+        """Keep some room from other programs, if the file system can. The lock file holds it."""
+        if not self._has_reserve and hasattr(os, "posix_fallocate"):
+            self._has_reserve = True
+            with contextlib.suppress(OSError):
+                os.posix_fallocate(self._lock, 0, size_bytes)
+
+    def release_reserve(self) -> None:
+        self._has_reserve = False
+        with contextlib.suppress(OSError):
+            os.ftruncate(self._lock, 0)
+
+    def close(self) -> None:
+        os.close(self._lock)

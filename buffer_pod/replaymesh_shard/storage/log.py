@@ -1,0 +1,181 @@
+"""Appends records to segment files, and has a second thread sync and delete them."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from replaymesh.core.messages import Payload
+from replaymesh.core.shard.journal import Entry
+from replaymesh_shard.storage.directory import Directory
+from replaymesh_shard.storage.records import encode_header, encode_record
+
+_SYNC_SECONDS = 0.5
+#: So that the disk works while more is being written.
+_SYNC_BYTES = 8 << 20
+_MAX_BUFFERS = 1024
+_logger = logging.getLogger("replaymesh.storage")
+
+
+@dataclasses.dataclass
+class Segment:
+    number: int
+    #: With what has yet to be written.
+    bytes: int = 0
+    is_damaged: bool = False
+    descriptor: int | None = None
+    unwritten: list[Payload] = dataclasses.field(default_factory=list)
+
+
+class Log:
+    """Positions count the bytes appended by this process, over all segments."""
+
+    def __init__(self, directory: Directory, segments: list[Segment]) -> None:
+        #: Those that are still needed, oldest first. Records go to the last.
+        self.segments = deque(segments)
+        self.needed_bytes = sum(segment.bytes for segment in segments)
+        self.appended = self.written = self.synced = 0
+        self.write_error: OSError | None = None
+        self.sync_error: OSError | None = None
+        self._directory = directory
+        self._unwritten: deque[Segment] = deque()
+        self._descriptors: list[int] = []
+        self._has_new_file = False
+        #: Segments to delete, each once the log is durable up to a position.
+        self._retired: deque[tuple[int, Segment]] = deque()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="replaymesh-sync")
+        self._sync: Future[None] | None = None
+        self._sync_at = 0.0
+
+    @property
+    def bytes(self) -> int:
+        # Copied in one step, as the other thread takes from it.
+        return self.needed_bytes + sum(segment.bytes for _, segment in self._retired.copy())
+
+    @property
+    def is_deleting(self) -> bool:
+        return bool(self._retired)
+
+    def begin_segment(self) -> None:
+        segment = Segment(self.segments[-1].number + 1 if self.segments else 1)
+        self.segments.append(segment)
+        self._add(segment, encode_header(self._directory.owner), b"")
+
+    def append(self, entry: Entry, payload: Payload) -> None:
+        segment = self.segments[-1]
+        self._add(segment, encode_record(segment.bytes, entry, payload), payload)
+
+    def _add(self, segment: Segment, head: Payload, payload: Payload) -> None:
+        if not segment.unwritten:
+            self._unwritten.append(segment)
+        segment.unwritten += (head, payload) if payload else (head,)
+        size = len(head) + len(payload)
+        segment.bytes += size
+        self.needed_bytes += size
+        self.appended += size
+
+    def write(self) -> bool:
+        """Hand everything to the kernel. After a failure, a later call goes on from that byte."""
+        try:
+            while self._unwritten:
+                self._write_segment(self._unwritten[0])
+                self._unwritten.popleft()
+        except OSError as error:
+            self.write_error = error
+            return False
+        self.write_error = None
+        return True
+
+    def _write_segment(self, segment: Segment) -> None:
+        if segment.descriptor is None:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            segment.descriptor = os.open(self._directory.segment(segment.number), flags, 0o660)
+            self._descriptors.append(segment.descriptor)
+            self._has_new_file = True
+        buffers = segment.unwritten
+        while buffers:
+            count = os.writev(segment.descriptor, buffers[:_MAX_BUFFERS])
+            self.written += count
+            whole = 0
+            while whole < len(buffers) and count >= len(buffers[whole]):
+                count -= len(buffers[whole])
+                whole += 1
+            del buffers[:whole]
+            if count:
+                buffers[0] = memoryview(buffers[0])[count:]
+
+    def retire_oldest(self) -> None:
+        """The oldest segment holds nothing that the others, as appended so far, do not."""
+        segment = self.segments.popleft()
+        self.needed_bytes -= segment.bytes
+        self._retired.append((self.appended, segment))
+
+    def sync_in_background(self, now: float) -> OSError | None:
+        """Start a sync if one is due. Returns the error of the one before, once, if it failed."""
+        if self._sync is not None:
+            return self._finish_sync() if self._sync.done() else None
+        unsynced = self.written - self.synced
+        can_delete = bool(self._retired) and self._retired[0][0] <= self.written
+        is_urgent = (unsynced >= _SYNC_BYTES or can_delete) and self.sync_error is None
+        if is_urgent or (now >= self._sync_at and (unsynced or can_delete)):
+            self._sync_at = now + _SYNC_SECONDS
+            self._start_sync()
+        return None
+
+    def close(self) -> None:
+        self.write()
+        self._finish_sync()
+        self._start_sync()
+        self._finish_sync()
+        self._thread.shutdown()
+        for descriptor in self._descriptors:
+            os.close(descriptor)
+
+    def _start_sync(self) -> None:
+        # Only the latest file can still be written to, so the sync closes the others.
+        descriptors, self._descriptors = self._descriptors, self._descriptors[-1:]
+        has_new_file, self._has_new_file = self._has_new_file, False
+        self._sync = self._thread.submit(
+            self._make_durable, self.written, descriptors, has_new_file
+        )
+
+    def _finish_sync(self) -> OSError | None:
+        sync, self._sync = self._sync, None
+        if sync is None:
+            return None
+        try:
+            sync.result()
+        except OSError as error:
+            _logger.error("the log in %s cannot be synced: %s", self._directory.path, error)
+            self.sync_error, self._has_new_file = error, True
+            # The kernel may have dropped what it could not write, copies included.
+            while self._retired:
+                self.segments.appendleft(self._retired.pop()[1])
+                self.needed_bytes += self.segments[0].bytes
+        else:
+            self.sync_error = None
+        return self.sync_error
+
+    def _make_durable(self, position: int, descriptors: list[int], has_new_file: bool) -> None:
+        """Runs on the second thread."""
+        try:
+            for descriptor in descriptors:
+                os.fsync(descriptor)
+        finally:
+            for descriptor in descriptors[:-1]:
+                os.close(descriptor)
+        if has_new_file:
+            self._directory.sync()
+        self.synced = position
+        while self._retired and self._retired[0][0] <= position:
+            segment = self._retired[0][1]
+            if segment.is_damaged:
+                self._directory.set_aside(segment.number)
+            else:
+                self._directory.segment(segment.number).unlink(missing_ok=True)
+            self._retired.popleft()
+            # One by one: an old segment that outlived a later one would bring removed items back.
+            self._directory.sync()

@@ -1,0 +1,126 @@
+"""Replays a directory's segments, and makes the best of those that are damaged."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterator
+
+from replaymesh.core import _store
+from replaymesh.core.config import BufferConfig
+from replaymesh.core.errors import InvalidInput, ProtocolError
+from replaymesh.core.shard import journal as j
+from replaymesh.core.shard import recovery
+from replaymesh.core.shard.state import ShardState
+from replaymesh_shard.storage.directory import Directory
+from replaymesh_shard.storage.log import Segment
+from replaymesh_shard.storage.records import Gap, Header, Record, SegmentReader
+from replaymesh_shard.storage.whereabouts import Whereabouts
+
+_YIELD_SECONDS = 0.02
+_READ_BUFFER_BYTES = 64 << 10
+_logger = logging.getLogger("replaymesh.storage")
+
+
+class Restore:
+    def __init__(self, directory: Directory, state: ShardState, whereabouts: Whereabouts) -> None:
+        self.segments = [
+            Segment(number, directory.segment(number).stat().st_size)
+            for number in directory.segments()
+        ]
+        self._directory = directory
+        self._state = state
+        self._whereabouts = whereabouts
+        self._torn_at: int | None = None
+        self._has_borrowed_schemas = False
+
+    def replay(self) -> Iterator[float]:
+        """Yields the fraction that is done, every so often. It changes no file."""
+        total, done = max(1, sum(segment.bytes for segment in self.segments)), 0
+        yield_at = 0.0
+        for index, segment in enumerate(self.segments):
+            if index and segment.number != self.segments[index - 1].number + 1:
+                _logger.error(
+                    "the log lacks the segment before %s: its items and removals are lost",
+                    self._directory.segment(segment.number),
+                )
+            for offset in self._replay_segment(segment):
+                if time.monotonic() >= yield_at:
+                    yield (done + offset) / total
+                    yield_at = time.monotonic() + _YIELD_SECONDS
+            done += segment.bytes
+
+    def drop_torn_tail(self) -> None:
+        """Nothing in it was acknowledged, unless the whole machine went down."""
+        if not self.segments or self.segments[-1].is_damaged:
+            return
+        last = self.segments[-1]
+        path = self._directory.segment(last.number)
+        if self._torn_at is not None:
+            _logger.info("%s ends in a torn record of %d bytes", path, last.bytes - self._torn_at)
+            os.truncate(path, self._torn_at)
+            last.bytes = self._torn_at
+
+    def _replay_segment(self, segment: Segment) -> Iterator[int]:
+        path = self._directory.segment(segment.number)
+        faults, first_fault = 0, ""
+        with path.open("rb", buffering=_READ_BUFFER_BYTES) as file:
+            try:
+                for found in SegmentReader(file):
+                    if fault := self._replay(segment, found):
+                        faults += 1
+                        first_fault = first_fault or f"at byte {found.offset}, {fault}"
+                    yield found.offset
+            except OSError as error:
+                faults, first_fault = faults + 1, f"the rest cannot be read: {error}"
+        if faults:
+            segment.is_damaged = True
+            _logger.error(
+                "%s is damaged (%s), and %d of its records are skipped. It will be set aside",
+                *(path, first_fault, faults),
+            )
+
+    def _replay(self, segment: Segment, found: Record | Gap) -> str | None:
+        """Returns what is wrong, if anything."""
+        if isinstance(found, Gap):
+            if found.is_torn and segment is self.segments[-1]:
+                self._torn_at = found.offset
+                return None
+            self._borrow_schemas()
+            recovery.skip(self._state, None)
+            return f"{found.length} bytes make no record"
+        try:
+            if type(found.entry) is j.Began:
+                self._check_owner(found.entry)
+            if found.payload is None:
+                raise ProtocolError("a checksum is wrong")
+            recovery.replay(self._state, found.entry, found.payload, time.monotonic())
+        except (InvalidInput, ProtocolError) as error:
+            recovery.skip(self._state, found.entry)
+            return str(error)
+        if found.payload or type(found.entry) is j.Published:
+            self._whereabouts.note(found.entry, segment.number)
+        return None
+
+    def _check_owner(self, began: j.Began) -> None:
+        """A file whose header is damaged has not been checked yet."""
+        uid = BufferConfig.from_json(began.config).uid
+        self._directory.check_owner(Header(uid, began.next_id >> _store.ID_COUNTER_BITS))
+
+    def _borrow_schemas(self) -> None:
+        """A lost record may have brought a table or a schema, which later segments repeat."""
+        if self._has_borrowed_schemas:
+            return
+        self._has_borrowed_schemas = True
+        for segment in reversed(self.segments):
+            with (
+                contextlib.suppress(OSError, InvalidInput, ProtocolError),
+                self._directory.segment(segment.number).open("rb") as file,
+            ):
+                first = next(iter(SegmentReader(file)), None)
+                if isinstance(first, Record) and isinstance(first.entry, j.Began):
+                    self._check_owner(first.entry)
+                    recovery.replay_tables(self._state, first.entry)
+                    return

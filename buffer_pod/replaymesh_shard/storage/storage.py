@@ -1,0 +1,248 @@
+"""A shard's journal on disk, and the upkeep that the shard's loop gives it between requests."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from replaymesh.core.config import BufferConfig
+from replaymesh.core.errors import InvalidInput
+from replaymesh.core.messages import NO_LIMIT, Payload
+from replaymesh.core.shard import recovery
+from replaymesh.core.shard.budget import Budget
+from replaymesh.core.shard.journal import Entry
+from replaymesh.core.shard.state import ShardState
+from replaymesh_shard.storage.compaction import Compactor
+from replaymesh_shard.storage.directory import Directory, UnusableDirectory
+from replaymesh_shard.storage.log import Log
+from replaymesh_shard.storage.records import Header
+from replaymesh_shard.storage.restore import Restore
+from replaymesh_shard.storage.whereabouts import Whereabouts
+
+_MIN_SEGMENT_BYTES = 256 << 10
+_MAX_SEGMENT_BYTES = 128 << 20
+_MAX_RESERVE_BYTES = 4 << 20
+#: Appends are written at once past this, so that a full disk is noticed before many more come.
+_MAX_GROUP_BYTES = 256 << 10
+_MIN_UNSYNCED_LIMIT_BYTES = 32 << 20
+_SPACE_CHECK_SECONDS = 0.1
+_IDLE_SECONDS = 0.02
+_SWEEP_SECONDS = 2.0
+_SWEEP_SLOTS = 4096
+_SLICE_SECONDS = 0.0002
+_SLOW_DISK = "the disk is slower than the writers"
+_logger = logging.getLogger("replaymesh.storage")
+
+
+class Storage:
+    """Implements Journal. Use it from one thread, and run `restore` to its end first."""
+
+    def __init__(self, directory: Path, uid: str, ordinal: int, budget: Budget) -> None:
+        #: Why writers should wait.
+        self.problem: str | None = None
+        self._directory = Directory(directory, Header(uid, ordinal))
+        disk_bytes = self._directory.space()[0] or NO_LIMIT
+        # Large, because each new segment makes every writer begin new blocks.
+        fitting = min(budget.store_bytes // 8, disk_bytes // 16, _MAX_SEGMENT_BYTES)
+        self.segment_bytes = max(_MIN_SEGMENT_BYTES, fitting)
+        # Pages that have yet to reach the disk count against a container's memory.
+        self._max_unsynced_bytes = max(_MIN_UNSYNCED_LIMIT_BYTES, budget.transit_bytes)
+        self._whereabouts = Whereabouts()
+        self._log = Log(self._directory, [])
+        self._state: ShardState | None = None
+        self._compactor: Compactor | None = None
+        self._is_closed = False
+
+        self._roll_at_bytes = 0
+        self._free_bytes = NO_LIMIT
+        self._is_full = False
+        self._largest_payload_bytes = 0
+        self._space_checked_at_position = 0
+        self._check_space_at = self._compact_at = 0.0
+        #: The bytes logged, less copies, and the items held, at the last rewrite for lack of room.
+        self._at_last_squeeze: tuple[int, int] | None = None
+        self._sweep_began_at = 0.0
+        self._unswept: list[str] = []
+
+    @property
+    def bytes(self) -> int:
+        """The size of the log."""
+        return self._log.bytes
+
+    def restore(self, state: ShardState, boot_config: BufferConfig) -> Iterator[float]:
+        """Rebuild `state`, which must be new. Yields the fraction done about every 20 ms."""
+        path = self._directory.path
+        try:
+            restore = Restore(self._directory, state, self._whereabouts)
+            yield from restore.replay()
+            recovery.check_boot_config(state, boot_config)
+            restore.drop_torn_tail()
+        except InvalidInput as error:
+            raise UnusableDirectory(
+                f"{path} holds data that does not suit these tables: {error}"
+            ) from None
+        except OSError as error:
+            raise UnusableDirectory(f"{path} cannot be restored: {error}") from None
+        self._log = Log(self._directory, restore.segments)
+        self._state = state
+        self._compactor = Compactor(state, self._log, self._whereabouts, self.segment_bytes)
+        self._roll(state)
+        recovery.finish_restore(state, boot_config)
+        self.flush()
+        self._check_space()
+        yield 1.0
+
+    def append(self, entry: Entry, payload: Payload = b"") -> None:
+        log = self._log
+        log.append(entry, payload)
+        self._whereabouts.note(entry, log.segments[-1].number)
+        if log.appended - log.written > _MAX_GROUP_BYTES and log.write_error is None:
+            self._largest_payload_bytes = max(self._largest_payload_bytes, len(payload))
+            self.flush()
+
+    def flush(self) -> bool:
+        """Whether every entry would now survive the process being killed."""
+        log = self._log
+        if log.written == log.appended:
+            return True
+        if log.write_error is not None:
+            return False  # `maintain` tries again.
+        if (
+            not log.write()
+            or log.written - self._space_checked_at_position > self.segment_bytes // 8
+        ):
+            self._check_space()
+        elif log.written - log.synced > self._max_unsynced_bytes:
+            self._find_problem()
+        return log.write_error is None
+
+    def maintain(self, now: float) -> bool:
+        """Do a short slice of upkeep. Returns whether more is due at once."""
+        state, compactor, log = self._state, self._compactor, self._log
+        if state is None or compactor is None:
+            return False
+        if log.sync_in_background(now):
+            self._rewrite_log(state, compactor)
+            self._find_problem()
+        if now >= self._check_space_at:
+            self._check_space_at = now + _SPACE_CHECK_SECONDS
+            self._check_space()
+            self._squeeze(state, compactor)
+        elif self.problem:
+            self._find_problem()
+        if log.write_error is not None:
+            return False
+        if log.segments[-1].bytes >= self._roll_at_bytes:
+            self._roll(state)
+        has_more = self._save_priorities(state, now)
+        if now >= self._compact_at:
+            if compactor.step(self._room_for_copies()):
+                has_more = True
+            else:
+                self._compact_at = now + _IDLE_SECONDS
+        return self.flush() and has_more
+
+    def close(self) -> None:
+        """Save all priorities, sync, and give up the directory."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        if state := self._state:
+            # Twice, as the first may only finish a sweep that was under way.
+            for part in [*state.parts.values()] * 2:
+                while self.flush() and not recovery.save_priorities(state, part, 16 * _SWEEP_SLOTS):
+                    pass
+        self._state = None
+        self._log.close()
+        self._directory.close()
+
+    def _roll(self, state: ShardState) -> None:
+        self._log.begin_segment()
+        recovery.begin_stretch(state)
+        # What opens a segment may be large, and must not be all that it holds.
+        self._roll_at_bytes = max(self.segment_bytes, 4 * self._log.segments[-1].bytes)
+        self._compact_at = 0.0
+
+    def _save_priorities(self, state: ShardState, now: float) -> bool:
+        if not self._unswept:
+            if now < self._sweep_began_at + _SWEEP_SECONDS:
+                return False
+            self._sweep_began_at, self._unswept = now, list(state.parts)
+        if self._free_bytes < self.segment_bytes:
+            return False  # The last room is for compaction and for deliveries.
+        # The later a sweep is, the longer its slices, so that a busy shard also finishes in time.
+        lateness = (now - self._sweep_began_at) / _SWEEP_SECONDS
+        until = time.perf_counter() + _SLICE_SECONDS * (1 + 100 * min(1.0, lateness) ** 2)
+        while self._unswept and time.perf_counter() < until:
+            if recovery.save_priorities(state, state.parts[self._unswept[-1]], _SWEEP_SLOTS):
+                self._unswept.pop()
+        return bool(self._unswept)
+
+    # --- Room on the disk ---
+
+    def _headroom_bytes(self) -> int:
+        """Writers stop short of a full disk, by one more write and the copies of a segment."""
+        return 2 * self.segment_bytes + self._largest_payload_bytes
+
+    def _room_for_copies(self) -> int:
+        log = self._log
+        if log.sync_error or log.written - log.synced > self._max_unsynced_bytes:
+            return 0
+        written_since = log.appended - self._space_checked_at_position
+        return (self._free_bytes - written_since) // 2
+
+    def _check_space(self) -> None:
+        log, directory = self._log, self._directory
+        if log.write_error is not None:
+            directory.release_reserve()
+            log.write()
+        disk_bytes, free_bytes = directory.space()
+        self._free_bytes = free_bytes if disk_bytes else NO_LIMIT
+        self._space_checked_at_position = log.written
+        self._is_full = self._free_bytes < self._headroom_bytes()
+        reserve_bytes = min(self.segment_bytes // 2, _MAX_RESERVE_BYTES)
+        if self._free_bytes < reserve_bytes // 2:
+            directory.release_reserve()
+        elif self._free_bytes > self._headroom_bytes() + reserve_bytes and not log.write_error:
+            directory.hold_reserve(reserve_bytes)
+        self._find_problem()
+
+    def _find_problem(self) -> None:
+        log, path = self._log, self._directory.path
+        error, problem = log.write_error or log.sync_error, None
+        if self._is_full or (error and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
+            problem = f"the disk of {path} is full: enlarge it, or lower the tables' capacity"
+        elif error:
+            problem = f"the log in {path} cannot be written: {error.strerror}"
+        if problem != self.problem and not (problem is None and self.problem == _SLOW_DISK):
+            _logger.warning("%s", f"writers wait: {problem}" if problem else "writers may go on")
+        if problem is None and log.written - log.synced > self._max_unsynced_bytes:
+            problem = _SLOW_DISK
+        self.problem = problem
+
+    def _squeeze(self, state: ShardState, compactor: Compactor) -> None:
+        """Rewrite the log when the disk is nearly full, unless that has been tried in vain."""
+        log = self._log
+        if self._free_bytes > 2 * self._headroom_bytes() or log.write_error or log.is_deleting:
+            return
+        has_garbage = log.needed_bytes > 1.25 * compactor.live_bytes()
+        if log.segments[0].number <= compactor.rewrite_through or not (
+            self._is_full or has_garbage
+        ):
+            return
+        logged = log.appended - compactor.copied_bytes
+        items = sum(part.size for part in state.parts.values())
+        if self._at_last_squeeze is not None:
+            logged_then, items_then = self._at_last_squeeze
+            if logged - logged_then < self.segment_bytes // 2 and items >= 0.95 * items_then:
+                return
+        if self._room_for_copies() > self.segment_bytes // 4:
+            self._at_last_squeeze = (logged, items)
+            self._rewrite_log(state, compactor)
+
+    def _rewrite_log(self, state: ShardState, compactor: Compactor) -> None:
+        compactor.rewrite_through = self._log.segments[-1].number
+        self._roll(state)
