@@ -1,6 +1,7 @@
 """Experience replay for reinforcement learning. The names below are the public API."""
 
 from replaymesh._buffer import Buffer, connect
+from replaymesh._serve import Server, serve
 from replaymesh.core.batch import Batch, Ragged
 from replaymesh.core.client.topics import Message
 from replaymesh.core.client.upkeep import Stats
@@ -20,10 +21,12 @@ __all__ = [
     "Message",
     "ProtocolError",
     "Ragged",
+    "Server",
     "Stats",
     "Table",
     "Timeout",
     "Unauthorized",
     "Writer",
     "connect",
+    "serve",
 ]

@@ -135,7 +135,9 @@ class Buffer:
         """Start a call that must see this thread's writes, or in-process everyone's."""
         session = self._session
         wait = session.begin_wait(timeout)
-        if self._remote is None and session.has_work():
+        if self._remote is not None:
+            session.look_for_returns(wait)
+        elif session.has_work():
             session.advance()
         if (writer := self._this_thread.writer) is not None:
             writer._catch_up(wait)

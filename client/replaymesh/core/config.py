@@ -13,6 +13,8 @@ MAX_SHARDS = 256
 MAX_TABLES = 64
 DATA_PORT = 7450
 HTTP_PORT = 9450
+#: The exit code of a shard that can never start as it is, such as on another buffer's volume.
+EXIT_UNUSABLE = 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

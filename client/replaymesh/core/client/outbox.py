@@ -123,6 +123,8 @@ class Outbox:
         session, settings = self._session, self._table.settings
         if self._orphans and self._source.held()[0] == 0:
             return self._orphans[0].why_waiting()
+        if self._reason.startswith("storage: ") and self._shard in session.reachable:
+            return f"shard {self._shard} cannot write to its {self._reason}"
         if self._write is not None:
             trouble = session.describe_trouble([self._write.shard])
             return f"a write may or may not have been stored: {trouble}"
@@ -139,8 +141,6 @@ class Outbox:
             " and whenFull: block waits for a sampler to make room",
             "busy": f"shard {self._shard} has no room for more writes on their way",
         }
-        if self._reason.startswith("storage: "):
-            return f"shard {self._shard} cannot write to its {self._reason}"
         return reasons.get(self._reason) or session.describe_trouble([self._shard])
 
     def advance(self) -> bool:
@@ -195,11 +195,13 @@ class Outbox:
 
     def _begin(self) -> bool:
         """Make the next call, if there is one to make."""
+        if self._refusals and self._session.now() < self._paused_until:
+            return False
         if self._write is not None:
             return self._resolve_doubt(self._write)
         items, held_bytes, _ = self._source.held()
         shards = self._open_shards() if items else None
-        if not shards or (self._refusals and self._session.now() < self._paused_until):
+        if not shards:
             return False
         self._choose_shard(shards)
         has_tried_enough = self._refusals >= min(len(shards), _SHARDS_TRIED)
@@ -355,5 +357,5 @@ class Outbox:
             self._refusals += 1
             self._turn_is_over = True
             # The shard does not hold these back, so asking again at once would spin.
-            if reason in ("leaving", "epoch"):
+            if reason in ("leaving", "epoch") or reason.startswith("storage"):
                 self._paused_until = self._session.now() + _PAUSE_SECONDS

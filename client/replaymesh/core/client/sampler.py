@@ -41,7 +41,9 @@ class Round:
     #: For each row: which of those it comes from. Empty if there is only one.
     owners: bytes
     table_size: int
+    #: By which the rows were split, or 0 if it is not to be checked.
     total_mass: float
+    members: int
 
 
 class Sampler:
@@ -181,7 +183,7 @@ class Sampler:
         checks_mass = self._checks_mass and len(statuses) > 1 and not is_distinct
         proven, lease = self._proven_size(), table.new_key() if settings.max_times_sampled else 0
         table_size = sum([status.size for status in statuses.values()])
-        calls = []
+        calls, members = [], len(session.config.endpoints)
         for shard, count in rows.items():
             status = statuses[shard]
             charge = size * batches if shard == creditor else 0
@@ -195,7 +197,8 @@ class Sampler:
             calls.append(session.post(shard, draw, updates, count * self._reply_bytes_per_row))
             if updates:
                 table.update_calls[shard] = calls[-1]
-        return Round(projection, batches, calls, shares, owners, table_size, total * checks_mass)
+        checked_mass = total if checks_mass else 0.0
+        return Round(projection, batches, calls, shares, owners, table_size, checked_mass, members)
 
     # --- Ending a round ---
 
@@ -219,6 +222,8 @@ class Sampler:
         return _store.Replies(round.projection.store, excerpts, scales, round.owners)
 
     def _rows_of(self, round: Round) -> list[Rows] | None:
+        if round.members != len(self._session.config.endpoints):
+            return None
         rows = []
         for place, call in enumerate(round.calls):
             draw: m.Draw = call.request  # type: ignore[assignment]
@@ -240,12 +245,16 @@ class Sampler:
 
     def undo(self, round: Round, batches_used: int = 0) -> None:
         """Give back what the round took, now or when its answers come."""
-        unused = 1 - batches_used / round.batches
+        unused = round.batches - batches_used
+        unused_owners = round.owners[len(round.owners) // round.batches * batches_used :]
 
         def refund(call: Call) -> None:
             draw: m.Draw = call.request  # type: ignore[assignment]
             if type(call.answer) is m.Drawn:
-                count, charge = int(draw.count * unused + 0.5), int(draw.charge * unused + 0.5)
+                count = unused_owners.count(round.calls.index(call))
+                if not round.owners:
+                    count = draw.count // round.batches * unused
+                charge = draw.charge // round.batches * unused
                 self._session.post(call.shard, m.Refund(draw.table, count, charge, draw.lease))
 
         for call in round.calls:

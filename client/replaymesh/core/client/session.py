@@ -29,6 +29,7 @@ PATIENCE_SECONDS = 1.25
 _SECONDS_PER_BYTE = 1e-8
 _GIVE_UP_SECONDS = 5.0
 _PROBE_SECONDS = 0.25
+_RETURN_SECONDS = 0.1
 _CHECK_SECONDS = 0.05
 #: However short a timeout is, an exchange that is under way gets this long to finish.
 _EXCHANGE_GRACE_SECONDS = 0.5
@@ -100,6 +101,7 @@ class Session:
         self.config = config
         self.max_message_bytes = max_message_bytes
         self.is_closed = False
+        self.logs_trouble = True
         #: The shards that are answering, those that are leaving included.
         self.reachable: list[int] = []
         #: By table and shard: the latest status, and a time no later than when it was true.
@@ -260,7 +262,7 @@ class Session:
 
     def _set_trouble(self, shard: int, trouble: str | None) -> None:
         link = self._links[shard]
-        if bool(trouble) != bool(link.trouble):
+        if self.logs_trouble and bool(trouble) != bool(link.trouble):
             level = logging.WARNING if trouble and shard < self.config.shards else logging.INFO
             log.log(level, "shard %d %s", shard, trouble or "is back")
         link.trouble = trouble
@@ -275,9 +277,12 @@ class Session:
         for call in calls.values():
             self._finish(call, m.Failure("unavailable", trouble), b"")
 
+    def _has_been_away(self, now: float) -> bool:
+        return now - self._checked_at > PATIENCE_SECONDS / 2
+
     def _check_links(self, now: float) -> None:
         # After a pause of this process, answers may still be on their way up from the kernel.
-        has_been_away = now - self._checked_at > PATIENCE_SECONDS / 2
+        has_been_away = self._has_been_away(now)
         self._checked_at = now
         for shard, link in enumerate(self._links):
             overdue = [call for call in link.calls.values() if call.due_at < now]
@@ -406,15 +411,31 @@ class Session:
         return True
 
     def settle(self, calls: Iterable[Call], wait: Wait) -> None:
-        self.wait(lambda: self.has_settled(calls), wait, _EXCHANGE_GRACE_SECONDS)
+        """Also waits for a later config, if an answer has told of one."""
+
+        def is_done() -> bool:
+            asking = self._config_call
+            return self.has_settled(calls) and (not asking or self.has_settled([asking]))
+
+        self.wait(is_done, wait, _EXCHANGE_GRACE_SECONDS)
+
+    def look_for_returns(self, wait: Wait) -> None:
+        """A session that has been idle gives the shards that were down a moment to answer."""
+        if len(self.reachable) < len(self._links) and self._has_been_away(self.now()):
+            until = min(self.now() + _RETURN_SECONDS, wait.deadline)
+            self.wait(
+                lambda: len(self.reachable) == len(self._links) or self.now() >= until, wait, 1
+            )
 
     def ask_reachable(self, request: m.Request, wait: Wait) -> dict[int, Call]:
         """Ask the shards that answer, waiting until at least one does."""
         while True:
             self.wait(lambda: self.reachable, wait)
+            members = self.config.endpoints
             calls = [self.post(shard, request) for shard in self.reachable]
             self.settle(calls, wait)
-            if answered := {call.shard: call for call in calls if call.succeeded()}:
+            answered = {call.shard: call for call in calls if call.succeeded()}
+            if answered and self.config.endpoints == members:
                 return answered
 
     def ask_each(

@@ -21,6 +21,11 @@ class Budget:
     #: also the largest item, topic value, or share of a batch.
     transit_bytes: int
 
+    @property
+    def comfortable_bytes(self) -> int:
+        """A process that is larger than this should give its free memory back to the system."""
+        return _FIXED_BYTES // 2 + self.store_bytes + self.transit_bytes
+
     @staticmethod
     def for_memory(memory_bytes: int) -> Budget:
         spare = memory_bytes - _FIXED_BYTES

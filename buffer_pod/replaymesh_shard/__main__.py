@@ -1,0 +1,95 @@
+"""The shard's command line. The operator and `rm.serve` use it; it is not a public interface."""
+
+from __future__ import annotations
+
+import os
+
+# Before NumPy loads: a shard does no linear algebra, and idle BLAS threads take memory.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+import argparse
+import contextlib
+import gc
+import logging
+import resource
+import signal
+import sys
+from pathlib import Path
+
+from replaymesh.core.config import DATA_PORT, EXIT_UNUSABLE, BufferConfig
+from replaymesh.core.errors import Error
+from replaymesh.core.shard.budget import Budget
+from replaymesh_shard.door import Door
+from replaymesh_shard.logs import log_as_json
+from replaymesh_shard.server import Server
+
+log = logging.getLogger("replaymesh")
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m replaymesh_shard")
+    add = parser.add_argument
+    add("--config", type=Path, required=True, help="the buffer's config, as JSON")
+    add(
+        "--ordinal", type=_ordinal, required=True, help="a number, or a pod's name that ends in one"
+    )
+    add("--memory", type=int, required=True, help="the process's limit, in bytes")
+    add("--host", default="127.0.0.1")
+    add("--port", type=int, default=DATA_PORT)
+    add("--listener", type=int, help="an inherited socket to use in place of --port")
+    add("--http-port", type=int, help="for /livez, /readyz and /metrics")
+    add("--directory", type=Path, help="where to keep the log")
+    add("--parent", type=int, help="stop once this process is no longer the parent")
+    add("--termination-log", type=Path, default=Path("/dev/termination-log"))
+    add("--log-level", default="info")
+    return parser.parse_args()
+
+
+def _ordinal(text: str) -> int:
+    return int(text.rpartition("-")[2])
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    config = BufferConfig.from_json(arguments.config.read_bytes())
+    budget = Budget.for_memory(arguments.memory)
+    # Storage and metrics are imported only if they are used, so that a shard starts sooner.
+    storage = None
+    if arguments.directory is not None:
+        from replaymesh_shard.storage import Storage
+
+        storage = Storage(arguments.directory, config.uid, arguments.ordinal, budget)
+    door = Door(config.uid, arguments.ordinal, budget, os.environ)
+    door.open(arguments.host, arguments.port, arguments.listener)
+    server = Server(config, arguments.ordinal, budget, door, storage, arguments.parent)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: server.stop())
+    if arguments.http_port is not None:
+        from replaymesh_shard.monitor import serve_http
+
+        serve_http(arguments.host, arguments.http_port, server.vitals)
+    gc.freeze()  # so that a full collection has little to go through
+    server.run()
+
+
+def main() -> int:
+    arguments = _parse_arguments()
+    log_as_json(arguments.log_level, arguments.ordinal)
+    # Each client takes a descriptor.
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
+        )
+    try:
+        _run(arguments)
+    except Error as error:
+        log.error("%s", error)
+        with contextlib.suppress(OSError):
+            # Kubernetes mounts this file; elsewhere it must not be created under /dev.
+            if arguments.parent is not None or arguments.termination_log.exists():
+                arguments.termination_log.write_text(str(error))
+        return EXIT_UNUSABLE
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,252 @@
+"""The shard's one loop: take a request, let the engine answer, flush the log, reply."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import os
+import random
+import time
+from collections import deque
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+from replaymesh.core import messages as m
+from replaymesh.core.client.session import Call
+from replaymesh.core.config import BufferConfig
+from replaymesh.core.report import ShardReport
+from replaymesh.core.shard.budget import Budget
+from replaymesh.core.shard.engine import Engine
+from replaymesh.core.shard.peers import Peers
+from replaymesh.core.shard.state import ShardState
+from replaymesh.net.channel import ZmqChannel
+from replaymesh_shard.door import Door, Knock, Ticket
+from replaymesh_shard.vitals import Vitals
+
+if TYPE_CHECKING:
+    from replaymesh_shard.storage import Storage
+
+log = logging.getLogger("replaymesh")
+
+_TICK_SECONDS = 0.025
+_BUSY_TICK_SECONDS = 0.001
+_TRIM_SECONDS = 1.0
+#: Their answers promise that something is in the log.
+_DURABLE = (m.Write, m.Recall, m.Commit, m.Publish, m.Delete, m.Clear, m.Bequeath)
+_MAX_HELD_REPLIES = 16_384
+
+_Reply = tuple[Ticket, m.Reply, m.Payload]
+
+
+class _Survey(NamedTuple):
+    ticket: Ticket
+    calls: list[Call]
+    until: float
+
+
+class Server:
+    def __init__(
+        self,
+        config: BufferConfig,
+        ordinal: int,
+        budget: Budget,
+        door: Door,
+        storage: Storage | None,
+        parent: int | None,
+    ) -> None:
+        self.vitals = Vitals()
+        self._door, self._storage, self._parent = door, storage, parent
+        self._state = ShardState(
+            config, ordinal, budget, unix_time=time.time(), seed=ordinal, journal=storage
+        )
+        self._engine = Engine(self._state, incarnation=random.getrandbits(62))
+        self._is_stopping = False
+        #: Draws that wait for earlier replies to leave, with when they came.
+        self._deferred: deque[tuple[Knock, float]] = deque()
+        #: Replies that wait for the log.
+        self._held: deque[_Reply] = deque(maxlen=_MAX_HELD_REPLIES)
+        self._surveys: list[_Survey] = []
+        self._trim_at = 0.0
+
+    def stop(self) -> None:
+        self._is_stopping = True
+
+    def run(self) -> None:
+        if self._restore():
+            self._peers = Peers(self._engine, ZmqChannel(self._door.credentials), random.Random())
+            self.vitals.is_ready = True
+            log.info("ready")
+            self._serve()
+            self.vitals.is_ready = False
+            self._peers.session.close()
+        if self._storage is not None:
+            self._storage.close()
+        self._door.close()
+        log.info("stopped")
+
+    # --- Starting ---
+
+    def _restore(self) -> bool:
+        """Read the log back, saying so to whoever asks. False if told to stop meanwhile."""
+        state, logged_at = self._state, time.monotonic()
+        for fraction in self._storage.restore(state, state.config) if self._storage else ():
+            report = ShardReport(
+                ordinal=state.ordinal,
+                epoch=0,
+                bytes=0,
+                budget_bytes=state.budget.store_bytes,
+                tables={},
+                topics={},
+                restoring=fraction,
+            )
+            self._door.wait(0)
+            while knock := self._door.receive():
+                answer: m.Answer = m.Failure("unavailable", f"is restoring ({fraction:.0%} done)")
+                if isinstance(knock.request, m.Failure):
+                    answer = knock.request
+                elif isinstance(knock.request, m.Inspect | m.Configure):
+                    answer = m.Report(report)
+                self._reply(knock.ticket, answer)
+            self._show_life(time.monotonic(), report)
+            if time.monotonic() > logged_at + 5:
+                logged_at = time.monotonic()
+                log.info("restoring: %.0f%% done", 100 * fraction)
+            if self._is_stopping:
+                return False
+        return True
+
+    # --- Serving ---
+
+    def _serve(self) -> None:
+        door, storage, clock = self._door, self._storage, time.monotonic
+        tick_at = 0.0
+        while not self._is_stopping:
+            knock = door.receive()
+            now = clock()
+            if knock is not None:
+                self._answer(knock, now)
+                self.vitals.observe(knock.ticket.operation, clock() - now)
+            if now >= tick_at:
+                tick_at = now + (_BUSY_TICK_SECONDS if self._tick(now) else _TICK_SECONDS)
+            has_chores = storage is not None and storage.maintain(now)
+            if knock is None and not has_chores:
+                door.wait(max(_BUSY_TICK_SECONDS, tick_at - now))
+
+    def _answer(self, knock: Knock, now: float) -> None:
+        ticket, request, payload, is_admin = knock
+        if isinstance(request, m.Failure):
+            self._reply(ticket, request)
+        elif isinstance(request, m.Survey):
+            self._begin_survey(ticket, now)
+        elif isinstance(request, m.Draw) and not self._door.has_room_for(ticket.client):
+            self._defer(knock, request, now)
+        else:
+            self._handle(ticket, request, payload, now, is_admin)
+
+    def _handle(
+        self,
+        ticket: Ticket | None,
+        request: m.Request,
+        payload: m.Payload,
+        now: float,
+        is_admin: bool,
+    ) -> None:
+        try:
+            self._engine.handle(ticket, request, payload, now, is_admin)
+        except Exception:
+            # One request must never cost the shard's data.
+            log.exception("%s failed", type(request).__name__)
+            if ticket is not None:
+                self._reply(ticket, m.Failure("internal", "the shard failed: see its log"))
+        self._send_replies()
+
+    def _reply(self, ticket: Ticket, answer: m.Answer, payload: m.Payload = b"") -> None:
+        epoch = 0 if isinstance(answer, m.Failure) else self._state.config.epoch
+        self._door.send(ticket, m.Reply(epoch, self._engine.incarnation, answer), payload)
+
+    def _send_replies(self) -> None:
+        replies, self._engine.replies = self._engine.replies, []
+        is_logged = self._storage is None or self._storage.flush()
+        while is_logged and self._held:
+            self._door.send(*self._held.popleft())
+        for ticket, reply, payload in replies:
+            if ticket is None:
+                continue
+            if is_logged or ticket.operation not in _DURABLE or isinstance(reply.answer, m.Refused):
+                self._door.send(ticket, reply, payload)
+            elif ticket.operation in (m.Write, m.Recall):
+                # Silence would look like a dead shard. The writer asks again, and can say why.
+                problem = self._storage and self._storage.problem
+                self._reply(ticket, m.Refused(f"storage: {problem}"))
+            else:
+                self._held.append((ticket, reply, payload))
+
+    def _defer(self, knock: Knock, draw: m.Draw, now: float) -> None:
+        if knock.payload:
+            self._handle(None, m.Update(draw.table), knock.payload, now, False)
+        self._deferred.append((knock._replace(payload=b""), now))
+        self._resume_deferred(now)
+
+    def _resume_deferred(self, now: float) -> None:
+        for _ in range(len(self._deferred)):
+            knock, since = entry = self._deferred.popleft()
+            if self._door.has_room_for(knock.ticket.client):
+                self._answer(knock, now)
+            elif now > since + m.PARK_SECONDS:
+                self._reply(knock.ticket, m.Refused("busy"))
+            else:
+                self._deferred.append(entry)
+
+    # --- Between requests ---
+
+    def _tick(self, now: float) -> bool:
+        """Returns whether the next tick should come soon."""
+        self._door.wait(0)  # a busy shard must still check new clients' keys
+        is_busy = self._peers.advance()
+        self._engine.tick(now)
+        self._send_replies()
+        self._resume_deferred(now)
+        self._surveys = [survey for survey in self._surveys if not self._end_survey(survey, now)]
+        self._show_life(now, None)
+        if now >= self._trim_at:
+            self._trim_at = now + _TRIM_SECONDS
+            _return_free_memory(self._state.budget)
+        return is_busy or bool(self._deferred or self._surveys)
+
+    def _show_life(self, now: float, report: ShardReport | None) -> None:
+        self.vitals.looped_at = now
+        if self.vitals.is_wanted:
+            self.vitals.publish(
+                report or self._state.report(), self._storage.bytes if self._storage else 0
+            )
+        if self._parent is not None and os.getppid() != self._parent:
+            self.stop()
+
+    def _begin_survey(self, ticket: Ticket, now: float) -> None:
+        session = self._peers.session
+        others = [shard for shard in session.reachable if shard != self._state.ordinal]
+        calls = [session.post(shard, m.Inspect()) for shard in others]
+        self._surveys.append(_Survey(ticket, calls, now + m.PARK_SECONDS))
+
+    def _end_survey(self, survey: _Survey, now: float) -> bool:
+        if now < survey.until and any(call.answer is None for call in survey.calls):
+            return False
+        reports = {c.shard: c.answer.report for c in survey.calls if isinstance(c.answer, m.Report)}
+        reports[self._state.ordinal] = self._state.report()
+        listed = [reports.get(shard) for shard in range(len(self._state.config.endpoints))]
+        self._reply(survey.ticket, m.Done(), msgspec.json.encode(listed))
+        return True
+
+
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+def _return_free_memory(budget: Budget) -> None:
+    """glibc keeps freed blocks resident, which near the limit can get the shard killed."""
+    if _trim is None or not os.path.exists("/proc/self/statm"):
+        return
+    with open("/proc/self/statm") as sizes:
+        resident_bytes = int(sizes.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    if resident_bytes > budget.comfortable_bytes:
+        _trim(0)

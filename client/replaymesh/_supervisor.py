@@ -1,0 +1,204 @@
+"""Starts, restarts and stops the shard processes of `serve`."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import ipaddress
+import logging
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from replaymesh.core.config import EXIT_UNUSABLE, MAX_SHARDS, BufferConfig
+from replaymesh.core.errors import Closed, Error, InvalidInput
+from replaymesh.net.addresses import join_address
+
+log = logging.getLogger("replaymesh")
+
+_STOP_SECONDS = 30.0
+_MAX_RESTART_DELAY_SECONDS = 5.0
+#: A shard that has exited by itself this many times in a row, each time at once, cannot start.
+_MAX_FAILED_STARTS = 3
+_FAILED_START_SECONDS = 10.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    host: str
+    port: int
+    metrics_port: int | None
+    directory: Path | None
+
+
+@dataclasses.dataclass
+class _Shard:
+    #: Held here and lent to each process in turn, so that nothing else can take the port.
+    listener: socket.socket
+    process: subprocess.Popen[bytes] | None = None
+    started_at: float = 0.0
+    failed_starts: int = 0
+
+
+class Supervisor:
+    def __init__(self, placement: Placement, memory_bytes: int, secrets: dict[str, str]) -> None:
+        try:
+            found = sorted(socket.getaddrinfo(placement.host, None, type=socket.SOCK_STREAM))
+        except (OSError, UnicodeError, TypeError):
+            raise InvalidInput(f"the host {placement.host!r} cannot be looked up") from None
+        self.host = ipaddress.ip_address(found[0][4][0])
+        self._placement, self._memory_bytes = placement, memory_bytes
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("REPLAYMESH_")}
+        self._environment = inherited | secrets
+        self._shards: list[_Shard] = []
+        self._scratch: Path | None = None
+        self._lock = threading.Lock()
+        self._is_closed = threading.Event()
+        self._owner = os.getpid()
+
+    def _directory_of(self, ordinal: int) -> Path | None:
+        return self._placement.directory and self._placement.directory / f"shard-{ordinal}"
+
+    def count_on_disk(self) -> int:
+        directories = map(self._directory_of, range(MAX_SHARDS))
+        return max(
+            (n + 1 for n, path in enumerate(directories) if path and path.exists()), default=0
+        )
+
+    def listen(self, count: int) -> tuple[str, ...]:
+        """Take ports for this many shards, and return their endpoints."""
+        family = socket.AF_INET6 if self.host.version == 6 else socket.AF_INET
+        with self._lock:
+            for ordinal in range(len(self._shards), count):
+                address = (str(self.host), self._placement.port and self._placement.port + ordinal)
+                try:
+                    listener = socket.create_server(address, family=family, backlog=4096)
+                except OSError as error:
+                    reason = os.strerror(error.errno or 0)
+                    raise Error(f"cannot listen on {join_address(*address)}: {reason}") from None
+                listener.setblocking(False)
+                self._shards.append(_Shard(listener))
+        host = "" if self.host.is_unspecified else str(self.host)
+        return tuple(join_address(host, port) for port in self.ports())
+
+    def ports(self) -> list[int]:
+        if self._is_closed.is_set():
+            raise Closed("the server is closed")
+        return [shard.listener.getsockname()[1] for shard in self._shards]
+
+    def local_addresses(self) -> dict[int, str]:
+        loopback = "::1" if self.host.version == 6 else "127.0.0.1"
+        host = loopback if self.host.is_unspecified else str(self.host)
+        return {ordinal: join_address(host, port) for ordinal, port in enumerate(self.ports())}
+
+    def pids(self) -> list[int]:
+        with self._lock:
+            return [shard.process.pid for shard in self._shards if shard.process]
+
+    def start(self, config: BufferConfig) -> None:
+        """Start the shards that are not running. From now on, all boot with `config`."""
+        with self._lock:
+            if self._scratch is None:
+                self._scratch = Path(tempfile.mkdtemp(prefix="replaymesh-"))
+                threading.Thread(target=self._watch, name="replaymesh-serve", daemon=True).start()
+                atexit.register(self.close)
+            (self._scratch / "next.json").write_text(config.to_json())
+            (self._scratch / "next.json").replace(self._scratch / "config.json")
+            for ordinal, shard in enumerate(self._shards):
+                if shard.process is None:
+                    self._spawn(ordinal, shard)
+
+    def _spawn(self, ordinal: int, shard: _Shard) -> None:
+        assert self._scratch is not None
+        metrics_port = self._placement.metrics_port
+        flags = {
+            "config": self._scratch / "config.json",
+            "ordinal": ordinal,
+            "memory": self._memory_bytes,
+            "host": self.host,
+            "listener": shard.listener.fileno(),
+            "http-port": metrics_port and metrics_port + ordinal,
+            "directory": self._directory_of(ordinal),
+            "parent": self._owner,
+            "termination-log": self._scratch / f"exit-{ordinal}",
+            "log-level": "warning",
+        }
+        arguments = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+        shard.started_at = time.monotonic()
+        # In a session of its own, so that Ctrl-C reaches this process, which stops them in order.
+        shard.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "replaymesh_shard", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            env=self._environment,
+            pass_fds=[shard.listener.fileno()],
+            start_new_session=True,
+        )
+
+    def _watch(self) -> None:
+        while not self._is_closed.wait(0.02):
+            with self._lock:
+                for ordinal, shard in enumerate(self._shards):
+                    if shard.process and (code := shard.process.poll()) is not None:
+                        self._restart(ordinal, shard, code)
+
+    def _restart(self, ordinal: int, shard: _Shard, code: int) -> None:
+        lived = time.monotonic() - shard.started_at
+        delay = min(0.25 * 2 ** min(shard.failed_starts, 8), _MAX_RESTART_DELAY_SECONDS)
+        if code > 0 and lived < (_MAX_RESTART_DELAY_SECONDS if code == EXIT_UNUSABLE else delay):
+            return
+        has_failed = code > 0 and lived < _FAILED_START_SECONDS
+        shard.failed_starts = shard.failed_starts + 1 if has_failed else 0
+        log.warning("shard %d ended with status %d, and is started again", ordinal, code)
+        self._spawn(ordinal, shard)
+
+    def check_health(self) -> None:
+        with self._lock:
+            for ordinal, shard in enumerate(self._shards):
+                code = shard.process and shard.process.poll()
+                if code == EXIT_UNUSABLE and self._scratch:
+                    raise InvalidInput((self._scratch / f"exit-{ordinal}").read_text())
+                if shard.failed_starts >= _MAX_FAILED_STARTS:
+                    raise Error(f"shard {ordinal} cannot start: see its messages on standard error")
+
+    def remove_from(self, count: int) -> None:
+        """Stop the later shards, which have handed everything over, and delete their data."""
+        with self._lock:
+            leaving, self._shards = self._shards[count:], self._shards[:count]
+        _stop(leaving)
+        for ordinal in reversed(range(count, count + len(leaving))):
+            if directory := self._directory_of(ordinal):
+                shutil.rmtree(directory)
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:
+            return  # the child of a fork
+        with self._lock:
+            self._is_closed.set()
+            shards, self._shards = self._shards, []
+        atexit.unregister(self.close)
+        _stop(shards)
+        if self._scratch is not None:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _stop(shards: list[_Shard]) -> None:
+    processes = [shard.process for shard in shards if shard.process]
+    for process in processes:
+        process.terminate()
+        process.send_signal(signal.SIGCONT)  # in case it was paused
+    for process in processes:
+        try:
+            process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+    for shard in shards:
+        shard.listener.close()
