@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <optional>
 #include <stdexcept>
 
@@ -84,7 +85,15 @@ unsigned last_bit_and_padding(const std::uint8_t* bitmap, std::size_t bits) {
   return bitmap[(bits - 1) / 8] >> ((bits - 1) % 8);
 }
 
-std::optional<Source> parse(const Kernels& kernels, Input encoded, std::size_t frame_bytes) {
+struct Sections {
+  const std::uint8_t* bitmap;
+  const std::uint8_t* masks;
+  const std::uint8_t* ends;
+  Input values;
+  std::size_t words;
+};
+
+std::optional<Sections> parse(const Kernels& kernels, Input encoded, std::size_t frame_bytes) {
   // The set bits of each section give the size of the next.
   const std::uint8_t* const bitmap = encoded.data();
   const std::uint8_t* const limit = bitmap + encoded.size();
@@ -111,8 +120,27 @@ std::optional<Source> parse(const Kernels& kernels, Input encoded, std::size_t f
     if (last_group > 1) return std::nullopt;
     if (last_group == 1 && load<Mask>(ends - sizeof(Mask)) >> last_words != 0) return std::nullopt;
   }
-  return Source{bitmap, masks, ends, values, limit};
+  return Sections{bitmap, masks, ends, {values, limit}, words};
 }
+
+// Holds the words of an encoding that has any. Expanding its runs first, and not group by group,
+// leaves a third of the work for each group.
+class Expanded {
+ public:
+  Expanded(const Kernels& kernels, const Sections& sections) {
+    const std::size_t room = (sections.words + kGroupWords) * kWordBytes;
+    if (room > sizeof few_) many_.reset(new std::uint8_t[room]);
+    std::uint8_t* const words = many_ ? many_.get() : few_;
+    kernels.expand_runs(sections.ends, sections.values, sections.words, words);
+    source = {sections.bitmap, sections.masks, words};
+  }
+
+  Source source;
+
+ private:
+  alignas(kGroupBytes) std::uint8_t few_[8192];
+  std::unique_ptr<std::uint8_t[]> many_;
+};
 
 }  // namespace
 
@@ -150,33 +178,40 @@ bool is_well_formed(const Kernels& kernels, Input encoded, std::size_t frame_byt
 }
 
 bool decode_key(const Kernels& kernels, Input encoded, std::size_t row_bytes, Output frame) {
-  std::optional<Source> source = parse(kernels, encoded, frame.size());
-  if (!source || row_bytes == 0) return false;
-  if (source->values == source->limit) {
+  const std::optional<Sections> sections = parse(kernels, encoded, frame.size());
+  if (!sections || row_bytes == 0) return false;
+  if (sections->words == 0) {
     std::fill_n(frame.data(), frame.size(), 0);
     return true;
   }
+  Expanded expanded(kernels, *sections);
+  Source& source = expanded.source;
   const Reference reference{frame.data(), key_distance(row_bytes)};
   walk(
       frame.size(), reference.distance,
       [&](std::size_t offset, std::size_t groups) {
-        kernels.decode_rows(*source, reference.distance, groups, &frame[offset]);
+        kernels.decode_rows(source, reference.distance, groups, &frame[offset]);
       },
       [&](std::size_t offset, std::size_t size) {
         std::memcpy(&frame[offset], reference.padded(offset, size).data(), size);
-        source->apply(source->next_mask(), &frame[offset], size);
+        source.apply(source.next_mask(), &frame[offset], size);
       });
   return true;
 }
 
 bool decode_delta(const Kernels& kernels, Input encoded, Input key_frame, Output frame) {
-  std::optional<Source> source = parse(kernels, encoded, frame.size());
-  if (!source || key_frame.size() != frame.size()) return false;
-  std::copy_n(key_frame.data(), frame.size(), frame.data());
-  if (source->values == source->limit) return true;
-  kernels.patch(*source, key_frame.data(), frame.size() / kGroupBytes, frame.data());
+  const std::optional<Sections> sections = parse(kernels, encoded, frame.size());
+  if (!sections || key_frame.size() != frame.size()) return false;
+  if (sections->words == 0) {
+    std::copy_n(key_frame.data(), frame.size(), frame.data());
+    return true;
+  }
+  Expanded expanded(kernels, *sections);
+  Source& source = expanded.source;
+  std::memcpy(frame.data(), key_frame.data(), frame.size());
+  kernels.patch(source, key_frame.data(), frame.size() / kGroupBytes, frame.data());
   if (const std::size_t rest = frame.size() % kGroupBytes) {
-    source->apply(source->next_mask(), &frame[frame.size() - rest], rest);
+    source.apply(source.next_mask(), &frame[frame.size() - rest], rest);
   }
   return true;
 }

@@ -31,16 +31,14 @@ struct Sink {
   }
 };
 
-// The place reached in each section of an encoding that is being read. It has at least one
-// run, so 7 bytes or more follow the bitmap and 4 the ends, and the wide loads here stay inside.
+// The same for an encoding that is being read, with its runs expanded: `words` has every word that
+// differs, and a group's worth of room after them. There is at least one such word, so 7 bytes or
+// more follow the bitmap and the wide loads here stay inside the encoding.
 struct Source {
   const std::uint8_t* bitmap;
   const std::uint8_t* masks;
-  const std::uint8_t* ends;
-  const std::uint8_t* values;
-  const std::uint8_t* limit;
+  const std::uint8_t* words;
   std::size_t group = 0;
-  std::size_t word = 0;  // How many differing words have been read.
 
   // Begins a group: zero if it is unchanged. Changes are too irregular to branch on.
   Mask next_mask() {
@@ -63,30 +61,17 @@ struct Source {
     return groups - first >= 64 ? bits : bits & ((std::uint64_t{1} << (groups - first)) - 1);
   }
 
-  // The run ends of the next `count` words, at most 16. The caller moves `values` on by as many as
-  // are set.
-  unsigned next_ends(unsigned count) {
-    const unsigned bits = load<std::uint32_t>(ends + word / 8) >> (word % 8);
-    word += count;
-    return bits & ((1u << count) - 1);
-  }
-
   // Writes the words of `mask` into a group, of any length, that holds its reference.
   void apply(unsigned mask, std::uint8_t* to, std::size_t size = kGroupBytes) {
     for (; mask != 0; mask &= mask - 1) {
       const std::size_t offset = std::countr_zero(mask) * kWordBytes;
       if (size >= kGroupBytes || offset + kWordBytes <= size) {
-        std::memcpy(to + offset, values, kWordBytes);
+        std::memcpy(to + offset, words, kWordBytes);
       } else {
-        std::memcpy(to + offset, values, size - offset);
+        std::memcpy(to + offset, words, size - offset);
       }
-      values += next_ends(1) * kWordBytes;
+      words += kWordBytes;
     }
-  }
-
-  // How many values can be loaded at once, up to a group's.
-  unsigned values_within_reach() const {
-    return static_cast<unsigned>(std::min<std::size_t>(limit - values, kGroupBytes) / kWordBytes);
   }
 };
 
@@ -98,6 +83,10 @@ struct Kernels {
   // Writes `ends`, moves each run's value to the front of `words`, and returns how many there are.
   // The word after the last must differ from it. Works in whole groups, and may use their room.
   std::size_t (*find_runs)(std::uint8_t* words, std::size_t count, std::uint8_t* ends);
+  // The reverse. `words` has room for whole groups; nothing is read beyond `ends` and `values`,
+  // which follows it.
+  void (*expand_runs)(const std::uint8_t* ends, Input values, std::size_t count,
+                      std::uint8_t* words);
   // Decodes the next groups of a key frame to `frame`, which `distance` decoded bytes precede.
   void (*decode_rows)(Source& source, std::size_t distance, std::size_t groups,
                       std::uint8_t* frame);

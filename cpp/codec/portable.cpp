@@ -42,6 +42,14 @@ std::size_t find_runs(std::uint8_t* words, std::size_t count, std::uint8_t* ends
   return runs;
 }
 
+void expand_runs(const std::uint8_t* ends, Input values, std::size_t count, std::uint8_t* words) {
+  const std::uint8_t* value = values.data();
+  for (std::size_t i = 0; i < count; ++i) {
+    std::memcpy(words + i * kWordBytes, value, kWordBytes);
+    value += (ends[i / 8] >> (i % 8) & 1) * kWordBytes;
+  }
+}
+
 void decode_rows(Source& source, std::size_t distance, std::size_t groups, std::uint8_t* frame) {
   Source at = source;  // A copy can stay in registers while bytes are written.
   for (; groups > 0; --groups, frame += kGroupBytes) {
@@ -66,6 +74,7 @@ void patch(Source& source, const std::uint8_t* /*reference*/, std::size_t groups
 
 }  // namespace
 
-const Kernels kPortable{"portable", count_bits, find_changes, find_runs, decode_rows, patch};
+const Kernels kPortable{"portable",  count_bits,  find_changes, find_runs,
+                        expand_runs, decode_rows, patch};
 
 }  // namespace replaymesh::codec

@@ -33,14 +33,23 @@ constexpr Shuffles kShuffles = [] {
 
 AVX2 std::size_t count_bits(const std::uint8_t* bytes, std::size_t size) {
   std::size_t count = 0;
-  for (; size >= 8; bytes += 8, size -= 8) count += _mm_popcnt_u64(load<std::uint64_t>(bytes));
-  for (; size > 0; ++bytes, --size) count += _mm_popcnt_u32(*bytes);
-  return count;
+  if (size < 8) {
+    for (; size > 0; ++bytes, --size) count += _mm_popcnt_u32(*bytes);
+    return count;
+  }
+  for (; size > 8; bytes += 8, size -= 8) count += _mm_popcnt_u64(load<std::uint64_t>(bytes));
+  // One overlapping load for the rest: a loop of varying length would be mispredicted.
+  return count + _mm_popcnt_u64(load<std::uint64_t>(bytes + size - 8) >> (64 - 8 * size));
 }
 
 // Of the 16 words that start at `first`, those before `count`.
 constexpr unsigned words_before(std::size_t count, std::size_t first) {
   return (1u << std::min(count - first, kGroupWords)) - 1;
+}
+
+// How many of the values can be loaded at once, up to a group's.
+constexpr unsigned within_reach(Input values) {
+  return static_cast<unsigned>(std::min(values.size(), kGroupBytes) / kWordBytes);
 }
 
 namespace avx2 {
@@ -97,15 +106,22 @@ AVX2 std::size_t find_runs(std::uint8_t* words, std::size_t count, std::uint8_t*
   return runs;
 }
 
+AVX2 void expand_runs(const std::uint8_t* ends, Input values, std::size_t count,
+                      std::uint8_t* words) {
+  const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+  for (std::size_t i = 0; i < count; i += 8, ++ends) {
+    const __m256i reach = _mm256_cmpgt_epi32(_mm256_set1_epi32(within_reach(values)), lanes);
+    const __m256i next = _mm256_maskload_epi32(reinterpret_cast<const int*>(values.data()), reach);
+    store_half(words + i * kWordBytes, shuffle(next, kShuffles.bits_below[*ends]));
+    values = values.subspan(_mm_popcnt_u32(*ends) * kWordBytes);
+  }
+}
+
 // Replaces the words of `mask` with the source's next ones.
 AVX2 inline __m256i patch_half(Source& at, unsigned mask, __m256i words) {
   const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
-  const __m256i reach = _mm256_cmpgt_epi32(_mm256_set1_epi32(at.values_within_reach()), lanes);
-  const __m256i values = _mm256_maskload_epi32(reinterpret_cast<const int*>(at.values), reach);
-  const unsigned ends = at.next_ends(_mm_popcnt_u32(mask));
-  at.values += _mm_popcnt_u32(ends) * kWordBytes;
-  const __m256i changes =
-      shuffle(shuffle(values, kShuffles.bits_below[ends]), kShuffles.bits_below[mask]);
+  const __m256i changes = shuffle(load_half(at.words), kShuffles.bits_below[mask]);
+  at.words += _mm_popcnt_u32(mask) * kWordBytes;
   const __m256i in_sign_bits =
       _mm256_sllv_epi32(_mm256_set1_epi32(mask), _mm256_sub_epi32(_mm256_set1_epi32(31), lanes));
   return _mm256_castps_si256(_mm256_blendv_ps(
@@ -178,17 +194,26 @@ AVX512 std::size_t find_runs(std::uint8_t* words, std::size_t count, std::uint8_
   return runs;
 }
 
+AVX512 void expand_runs(const std::uint8_t* ends, Input values, std::size_t count,
+                        std::uint8_t* words) {
+  for (std::size_t i = 0; i < count; i += kGroupWords) {
+    const __m512i next = _mm512_maskz_loadu_epi32((1u << within_reach(values)) - 1, values.data());
+    const unsigned last = load<Mask>(ends + i / 8) & words_before(count, i);
+    const std::uint64_t low_runs = _mm_popcnt_u32(last & 255) * 0x0101010101010101ull;
+    const __m128i run_of_word = _mm_set_epi64x(kShuffles.bits_below[last >> 8] + low_runs,
+                                               kShuffles.bits_below[last & 255]);
+    // The masked forms, because GCC 12 warns about the unmasked ones' own definitions.
+    const __m512i order = _mm512_maskz_cvtepu8_epi32(0xFFFF, run_of_word);
+    _mm512_storeu_si512(words + i * kWordBytes,
+                        _mm512_maskz_permutexvar_epi32(0xFFFF, order, next));
+    values = values.subspan(_mm_popcnt_u32(last) * kWordBytes);
+  }
+}
+
 // Replaces the words of `mask` with the source's next ones.
 AVX512 inline __m512i patch_group(Source& at, Mask mask, __m512i words) {
-  const __m512i values = _mm512_maskz_loadu_epi32((1u << at.values_within_reach()) - 1, at.values);
-  const unsigned ends = at.next_ends(_mm_popcnt_u32(mask));
-  at.values += _mm_popcnt_u32(ends) * kWordBytes;
-  const std::uint64_t low_runs = _mm_popcnt_u32(ends & 255) * 0x0101010101010101ull;
-  const __m128i run_of_word =
-      _mm_set_epi64x(kShuffles.bits_below[ends >> 8] + low_runs, kShuffles.bits_below[ends & 255]);
-  // The masked forms, because GCC 12 warns about the unmasked ones' own definitions.
-  const __m512i order = _mm512_maskz_cvtepu8_epi32(0xFFFF, run_of_word);
-  const __m512i changes = _mm512_maskz_permutexvar_epi32(0xFFFF, order, values);
+  const __m512i changes = _mm512_loadu_si512(at.words);
+  at.words += _mm_popcnt_u32(mask) * kWordBytes;
   return _mm512_mask_expand_epi32(words, mask, changes);
 }
 
@@ -235,9 +260,11 @@ AVX512 void patch(Source& source, const std::uint8_t* reference, std::size_t gro
 }  // namespace
 
 const Kernels kAvx2{"avx2",          count_bits,        avx2::find_changes,
-                    avx2::find_runs, avx2::decode_rows, avx2::patch};
+                    avx2::find_runs, avx2::expand_runs, avx2::decode_rows,
+                    avx2::patch};
 const Kernels kAvx512{"avx512",          count_bits,          avx512::find_changes,
-                      avx512::find_runs, avx512::decode_rows, avx512::patch};
+                      avx512::find_runs, avx512::expand_runs, avx512::decode_rows,
+                      avx512::patch};
 
 }  // namespace replaymesh::codec
 

@@ -3,10 +3,12 @@
 #include "../codec/frame_codec.hpp"
 
 #include <algorithm>
+#include <functional>
 #include <limits>
 #include <random>
 
 #include "../codec/kernels.hpp"
+#include "../codec/stream_copy.hpp"
 #include "check.hpp"
 
 namespace {
@@ -214,4 +216,18 @@ TEST(a_callers_mistake_is_reported) {
   CHECK_THROWS(std::invalid_argument, codec::encode_delta(frame, other, out));
   CHECK(!codec::decode_key(Bytes{0}, 0, frame));
   CHECK(!codec::decode_delta(Bytes{0}, other, frame));
+}
+
+TEST(a_streamed_copy_is_exact_at_any_alignment) {
+  Random random(6);
+  for (std::size_t offset = 0; offset <= 16; ++offset) {
+    for (std::size_t size = 0; size <= 100; ++size) {
+      Bytes from(size), to(offset + size, 0xAA), expected = to;
+      std::ranges::generate(from, std::ref(random));
+      std::ranges::copy(from, expected.begin() + offset);
+      codec::stream_copy(to.data() + offset, from.data(), size);
+      codec::finish_streaming();
+      CHECK(to == expected);
+    }
+  }
 }
