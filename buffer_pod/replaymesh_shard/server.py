@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from replaymesh.core import messages as m
-from replaymesh.core.client.session import Call
+from replaymesh.core.client.calls import Call
 from replaymesh.core.config import BufferConfig
 from replaymesh.core.report import ShardReport
 from replaymesh.core.shard.budget import Budget

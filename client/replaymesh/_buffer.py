@@ -15,25 +15,26 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from types import TracebackType
 from typing import Any, Self
 
-from replaymesh import _archive
+from replaymesh import _archive, _fork
 from replaymesh._local import LocalChannel
 from replaymesh.core import _store
 from replaymesh.core import messages as m
 from replaymesh.core.arrays import flat_ids, real_number, whole_number
 from replaymesh.core.batch import Batch
 from replaymesh.core.client import upkeep
+from replaymesh.core.client.calls import Wait, check_timeout
 from replaymesh.core.client.prefetch import MAX_DEPTH, Prefetcher
 from replaymesh.core.client.sampler import Fields, Sampler
-from replaymesh.core.client.session import Session, Wait, check_timeout
+from replaymesh.core.client.session import Session
 from replaymesh.core.client.table_handle import TableHandle
-from replaymesh.core.client.topics import Message, TopicClient, check_topic, stamp_of
+from replaymesh.core.client.topics import Message, TopicClient, check_topic, message_in, stamp_of
 from replaymesh.core.client.writer import Writer
 from replaymesh.core.config import BufferConfig
 from replaymesh.core.errors import Closed, Error, InvalidInput
 from replaymesh.core.layout import field_names
 from replaymesh.core.setting import keyword_arguments
 from replaymesh.core.settings import Table, draws_distinct, table_from_manifest, table_to_manifest
-from replaymesh.core.values import decode_value, encode_value
+from replaymesh.core.values import encode_value
 from replaymesh.net.admin import ask_any
 from replaymesh.net.background import Background
 from replaymesh.net.channel import ZmqChannel
@@ -44,7 +45,6 @@ _FORKED = (
     "this in-process buffer was inherited through fork, so the parent would never see the change:"
     " share one between processes with rm.serve and rm.connect"
 )
-_open_buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
 
 
 class Buffer:
@@ -71,7 +71,7 @@ class Buffer:
         self._thread_writers: dict[threading.Thread, Writer] = {}
         self._this_thread = _ThreadWriter()
         self._is_inherited = False
-        _open_buffers.add(self)
+        _fork.watch(self)
 
     @property
     def settings(self) -> Table:
@@ -242,14 +242,14 @@ class Buffer:
         check_topic(topic)
         with self._session.lock:
             call = self._topics.fetch(topic, stamp_of(after), self._session.begin_wait(timeout))
-        return Message(call.answer.version, decode_value(call.payload), call.answer.stamp)
+        return message_in(call)
 
     def poll(self, topic: str, after: Message | None = None) -> Message | None:
         """The same as `fetch`, but None at once if there is no such message."""
         check_topic(topic)
         with self._session.lock:
             call = self._topics.read(topic, stamp_of(after), False, self._session.begin_wait(None))
-        return call and Message(call.answer.version, decode_value(call.payload), call.answer.stamp)
+        return None if call is None else message_in(call)
 
     # --- Looking after it ---
 
@@ -385,6 +385,14 @@ class Buffer:
     def __repr__(self) -> str:
         return f"Buffer(table {self._table.name!r}, {self.address or 'in this process'})"
 
+    def _before_fork(self) -> Callable[[], None] | None:
+        """An in-process buffer stays readable in the child, so it must not be half changed."""
+        if self._remote is not None:
+            return None
+        self._session.lock.acquire()
+        self._session.advance()
+        return self._session.lock.release
+
     def _after_fork(self) -> None:
         session, refusal = self._session, Error(_FORKED)
         session.renew_lock()
@@ -460,30 +468,3 @@ def _restore(settings: dict[str, Any], archive: bytes) -> Buffer:
     buffer = Buffer(**vars(table_from_manifest(settings)))
     _archive.read(io.BytesIO(archive), [buffer._table], False, None)
     return buffer
-
-
-_locked_for_fork: list[Buffer] = []
-
-
-def _before_fork() -> None:
-    """An in-process buffer stays readable in the child, so it must not be caught half changed."""
-    for buffer in [buffer for buffer in _open_buffers if buffer._remote is None]:
-        buffer._session.lock.acquire()
-        _locked_for_fork.append(buffer)
-        buffer._session.advance()
-
-
-def _after_fork_in_parent() -> None:
-    while _locked_for_fork:
-        _locked_for_fork.pop()._session.lock.release()
-
-
-def _after_fork_in_child() -> None:
-    _locked_for_fork.clear()
-    for buffer in list(_open_buffers):
-        buffer._after_fork()
-
-
-os.register_at_fork(
-    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
-)

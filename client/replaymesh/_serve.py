@@ -1,4 +1,4 @@
-"""`serve`: a buffer's shards as processes on this machine, looked after as the operator does pods."""
+"""`serve`: a buffer's shards as processes on this machine, started again if they die."""
 
 from __future__ import annotations
 

@@ -94,7 +94,8 @@ def _split(frames: Sequence[Payload], gap: int) -> tuple[int, memoryview, Payloa
 
 def open_request(frames: Sequence[Payload]) -> Received:
     call, message, payload = _split(frames, _ADDRESSEE.size)
-    return Received(call, *_ADDRESSEE.unpack_from(frames[0], _HEADER.size), message, payload)
+    ordinal, uid, token = _ADDRESSEE.unpack_from(frames[0], _HEADER.size)
+    return Received(call, ordinal, uid, token, message, payload)
 
 
 def decode_request(message: memoryview) -> Request:

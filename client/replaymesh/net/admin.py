@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from replaymesh.core import messages as m
-from replaymesh.core.client.session import Call
+from replaymesh.core.client.calls import Call
 from replaymesh.core.config import BufferConfig
 from replaymesh.core.errors import Error, InvalidInput, Timeout
 from replaymesh.core.report import ShardReport

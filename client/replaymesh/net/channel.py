@@ -40,7 +40,7 @@ _contexts: dict[int, zmq.Context[Any]] = {}
 
 
 def _context() -> zmq.Context[Any]:
-    """One for each process: a context inherited through fork takes messages and never sends them."""
+    """One for each process: one inherited through fork takes messages and never sends them."""
     if os.getpid() not in _contexts:
         _contexts[os.getpid()] = zmq.Context()
         _contexts[os.getpid()].set(zmq.MAX_SOCKETS, _MAX_SOCKETS)

@@ -13,7 +13,7 @@ import numpy as np
 
 from replaymesh.core import _store
 from replaymesh.core import messages as m
-from replaymesh.core.client.session import Call
+from replaymesh.core.client.calls import Call
 from replaymesh.core.client.table_handle import TableHandle
 from replaymesh.core.layout import Projection
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from replaymesh.core import messages as m
-from replaymesh.core.client.session import Call
+from replaymesh.core.client.calls import Call
 from replaymesh.core.client.table_handle import TableHandle
 from replaymesh.core.errors import Error
 from replaymesh.core.layout import TableLayout

@@ -6,12 +6,13 @@ C++ thread. Each `next` takes what is ready and sets more going.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections import deque
 
 from replaymesh.core import _store
+from replaymesh.core.client.calls import Wait
 from replaymesh.core.client.sampler import Fields, Round, Sampler
-from replaymesh.core.client.session import Wait
 from replaymesh.core.settings import draws_distinct
 
 #: In batches. Prefetched batches miss the priority updates made meanwhile, so the depth grows only
@@ -58,10 +59,9 @@ class Prefetcher:
         self._batches_ahead -= 1
         if pending.delivered == pending.round.batches:
             self._pending.popleft()
-        try:
+        # This batch is in hand, so it is for the next call to wait for the shards.
+        with contextlib.suppress(TimeoutError):
             self._top_up(wait)
-        except TimeoutError:
-            pass  # this batch is in hand; the next call waits for the shards
         if job.bytes >= _LARGE_BATCH_BYTES:
             job.start()
             self._decode_ahead(wait)
@@ -83,10 +83,10 @@ class Prefetcher:
             pending = self._pending[0]
             if pending.replies is None:
                 self._session.advance()
-                self._adapt(
-                    pending.round, has_to_wait=not self._session.has_settled(pending.round.calls)
-                )
+                has_to_wait = not self._session.has_settled(pending.round.calls)
                 self._conclude(pending, wait)
+                if pending.replies is not None:
+                    self._adapt(pending.round, has_to_wait)
             if pending.replies is not None:
                 pending.begun += 1
                 return pending.replies.next_batch(self._size)

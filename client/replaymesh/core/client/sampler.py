@@ -15,8 +15,8 @@ import numpy as np
 from replaymesh.core import _store
 from replaymesh.core import messages as m
 from replaymesh.core.batch import Batch
+from replaymesh.core.client.calls import Call, Wait
 from replaymesh.core.client.leases import Leases, Rows
-from replaymesh.core.client.session import Call, Wait
 from replaymesh.core.client.table_handle import TableHandle
 from replaymesh.core.errors import InvalidInput
 from replaymesh.core.layout import Projection
@@ -40,10 +40,11 @@ class Round:
     shares: list[float]
     #: For each row: which of those it comes from. Empty if there is only one.
     owners: bytes
-    table_size: int
     #: By which the rows were split, or 0 if it is not to be checked.
     total_mass: float
     members: int
+    #: Known once the shards have answered.
+    table_size: int = 0
 
 
 class Sampler:
@@ -83,6 +84,10 @@ class Sampler:
                 f"table {settings.name!r} gives distinct items,"
                 f" so a batch of {size} is more than its capacity of {settings.capacity}"
             )
+        if round := self.try_start(size, batches, fields, wait):
+            return round
+        # What stands in the way may be old news. However short the timeout, ask once.
+        self._look(self._session.reachable, wait)
         while (round := self.try_start(size, batches, fields, wait)) is None:
             self._await_change(size, wait)
         return round
@@ -95,7 +100,7 @@ class Sampler:
                 layout = self.table.find_layout(wait)
                 statuses = self._fresh_statuses(wait)
                 break
-        projection = layout and layout.project(fields)
+        projection = None if layout is None else layout.project(fields)
         if projection and self._leases.spare:
             size -= min(size, self._leases.spare_rows(projection))
         self._obstacle = self._find_obstacle(statuses, size)
@@ -113,16 +118,19 @@ class Sampler:
             fresh_since = session.now() - _FRESH_SECONDS
             stale = [s for s in session.reachable if times.get(s, fresh_since) <= fresh_since]
             if stale:
-                self.table.send_updates()
-                calls = [session.post(shard, m.Look(name)) for shard in stale]
-                session.settle(calls, wait)
-                for call in calls:
-                    call.succeeded()
+                self._look(stale, wait)
             known = session.statuses[name]
             # A change of the membership meanwhile leaves some unknown.
             if all(shard in known for shard in session.reachable):
                 return {shard: known[shard] for shard in session.reachable}
             session.time_left(wait, grace=1.0)
+
+    def _look(self, shards: list[int], wait: Wait) -> None:
+        self.table.send_updates()
+        calls = [self._session.post(shard, m.Look(self.table.name)) for shard in shards]
+        self._session.settle(calls, wait)
+        for call in calls:
+            call.succeeded()
 
     def _proven_size(self) -> int:
         known = self._session.statuses[self.table.name].values()
@@ -182,7 +190,6 @@ class Sampler:
 
         checks_mass = self._checks_mass and len(statuses) > 1 and not is_distinct
         proven, lease = self._proven_size(), table.new_key() if settings.max_times_sampled else 0
-        table_size = sum([status.size for status in statuses.values()])
         calls, members = [], len(session.config.endpoints)
         for shard, count in rows.items():
             status = statuses[shard]
@@ -198,12 +205,12 @@ class Sampler:
             if updates:
                 table.update_calls[shard] = calls[-1]
         checked_mass = total if checks_mass else 0.0
-        return Round(projection, batches, calls, shares, owners, table_size, checked_mass, members)
+        return Round(projection, batches, calls, shares, owners, checked_mass, members)
 
     # --- Ending a round ---
 
     def conclude(self, round: Round, size: int, wait: Wait) -> _store.Replies | None:
-        """Wait for the round's answers. None means that it has been undone, and must be repeated."""
+        """Wait for the round's answers. None means that it was undone, and must be repeated."""
         try:
             self._session.settle(round.calls, wait)
             rows = self._rows_of(round)
@@ -216,6 +223,8 @@ class Sampler:
             self.undo(round)
             self._session.time_left(wait, grace=1.0)
             return None
+        known = self._session.statuses[self.table.name]
+        round.table_size = sum([known[s].size for s in self._session.reachable if s in known])
         if self.table.settings.max_times_sampled:
             return self._leases.commit(rows, round.projection, size, self.draws)
         excerpts, scales = [each.excerpt for each in rows], [each.scale for each in rows]
@@ -274,26 +283,20 @@ class Sampler:
         for shard in session.reachable:
             look = self._looks.get(shard)
             status = session.statuses[name].get(shard)
-            request = m.Look(name, status and status.changes, lacks_items)
+            request = m.Look(name, status.changes if status else None, lacks_items)
             if look is None or look.answer is not None or look.request != request:
                 look = self._looks[shard] = session.post(shard, request)
             asked.append(look)
         members, spare = session.reachable, len(self._leases.spare)
 
         def has_news() -> bool:
-            is_answered = any(look.succeeded() for look in asked)
-            return (
-                is_answered or session.reachable is not members or len(self._leases.spare) != spare
-            )
+            if session.reachable is not members or len(self._leases.spare) != spare:
+                return True
+            return any(look.succeeded() for look in asked)
 
-        # What is known may be old. However short the timeout, the shards get a moment to say so.
-        now = session.now()
-        is_first_look = wait.why == session.describe_trouble
         wait.why = lambda: self._explain(size)
-        grace = 0.05 if is_first_look and not session.channel.is_local else 0.0
-        if not is_first_look:
-            session.time_left(wait)
-        session.wait(has_news, wait, max(0.0, now + grace - wait.deadline))
+        session.time_left(wait)
+        session.wait(has_news, wait)
 
     def _explain(self, size: int) -> str:
         session, settings = self._session, self.table.settings

@@ -10,16 +10,16 @@ import dataclasses
 import itertools
 import logging
 import math
-import numbers
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
 from replaymesh.core import messages as m
+from replaymesh.core.client.calls import Call, Wait, check_timeout
 from replaymesh.core.client.channel import Channel
 from replaymesh.core.config import BufferConfig
-from replaymesh.core.errors import Closed, Error, InvalidInput, ProtocolError, Timeout, Unauthorized
+from replaymesh.core.errors import Closed, Timeout
 
 log = logging.getLogger("replaymesh")
 
@@ -34,44 +34,11 @@ _CHECK_SECONDS = 0.05
 #: However short a timeout is, an exchange that is under way gets this long to finish.
 _EXCHANGE_GRACE_SECONDS = 0.5
 _FIRST_LOG_SECONDS, _LOG_SECONDS = 10.0, 60.0
-_ERRORS = {"input": InvalidInput, "protocol": ProtocolError, "token": Unauthorized}
 
 
 class Task(Protocol):
     def advance(self) -> bool:
         """Do what can be done without waiting, and return whether anything is left."""
-
-
-@dataclasses.dataclass(slots=True, eq=False)
-class Call:
-    shard: int
-    request: m.Request
-    #: The request's payload until it is sent; the answer's once there is one.
-    payload: m.Payload
-    extra_seconds: float
-    due_at: float
-    #: An `unavailable` Failure if the call was lost.
-    answer: Any = None
-    status: m.TableStatus | None = None
-    was_sent: bool = False
-    is_overdue: bool = False
-    then: Callable[[Call], None] | None = None
-
-    def is_lost(self) -> bool:
-        return type(self.answer) is m.Failure and self.answer.kind == "unavailable"
-
-    def error(self) -> Error | None:
-        if type(self.answer) is not m.Failure or self.is_lost():
-            return None
-        return _ERRORS.get(self.answer.kind, Error)(self.answer.message)
-
-    def succeeded(self) -> bool:
-        """False if there is no answer; raises if the answer is an error."""
-        if type(self.answer) is not m.Failure:
-            return self.answer is not None
-        if error := self.error():
-            raise error
-        return False
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -83,15 +50,6 @@ class _Link:
     incarnation: int | None = None
     heard_at: float = -math.inf
     probe_at: float = 0.0
-
-
-@dataclasses.dataclass(slots=True)
-class Wait:
-    """One of the user's calls: until when it may wait, and what to say about why."""
-
-    deadline: float
-    log_at: float
-    why: Callable[[], str]
 
 
 class Session:
@@ -469,10 +427,3 @@ class Session:
             self.notify()
             if not self._is_polling:
                 self.channel.close()
-
-
-def check_timeout(timeout: object) -> float:
-    is_number = type(timeout) in (int, float) or isinstance(timeout, numbers.Real)
-    if not is_number or not timeout >= 0:  # type: ignore[operator]
-        raise InvalidInput(f"timeout must be None or a number of seconds from 0, got {timeout!r}")
-    return timeout  # type: ignore[return-value]

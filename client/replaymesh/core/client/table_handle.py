@@ -10,7 +10,8 @@ import numpy as np
 from replaymesh.core import _store
 from replaymesh.core import messages as m
 from replaymesh.core.arrays import cast, flat_ids, to_host
-from replaymesh.core.client.session import Call, Session, Wait
+from replaymesh.core.client.calls import Call, Wait
+from replaymesh.core.client.session import Session
 from replaymesh.core.errors import InvalidInput
 from replaymesh.core.layout import TableLayout
 from replaymesh.core.schema import Schema

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from replaymesh.core import messages as m
-from replaymesh.core.client.session import Call, Session, Wait
+from replaymesh.core.client.calls import Call, Wait
+from replaymesh.core.client.session import Session
 from replaymesh.core.errors import InvalidInput
+from replaymesh.core.values import decode_value
 
 #: A larger value is asked for a second time, once it is known how long it may take.
 _FIRST_FETCH_BYTES = 1 << 20
@@ -23,6 +25,10 @@ class Message:
     version: int
     value: Any = dataclasses.field(repr=False)
     _stamp: int = dataclasses.field(default=0, repr=False)
+
+
+def message_in(call: Call) -> Message:
+    return Message(call.answer.version, decode_value(call.payload), call.answer.stamp)
 
 
 def check_topic(topic: object) -> None:

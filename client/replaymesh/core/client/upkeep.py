@@ -1,4 +1,4 @@
-"""Looking after a table: counting, listing, deleting and configuring. All need the session's lock."""
+"""Looking after a table: counting, listing, deleting, configuring. All need the session's lock."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from replaymesh.core import _store
 from replaymesh.core import messages as m
-from replaymesh.core.client.session import Call, Wait
+from replaymesh.core.client.calls import Call, Wait
 from replaymesh.core.client.table_handle import TableHandle
 from replaymesh.core.errors import Error, InvalidInput
 from replaymesh.core.layout import Projection, TableLayout

@@ -10,8 +10,8 @@ import numpy as np
 
 from replaymesh.core import _store
 from replaymesh.core.arrays import one_per_step, whole_number
+from replaymesh.core.client.calls import Wait, check_timeout
 from replaymesh.core.client.outbox import Outbox
-from replaymesh.core.client.session import Wait, check_timeout
 from replaymesh.core.client.table_handle import TableHandle
 from replaymesh.core.errors import Closed, Error, InvalidInput
 from replaymesh.core.layout import TableLayout

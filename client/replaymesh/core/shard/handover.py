@@ -11,8 +11,9 @@ import logging
 import random
 
 from replaymesh.core import messages as m
+from replaymesh.core.client.calls import Call
 from replaymesh.core.client.outbox import Outbox, Parcel, WriteInFlight
-from replaymesh.core.client.session import Call, Session
+from replaymesh.core.client.session import Session
 from replaymesh.core.client.table_handle import TableHandle
 from replaymesh.core.shard import journal as j
 from replaymesh.core.shard.part import TablePart

@@ -77,6 +77,10 @@ class TablePart:
             raise InvalidInput(f"nothing has been written to table {self.name!r} on this shard")
         return self._store
 
+    def require_schema(self, fingerprint: int) -> None:
+        if fingerprint != self.fingerprint:
+            raise InvalidInput(f"table {self.name!r} has been created anew, with other fields")
+
     def adopt(self, schema: Schema) -> None:
         self.layout = TableLayout(self.settings, schema)
         self.fingerprint = self.layout.fingerprint

@@ -10,8 +10,9 @@ import logging
 import random
 
 from replaymesh.core import messages as m
+from replaymesh.core.client.calls import Call
 from replaymesh.core.client.channel import Channel
-from replaymesh.core.client.session import Call, Session
+from replaymesh.core.client.session import Session
 from replaymesh.core.errors import Error
 from replaymesh.core.shard.engine import Engine
 from replaymesh.core.shard.handover import Handover
