@@ -1,0 +1,69 @@
+"""`replaymesh save` and `replaymesh load`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+
+import replaymesh as rm
+from replaymesh import _archive
+from replaymesh.cli._survey import ask_config
+from replaymesh.cli._text import counted, printable, size_text
+from replaymesh.core.client.table_handle import TableHandle
+
+_BAR_WIDTH = 30
+_REDRAW_SECONDS = 0.1
+#: Where standard error is a log, each redrawing is a line.
+_LOG_SECONDS = 5.0
+
+
+def save(options: argparse.Namespace) -> None:
+    with _all_tables(options) as tables, contextlib.closing(ProgressBar()) as bar:
+        _archive.save(options.path, tables, options.timeout, bar)
+    size = size_text(os.path.getsize(options.path))
+    print(f"Saved {counted(bar.done, 'item')} to {printable(options.path)} ({size}).")
+
+
+def load(options: argparse.Namespace) -> None:
+    with _all_tables(options) as tables, contextlib.closing(ProgressBar()) as bar:
+        _archive.load(options.path, tables, options.append, options.timeout, bar, whole=True)
+    print(f"Read {counted(bar.done, 'item')} from {printable(options.path)}.")
+
+
+@contextlib.contextmanager
+def _all_tables(options: argparse.Namespace) -> Iterator[list[TableHandle]]:
+    config = ask_config(options.address, options.timeout)
+    first, *others = (table.name for table in config.tables)
+    with rm.connect(options.address, table=first, timeout=options.timeout) as buffer:
+        # One session serves all tables, so that many tables need no more connections than one.
+        table = buffer._table
+        with table.session.lock:
+            handles = [TableHandle(table.session, name, table.unique) for name in others]
+        yield [table, *handles]
+
+
+class ProgressBar:
+    def __init__(self) -> None:
+        self.done = self._total = 0
+        self._is_terminal = sys.stderr.isatty()
+        self._drawn_at = time.monotonic()
+
+    def __call__(self, done: int, total: int) -> None:
+        self.done, self._total = done, max(done, total)
+        pause = _REDRAW_SECONDS if self._is_terminal else _LOG_SECONDS
+        if time.monotonic() - self._drawn_at >= pause:
+            self._draw("" if self._is_terminal else "\n")
+
+    def _draw(self, end: str) -> None:
+        self._drawn_at, share = time.monotonic(), self.done / self._total
+        bar = ("#" * int(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, ".")
+        line = f"[{bar}] {share:4.0%}  {self.done:,} of {counted(self._total, 'item')}"
+        print("\r" * self._is_terminal + line, end=end, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._total:
+            self._draw("\n")

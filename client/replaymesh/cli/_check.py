@@ -1,0 +1,104 @@
+"""`replaymesh check`: a manifest's validity, and the memory that its declared fields imply."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+
+from replaymesh.cli._text import counted, printable, size_text
+from replaymesh.core.errors import InvalidInput
+from replaymesh.core.schema import FieldSpec, declared, infer_schema, twin_of
+from replaymesh.core.settings import Field, Table
+from replaymesh.core.shard.budget import Budget
+from replaymesh.manifest import parse_bytes, read_manifest
+
+_INDEX_BYTES_PER_ITEM = 26
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """The bytes of one item."""
+
+    #: The index, and the fields that are stored as they come.
+    plain: int
+    #: Before compression, which may take nearly all of it away.
+    compressible: int
+    #: Why `plain` and `compressible` leave something out, if they do.
+    gaps: list[str]
+
+
+def check(options: argparse.Namespace) -> None:
+    manifest = read_manifest(options.file)
+    spec = manifest.spec
+    try:
+        estimates = [estimate_item(table) for table in spec.tables]
+    except InvalidInput as error:
+        raise InvalidInput(f"{options.file}: {error}") from None
+    room = Budget.for_memory(parse_bytes(spec.memory)).store_bytes
+    lines = [
+        f"{options.file}: ReplayBuffer {manifest.name} is valid.",
+        f"{counted(spec.shards, 'shard')} with memory {spec.memory}:"
+        f" room for {size_text(room * spec.shards)} of items and topics.",
+    ]
+    least = most = 0
+    for table, item in zip(spec.tables, estimates, strict=True):
+        least += table.capacity * item.plain
+        most += table.capacity * (item.plain + item.compressible)
+        lines.append(f"Table {table.name}: {_describe(table, item)}.")
+    if least > room * spec.shards:
+        lines.append(
+            f"Warning: the tables need at least {size_text(least)}, so they will not reach their"
+            " capacity. Raise memory or shards."
+        )
+    elif most > room * spec.shards:
+        factor = (most - least) / max(1, room * spec.shards - least)
+        lines.append(f"They fit only if compression shrinks those fields {factor:,.1f} times.")
+    print("\n".join(map(printable, lines)))
+
+
+def _describe(table: Table, item: Estimate) -> str:
+    full = size_text(table.capacity * (item.plain + item.compressible))
+    text = f"{counted(table.capacity, 'item')} take {'over' if item.gaps else 'about'} {full}"
+    if item.compressible:
+        text += f", of which {size_text(table.capacity * item.compressible)} will be compressed"
+    return f"{text} ({'; '.join(item.gaps) or 'if a step has only the declared fields'})"
+
+
+def estimate_item(table: Table) -> Estimate:
+    """Raises InvalidInput for a declared field that no step could have."""
+    specs, unsized = {}, []
+    for key in table.fields:
+        path = tuple(key.split("."))
+        field = declared(table, path)
+        if any(other.startswith(f"{key}.") for other in table.fields):
+            continue
+        if field.dtype is None or field.shape is None or field.ragged:
+            unsized.append(key)
+        else:
+            specs[path] = _spec_of(table.name, key, field)
+    # A `next_<x>` is the following step's `<x>`, so it takes no room of its own.
+    stored = [spec for path, spec in specs.items() if twin_of(path) not in specs]
+
+    gaps = []
+    if not table.fields:
+        gaps.append("for an estimate, declare each field's dtype and shape")
+    if unsized:
+        gaps.append(f"not counting {', '.join(unsized[:8])}, whose size is not declared")
+    if table.item == "episode":
+        gaps.append("counting one step for each episode")
+    # Overlapping sequences share their steps.
+    steps = min(table.stride, table.length or 1)
+    return Estimate(
+        _INDEX_BYTES_PER_ITEM + steps * sum(spec.bytes for spec in stored if not spec.compress),
+        steps * sum(spec.bytes for spec in stored if spec.compress),
+        gaps,
+    )
+
+
+def _spec_of(table_name: str, key: str, field: Field) -> FieldSpec:
+    """What a writer would make of this declaration."""
+    alone = Table(capacity=1, fields={key: dataclasses.replace(field, optional=True, at=None)})
+    try:
+        return infer_schema(alone, {}, 0).fields[0]
+    except InvalidInput as error:
+        raise InvalidInput(f"table {table_name!r}: {error}") from None

@@ -1,0 +1,103 @@
+"""`replaymesh status`: the shards, the tables, and below them what holds the run up."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+import time
+
+import msgspec
+
+from replaymesh.cli._survey import (
+    Reading,
+    ShardSummary,
+    Summary,
+    TableSummary,
+    summarize,
+    take_reading,
+)
+from replaymesh.cli._text import columns, number_text, printable, size_text
+from replaymesh.core.errors import InvalidInput, Timeout
+from replaymesh.net.credentials import ADDRESS_VARIABLE
+
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+#: With more shards, the ready ones beyond these are only counted, so that all fits on a screen.
+_SHARDS_SHOWN = 16
+_TOPICS_SHOWN = 8
+_SHARD_HEADINGS = ("SHARD", "ENDPOINT", "STATE", "ITEMS", "MEMORY")
+_TABLE_HEADINGS = ("TABLE", "ITEMS", "INSERTS/S", "SAMPLES/S", "RATIO", "AGE", "STALE", "EVICTED")
+
+
+def status(options: argparse.Namespace) -> None:
+    address = options.address or os.environ.get(ADDRESS_VARIABLE)
+    if not address:
+        raise InvalidInput(f"give the buffer's address, or set {ADDRESS_VARIABLE}")
+    before = take_reading(address, options.timeout)
+    if not options.watch:
+        _show_next(address, before, options)
+        return
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            try:
+                before = _show_next(address, before, options)
+            except Timeout as error:  # A restart is among the things that people watch.
+                print(f"replaymesh status: {printable(str(error))}", file=sys.stderr)
+
+
+def _show_next(address: str, before: Reading, options: argparse.Namespace) -> Reading:
+    time.sleep(options.interval)
+    after = take_reading(address, options.timeout)
+    summary = summarize(before, after)
+    if options.json:
+        text = msgspec.json.encode(summary).decode()
+    else:
+        text = "\n".join(map(printable, render(summary)))
+        if options.watch:
+            heading = f"{printable(address)} at {time.strftime('%X')}"
+            text = f"{_CLEAR_SCREEN * sys.stdout.isatty()}{heading}\n\n{text}\n"
+    print(text, flush=True)
+    return after
+
+
+def render(summary: Summary) -> list[str]:
+    shown = [s for s in summary.shards if s.ordinal < _SHARDS_SHOWN or s.state != "ready"]
+    lines = columns([_SHARD_HEADINGS, *map(_shard_row, shown)])
+    if hidden := len(summary.shards) - len(shown):
+        lines.append(f"and {hidden} more, ready")
+    lines += ["", *columns([_TABLE_HEADINGS, *map(_table_row, summary.tables)])]
+    if summary.topics:
+        topics = [f"{name} (version {version})" for name, version in sorted(summary.topics.items())]
+        more = f" and {len(topics) - _TOPICS_SHOWN} more" * (len(topics) > _TOPICS_SHOWN)
+        lines += ["", f"Topics: {', '.join(topics[:_TOPICS_SHOWN])}{more}"]
+
+    notes = [f"shard {s.ordinal}: {s.problem}" for s in summary.shards if s.problem]
+    if absent := [str(s.ordinal) for s in summary.shards if s.state == "unreachable"]:
+        notes.append(f"shard {', '.join(absent)}: no answer, so those items are not counted")
+    notes += [f"{table.name}: {note}" for table in summary.tables for note in table.notes]
+    return [*lines, "", *notes] if notes else lines
+
+
+def _shard_row(shard: ShardSummary) -> tuple[str, ...]:
+    start = (str(shard.ordinal), shard.endpoint, shard.state)
+    if shard.items is None:
+        return (*start, "-", "-")
+    memory = f"{size_text(shard.bytes or 0)} of {size_text(shard.budget_bytes or 0)}"
+    return (*start, f"{shard.items:,}", memory)
+
+
+def _table_row(table: TableSummary) -> tuple[str, ...]:
+    target = f" (set: {table.samples_per_insert:g})" if table.samples_per_insert else ""
+    evicted = [f"{count:,} {cause}" for cause, count in table.evicted.items() if count]
+    age = table.sampled_age_seconds
+    return (
+        table.name,
+        f"{table.size:,} of {table.capacity:,} ({100 * table.size // table.capacity}%)",
+        number_text(table.inserts_per_second),
+        number_text(table.samples_per_second),
+        number_text(table.replay_ratio) + target,
+        "-" if age is None else f"{number_text(age)} s",
+        f"{table.stale_updates:,}",
+        ", ".join(evicted) or "0",
+    )

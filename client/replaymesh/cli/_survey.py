@@ -1,0 +1,191 @@
+"""Reading a buffer's state through one shard, and summing two readings up.
+
+The Summary classes are the format of `replaymesh status --json`: fields may only be added.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from replaymesh.core import messages as m
+from replaymesh.core.config import BufferConfig
+from replaymesh.core.errors import ProtocolError
+from replaymesh.core.report import EVICTION_CAUSES, WAIT_REASONS, ShardReport, TableReport
+from replaymesh.core.settings import Table, draws_distinct
+from replaymesh.net.admin import ask_any
+from replaymesh.net.credentials import Credentials
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    at: float
+    config: BufferConfig
+    #: By ordinal, of the shards that answered.
+    reports: dict[int, ShardReport]
+
+
+class ShardSummary(msgspec.Struct):
+    ordinal: int
+    endpoint: str
+    #: ready, unreachable, restoring, moving or leaving.
+    state: str
+    items: int | None = None
+    bytes: int | None = None
+    budget_bytes: int | None = None
+    problem: str | None = None
+
+
+class TableSummary(msgspec.Struct, kw_only=True):
+    name: str
+    size: int
+    capacity: int
+    bytes: int
+    inserted: int
+    sampled: int
+    inserts_per_second: float
+    samples_per_second: float
+    #: Between the two readings; None if nothing was inserted.
+    replay_ratio: float | None
+    samples_per_insert: float | None
+    #: The mean over the rows drawn between the two readings.
+    sampled_age_seconds: float | None
+    evicted: dict[str, int]
+    stale_updates: int
+    waiting: dict[str, int]
+    #: Sentences for people, whose wording may change.
+    notes: list[str]
+
+
+class Summary(msgspec.Struct):
+    shards: list[ShardSummary]
+    tables: list[TableSummary]
+    topics: dict[str, int]
+
+
+def ask_config(address: str, timeout: float) -> BufferConfig:
+    welcome, _ = ask_any(address, Credentials.from_variables(os.environ), m.Hello(), timeout)
+    return BufferConfig.from_json(welcome.config)
+
+
+def take_reading(address: str, timeout: float) -> Reading:
+    config = ask_config(address, timeout)
+    _, payload = ask_any(address, Credentials.from_variables(os.environ), m.Survey(), timeout)
+    try:
+        reports = msgspec.json.decode(payload, type=list[ShardReport | None])
+    except msgspec.DecodeError as error:
+        raise ProtocolError(f"the shards' reports cannot be read: {error}") from None
+    return Reading(time.monotonic(), config, {r.ordinal: r for r in reports if r is not None})
+
+
+def summarize(before: Reading, after: Reading) -> Summary:
+    topics: dict[str, int] = {}
+    for report in after.reports.values():
+        topics = report.topics | topics
+    return Summary(
+        [_shard(ordinal, after) for ordinal in range(len(after.config.endpoints))],
+        [_table(table, before, after) for table in after.config.tables],
+        topics,
+    )
+
+
+def _shard(ordinal: int, reading: Reading) -> ShardSummary:
+    endpoint, report = reading.config.endpoints[ordinal], reading.reports.get(ordinal)
+    if report is None:
+        return ShardSummary(ordinal, endpoint, "unreachable")
+    state, problem = "moving" if report.moving else "ready", report.storage_problem
+    if report.restoring is not None:
+        state, problem = "restoring", f"has read {report.restoring:.0%} of its log"
+    elif ordinal >= reading.config.shards:
+        state = "leaving"
+    items = sum(part.size for part in report.tables.values())
+    return ShardSummary(ordinal, endpoint, state, items, report.bytes, report.budget_bytes, problem)
+
+
+def _parts(name: str, reading: Reading) -> dict[int, TableReport]:
+    return {
+        ordinal: report.tables[name]
+        for ordinal, report in reading.reports.items()
+        if name in report.tables and report.restoring is None
+    }
+
+
+def _table(table: Table, before: Reading, after: Reading) -> TableSummary:
+    old, new = _parts(table.name, before), _parts(table.name, after)
+    parts, seconds = new.values(), after.at - before.at
+
+    def growth(counter: Callable[[TableReport], float]) -> float:
+        # A shard that restarted counts from 0 again, and one that was away has no rate.
+        return sum(max(0, counter(new[n]) - counter(old[n])) for n in old.keys() & new.keys())
+
+    def waiting_for(reason: str) -> int:
+        counts = [part.waiting[reason] for part in parts]
+        # A sampler waits on every shard at once, and a writer on one.
+        now = max(counts, default=0) if reason.startswith("sampler") else sum(counts)
+        # A reading can fall between two of a client's requests.
+        return now or int(growth(lambda part: part.waited_seconds[reason]) > seconds / 10)
+
+    inserted, sampled = growth(lambda part: part.inserted), growth(lambda part: part.sampled)
+    drawn = growth(lambda part: part.drawn)
+    summary = TableSummary(
+        name=table.name,
+        size=sum(part.size for part in parts),
+        capacity=table.capacity,
+        bytes=sum(part.bytes for part in parts),
+        inserted=sum(part.inserted for part in parts),
+        sampled=sum(part.sampled for part in parts),
+        inserts_per_second=inserted / seconds,
+        samples_per_second=sampled / seconds,
+        replay_ratio=sampled / inserted if inserted else None,
+        samples_per_insert=table.samples_per_insert,
+        sampled_age_seconds=growth(lambda part: part.drawn_age_seconds) / drawn if drawn else None,
+        evicted={cause: sum(part.evicted[cause] for part in parts) for cause in EVICTION_CAUSES},
+        stale_updates=sum(part.stale_updates for part in parts),
+        waiting={reason: waiting_for(reason) for reason in WAIT_REASONS},
+        notes=[],
+    )
+    summary.notes += _waits(table, summary, mass=sum(part.mass for part in parts))
+    if growth(lambda part: part.evicted["memory"]):
+        summary.notes.append("items leave for lack of memory: raise memory or shards")
+    if growth(lambda part: part.evicted["policy_lag"]):
+        summary.notes.append(f"items leave for maxPolicyLag, behind topic {table.policy_topic!r}")
+    if not (summary.notes or inserted or sampled):
+        summary.notes.append("idle: nobody writes, draws or waits")
+    return summary
+
+
+def _waits(table: Table, summary: TableSummary, mass: float) -> list[str]:
+    ratio = f"samplesPerInsert {table.samples_per_insert or 0:g}"
+    no_writes = "" if summary.inserts_per_second else "; nothing is being written"
+    no_draws = "" if summary.samples_per_second else "; nothing is being drawn"
+    causes = {
+        "writer_ratio": f"for samplers to catch up with {ratio}{no_draws}",
+        "writer_full": f"for room: the table is full and whenFull is block{no_draws}",
+        "writer_memory": "for memory: raise memory or shards",
+        "sampler_ratio": f"for writers to catch up with {ratio}{no_writes}",
+        "sampler_items": f"for items: {_lack_of_items(table, summary, mass)}{no_writes}",
+    }
+    return [
+        f"{count} {reason.split('_')[0]}{' waits' if count == 1 else 's wait'} {causes[reason]}"
+        for reason, count in summary.waiting.items()
+        if count
+    ]
+
+
+def _lack_of_items(table: Table, summary: TableSummary, mass: float) -> str:
+    size = summary.size
+    if summary.evicted["policy_lag"] and size == 0:
+        return f"none is left, and maxPolicyLag has removed {summary.evicted['policy_lag']:,}"
+    # minSize counts only until it is first reached, and use-limited items leave after that.
+    has_been_reached = draws_distinct(table) and summary.inserted >= table.min_size
+    if size < table.min_size > 1 and not has_been_reached:
+        return f"the table holds {size:,} of the {table.min_size:,} that minSize asks for"
+    if size == 0:
+        return "the table is empty"
+    if mass == 0 and table.sampler == "prioritized":
+        return "every item has mass 0"
+    return f"the table's {size:,} are too few for a batch"
