@@ -64,9 +64,7 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument(
         "--port", type=int, default=0, help="shard i listens on PORT + i (default: free ports)"
     )
-    serve.add_argument(
-        "--directory", help="keep the data here, and find it again at the next start"
-    )
+    serve.add_argument("--directory", help="keep the data here, for the next start too")
     serve.add_argument(
         "--metrics-port", type=int, metavar="PORT", help="shard i serves /metrics on PORT + i"
     )
