@@ -17,9 +17,8 @@ ADD_1 = Probe(VECTOR, Task("add"))
 ADD_64 = Probe(VECTOR, Task("add", 64))
 ADD_ATARI = Probe(ATARI, Task("add"))
 TWO_ACTORS = replace(LEARN_VECTOR, beside=(Task("add"), Task("add")), stretch=2)
-BROADCAST = Probe(
-    replace(VECTOR, memory="2Gi"), LEARN_VECTOR.task, beside=(Task("broadcast", 32),), stretch=4
-)
+QUIET = Probe(replace(VECTOR, memory="2Gi"), LEARN_VECTOR.task, stretch=4)
+BROADCAST = replace(QUIET, task=Task("learn", 256, "throughout"), beside=(Task("broadcast", 32),))
 # Random removal leaves live items in every segment of the log, so it has to be copied forward.
 CHURN = Probe(
     replace(VECTOR, capacity=200_000, remover="uniform"),
@@ -182,7 +181,7 @@ STAGES = {
             Row(
                 f"100 MB topic, learner's {name}",
                 BROADCAST,
-                replace(BROADCAST, beside=()),
+                QUIET,
                 "alone",
                 metric,
             )

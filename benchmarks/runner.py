@@ -129,8 +129,11 @@ class Stage(contextlib.ExitStack):
         workers = [*self._guests[probe], self._holders[probe.setup]]
         for worker, task in zip(workers, [*probe.beside, probe.task], strict=True):
             worker.ask(task=dataclasses.asdict(task), seconds=seconds)
-        # The holder first: if a guest has failed, no answer is left over for the next probe.
-        reading: Reading = workers.pop().answer()
-        if workers:
-            reading["beside_rate"] = sum(worker.answer()["rate"] for worker in workers)
-        return reading
+        holder = workers.pop()
+        try:
+            rates = [guest.answer()["rate"] for guest in workers]
+        finally:
+            # Even if a guest has failed, so that no answer is left over for the next probe.
+            holder.ask()
+            reading: Reading = holder.answer()
+        return reading | {"beside_rate": sum(rates)} if rates else reading

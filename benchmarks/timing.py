@@ -37,7 +37,7 @@ def loopback_bytes() -> int:
 
 
 def run_for(calls: Iterator[object], seconds: float) -> list[float]:
-    """Advance `calls` until the time is up. Returns the clock at the start and after each."""
+    """Advance `calls` until they end or time is up. Returns the clock at first and after each."""
     clock = time.perf_counter
     stamps = [clock()]
     stamp, deadline = stamps.append, stamps[0] + seconds

@@ -1,6 +1,7 @@
 """One contender's process. It reads a JSON request a line, and answers each with a JSON line.
 
-The first request is the setup; the others are tasks. Any error ends it, with a traceback.
+The first request is the setup; the others are tasks, or empty to end a task that waits to be told.
+Any error ends the process, with a traceback.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ def main() -> None:
         if opening["contact"] is None:
             contender.prepare()
         print(json.dumps(contender.contact), file=answers)
-        for request in map(json.loads, sys.stdin):
+        for request in filter(None, map(json.loads, sys.stdin)):
             task = Task(**request["task"])
             reading = getattr(contender, task.action)(task, request["seconds"])
             print(json.dumps(reading), file=answers)

@@ -6,6 +6,9 @@ import abc
 import collections
 import contextlib
 import itertools
+import math
+import select
+import sys
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
@@ -90,7 +93,10 @@ class Contender(abc.ABC):
         return reading
 
     def learn(self, task: Task, seconds: float) -> Reading:
-        """With `how` "sleeping" or "spinning", the learner is busy for 5 ms a step."""
+        """With `how` "sleeping" or "spinning", the learner is busy for 5 ms a step.
+
+        With "throughout", it goes on until the runner says that the tasks beside it are done.
+        """
         errors = np.abs(np.random.default_rng(0).standard_normal((61, task.size), np.float32))
         latest: collections.deque[Drawn] = collections.deque(maxlen=1)
         busy: list[float] = []
@@ -105,6 +111,8 @@ class Contender(abc.ABC):
                 next(calls)
             run_for(calls, WARM_UP_SECONDS)
             busy.clear()
+            if task.how == "throughout":
+                calls, seconds = _until_told(calls), math.inf
             reading = measure(calls, task.size, seconds, self.server_pids)
         self.check(latest.pop(), task.size)
         self.flush()
@@ -126,6 +134,13 @@ def _paced(calls: Iterator[object], interval: float) -> Iterator[object]:
         if (early := due - time.perf_counter()) > 0:
             time.sleep(early)
         yield next(calls)
+
+
+def _until_told(calls: Iterator[object]) -> Iterator[object]:
+    for number in itertools.count(1):
+        yield next(calls)
+        if number % 64 == 0 and select.select([sys.stdin], [], [], 0)[0]:
+            return
 
 
 def _work(how: str) -> float:

@@ -201,5 +201,5 @@ class Served(InProcess):
                     version = self.buffer.publish("policy", {"weights": weights})
                     yield list(threads.map(fetch, clients, itertools.repeat(version)))
 
-            reading = measure(waves(), task.size, seconds + WARM_UP_SECONDS, ())
-        return reading
+            time.sleep(2 * WARM_UP_SECONDS)  # Until the learner beside it is being timed.
+            return measure(waves(), task.size, seconds, ())
