@@ -90,6 +90,8 @@ class Dispatcher:
         self._job_ids = itertools.count(secrets.randbits(48))
         #: The processes that have answered and not been lost since, each with when it last did.
         self._processes: dict[str, float] = {}
+        #: Those that said goodbye, whose earlier reports may still arrive from other shards.
+        self._departed: collections.deque[str] = collections.deque(maxlen=workers + 100)
         self._hosts: list[str | None] = [None] * workers
         # A worker that moves gets a seed that none has had, or it would play old episodes again.
         self._seeds = [seed + index - workers for index in range(workers)]
@@ -147,9 +149,11 @@ class Dispatcher:
             _log.warning("ignoring an item on the collector's queue: %s", error)
             return
         process = report.process
-        if report.session != self._session or (self._local and process not in self._local):
+        is_gone = process in self._departed or (self._local and process not in self._local)
+        if report.session != self._session or is_gone:
             return
         if isinstance(report, protocol.Leaving):
+            self._departed.append(process)
             self._lose(process, None)
             return
         self._processes[process] = self._clock

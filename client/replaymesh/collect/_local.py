@@ -41,10 +41,9 @@ class LocalProcesses:
         self._factory = factory
         self._running: dict[str, BaseProcess] = {}
         with contextlib.ExitStack() as stack:
-            token = secrets.token_hex()
-            server = rm.serve([queue_table()], memory=_QUEUE_MEMORY, token=token)
+            server = rm.serve([queue_table()], memory=_QUEUE_MEMORY, token=secrets.token_hex())
             stack.enter_context(server)
-            self.queue = stack.enter_context(rm.connect(server.address, token=token))
+            self.queue = stack.enter_context(server.connect())
             stack.callback(self._stop_all)
             for _ in range(count):
                 self._start_one()

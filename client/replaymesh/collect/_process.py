@@ -63,28 +63,32 @@ class WorkerProcess:
         self._finished: frozenset[int] = frozenset()
 
     def run(self) -> None:
-        """Work until SIGTERM, which raises SystemExit. Call this in the main thread."""
-        signal.signal(signal.SIGTERM, _exit)
+        """Work until SIGTERM or Ctrl-C. Call this in the main thread."""
         threading.Thread(target=self._listen, name="replaymesh-orders", daemon=True).start()
-        writer = self._queue.writer()
         try:
-            while True:
-                # With a timeout, as a signal that lands on another thread does not end the wait.
-                try:
-                    entry = self._inbox.get(timeout=_POLL_SECONDS)
-                except queues.Empty:
-                    continue
-                if isinstance(entry, Exception):
-                    raise entry
-                session, job = entry
-                with contextlib.suppress(_Abandoned):
-                    self._do(session, job, writer)
-                self._finished = (self._finished & self._ordered) | {job.id}
-        finally:
+            signal.signal(signal.SIGTERM, _interrupt)
+            self._work()
+        except KeyboardInterrupt:
             with contextlib.suppress(rm.Error):
                 self._send_briefly(self._queue.writer(timeout=1), protocol.Leaving)
+        finally:
             for worker in self._workers.values():
                 worker.player.close()
+
+    def _work(self) -> None:
+        writer = self._queue.writer()
+        while True:
+            try:
+                # With a timeout, as a signal that lands on another thread does not end the wait.
+                entry = self._inbox.get(timeout=_POLL_SECONDS)
+            except queues.Empty:
+                continue
+            if isinstance(entry, Exception):
+                raise entry
+            session, job = entry
+            with contextlib.suppress(_Abandoned):
+                self._do(session, job, writer)
+            self._finished = (self._finished & self._ordered) | {job.id}
 
     def _listen(self) -> None:
         try:
@@ -120,7 +124,7 @@ class WorkerProcess:
     def _do(self, session: str, job: protocol.Job, writer: rm.Writer) -> None:
         try:
             result = encode(self._play(session, job))
-        except Exception:
+        except (Exception, SystemExit):
             _log.info("worker %d failed", job.worker, exc_info=True)
             text = traceback.format_exc()[-_MAX_TRACEBACK_CHARACTERS:]
             text = text.encode(errors="backslashreplace").decode()
@@ -199,5 +203,6 @@ def _send(writer: rm.Writer, report: protocol.Report, timeout: float | None) -> 
     writer.flush(timeout=timeout)
 
 
-def _exit(*_: object) -> None:
-    raise SystemExit(0)
+def _interrupt(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second one must not cut the goodbye short.
+    raise KeyboardInterrupt

@@ -1,0 +1,30 @@
+"""The programs in the manual's pages on these extras run as they stand."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.integrations.learning_curves import ROOT
+
+PROGRAMS = {
+    f"{page}-{number}": code
+    for page in ("collector", "integrations")
+    for number, code in enumerate(
+        re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
+    )
+}
+PRINTS = {
+    "collector-0": "200.0 (1200, 4) 1200\n",
+    "integrations-0": "(32, 4)\n",
+    "integrations-1": "",
+    "integrations-2": "",
+}
+
+
+@pytest.mark.parametrize("name", sorted(PROGRAMS.keys() | PRINTS.keys()))
+def test_a_program_runs(name, tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAMS[name])
+    done = subprocess.run([sys.executable, tmp_path / "program.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, PRINTS[name]), done.stderr

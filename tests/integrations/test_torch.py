@@ -1,0 +1,141 @@
+"""Tensors, the dataset under worker processes, and real DDP ranks."""
+
+import datetime
+import multiprocessing
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import replaymesh as rm
+from replaymesh.integrations.torch import ReplayDataset, ReplayLoader, align_weights, to_torch
+
+ITEMS, SLOPES = 2000, np.array([2, -3], np.float32)
+
+
+def fill(buffer):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(ITEMS, 2)).astype(np.float32)
+    with buffer.writer() as writer:
+        steps = {"x": x, "y": x @ SLOPES, "index": np.arange(ITEMS)}
+        writer.extend(steps, priorities=rng.uniform(0.01, 10, ITEMS))
+    return buffer
+
+
+@pytest.fixture(scope="module")
+def buffer():
+    with (
+        rm.serve([rm.Table(capacity=2 * ITEMS)], shards=2) as server,
+        rm.connect(server.address, seed=0) as buffer,
+    ):
+        yield fill(buffer)
+
+
+def test_tensors_share_the_batchs_memory():
+    buffer = rm.Buffer(capacity=10, item="sequence", length=2, fields={"tokens": {"ragged": True}})
+    for tokens in ([1, 2, 3], [4]):
+        half = torch.tensor([1.5], dtype=torch.bfloat16)
+        obs = {"pair": (np.full(3, 7, np.uint8), half)}
+        buffer.add({"obs": obs, "tokens": np.array(tokens), "text": "é"})
+    batch = buffer.sample(5)
+    tensors = to_torch(batch)
+
+    (frame, half), (our_frame, our_half) = batch["obs"]["pair"], tensors["obs"]["pair"]
+    for array, tensor in [
+        (frame, our_frame),
+        (half, our_half),
+        (batch["tokens"].values, tensors["tokens"].values),
+        (batch.weights, tensors.weights),
+        (batch.mask, tensors.mask),
+    ]:
+        assert (tensor.data_ptr(), tensor.shape) == (array.ctypes.data, array.shape)
+    assert tensors["tokens"].padded().reshape(5, 2, 3).tolist() == [[[1, 2, 3], [4, 0, 0]]] * 5
+    assert set(tensors["text"].flat) == {"é"}
+
+    # The buffer reuses a batch's memory once it is released, but not while tensors hold it.
+    del batch, frame, half, array
+    buffer.sample(5)["obs"]["pair"][0][:] = 0
+    assert (our_frame == 7).all()
+    assert (our_half.dtype, our_half.unique().item()) == (torch.bfloat16, 1.5)
+
+    moved = to_torch(buffer.sample(5), "meta")
+    places = (moved["obs"]["pair"][1], moved["tokens"].lengths, moved.weights, moved.mask)
+    assert {tensor.device.type for tensor in places} == {"meta"}
+    buffer.update_priorities(moved.ids, torch.full((5,), 3.0, requires_grad=True))
+    assert buffer.sample(1).priorities == 3
+
+
+def rising_beta(number):
+    return 0.1 * (number + 1)
+
+
+@pytest.mark.parametrize("start", [None, "fork", "spawn"])
+def test_worker_processes_draw_apart_and_keep_the_schedule(buffer, start):
+    dataset = ReplayDataset(buffer, 32, beta=rising_beta, batches=7, fields=["index"])
+    workers = {"num_workers": 2, "multiprocessing_context": start} if start else {}
+    loader = DataLoader(dataset, batch_size=None, persistent_workers=start == "spawn", **workers)
+    epochs = [list(loader), list(loader)]
+    assert len({tuple(batch["index"].tolist()) for epoch in epochs for batch in epoch}) == 14
+    for number, batch in enumerate(epochs[1]):
+        expected = (batch.probabilities / batch.probabilities.min()) ** -rising_beta(number)
+        np.testing.assert_allclose(batch.weights, expected, rtol=1e-4)
+        assert buffer.get(batch.ids)["index"].tolist() == batch["index"].tolist()
+
+
+def test_an_in_process_buffer_serves_only_its_own_process():
+    buffer = fill(rm.Buffer(capacity=ITEMS))
+    dataset = ReplayDataset(buffer, 4, batches=3)
+    assert [batch["x"].device.type for batch in ReplayLoader(dataset, device="meta")] == [
+        "meta"
+    ] * 3
+    with pytest.raises(rm.InvalidInput, match=r"rm\.serve"):
+        list(ReplayLoader(dataset, num_workers=1))
+    with pytest.raises(rm.InvalidInput, match="batch_size"):
+        ReplayLoader(dataset, batch_size=4)
+    with pytest.raises(rm.InvalidInput, match="ReplayDataset"):
+        align_weights(to_torch(buffer.sample(1)))
+
+
+def test_worker_processes_take_each_item_of_a_queue_once():
+    table = rm.Table(capacity=2 * ITEMS, sampler="fifo", max_times_sampled=1, when_full="block")
+    with rm.serve([table], shards=2) as server, rm.connect(server.address) as queue:
+        dataset = ReplayDataset(fill(queue), 80, batches=25, timeout=30)
+        taken = torch.cat([batch["index"] for batch in ReplayLoader(dataset, num_workers=2)])
+    assert sorted(taken.tolist()) == list(range(ITEMS))
+
+
+def train_as_rank(rank, address, folder):
+    multiprocessing.set_start_method("fork", force=True)
+    minute = datetime.timedelta(minutes=1)
+    dist.init_process_group("gloo", f"file://{folder}/meeting", minute, world_size=2, rank=rank)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1, bias=False))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    seen = []
+    with rm.connect(address, seed=0) as buffer:  # The same seed on both ranks, as is common.
+        for workers in (0, 2):
+            dataset = ReplayDataset(buffer, 16, beta=0.7, batches=40)
+            for batch in ReplayLoader(dataset, num_workers=workers):
+                errors = model(batch["x"])[:, 0] - batch["y"]
+                optimizer.zero_grad()
+                (batch.weights * errors**2).mean().backward()
+                optimizer.step()
+                seen.append([batch["index"], batch.probabilities, batch.weights])
+    np.savez(folder / f"{rank}", seen=np.array(seen), slopes=model.module.weight.detach()[0])
+    dist.destroy_process_group()
+
+
+def test_two_ddp_ranks_train_from_one_buffer(buffer, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(train_as_rank, (buffer.address, tmp_path), nprocs=2)
+    first, second = (np.load(tmp_path / f"{rank}.npz") for rank in (0, 1))
+    assert (first["slopes"] == second["slopes"]).all()
+    np.testing.assert_allclose(first["slopes"], SLOPES, atol=0.01)
+
+    assert np.mean(first["seen"][:, 0] == second["seen"][:, 0]) < 0.02
+    # The two halves of each step are weighted as one batch would be.
+    _, probabilities, weights = np.concatenate([first["seen"], second["seen"]], 2).swapaxes(0, 1)
+    expected = (probabilities / probabilities.min(axis=1, keepdims=True)) ** -0.7
+    assert weights.shape == (80, 32)
+    np.testing.assert_allclose(weights, expected, rtol=1e-4)
