@@ -1,0 +1,74 @@
+"""`replaymesh save` and `replaymesh load`."""
+
+import os
+import pty
+
+import pytest
+
+import replaymesh as rm
+from tests.cli.command import output_of, refusal_of, run, started
+
+TABLES = [rm.Table(name=name, capacity=1000) for name in ("replay", "demos", "unused")]
+SAVED = {"replay": [(x, x + 1.0) for x in range(300)], "demos": [(7, 0.5)], "unused": []}
+
+
+def contents(server):
+    found = {}
+    for table in TABLES:
+        with server.connect(table.name) as buffer:
+            rows = (zip(batch["x"], batch.priorities, strict=True) for batch in buffer.scan())
+            found[table.name] = sorted(row for batch in rows for row in batch)
+    return found
+
+
+@pytest.fixture(scope="module")
+def archive(tmp_path_factory):
+    path = tmp_path_factory.mktemp("archives") / "all tables.rm"
+    with rm.serve(TABLES, shards=2, token="secret") as server:
+        for name in ("replay", "demos"):
+            with server.connect(name) as buffer:
+                values, priorities = zip(*SAVED[name], strict=True)
+                buffer.extend({"x": list(values)}, list(priorities))
+        result = run("save", server.address, path, REPLAYMESH_TOKEN="secret")
+    assert result.stdout.startswith("Saved 301 items to ")
+    assert result.stderr.endswith("100%  301 of 301 items\n") and "\r" not in result.stderr
+    return path
+
+
+@pytest.fixture(scope="module")
+def server():
+    with rm.serve(TABLES) as server:
+        yield server
+
+
+def test_all_tables_replace_or_join_what_is_there(archive, server):
+    with server.connect("replay") as buffer:
+        buffer.add({"x": -1})
+    assert output_of("load", server.address, archive).startswith("Read 301 items from ")
+    assert contents(server) == SAVED
+
+    screen, terminal = pty.openpty()
+    with started("load", server.address, archive, "--append", stderr=terminal) as process:
+        assert process.wait() == 0
+    assert os.read(screen, 1 << 16).endswith(b"\r[" + b"#" * 30 + b"] 100%  301 of 301 items\r\n")
+    os.close(screen)
+    os.close(terminal)
+    assert contents(server) == {name: sorted(rows * 2) for name, rows in SAVED.items()}
+
+
+def test_an_archive_that_is_cut_short_changes_nothing(archive, server, tmp_path):
+    (tmp_path / "short").write_bytes(archive.read_bytes()[:-20])
+    before = contents(server)
+    assert "damaged" in refusal_of("load", server.address, tmp_path / "short")
+    assert contents(server) == before
+
+
+def test_no_table_is_dropped_in_silence(archive):
+    with rm.serve(TABLES[:1]) as server, server.connect() as buffer:
+        assert "'demos'" in refusal_of("load", server.address, archive)
+        assert len(buffer) == 0
+
+
+def test_a_place_that_cannot_be_written_is_named(server, tmp_path):
+    line = refusal_of("save", server.address, tmp_path / "absent" / "archive")
+    assert "absent/archive: No such file or directory" in line
