@@ -21,6 +21,7 @@ import msgspec
 
 from replaymesh.core import _store
 from replaymesh.core import messages as m
+from replaymesh.core.arrays import describe
 from replaymesh.core.client import upkeep
 from replaymesh.core.client.outbox import Outbox, Parcel
 from replaymesh.core.client.table_handle import TableHandle
@@ -68,6 +69,12 @@ class _SavedTable:
     largest_parcel: int = 0
 
 
+def _checked(path: object) -> str:
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+        raise InvalidInput(f"expected a file's path, got {describe(path)}")
+    return os.fsdecode(path)
+
+
 # --- Saving ---
 
 
@@ -78,7 +85,7 @@ def save(
     progress: Progress | None = None,
 ) -> None:
     """An earlier file at `path` is replaced only once the new one is whole and on disk."""
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(_checked(path)))
     partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
         if target.exists() and not target.is_file():
@@ -218,6 +225,7 @@ def load(
     whole: bool = False,
 ) -> None:
     """With `whole`, every table of the archive must find its place among `tables`."""
+    path = _checked(path)
     try:
         with open(path, "rb") as file:
             read(file, tables, append, timeout, progress, whole=whole)
@@ -296,6 +304,8 @@ class _Loader:
                 )
         if (old.td_lambda is None) != (new.td_lambda is None):
             raise InvalidInput(f"only one of it and table {new.name!r} has tdLambda")
+        if new.max_policy_lag is not None and not saved.has_policy_version:
+            raise InvalidInput(f"it has no policy_version for the maxPolicyLag of {new.name!r}")
         check_declarations(new, saved.schema)
         if live is not None and (difference := saved.schema.difference_from(live.schema)):
             raise InvalidInput(f"its fields are not those of table {new.name!r}: {difference}")

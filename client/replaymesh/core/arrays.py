@@ -33,6 +33,8 @@ def describe(value: Any) -> str:
         return f"{value.dtype.name}{list(value.shape)}"
     if isinstance(value, np.ndarray | np.generic):
         return f"{value.dtype.name} {value}"
+    if getattr(value, "shape", None) and hasattr(value, "dtype"):
+        return f"{value.dtype}{list(value.shape)}"
     return f"{type(value).__name__} {reprlib.repr(value)}"
 
 
@@ -40,6 +42,8 @@ def to_host(value: Any) -> NDArray[Any]:
     """An array of numbers from an array, a scalar, a list, or a torch or JAX value."""
     if hasattr(value, "detach"):
         value = _from_torch(value)
+    elif type(value).__module__.startswith("numpy.ma") and np.ma.is_masked(value):
+        raise InvalidInput("masked values cannot be stored: fill them first")
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -84,6 +88,17 @@ def cast(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     if not fits.all():
         raise InvalidInput(f"{array[~fits].flat[0]} does not fit")
     return result
+
+
+def to_dtype(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """`to_host`, then `cast`."""
+    array = to_host(value)
+    # NumPy makes floats of a list that mixes kinds of numbers, which rounds large integers.
+    may_be_rounded = isinstance(value, list) and dtype.kind in "iu" and array.dtype == np.float64
+    if may_be_rounded and (np.abs(array) >= 2**53).any():
+        numbers = [cast(to_host(number), dtype) for number in np.array(value, object).flat]
+        return np.array(numbers, dtype).reshape(array.shape)
+    return cast(array, dtype)
 
 
 def one_per_step(name: str, values: Any, dtype: type, shape: tuple[int, ...]) -> NDArray[Any]:

@@ -20,9 +20,11 @@ class Ragged:
 
     def __init__(self, values: ArrayLike, lengths: ArrayLike) -> None:
         self.values: NDArray[Any] = np.asarray(values)
-        self.lengths: NDArray[np.int64] = np.asarray(lengths, dtype=np.int64)
-        if self.lengths.ndim != 1 or self.values.ndim == 0 or (self.lengths < 0).any():
+        given = np.asarray(lengths)
+        is_whole = given.dtype.kind in "iu" or given.size == 0
+        if self.values.ndim == 0 or given.ndim != 1 or not is_whole or (given < 0).any():
             raise InvalidInput("a Ragged takes an array of values and a flat list of row lengths")
+        self.lengths: NDArray[np.int64] = given.astype(np.int64, copy=False)
         if self.lengths.sum() != len(self.values):
             raise InvalidInput(
                 f"the lengths add up to {self.lengths.sum()}, for {len(self.values)} values"
@@ -110,7 +112,8 @@ class Batch:
         def pad(leaf: Any) -> Any:
             if isinstance(leaf, Ragged):
                 return Ragged(leaf.values, _pad(leaf.lengths, lengths, 0).ravel())
-            return _pad(leaf, lengths, type(leaf.flat[0])() if leaf.dtype == object else 0)
+            is_text = leaf.dtype == object and leaf.size > 0
+            return _pad(leaf, lengths, leaf.flat[0][:0] if is_text else 0)
 
         return dataclasses.replace(self, data=map_leaves(pad, self.data), mask=_places(lengths))
 

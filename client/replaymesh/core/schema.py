@@ -23,6 +23,8 @@ TEXT_TYPES = ("str", "bytes")
 #: Dict keys and tuple positions, from the step down to a field.
 Path = tuple[str | int, ...]
 
+#: What NumPy makes of Python's numbers, and what a table makes of them.
+_PYTHON_NUMBERS = {"float64": "float32", "uint64": "int64"}
 _SMALLEST_IMAGE_BYTES = 1024
 _SMALLEST_COMPRESSIBLE_BYTES = 64
 
@@ -188,6 +190,9 @@ def declared(table: Table, path: Path) -> Field:
 
 def check_declarations(table: Table, schema: Schema) -> None:
     """Refuse a schema from elsewhere that contradicts what the table declares."""
+    paths = [spec.path for spec in schema.fields]
+    for key in _unused_declarations(table, paths, [path for path, _ in schema.empty]):
+        raise InvalidInput(f"it has no field {key!r}, which table {table.name!r} declares")
     for spec in schema.fields:
         field = declared(table, spec.path)
         actual = {"stack": spec.stack, "ragged": spec.ragged, "at": spec.first_only and "first"}
@@ -233,13 +238,16 @@ def infer_schema(table: Table, step: Any, leading_axes: int) -> Schema:
     return schema
 
 
-def _absent_declared_paths(table: Table, present: list[Path], empty: list[Path]) -> list[Path]:
+def _unused_declarations(table: Table, present: list[Path], empty: list[Path]) -> list[str]:
     used = {key for path in present for key in declarations_for(table, path)}
+    used |= set(map(dotted, empty))
+    parents = {key[:end] for key in table.fields for end, mark in enumerate(key) if mark == "."}
+    return [key for key in table.fields if key not in used and key not in parents]
+
+
+def _absent_declared_paths(table: Table, present: list[Path], empty: list[Path]) -> list[Path]:
     absent: list[Path] = []
-    for key in table.fields:
-        is_parent = any(other.startswith(key + ".") for other in table.fields)
-        if key in used or is_parent or key in map(dotted, empty):
-            continue
+    for key in _unused_declarations(table, present, empty):
         path = tuple(key.split("."))
         if not declared(table, path).optional:
             known = suggestion(key, map(dotted, present))
@@ -253,7 +261,7 @@ def _infer_field(table: Table, path: Path, value: Any, leading_axes: int) -> Fie
     dtype: str
     shape: tuple[int, ...]
     if value is not None:
-        dtype, shape = _observe(value, leading_axes, field.ragged)
+        dtype, shape = _observe(value, leading_axes, field)
     elif not field.optional:
         raise InvalidInput("it is None; declare it with optional: true to store zeros")
     elif field.dtype is None:
@@ -287,8 +295,9 @@ def _reserved_dtype(table: Table, path: Path, observed: str) -> str:
     return observed
 
 
-def _observe(value: Any, leading_axes: int, ragged: bool) -> tuple[str, tuple[int, ...]]:
+def _observe(value: Any, leading_axes: int, field: Field) -> tuple[str, tuple[int, ...]]:
     """The dtype and shape that one step's value has."""
+    ragged = field.ragged
     if isinstance(value, Ragged):
         if not ragged:
             raise InvalidInput("a Ragged needs the setting ragged: true")
@@ -309,9 +318,11 @@ def _observe(value: Any, leading_axes: int, ragged: bool) -> tuple[str, tuple[in
     skipped_axes = (0 if one_step else leading_axes) + ragged
     if array.ndim < skipped_axes:
         raise InvalidInput(f"expected at least {skipped_axes} axes, got {describe(array)}")
+    shape = array.shape[skipped_axes:]
     while isinstance(first, list) and first:
         first = first[0]
-    has_own_type = hasattr(first, "dtype")
-    if not has_own_type and array.dtype == np.float64:
-        return "float32", array.shape[skipped_axes:]
-    return array.dtype.name, array.shape[skipped_axes:]
+    if hasattr(first, "dtype"):
+        return array.dtype.name, shape
+    if isinstance(first, list) and 0 not in shape and field.dtype is None:
+        raise InvalidInput("an empty list has no type: pass an array, or declare its dtype")
+    return _PYTHON_NUMBERS.get(array.dtype.name, array.dtype.name), shape

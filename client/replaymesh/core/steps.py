@@ -9,14 +9,14 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from replaymesh.core import _store
-from replaymesh.core.arrays import cast, describe, dtype_named, to_host
+from replaymesh.core.arrays import cast, describe, dtype_named, to_dtype, to_host
 from replaymesh.core.batch import Ragged
 from replaymesh.core.errors import InvalidInput
 from replaymesh.core.schema import TEXT_TYPES, FieldSpec, Schema, dotted, walk
@@ -70,10 +70,11 @@ def _convert(schema: Schema, column: int, value: Any, leading: tuple[int, ...]) 
             return _pack_text(field, _one_per_step(value, leading))
         if field.ragged:
             return _pack_ragged(field, value, leading)
-        value = to_host(value)
-        if value.shape != leading + field.shape:
+        array = to_dtype(value, dtype_named(field.dtype))
+        if array.shape != leading + field.shape:
+            value = array if isinstance(value, list) else value
             raise InvalidInput("the shapes differ")
-        return cast(value, dtype_named(field.dtype))
+        return array
     except InvalidInput as error:
         raise InvalidInput(
             f"field {dotted(field.path)!r}: expected {field.describe(leading)},"
@@ -119,7 +120,7 @@ def _pack_ragged(field: FieldSpec, value: Any, leading: tuple[int, ...]) -> _Pac
     elif leading and (isinstance(value, list) or getattr(value, "dtype", None) == np.dtype(object)):
         rows, lengths = _join_rows(field, _one_per_step(value, leading))
     else:
-        array = to_host(value)
+        array = to_dtype(value, dtype)
         if array.ndim <= len(leading) or array.shape[: len(leading)] != leading:
             raise InvalidInput("the shapes differ")
         length = array.shape[len(leading)]
@@ -140,7 +141,7 @@ def _join_rows(field: FieldSpec, values: list[Any]) -> tuple[NDArray[Any], NDArr
         if set(map(type, filled)) == {np.ndarray} and len(set(map(_dtype_of, filled))) == 1:
             return to_host(np.concatenate(filled)), lengths
         # Joining rows of mixed types first could round them.
-        return np.concatenate([cast(to_host(row), dtype) for row in filled]), lengths
+        return np.concatenate([to_dtype(row, dtype) for row in filled]), lengths
     except InvalidInput:
         raise
     except (TypeError, ValueError):
@@ -157,7 +158,7 @@ def time_length(steps: Any, num_envs: int | None) -> int:
             continue
         if isinstance(value, Ragged):
             return len(value) // (num_envs or 1)
-        if isinstance(value, str | bytes) or not np.iterable(value):
+        if isinstance(value, str | bytes) or not (isinstance(value, Sized) and np.iterable(value)):
             raise InvalidInput(
                 f"field {dotted(path)!r}: extend takes a time axis first, got {describe(value)}"
             )

@@ -1,0 +1,201 @@
+"""save and load."""
+
+import os
+import resource
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import replaymesh as rm
+from tests.contract.helpers import column, fill, in_thread, priorities_by
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "résumé 1.archive"
+
+
+def save_items(path, count, **settings):
+    with rm.Buffer(capacity=count, **settings) as source:
+        fill(source, np.arange(count) + 1.0)
+        source.save(path)
+
+
+@pytest.mark.parametrize(("saved_on", "loaded_on"), [(0, 3), (3, 0), (3, 2), (1, 4)])
+def test_an_archive_loads_into_any_number_of_shards(buffer_on, path, saved_on, loaded_on):
+    fields = {"obs": {"stack": 3}, "tokens": {"ragged": True}}
+    settings = {"capacity": 499, "n_step": 2, "fields": fields}
+    frames = np.zeros((501, 40, 40), np.uint8) + np.arange(501, dtype=np.uint8)[:, None, None]
+    steps = {"x": np.arange(500), "obs": frames[:-1], "next_obs": frames[1:]}
+    steps |= {"reward": np.arange(500), "tokens": [np.arange(x % 5) for x in range(500)]}
+    source, target = buffer_on(saved_on, **settings), buffer_on(loaded_on, **settings)
+    source.extend(steps, np.arange(500) + 0.5)
+    source.save(path)
+    target.load(str(path))
+
+    def contents(buffer):
+        names = ("obs", "next_obs", "reward", "discount", "tokens")
+        return sorted(
+            (batch["x"][row], batch.priorities[row], [batch[n][row].tobytes() for n in names])
+            for batch in buffer.scan()
+            for row in range(len(batch))
+        )
+
+    assert len(target) == 499
+    assert contents(target) == contents(source)
+
+
+def test_loading_with_new_settings_keeps_the_newest_under_the_new_alpha(any_buffer, path):
+    save_items(path, 100, alpha=0.6)
+    buffer = any_buffer(capacity=50, alpha=1, epsilon=0)
+    buffer.load(path)
+    assert sorted(column(buffer, "x")) == list(range(50, 100))
+    batch = buffer.sample(100)
+    assert batch.probabilities == pytest.approx((batch["x"] + 1) / sum(range(51, 101)))
+
+
+def test_the_tables_own_remover_chooses_what_a_load_keeps(new_buffer, path):
+    save_items(path, 10)
+    buffer = new_buffer(capacity=3, remover="highest")
+    buffer.load(path)
+    assert column(buffer, "x") == [0, 1, 2]
+
+
+def test_load_replaces_the_items_unless_it_appends(any_buffer, path):
+    save_items(path, 3)
+    buffer = any_buffer(capacity=30)
+    fill(buffer, [7], first=100)
+    buffer.load(path, append=True)
+    assert priorities_by(buffer) == {0: 1, 1: 2, 2: 3, 100: 7}
+    buffer.load(path)
+    buffer.add({"x": 3}, 4)
+    assert priorities_by(buffer) == {0: 1, 1: 2, 2: 3, 3: 4}
+
+
+def test_an_archive_of_nothing_empties_a_table(any_buffer, path):
+    buffer = any_buffer(capacity=30)
+    buffer.save(path)
+    fill(buffer, [1])
+    buffer.load(path)
+    assert len(buffer) == 0
+
+
+def test_an_archive_remembers_how_often_an_item_was_delivered(new_buffer, path):
+    source, target = (new_buffer(capacity=9, sampler="fifo", max_times_sampled=2) for _ in "st")
+    fill(source, [1, 1])
+    source.sample(1)
+    source.save(path)
+    target.load(path)
+    target.sample(2)
+    assert column(target, "x") == [1]
+
+
+def test_damage_anywhere_is_refused_and_changes_nothing(path):
+    save_items(path, 3)
+    whole = path.read_bytes()
+    flipped = [whole[:n] + bytes([whole[n] ^ 0x10]) + whole[n + 1 :] for n in range(len(whole))]
+    buffer = rm.Buffer(capacity=10)
+    fill(buffer, [7], first=100)
+    for damaged in [*flipped, *(whole[:n] for n in range(len(whole))), whole + b"\0", whole * 2]:
+        path.write_bytes(damaged)
+        with pytest.raises(rm.InvalidInput, match=r"résumé.*(damaged|not a ReplayMesh|version)"):
+            buffer.load(path)
+    assert priorities_by(buffer) == {100: 7}
+
+
+def test_damage_at_the_end_of_a_long_archive_is_found_before_anything_changes(buffer_on, path):
+    buffer = buffer_on(3, capacity=3000)
+    fill(buffer, [1] * 1000)
+    buffer.save(path)
+    buffer.delete(next(buffer.scan(10)).ids)
+    os.truncate(path, path.stat().st_size - 100)
+    with pytest.raises(rm.InvalidInput, match="damaged"):
+        buffer.load(path)
+    assert len(buffer) == 990
+
+
+@pytest.mark.parametrize(
+    ("settings", "step", "cause"),
+    [
+        ({}, {"y": 1}, "'x'"),
+        ({}, {"x": 0.5}, "int64 against one float32"),
+        ({"fields": {"x": {"stack": 2}}}, {"x": 1}, "stack"),
+        ({"item": "sequence", "length": 1}, {"x": 1}, "item"),
+        ({"capacity": 4, "when_full": "block", "max_times_sampled": 1}, {"x": 1}, "do not fit"),
+    ],
+)
+def test_an_archive_that_does_not_suit_the_table_is_refused(
+    new_buffer, path, settings, step, cause
+):
+    save_items(path, 5)
+    buffer = new_buffer(**{"capacity": 10} | settings)
+    buffer.add(step)
+    with pytest.raises(rm.InvalidInput, match=cause):
+        buffer.load(path)
+    assert len(buffer) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"max_policy_lag": 1}, "policy_version"), ({"fields": {"y": {"stack": 2}}}, "'y'")],
+)
+def test_an_archive_must_have_what_the_tables_settings_need(path, settings, cause):
+    save_items(path, 5)
+    with pytest.raises(rm.InvalidInput, match=cause):
+        rm.Buffer(capacity=10, **settings).load(path)
+
+
+def test_a_path_that_cannot_be_used_is_named(tmp_path):
+    buffer = rm.Buffer(capacity=1)
+    for call in (buffer.save, buffer.load):
+        for bad in (tmp_path, tmp_path / "no such folder" / "archive"):
+            with pytest.raises(rm.Error, match=bad.name):
+                call(bad)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_save_that_fails_leaves_the_earlier_archive(path):
+    save_items(path, 3)
+    earlier, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000_000, limits[1]))
+    try:
+        with pytest.raises(rm.Error, match="cannot save"):
+            save_items(path, 300_000)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == earlier
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_table_can_be_saved_while_it_is_written_to(any_buffer, path):
+    buffer = any_buffer(capacity=3000, fields={"x": {"stack": 2}})
+
+    def write():
+        for start in range(0, 40_000, 100):
+            buffer.extend({"x": start + np.arange(100)})
+            buffer.flush()
+
+    writing = in_thread(write)
+    while not writing.done():
+        buffer.save(path)
+        copy = rm.Buffer(capacity=10_000)
+        copy.load(path)
+        stacks = column(copy, "x")
+        assert all(older == max(0, newer - 1) for older, newer in stacks)
+        assert len({newer for _, newer in stacks}) == len(stacks)
+    writing.result()
+
+
+def test_an_archive_is_read_piece_by_piece(path):
+    source, target = rm.Buffer(capacity=1000), rm.Buffer(capacity=1000)
+    source.extend({"x": np.random.default_rng(0).random((1000, 10_000))})
+    source.save(path)
+    tracemalloc.start()
+    try:
+        target.load(path)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < path.stat().st_size / 3
+    assert len(target) == 1000
