@@ -113,17 +113,18 @@ class Log:
         self.needed_bytes -= segment.bytes
         self._retired.append((self.appended, segment))
 
-    def sync_in_background(self, now: float) -> OSError | None:
-        """Start a sync if one is due. Returns the error of the one before, once, if it failed."""
+    def sync_in_background(self, now: float) -> None:
+        """Take note of a sync that has ended, or start one if it is due."""
         if self._sync is not None:
-            return self._finish_sync() if self._sync.done() else None
+            if self._sync.done():
+                self._finish_sync()
+            return
         unsynced = self.written - self.synced
         can_delete = bool(self._retired) and self._retired[0][0] <= self.written
         is_urgent = (unsynced >= _SYNC_BYTES or can_delete) and self.sync_error is None
-        if is_urgent or (now >= self._sync_at and (unsynced or can_delete)):
+        if is_urgent or (now >= self._sync_at and (unsynced or can_delete or self.sync_error)):
             self._sync_at = now + _SYNC_SECONDS
             self._start_sync()
-        return None
 
     def close(self) -> None:
         self.write()
@@ -142,22 +143,18 @@ class Log:
             self._make_durable, self.written, descriptors, has_new_file
         )
 
-    def _finish_sync(self) -> OSError | None:
+    def _finish_sync(self) -> None:
         sync, self._sync = self._sync, None
         if sync is None:
-            return None
+            return
         try:
             sync.result()
         except OSError as error:
-            _logger.error("the log in %s cannot be synced: %s", self._directory.path, error)
+            if self.sync_error is None:
+                _logger.error("the log in %s cannot be synced: %s", self._directory.path, error)
             self.sync_error, self._has_new_file = error, True
-            # The kernel may have dropped what it could not write, copies included.
-            while self._retired:
-                self.segments.appendleft(self._retired.pop()[1])
-                self.needed_bytes += self.segments[0].bytes
         else:
             self.sync_error = None
-        return self.sync_error
 
     def _make_durable(self, position: int, descriptors: list[int], has_new_file: bool) -> None:
         """Runs on the second thread."""

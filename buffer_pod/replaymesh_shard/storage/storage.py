@@ -124,9 +124,11 @@ class Storage:
         state, compactor, log = self._state, self._compactor, self._log
         if state is None or compactor is None:
             return False
-        if log.sync_in_background(now):
+        had_sync_error = log.sync_error is not None
+        log.sync_in_background(now)
+        if had_sync_error and log.sync_error is None:
+            # The kernel may have dropped the pages that it could not write.
             self._rewrite_log(state, compactor)
-            self._find_problem()
         if now >= self._check_space_at:
             self._check_space_at = now + _SPACE_CHECK_SECONDS
             self._check_space()

@@ -5,12 +5,10 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import operator
-import struct
 from collections import defaultdict
 
 from replaymesh.core.shard import journal as j
 
-_RUN = struct.Struct("<QQ")
 _BEGIN, _END = operator.attrgetter("begin"), operator.attrgetter("end")
 
 
@@ -32,7 +30,7 @@ class Whereabouts:
 
     def note(self, entry: j.Entry, segment: int) -> None:
         if type(entry) is j.Wrote:
-            for first, count in _RUN.iter_unpack(entry.added):
+            for first, count in j.ID_RUN.iter_unpack(entry.added):
                 if first != j.NO_ID:
                     self._assign(entry.table, first, first + count, segment)
         elif type(entry) is j.Copied:

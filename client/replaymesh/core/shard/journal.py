@@ -6,12 +6,15 @@ at the end, with defaults.
 
 from __future__ import annotations
 
+import struct
 from typing import Protocol
 
 import msgspec
 
 from replaymesh.core.messages import Count, Origin, Payload, Version
 
+#: Consecutive ids: the first, and how many.
+ID_RUN = struct.Struct("<QQ")
 #: Starts a run of items that were dropped on arrival, and so have no ids.
 NO_ID = 2**63
 
@@ -81,7 +84,7 @@ class Wrote(_Entry, tag=4):
     origin: Origin = "writer"
     skip: Count = 0
     closes: bool = False
-    #: Packed runs of ids, each a uint64 first id and count. See NO_ID.
+    #: Both are packed ID_RUNs.
     added: bytes = b""
     removed: bytes = b""
     default_priority: float = 1.0

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import struct
 
 import msgspec
 import numpy as np
@@ -187,6 +186,8 @@ def _replay_write(state: ShardState, entry: j.Wrote, parcel: Payload, now: float
     state.receipts.note_write(entry.lane, entry.number, Written(entry.count))
     if not parcel:
         return
+    if len(entry.removed) % j.ID_RUN.size:
+        raise ProtocolError("a logged write's removals end in the middle of a run")
     part = state.part(entry.table)
     place = (entry.lane, entry.skip, entry.count, entry.closes, now)
     part.store.replay_insert(parcel, *place, entry.added, entry.default_priority)
@@ -199,9 +200,9 @@ def _replay_write(state: ShardState, entry: j.Wrote, parcel: Payload, now: float
 def _count_evictions(part: TablePart, entry: j.Wrote) -> None:
     """A write does not log why items left, but only a table that is still full lacked capacity."""
     ledger = part.ledger
-    for first, count in struct.iter_unpack("<QQ", entry.added):
+    for first, count in j.ID_RUN.iter_unpack(entry.added):
         ledger.evicted_for_lag += count if first == j.NO_ID else 0
-    evicted = sum(count for _, count in struct.iter_unpack("<QQ", entry.removed))
+    evicted = sum(count for _, count in j.ID_RUN.iter_unpack(entry.removed))
     if part.size >= part.capacity:
         ledger.evicted_for_capacity += evicted
     else:

@@ -1,0 +1,129 @@
+// What the store's fuzzers share. Random bytes are hardly ever a valid message, so an input mostly
+// says how to build a real one and then how to corrupt it.
+#pragma once
+
+#include <fuzzer/FuzzedDataProvider.h>
+
+#include <cstdio>
+
+#include "store/assembly.hpp"
+#include "store/stage.hpp"
+#include "store/table.hpp"
+
+namespace replaymesh::fuzz {
+
+using Choices = FuzzedDataProvider;
+inline constexpr u32 kStreams = 2;
+
+inline void expect(bool holds, const char* what) {
+  if (holds) return;
+  std::fprintf(stderr, "expected: %s\n", what);
+  std::abort();
+}
+
+// Every kind of cell, under any kind of item.
+inline std::shared_ptr<Layout> choose_layout(Choices& choices) {
+  enum : u32 { kDone, kReward, kValue, kVersion, kFrame, kBlob, kText };
+  constexpr NumberType kFloat{NumberKind::kFloat, 4};
+  std::vector<Cell> cells{{.storage = Storage::kFlag, .bytes = 1, .flag = kTerminated},
+                          {.bytes = 4, .number = kFloat},
+                          {.bytes = 2, .number = {NumberKind::kFloat, 2}},
+                          {.bytes = 1, .number = {NumberKind::kSigned, 1}},
+                          {.storage = Storage::kCompressed, .bytes = 130, .image_row_bytes = 13},
+                          {.storage = Storage::kBlob, .bytes = 5},
+                          {.storage = Storage::kVariable, .bytes = 2}};
+  std::vector<Column> columns(cells.size());
+  for (u32 index = 0; index < columns.size(); ++index) columns[index].cell = index;
+
+  ItemRules rules;
+  rules.kind = choices.PickValueInArray({ItemKind::kStep, ItemKind::kSequence, ItemKind::kEpisode});
+  rules.span = choices.ConsumeIntegralInRange<u32>(1, 4);
+  rules.reward = kReward;
+  rules.policy_version = kVersion;
+  const bool is_step = rules.kind == ItemKind::kStep;
+  const u32 stack = columns[kFrame].stack = choices.ConsumeIntegralInRange<u32>(1, 3);
+  columns.push_back(
+      {.cell = kFrame, .reads_following_row = true, .from_last_step = is_step, .stack = stack});
+  if (is_step) {
+    columns[kDone].from_last_step = true;
+    columns[kReward] = {.role = Role::kRewardSum, .cell = kReward, .number = kFloat};
+    columns.push_back({.role = Role::kDiscount, .cell = kReward, .number = kFloat});
+  } else {
+    rules.value = kValue;
+    columns.push_back({.role = Role::kLambdaReturn, .cell = kReward, .number = kFloat});
+  }
+  if (rules.kind == ItemKind::kSequence) {
+    rules.boundary = choices.PickValueInArray({Boundary::kPad, Boundary::kDrop, Boundary::kCross});
+    columns[kBlob].first_step_only = choices.ConsumeBool();
+  }
+  return std::make_shared<Layout>(std::move(cells), std::move(columns), rules);
+}
+
+// Stages a few steps of every stream, and returns a valid parcel of whatever items there are.
+inline std::vector<u8> write_parcel(const Layout& layout, Stage& stage, Choices& choices) {
+  std::vector<u8> zeros(1024), frames(1024, 7), next_frames(1024, 7);
+  for (int count = choices.ConsumeIntegralInRange(1, 6); count > 0; --count) {
+    const u8 choice = choices.ConsumeIntegral<u8>();
+    const u8 dones[kStreams]{choice % 4 == 0, choice % 5 == 0};
+    const i64 offsets[kStreams + 1]{0, choice % 3 * 2, 8};
+    frames = next_frames;
+    next_frames[choice] = choice;
+    std::vector<ColumnInput> inputs;
+    for (const Column& column : layout.columns) {
+      if (column.role == Role::kDiscount || column.role == Role::kLambdaReturn) continue;
+      const Storage storage = layout.cells[column.cell].storage;
+      const u8* data = storage == Storage::kFlag ? dones : zeros.data();
+      if (storage == Storage::kCompressed) {
+        data = (column.reads_following_row ? next_frames : frames).data();
+      }
+      inputs.push_back({data, storage == Storage::kVariable ? offsets : nullptr});
+    }
+    stage.add({.columns = inputs});
+  }
+  const auto [parcel, count] =
+      stage.pack(SIZE_MAX, SIZE_MAX, {.items = choices.ConsumeIntegralInRange<u32>(1, 16)});
+  stage.settle(count);
+  return {parcel.bytes().begin(), parcel.bytes().end()};
+}
+
+// The result has no spare room, so that AddressSanitizer sees a read just past its end.
+inline std::vector<u8> corrupt(Bytes valid, Choices& choices) {
+  std::vector<u8> bytes(valid.begin(), valid.end());
+  for (int edits = choices.ConsumeIntegralInRange(0, 5); edits > 0; --edits) {
+    const size_t at = choices.ConsumeIntegralInRange<size_t>(0, bytes.size());
+    const u8 choice = choices.ConsumeIntegral<u8>();
+    const std::vector<u8> patch = choices.ConsumeBytes<u8>(choice % 9);
+    if (choice == 255 || at + patch.size() > bytes.size()) bytes.resize(at + patch.size());
+    std::ranges::copy(patch, bytes.begin() + at);
+  }
+  return {bytes.begin(), bytes.end()};
+}
+
+inline std::vector<u32> all_columns(const Layout& layout) {
+  std::vector<u32> columns(layout.columns.size());
+  for (u32 index = 0; index < columns.size(); ++index) columns[index] = index;
+  return columns;
+}
+
+// Does what a learner does, into arrays of exactly the promised size. May throw Malformed.
+inline void assemble(const Layout& layout, Bytes excerpt) {
+  ExcerptReader reader(layout, excerpt);
+  std::vector<ExcerptSource> items;
+  while (reader.remaining() > 0) items.push_back(reader.next());
+  const Assembly assembly(layout, std::move(items));
+  std::deque<std::vector<u8>> arrays;
+  std::deque<std::vector<i64>> lengths;
+  std::vector<ColumnOutput> outputs;
+  for (u32 index : all_columns(layout)) {
+    const Column& column = layout.columns[index];
+    const Cell& cell = layout.cell_of(index);
+    const size_t rows = assembly.row_count(index);
+    const size_t values = cell.storage == Storage::kVariable ? assembly.variable_elements(index)
+                                                             : rows * column.stack;
+    outputs.push_back({index, arrays.emplace_back(values * cell.bytes).data(),
+                       lengths.emplace_back(rows).data()});
+  }
+  assembly.fill(outputs);
+}
+
+}  // namespace replaymesh::fuzz

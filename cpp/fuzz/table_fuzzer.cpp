@@ -1,0 +1,101 @@
+// Parcels and log records into a table. Each is refused with no change, or else what it brought can
+// be drawn, assembled and exported with no further complaint.
+
+#include "fuzz/samples.hpp"
+
+namespace replaymesh::fuzz {
+
+namespace {
+
+template <class T>
+Bytes bytes_of(const std::vector<T>& values) {
+  return {reinterpret_cast<const u8*>(values.data()), values.size() * sizeof(T)};
+}
+
+Selection choose_selection(Choices& choices) {
+  return choices.PickValueInArray({Selection::kPrioritized, Selection::kUniform, Selection::kFifo,
+                                   Selection::kLifo, Selection::kHighest, Selection::kLowest});
+}
+
+void offer_parcel(Table& table, Bytes valid, Choices& choices) {
+  const std::vector<u8> parcel = corrupt(valid, choices);
+  Insertion insertion{.lane = 1, .skip = choices.ConsumeIntegral<u8>() / 100u};
+  insertion.closes = choices.ConsumeIntegral<u8>() > 200;
+  if (choices.ConsumeBool()) {
+    insertion.max_items = load<ParcelHead>(valid.data()).item_count;
+    const std::vector<IdRun> runs{{choices.ConsumeIntegral<u8>(), insertion.max_items}};
+    table.replay_insert(parcel, insertion, Packed<IdRun>(corrupt(bytes_of(runs), choices)), 1);
+  } else {
+    table.insert(parcel, insertion);
+  }
+}
+
+void offer_changes(Table& table, Choices& choices) {
+  const Export copy = table.export_items({.max_items = 4}, SIZE_MAX, {}, false);
+  const auto states = table.states_of(Packed<u64>(bytes_of(copy.ids)));
+  const u64 id = copy.ids.empty() ? 0 : copy.ids.back();
+  switch (choices.ConsumeIntegralInRange(0, 3)) {
+    case 0:
+      return table.replay_export(corrupt(copy.parcel.bytes(), choices), 0);
+    case 1:
+      return table.replay_states(Packed<ItemState>(corrupt(bytes_of(states), choices)));
+    case 2:
+      return table.replay_removal(Packed<IdRun>(corrupt(bytes_of<IdRun>({{id, 1}}), choices)));
+    default:
+      return table.update(
+          Packed<PriorityUpdate>(corrupt(bytes_of<PriorityUpdate>({{id, 2.0}}), choices)));
+  }
+}
+
+void read_back(Table& table, const std::shared_ptr<Layout>& layout, Choices& choices) {
+  const std::vector<Slot> everything = table.in_order({});
+  expect(everything.size() == table.size(), "every item is found in order");
+  assemble(*layout, table.excerpt(everything, all_columns(*layout), SIZE_MAX)->bytes());
+
+  const std::vector<Slot> drawn = table.pick(std::min<size_t>(table.candidates(), 3), 0);
+  const std::vector<u64> ids = table.ids_of(drawn);
+  assemble(*layout, table.excerpt(drawn, all_columns(*layout), SIZE_MAX)->bytes());
+  table.note_drawn(drawn, 0);
+  table.end_lease(Packed<u64>(bytes_of(ids)), choices.ConsumeBool());
+
+  Table copy(layout, {}, std::make_shared<IdCounter>(), 0);
+  copy.replay_export(table.export_items({}, SIZE_MAX, {.items = 3}, false).parcel.bytes(), 0);
+  expect(copy.size() == table.size(), "an export has every item");
+}
+
+void run(Choices choices) {
+  const auto layout = choose_layout(choices);
+  const FixedSettings fixed{choose_selection(choices), choose_selection(choices),
+                            choices.ConsumeIntegralInRange<u32>(0, 2)};
+  Table table(layout, fixed, std::make_shared<IdCounter>(), 0);
+  table.record_changes();
+  table.configure({.capacity = choices.ConsumeIntegralInRange<size_t>(1, 20),
+                   .priority_decay = 0.5,
+                   .lowest_version = -1});
+  Stage stage(layout, kStreams, SIZE_MAX);
+  for (int round = 0; round < 6 && choices.remaining_bytes() > 0; ++round) {
+    const std::vector<u64> before = table.ids_of(table.in_order({}));
+    const std::vector<u8> parcel = write_parcel(*layout, stage, choices);
+    try {
+      if (choices.ConsumeIntegral<u8>() < 180) {
+        offer_parcel(table, parcel, choices);
+      } else {
+        stage.forget_blocks();
+        offer_changes(table, choices);
+      }
+    } catch (const Malformed&) {
+      expect(table.ids_of(table.in_order({})) == before, "what is refused changes nothing");
+      stage.forget_blocks();
+    }
+    read_back(table, layout, choices);
+  }
+}
+
+}  // namespace
+
+}  // namespace replaymesh::fuzz
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  replaymesh::fuzz::run({data, size});
+  return 0;
+}

@@ -1,0 +1,84 @@
+"""Log segments, through a whole restore.
+
+The directory is refused as it stands, or the shard starts, and a second start finds the same items.
+"""
+
+import logging
+import os
+import struct
+import tempfile
+from pathlib import Path
+
+from xxhash import xxh3_64_intdigest as checksum
+
+from replaymesh.core.shard import journal as j
+from replaymesh.core.shard import recovery
+from replaymesh_shard.storage import Storage, UnusableDirectory
+from replaymesh_shard.storage.records import Header, encode_header
+from tests.fuzz import samples
+from tests.fuzz.wire_target import MemoryJournal, new_shard
+from tests.storage.embedded import clients_of
+
+_HEADER = encode_header(Header(samples.CONFIG.uid, 0))
+#: Syncing to a real disk would take most of the time.
+_SCRATCH = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+
+
+def seeds():
+    for table in samples.TABLES:
+        journal = MemoryJournal()
+        state = new_shard(journal)
+        recovery.begin_stretch(state)
+        samples.exercise(clients_of(state)[table.name])
+        part = state.part(table.name)
+        recovery.save_priorities(state, part, 1024)
+        recovery.begin_stretch(state)
+        recovery.copy_forward(state, table.name, 0, 2**62, 400)
+        state.log(j.Departed(table.name, 1), part.export(0, 2**62, 1, 400)[0])
+        state.log(j.Progressed(0, (1, 2, 3)))
+        state.log(j.Inherited(7), state.legacy())
+        state.log(j.Cleared("steps" if table.name == "queue" else "queue", j.Ledger(clears=1)))
+        yield samples.join(journal.records)
+    yield _sealed(journal.records)
+
+
+def _sealed(records):
+    """A segment with checksums that hold, as docs/formats.md describes it."""
+    file = bytearray(_HEADER)
+    for entry, payload in records:
+        sums = (len(entry), checksum(entry) % 2**32, len(payload), checksum(payload))
+        head = struct.pack("<4sIIQQ", b"\xf7RM\xe9", *sums)
+        file += head + struct.pack("<I", checksum(head, len(file)) % 2**32) + entry + payload
+    return bytes(file)
+
+
+def check(data):
+    segment = data if data.startswith(_HEADER[:2]) else _sealed(samples.split(data))
+    logging.disable()
+    try:
+        with tempfile.TemporaryDirectory(dir=_SCRATCH) as directory:
+            path = Path(directory, "000000000001.log")
+            path.write_bytes(segment)
+            try:
+                items = _start_and_stop(path.parent)
+            except UnusableDirectory:
+                assert path.read_bytes() == segment
+            else:
+                assert _start_and_stop(path.parent, compacts=True) == items
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _start_and_stop(directory, compacts=False):
+    storage = Storage(directory, samples.CONFIG.uid, 0, samples.BUDGET)
+    try:
+        state = new_shard(storage)
+        assert all(0 <= fraction <= 1 for fraction in storage.restore(state, samples.CONFIG))
+        while compacts and storage.maintain(100.0):
+            pass
+        for part in state.parts.values():
+            samples.check_readable(part)
+        parts = [part for part in state.parts.values() if part.size]
+        return {part.name: part.store.ids_in_order(0, 2**63, 2**62) for part in parts}
+    finally:
+        storage.close()

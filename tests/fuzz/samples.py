@@ -1,0 +1,78 @@
+"""Small tables of every kind, and real traffic for them, from which the targets take their seeds."""
+
+import numpy as np
+
+import replaymesh as rm
+from replaymesh.core import _store
+from replaymesh.core.shard.budget import Budget
+from tests.storage.embedded import config_of
+
+BUDGET = Budget(store_bytes=4 << 20, transit_bytes=1 << 20)
+#: Fixed, so that the ids in a seed mean the same in every run.
+UNIX_TIME = 1_800_000_000
+#: An input is a list of parts, each a head and a payload. Lengths would not survive mutation.
+_BETWEEN_PARTS, _BEFORE_PAYLOAD = b"<part>", b"<load>"
+
+TABLES = (
+    rm.Table(name="steps", capacity=6, n_step=2, fields={"obs": {"stack": 2, "compress": True}}),
+    rm.Table(
+        name="windows", capacity=6, item="sequence", length=3, td_lambda=0.9, remover="lowest"
+    ),
+    rm.Table(name="episodes", capacity=6, item="episode", max_policy_lag=2, sampler="uniform"),
+    rm.Table(name="queue", capacity=20, sampler="fifo", max_times_sampled=1, when_full="block"),
+)
+CONFIG = config_of(*TABLES)
+
+
+def join(parts):
+    return _BETWEEN_PARTS.join(bytes(head) + _BEFORE_PAYLOAD + bytes(load) for head, load in parts)
+
+
+def split(data):
+    return [part.partition(_BEFORE_PAYLOAD)[::2] for part in data.split(_BETWEEN_PARTS)]
+
+
+def _step(table, number):
+    step = {"reward": 1.0, "terminated": number % 4 == 3}
+    if table == "steps":
+        frames = np.zeros((2, 16, 16), np.uint8)
+        frames[:, 3], frames[0, 9, number], frames[1, 9, number + 1] = np.arange(16), 1, 1
+        return step | {"obs": frames[0], "next_obs": frames[1]}
+    if table == "windows":
+        return step | {"value": 0.5, "state": {"hidden": np.full(2, number, np.float16)}}
+    return step | {"text": "é" * number, "policy_version": number}
+
+
+def fill(buffer):
+    for number in range(8):
+        buffer.add(_step(buffer.settings.name, number), priority=number % 3 or None)
+        if number % 3 == 0:
+            buffer.flush()
+    buffer.flush()
+
+
+def exercise(buffer):
+    fill(buffer)
+    ids = next(iter(buffer.scan(4))).ids
+    buffer.get(ids[:1])
+    buffer.update_priorities(ids, np.arange(len(ids)))
+    buffer.sample(1)
+    buffer.delete(ids[:1])
+    buffer.publish("policy", b"weights", version=2)
+    buffer.fetch("policy")
+    buffer.configure(alpha=0.5)
+
+
+def check_readable(part):
+    """Whatever a table has let in, a learner can be sent and a log can hold."""
+    if part.layout is None:
+        return
+    store, everything = part.store, (0, 2**63 - 1)
+    ids = store.ids_in_order(*everything, 2**62)
+    assert len(ids) // 8 == store.measure()[0]
+    parcel, exported = part.export(*everything, 4, 1 << 20)
+    assert exported == ids[: len(exported)]
+    copy = _store.Table(part.layout.store, "uniform", "fifo", 0, _store.IdCounter(0), 0)
+    assert copy.insert(parcel, 0, 0, 2**62, True, 0.0) == len(exported) // 8
+    columns = part.layout.project(None).columns
+    assert copy.get(copy.ids_in_order(*everything, 4), columns, 2**62) is not None

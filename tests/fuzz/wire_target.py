@@ -1,0 +1,105 @@
+"""Messages, through the wire decoder into an engine.
+
+Each is refused or answered once, and the journal that results rebuilds the same items.
+"""
+
+import contextlib
+import struct
+
+import msgspec
+
+from replaymesh.core import messages as m
+from replaymesh.core import wire
+from replaymesh.core.errors import ProtocolError
+from replaymesh.core.shard import journal as j
+from replaymesh.core.shard import recovery
+from replaymesh.core.shard.engine import Engine
+from tests.fuzz import samples
+from tests.storage.embedded import clients_of, new_state
+
+_TO = wire.addressee(0, samples.CONFIG.uid, None)
+_decode_entry = msgspec.msgpack.Decoder(j.Entry).decode
+
+
+class MemoryJournal:
+    problem = None
+
+    def __init__(self):
+        self.records = []
+
+    def append(self, entry, payload=b""):
+        self.records.append((msgspec.msgpack.encode(entry), bytes(payload)))
+
+    def flush(self):
+        return True
+
+
+def new_shard(journal):
+    return new_state(samples.CONFIG, samples.BUDGET, journal, unix_time=samples.UNIX_TIME)
+
+
+def seeds():
+    for table in samples.TABLES:
+        yield samples.join(_requests_about(table.name))
+    state = new_shard(None)
+    others = (
+        *((m.Hello(), b""), (m.Inspect(), b""), (m.Summarize(), b""), (m.Recall(1, 1), b"")),
+        *((m.Bequeath(1), state.legacy()), (m.Reserve("queue", 1, 1 << 15), b"")),
+        *((m.Borrow("steps", 1.0), b""), (m.Refund("queue", 1, 1, 1), b"")),
+        *((m.Look("steps", 0), b""), (m.Fetch("news", 0, 9, True), b""), (m.Clear("steps"), b"")),
+    )
+    yield samples.join((msgspec.msgpack.encode(request), load) for request, load in others)
+    yield wire.encode_request(1, _TO, m.Hello(), b"")[0]
+    for answer in (m.Report(state.report()), m.Summary({"a": "b"}, {"c": (1, 2)})):
+        yield wire.encode_reply(1, m.Reply(1, 1, answer, state.part("steps").status()), b"")[0]
+
+
+def _requests_about(table):
+    requests = []
+
+    def record(request, payload):
+        requests.append((msgspec.msgpack.encode(request), bytes(payload)))
+
+    samples.exercise(clients_of(new_shard(None), record)[table])
+    return requests
+
+
+def check(data):
+    with contextlib.suppress(ProtocolError):
+        wire.decode_reply([data])
+    journal = MemoryJournal()
+    engine = Engine(new_shard(journal), incarnation=0)
+    recovery.begin_stretch(engine.state)
+    handled = []
+    for call, frames in enumerate([[data], *map(_frames_of, samples.split(data))]):
+        try:
+            received = wire.open_request(frames)
+            request = wire.decode_request(received.message)
+        except ProtocolError:
+            continue
+        engine.handle(call, request, received.payload, now=call / 100)
+        handled.append(call)
+    for now in range(1000, 1000 + len(handled) + 1):
+        if len(engine.replies) < len(handled) or now == 1000:
+            engine.tick(now)
+
+    assert sorted(call for call, _, _ in engine.replies) == handled
+    for call, reply, payload in engine.replies:
+        assert wire.decode_reply(wire.encode_reply(call, reply, payload))[0] == call
+    for part in engine.state.parts.values():
+        samples.check_readable(part)
+    restored = new_shard(MemoryJournal())
+    for encoded, payload in journal.records:
+        recovery.replay(restored, _decode_entry(encoded), payload, 0.0)
+    assert _contents(restored) == _contents(engine.state)
+
+
+def _frames_of(part):
+    message, payload = part
+    return [struct.pack("<2sHIQ", b"RM", wire.VERSION, len(message), 0) + _TO + message, payload]
+
+
+def _contents(state):
+    parts = {name: part for name, part in state.parts.items() if part.layout}
+    ids = {name: part.store.ids_in_order(0, 2**63, 2**62) for name, part in parts.items()}
+    return ids, state.topics.latest
