@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import logging
 import os
 import random
@@ -21,6 +20,7 @@ from replaymesh.core.shard.engine import Engine
 from replaymesh.core.shard.peers import Peers
 from replaymesh.core.shard.state import ShardState
 from replaymesh.net.channel import ZmqChannel
+from replaymesh_shard import allocator
 from replaymesh_shard.door import Door, Knock, Ticket
 from replaymesh_shard.vitals import Vitals
 
@@ -73,6 +73,7 @@ class Server:
         self._is_stopping = True
 
     def run(self) -> None:
+        allocator.keep_freed_memory(self._state.budget.transit_bytes)
         if self._restore():
             self._peers = Peers(self._engine, ZmqChannel(self._door.credentials), random.Random())
             self.vitals.is_ready = True
@@ -211,7 +212,7 @@ class Server:
         self._show_life(now, None)
         if now >= self._trim_at:
             self._trim_at = now + _TRIM_SECONDS
-            _return_free_memory(self._state.budget)
+            allocator.trim_if_above(self._state.budget.comfortable_bytes)
         return is_busy or bool(self._deferred or self._surveys)
 
     def _show_life(self, now: float, report: ShardReport | None) -> None:
@@ -237,16 +238,3 @@ class Server:
         listed = [reports.get(shard) for shard in range(len(self._state.config.endpoints))]
         self._reply(survey.ticket, m.Done(), msgspec.json.encode(listed))
         return True
-
-
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-
-
-def _return_free_memory(budget: Budget) -> None:
-    """glibc keeps freed blocks resident, which near the limit can get the shard killed."""
-    if _trim is None or not os.path.exists("/proc/self/statm"):
-        return
-    with open("/proc/self/statm") as sizes:
-        resident_bytes = int(sizes.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    if resident_bytes > budget.comfortable_bytes:
-        _trim(0)

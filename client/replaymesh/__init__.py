@@ -30,3 +30,7 @@ __all__ = [
     "connect",
     "serve",
 ]
+
+# Pickles and tracebacks then use these names, and not those of private modules that may move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -32,7 +32,6 @@ from replaymesh.core.client.writer import Writer
 from replaymesh.core.config import BufferConfig
 from replaymesh.core.errors import Closed, Error, InvalidInput
 from replaymesh.core.layout import field_names
-from replaymesh.core.setting import keyword_arguments
 from replaymesh.core.settings import Table, draws_distinct, table_from_manifest, table_to_manifest
 from replaymesh.core.values import encode_value
 from replaymesh.net.admin import ask_any
@@ -50,11 +49,15 @@ _FORKED = (
 class Buffer:
     """A replay table: in this process, or on shards if it came from `connect`.
 
-    `Buffer(capacity=..., ...)` takes the settings of `Table`. Several threads may share one.
+    It takes a `Table`, or that class's settings by name. Several threads may share one.
     """
 
-    def __init__(self, *, seed: int | None = None, **settings: Any) -> None:
-        table = Table(**keyword_arguments(Table, settings, camel=False))
+    def __init__(
+        self, table: Table | None = None, /, *, seed: int | None = None, **settings: Any
+    ) -> None:
+        if table is not None and not isinstance(table, Table):
+            raise InvalidInput(f"pass an rm.Table, or settings by name as in capacity={table!r}")
+        table = Table(**(vars(table) if table else {}) | settings)
         config = BufferConfig(uid="local", epoch=1, shards=1, endpoints=("",), tables=(table,))
         draws = _random(seed)
         channel = LocalChannel(config, seed=draws.getrandbits(62))
@@ -63,6 +66,7 @@ class Buffer:
 
     def _attach(self, session: Session, table: str | None, draws: random.Random) -> None:
         self._session = session
+        self._local = session.channel if isinstance(session.channel, LocalChannel) else None
         self._table = TableHandle(session, table, random.Random())
         self._sampler = Sampler(self._table, draws)
         self._topics = TopicClient(session, self._table.new_key, time.time)
@@ -70,7 +74,7 @@ class Buffer:
         self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
         self._thread_writers: dict[threading.Thread, Writer] = {}
         self._this_thread = _ThreadWriter()
-        self._is_inherited = False
+        self._has_written = self._is_inherited = False
         _fork.watch(self)
 
     @property
@@ -100,6 +104,7 @@ class Buffer:
             self._session.begin_wait(timeout)
             writer = Writer(self._table, num_envs, shard, timeout)
             self._writers.add(writer)
+            self._has_written = True
         return writer
 
     def add(self, step: Any, priority: Any = None) -> None:
@@ -163,7 +168,8 @@ class Buffer:
     def _sample(self, size: int, beta: float, fields: Fields, timeout: _Timeout) -> Batch:
         with self._session.lock:
             wait = self._begin(timeout)
-            projection, replies, table_size = self._sampler.draw_one(size, fields, wait)
+            drawn = self._local.draw_at_once(self._sampler, size, fields) if self._local else None
+            projection, replies, table_size = drawn or self._sampler.draw_one(size, fields, wait)
         return self._sampler.finish(projection, replies.next_batch(size), beta, table_size)
 
     def batches(
@@ -215,13 +221,14 @@ class Buffer:
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set items' priorities, without waiting for the shards. `flush` waits."""
+        session = self._session
         self._check_writable()
-        with self._session.lock:
-            # The thread's earlier writes come first, unless their shards are down.
-            with contextlib.suppress(TimeoutError):
-                self._begin(2 if self._session.reachable else 0)
+        with session.lock:
+            # Earlier writes come first, unless their shards are down.
+            if session.is_closed or (self._has_written and session.has_work()):
+                with contextlib.suppress(TimeoutError):
+                    self._begin(2 if session.reachable else 0)
             self._table.queue_updates(ids, priorities)
-            self._session.notify()
 
     # --- Topics ---
 
@@ -241,15 +248,17 @@ class Buffer:
         """The topic's latest message, waiting for one published later than `after`."""
         check_topic(topic)
         with self._session.lock:
-            call = self._topics.fetch(topic, stamp_of(after), self._session.begin_wait(timeout))
-        return message_in(call)
+            download = self._topics.fetch(topic, stamp_of(after), self._session.begin_wait(timeout))
+        return message_in(download)
 
     def poll(self, topic: str, after: Message | None = None) -> Message | None:
         """The same as `fetch`, but None at once if there is no such message."""
         check_topic(topic)
         with self._session.lock:
-            call = self._topics.read(topic, stamp_of(after), False, self._session.begin_wait(None))
-        return None if call is None else message_in(call)
+            download = self._topics.read(
+                topic, stamp_of(after), False, self._session.begin_wait(None)
+            )
+        return None if download is None else message_in(download)
 
     # --- Looking after it ---
 
@@ -465,6 +474,6 @@ def _reconnect(
 
 
 def _restore(settings: dict[str, Any], archive: bytes) -> Buffer:
-    buffer = Buffer(**vars(table_from_manifest(settings)))
+    buffer = Buffer(table_from_manifest(settings))
     _archive.read(io.BytesIO(archive), [buffer._table], False, None)
     return buffer

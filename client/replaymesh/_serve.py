@@ -188,15 +188,18 @@ class Server:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Server({self._config.shards} shards at {self.address})"
+        return f"Server(at {self.address})" if self.pids else "Server(closed)"
 
 
 def _make_secrets(token: str | None, encryption: bool) -> dict[str, str]:
     Credentials.from_variables({}, token)  # checks its type
     made = {variables.TOKEN_VARIABLE: token} if token else {}
     if encryption:
-        keys = [key.decode() for _ in range(2) for key in zmq.curve_keypair()]
         names = (variables.SERVER_PUBLIC_KEY_VARIABLE, variables.SERVER_SECRET_KEY_VARIABLE)
         client_names = (variables.CLIENT_PUBLIC_KEY_VARIABLE, variables.CLIENT_SECRET_KEY_VARIABLE)
+        keys = [os.environ.get(name, "") for name in names + client_names]
+        # Keys from the environment let clients carry on after the whole server is restarted.
+        if not all(keys):
+            keys = [key.decode() for _ in range(2) for key in zmq.curve_keypair()]
         made |= dict(zip(names + client_names, keys, strict=True))
     return made

@@ -132,14 +132,14 @@ class Supervisor:
         }
         arguments = [f"--{name}={value}" for name, value in flags.items() if value is not None]
         shard.started_at = time.monotonic()
-        # In a session of its own, so that Ctrl-C reaches this process, which stops them in order.
+        # In a group of its own, so that Ctrl-C reaches only this process, which stops them in order.
         shard.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "replaymesh_shard", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             env=self._environment,
             pass_fds=[shard.listener.fileno()],
-            start_new_session=True,
+            process_group=0,
         )
 
     def _watch(self) -> None:

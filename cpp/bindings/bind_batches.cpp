@@ -194,7 +194,10 @@ class UpdateQueue {
     std::vector<PriorityUpdate>* queues[kNoId >> kIdCounterBits] = {};
     for (size_t index = 0; index < count; ++index) {
       const auto shard = static_cast<u32>(id[index] >> kIdCounterBits);
-      if (!queues[shard]) queues[shard] = &by_shard_[shard];
+      if (!queues[shard]) {
+        queues[shard] = &by_shard_[shard];
+        if (queues[shard]->empty()) queues[shard]->reserve(std::min<size_t>(count, 1024));
+      }
       queues[shard]->push_back({id[index], priority[index]});
     }
     size_ += count;
@@ -216,6 +219,11 @@ py::list split_values(py::handle values, const py::array_t<i64, py::array::c_sty
     const char* data = reinterpret_cast<const char*>(value.data());
     PyObject* object = as_text ? PyUnicode_DecodeUTF8(data, value.size(), "surrogatepass")
                                : PyBytes_FromStringAndSize(data, value.size());
+    if (!object && as_text) {
+      // No writer of ours stores such text. It must not spoil every batch that it is drawn into.
+      PyErr_Clear();
+      object = PyUnicode_DecodeUTF8(data, value.size(), "replace");
+    }
     if (!object) throw py::error_already_set();
     PyList_SET_ITEM(objects.ptr(), index, object);
   }

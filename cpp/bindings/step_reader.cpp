@@ -11,8 +11,10 @@ StepReader::StepReader(py::handle tree, const py::list& leaves, py::object flatt
   for (py::handle entry : leaves) {
     Leaf& leaf = leaves_.emplace_back();
     if (entry.is_none()) continue;
-    const auto [dtype, shape] = entry.cast<std::pair<py::dtype, std::vector<py::ssize_t>>>();
+    const auto [dtype, shape, is_ragged] =
+        entry.cast<std::tuple<py::dtype, std::vector<py::ssize_t>, bool>>();
     leaf = {dtype, dtype.attr("type"), shape, dtype.kind(), static_cast<size_t>(dtype.itemsize())};
+    leaf.is_ragged = is_ragged;
     leaf.bytes = leaf.element_bytes;
     for (py::ssize_t length : shape) leaf.bytes *= length;
   }
@@ -97,10 +99,28 @@ bool StepReader::plain_scalar(const Leaf& leaf, PyObject* value, u8* to) {
   return true;
 }
 
+bool StepReader::read_as_is(const Leaf& leaf, PyObject* value, LeadingAxes leading, i64* scratch,
+                            ColumnInput& input) const {
+  if (!leaf.dtype) return false;
+  if (!leaf.is_ragged) {
+    u8* scalar = reinterpret_cast<u8*>(scratch);
+    const bool is_scalar = leading.count == 0 && leaf.shape.empty();
+    input.data =
+        is_scalar && plain_scalar(leaf, value, scalar) ? scalar : exact_array(leaf, value, leading);
+    return input.data != nullptr;
+  }
+  if (leading.count > 0 || !py::isinstance<py::array>(value)) return false;
+  const auto array = py::reinterpret_borrow<py::array>(value);
+  if (array.ndim() == 0) return false;
+  scratch[1] = array.nbytes();
+  input = {exact_array(leaf, value, {{array.shape(0)}, 1}), scratch};
+  return input.data != nullptr;
+}
+
 ReadStep StepReader::read(py::handle step, LeadingAxes leading) const {
   const size_t count = leaves_.size();
   ReadStep result{std::vector<ColumnInput>(count), std::vector<py::object>(count),
-                  std::vector<u64>(count)};
+                  std::vector<std::array<i64, 2>>(count)};
   if (!collect(root_, step.ptr(), result.owners)) {
     result.owners = flatten_(step).cast<std::vector<py::object>>();
   }
@@ -113,18 +133,11 @@ ReadStep StepReader::read(py::handle step, LeadingAxes leading) const {
     ColumnInput& input = result.columns[column];
     result.bytes += leaf.bytes * step_count;
     if (value.is_none()) continue;
-    if (leaf.dtype) {
-      u8* scalar = reinterpret_cast<u8*>(&result.scalars[column]);
-      const bool is_scalar = leading.count == 0 && leaf.shape.empty();
-      input.data = is_scalar && plain_scalar(leaf, value.ptr(), scalar)
-                       ? scalar
-                       : exact_array(leaf, value.ptr(), leading);
-      if (input.data) continue;
-    }
+    if (read_as_is(leaf, value.ptr(), leading, result.scratch[column].data(), input)) continue;
     py::tuple axes(leading.count);
     for (int axis = 0; axis < leading.count; ++axis) axes[axis] = leading.lengths[axis];
     value = convert_(column, value, axes);
-    if (leaf.dtype) {
+    if (leaf.dtype && !leaf.is_ragged) {
       input.data = exact_array(leaf, value.ptr(), leading);
       if (!input.data) throw std::logic_error("a converted value has the wrong type or shape");
       continue;

@@ -17,14 +17,15 @@ struct LeadingAxes {
 struct ReadStep {
   std::vector<ColumnInput> columns;
   std::vector<py::object> owners;
-  std::vector<u64> scalars;
+  // For each column: a scalar's bytes, or where one ragged value starts and ends.
+  std::vector<std::array<i64, 2>> scratch;
   size_t bytes = 0;
 };
 
 class StepReader {
  public:
-  // `tree` nests dicts and tuples round column numbers. `leaves` has (dtype, shape) for each
-  // column, or None for one whose size varies.
+  // `tree` nests dicts and tuples round column numbers. `leaves` has (dtype, shape, is ragged)
+  // for each column, or None for str and bytes.
   StepReader(py::handle tree, const py::list& leaves, py::object flatten, py::object convert);
 
   ReadStep read(py::handle step, LeadingAxes leading) const;
@@ -37,18 +38,21 @@ class StepReader {
     std::vector<Node> children;
   };
   struct Leaf {
-    // Null if the size varies.
+    // Null for str and bytes.
     py::object dtype;
     py::object scalar_type;
     std::vector<py::ssize_t> shape;
     char kind = 0;
     size_t element_bytes = 0;
     size_t bytes = 0;
+    bool is_ragged = false;
   };
 
   static Node parse(py::handle tree);
   static bool collect(const Node& node, PyObject* value, std::vector<py::object>& values);
   const u8* exact_array(const Leaf& leaf, PyObject* value, LeadingAxes leading) const;
+  bool read_as_is(const Leaf& leaf, PyObject* value, LeadingAxes leading, i64* scratch,
+                  ColumnInput& input) const;
   static bool plain_scalar(const Leaf& leaf, PyObject* value, u8* to);
 
   Node root_;

@@ -1,6 +1,8 @@
 #include "store/assembly.hpp"
 
 #include "codec/frame_codec.hpp"
+#include "codec/stream_copy.hpp"
+#include "store/power.hpp"
 
 namespace replaymesh {
 
@@ -15,6 +17,23 @@ class Assembly::FrameDecoder {
     } else {
       copy_bytes(to, whole_frame(cell, blob).data(), cell.bytes);
     }
+  }
+
+  // For a batch too large for the caches: puts a stack together in them, and streams it out.
+  void stream_stack(const Cell& cell, const HeapView& heap, std::span<const BlobRef> refs, u8* to) {
+    const size_t count = refs.size(), bytes = cell.bytes;
+    staging_.resize((count + 1) * bytes);
+    // `next_obs` is usually `obs` moved on by one frame.
+    const bool slides =
+        staged_.size() == count &&
+        std::equal(staged_.begin() + 1, staged_.end(), refs.begin(),
+                   [&](const u8* blob, BlobRef ref) { return blob == heap.at(ref).bytes.data(); });
+    if (!slides) staged_.clear();
+    for (BlobRef ref : slides ? refs.last(1) : refs) {
+      decode(cell, heap, ref, &staging_[staged_.size() * bytes]);
+      staged_.push_back(heap.at(ref).bytes.data());
+    }
+    codec::stream_copy(to, &staging_[slides * bytes], count * bytes);
   }
 
  private:
@@ -40,6 +59,9 @@ class Assembly::FrameDecoder {
   }
 
   Key latest_, earlier_;
+  // Decoded frames, and the blob that each came from.
+  std::vector<u8> staging_;
+  std::vector<const u8*> staged_;
 };
 
 Assembly::Assembly(const Layout& layout, std::vector<ExcerptSource> items)
@@ -147,11 +169,22 @@ void Assembly::fill_blobs(const ColumnOutput& output, size_t item, FrameDecoder&
   const Cell& cell = layout_.cells[column.cell];
   const Rows& rows = items_[item].rows;
   const size_t bytes = cell.bytes;
+  // Streaming pays for stacks that fit the caches, in a column that does not.
+  constexpr size_t kMaxStack = 16, kMaxStackBytes = 128 << 10, kMinColumnBytes = 6 << 20;
+  const bool streams = column.stack > 1 && column.stack <= kMaxStack &&
+                       column.stack * bytes <= kMaxStackBytes &&
+                       column.stack * bytes * row_count(output.column) >= kMinColumnBytes;
   for_each_row(column, item, [&](size_t output_row, size_t position) {
     u8* to = output.data + output_row * column.stack * bytes;
+    BlobRef refs[kMaxStack];
     for_each_frame(rows, column, steps(item)[position], [&](u32 place, u32 row) {
-      decoder.decode(cell, rows.heap, rows.ref(row, cell), to + place * bytes);
+      if (streams) {
+        refs[place] = rows.ref(row, cell);
+      } else {
+        decoder.decode(cell, rows.heap, rows.ref(row, cell), to + place * bytes);
+      }
     });
+    if (streams) decoder.stream_stack(cell, rows.heap, {refs, column.stack}, to);
   });
   zero_padding(column, item, output.data, column.stack * bytes);
 }
@@ -210,16 +243,17 @@ void Assembly::fill(std::span<const ColumnOutput> outputs) const {
       fill_blobs(output, item, decoders[layout_.columns[output.column].cell]);
     }
   }
+  codec::finish_streaming();
 }
 
 void importance_weights(std::span<const double> probabilities, double beta, float* weights) {
   // The table's size cancels out of (size * p) ** -beta over its largest value.
   double lowest = INFINITY;
   for (double probability : probabilities) lowest = std::min(lowest, probability);
-  for (double probability : probabilities) {
-    const double ratio = probability > lowest ? lowest / probability : 1;
-    *weights++ = static_cast<float>(std::pow(ratio, beta));
-  }
+  std::vector<double> ratios(probabilities.begin(), probabilities.end());
+  for (double& ratio : ratios) ratio = ratio > lowest ? lowest / ratio : 1;
+  raise_all(ratios, beta);
+  std::ranges::copy(ratios, weights);
 }
 
 }  // namespace replaymesh

@@ -22,12 +22,13 @@ class FrameEncoder {
       const size_t size = codec::encode_delta(frame, key_frame_.bytes(), out);
       if (size < std::min(worthwhile, key_bytes_)) {
         ++deltas_;
+        next_skip_ = 1;
         return heap.write({Encoding::kDelta, key_, out.first(size)});
       }
       if (deltas_ == 0 && key_bytes_ == frame.size()) {
-        // Neither way paid, as with a camera's noise.
+        // Neither way paid, as with a camera's noise. Try less and less often.
         key_ = kNoBlob;
-        frames_to_skip_ = kFramesBetweenAttempts;
+        frames_to_skip_ = std::exchange(next_skip_, std::min(2 * next_skip_, kLongestSkip));
         return heap.write({Encoding::kRaw, kNoBlob, frame});
       }
     }
@@ -46,13 +47,14 @@ class FrameEncoder {
 
  private:
   static constexpr u32 kDeltasPerKey = 15;
-  static constexpr u32 kFramesBetweenAttempts = 128;
+  static constexpr u32 kLongestSkip = 128;
 
   BlobRef key_ = kNoBlob;
   ByteBuffer key_frame_;
   size_t key_bytes_ = 0;
   u32 deltas_ = 0;
   u32 frames_to_skip_ = 0;
+  u32 next_skip_ = 1;
 };
 
 }  // namespace replaymesh

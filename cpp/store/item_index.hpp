@@ -7,9 +7,9 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <unordered_map>
 #include <vector>
 
+#include "store/page_map.hpp"
 #include "store/slab.hpp"
 
 namespace replaymesh {
@@ -52,8 +52,8 @@ class ItemIndex {
   }
   Slot add_with_id(u64 id) {
     next_slot_ = kNoSlot;
-    const auto found = by_number_.find(id >> page_bits_);
-    const u32 page = found == by_number_.end() ? open_page(id >> page_bits_) : found->second;
+    u32 page = by_number_.find(id >> page_bits_);
+    if (page == PageMap::kAbsent) page = open_page(id >> page_bits_);
     return occupy(page << page_bits_ | place(id));
   }
 
@@ -71,9 +71,10 @@ class ItemIndex {
 
   // The slot that an id would have, without touching it: the caller checks that it is live.
   Slot slot_of(u64 id) const {
-    const auto found = by_number_.find(id >> page_bits_);
-    return found == by_number_.end() ? kNoSlot : found->second << page_bits_ | place(id);
+    const u32 page = by_number_.find(id >> page_bits_);
+    return page == PageMap::kAbsent ? kNoSlot : page << page_bits_ | place(id);
   }
+  void prefetch_slot_of(u64 id) const { by_number_.prefetch_entry(id >> page_bits_); }
   Slot find(u64 id) const {
     const Slot slot = slot_of(id);
     return is_live(slot) ? slot : kNoSlot;
@@ -132,7 +133,7 @@ class ItemIndex {
     const u32 index = free_pages_.back();
     free_pages_.pop_back();
     pages_[index] = {number, 0, 0};
-    by_number_[number] = index;
+    by_number_.insert(number, index);
     in_order_.emplace_hint(in_order_.end(), number, index);
     ids_->next = std::max(ids_->next, (number + 1) << page_bits_);
     return index;
@@ -152,7 +153,7 @@ class ItemIndex {
   Slab<Item> items_;
   std::vector<Page> pages_;
   std::vector<u32> free_pages_;
-  std::unordered_map<u64, u32> by_number_;
+  PageMap by_number_;
   std::map<u64, u32> in_order_;
   Slot next_slot_ = kNoSlot;
   size_t size_ = 0;

@@ -24,6 +24,10 @@ class LazyMax {
     }
   }
 
+  void prefetch_bound(size_t index) const {
+    if (index / kWidth < levels_[0].size()) prefetch(&levels_[0][index / kWidth]);
+  }
+
   // value_at(index) gives the present value, or kNone, for any index.
   template <class ValueAt>
   double highest(ValueAt value_at) {

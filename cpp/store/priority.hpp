@@ -4,6 +4,8 @@
 #include <cmath>
 #include <string>
 
+#include "store/power.hpp"
+
 namespace replaymesh {
 
 // Any finite float32 fits, and no sum of masses can overflow.
@@ -20,9 +22,13 @@ struct MassRule {
   double alpha = 1;
   double epsilon = 0;
 
+  void turn_into_masses(std::span<double> priorities) const {
+    for (double& priority : priorities) priority = std::abs(priority) + epsilon;
+    raise_all(priorities, alpha);
+  }
   double operator()(double priority) const {
-    const double base = std::abs(priority) + epsilon;
-    return alpha == 1 ? base : std::pow(base, alpha);
+    turn_into_masses({&priority, 1});
+    return priority;
   }
   bool operator==(const MassRule&) const = default;
 };

@@ -219,24 +219,33 @@ void Table::update(Packed<PriorityUpdate> updates) {
     require_format(is_valid_priority(updates[index].priority), "a priority is out of range");
   }
   // In groups, so that the items of one are on their way from memory before the first is touched.
-  constexpr size_t kGroup = 64;
+  constexpr size_t kGroup = 128;
   Slot slots[kGroup];
+  double masses[kGroup];
   for (size_t start = 0; start < updates.size(); start += kGroup) {
     const size_t count = std::min(kGroup, updates.size() - start);
+    for (size_t index = 0; index < count; ++index) {
+      index_.prefetch_slot_of(updates[start + index].id);
+      masses[index] = updates[start + index].priority;
+    }
     for (size_t index = 0; index < count; ++index) {
       const Slot slot = slots[index] = index_.slot_of(updates[start + index].id);
       if (slot == kNoSlot) continue;
       prefetch(&index_[slot]);
       sampler_->prefetch_entry(slot);
+      highest_explicit_.prefetch_bound(slot);
     }
+    live_.mass.turn_into_masses({masses, count});
     for (size_t index = 0; index < count; ++index) {
       const Slot slot = slots[index];
       if (!index_.is_live(slot)) {
         ++counters.stale_updates;
         continue;
       }
+      last_priority_ = updates[start + index].priority;
+      last_mass_ = masses[index];
       const u32 uses = slot < times_sampled_.size() ? times_sampled_[slot] : 0;
-      set_state(slot, {0, updates[start + index].priority, 1, uses, true});
+      set_state(slot, {0, last_priority_, 1, uses, true});
       index_[slot].is_unsaved = true;
     }
   }

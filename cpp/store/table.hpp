@@ -154,7 +154,7 @@ class Table {
   // By slot, and empty until they are needed.
   std::vector<double> decay_;
   std::vector<u32> times_sampled_;
-  // The mass of most new items, which share the default priority.
+  // The last mass that was worked out. Most new items share it, with the default priority.
   double last_priority_ = NAN;
   double last_mass_ = 0;
 

@@ -63,7 +63,7 @@ class StepReader:
     def __init__(
         self,
         tree: Any,
-        leaves: list[tuple[np.dtype[Any], tuple[int, ...]] | None],
+        leaves: list[tuple[np.dtype[Any], tuple[int, ...], bool] | None],
         flatten: Callable[[Any], list[Any]],
         convert: Callable[[int, Any, tuple[int, ...]], Any],
         /,

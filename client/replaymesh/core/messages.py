@@ -217,12 +217,16 @@ class Publish(_Message, tag=30):
 
 
 class Fetch(_Message, tag=31):
-    """Answered with TopicIs, and the value if it is later than `after` and at most `max_bytes`."""
+    """Answered with TopicIs and, if the value is later than `after`, up to `max_bytes` of it."""
 
     topic: TopicName
     after: Count
     max_bytes: Count
     waits: bool = False
+    #: To go on reading a value: its stamp, and how much has been read. If the shard no longer has
+    #: it, the answer is the beginning of the latest.
+    stamp: Count = 0
+    offset: Count = 0
 
 
 Request = (

@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
 import math
 import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from replaymesh.core.errors import InvalidInput
 
 Kind = Literal["integer", "number", "string", "boolean", "custom"]
+_Settings = TypeVar("_Settings")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,3 +131,15 @@ def keyword_arguments(cls: Any, given: object, *, camel: bool) -> dict[str, Any]
             raise InvalidInput(f"{key} is required")
     # As in Kubernetes, a null in a manifest asks for the default.
     return {fields[key].name: v for key, v in given.items() if v is not None or not camel}
+
+
+def explains_arguments(cls: type[_Settings]) -> type[_Settings]:
+    """Have a dataclass refuse a misspelt or missing setting as a manifest's would be refused."""
+    initialise = cls.__init__
+
+    @functools.wraps(initialise)
+    def check_first(self: _Settings, **given: Any) -> None:
+        initialise(self, **keyword_arguments(cls, given, camel=False))
+
+    cls.__init__ = check_first  # type: ignore[method-assign,assignment]
+    return cls

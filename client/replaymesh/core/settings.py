@@ -13,6 +13,7 @@ from replaymesh.core.setting import (
     camel_case,
     check_rules,
     check_settings,
+    explains_arguments,
     keyword_arguments,
     setting,
 )
@@ -29,6 +30,7 @@ DTYPES = (
 _AXIS = Setting("integer", "The length of one axis.", minimum=0, maximum=2**31 - 1)
 
 
+@explains_arguments
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Field:
     """Settings for the field at one dotted path, and for all fields nested under it."""
@@ -88,6 +90,7 @@ FIELD_RULES = (
 )
 
 
+@explains_arguments
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Table:
     """Items with one schema and one set of rules."""

@@ -28,7 +28,10 @@ _to_utf8 = operator.methodcaller("encode", "utf-8", "surrogatepass")
 
 
 def step_reader(schema: Schema) -> _store.StepReader:
-    leaves = [None if f.varies else (dtype_named(f.dtype), f.shape) for f in schema.fields]
+    leaves = [
+        None if field.dtype in TEXT_TYPES else (dtype_named(field.dtype), field.shape, field.ragged)
+        for field in schema.fields
+    ]
     columns = {field.path: column for column, field in enumerate(schema.fields)}
     paths = [*columns, *(path for path, _ in schema.empty)]
     parents = {path[:depth] for path in paths for depth in range(1, len(path))}

@@ -196,7 +196,13 @@ class Sampler:
             charge = size * batches if shard == creditor else 0
             status.balance -= charge
             draw = m.Draw(
-                *(table.name, projection.fingerprint, count, seed + shard + 1, projection.columns),
+                *(
+                    table.name,
+                    projection.fingerprint,
+                    count,
+                    seed_for(shard, seed),
+                    projection.columns,
+                ),
                 *(status.mass if checks_mass else 0.0, charge, proven, status.clears),
                 lease and lease + shard,
             )
@@ -311,7 +317,7 @@ class Sampler:
                 f"samplers of {table} are ahead of the writers by more than the tolerance of"
                 f" {ratio_tolerance(settings):g} that samplesPerInsert allows"
             )
-        elif self._obstacle == "min_size":
+        elif self._obstacle == "min_size" and settings.min_size > 1:
             why = f"{table} holds {held} of the {settings.min_size} items that minSize asks for"
         elif not self._obstacle:
             why = f"the shards have not answered a draw from {table}"
@@ -323,9 +329,11 @@ class Sampler:
             why = f"{table} can give {candidates} of the {size} distinct items asked for"
             if candidates < held:
                 why += f" ({held - candidates} more have mass 0 or are leased to a sampler)"
-        if not held and settings.item != "step":
-            unit = "an episode" if settings.item == "episode" else f"{settings.length} steps"
-            why += f"; an item needs {unit}"
+        if not held and settings.item == "episode":
+            why += "; an item is an episode that has ended (terminated, truncated or done)"
+        elif not held and (span := settings.length or settings.n_step or 1) > 1:
+            why += f"; an item needs {span} steps"
+            why += ", or its episode's end" if settings.boundary == "pad" else ""
         if dropped := sum(status.evicted_for_lag for status in statuses):
             why += (
                 f"; maxPolicyLag has dropped {dropped} items whose policy_version was too far from"
@@ -344,6 +352,11 @@ class _Unanswered:
 
     def advance(self) -> bool:
         return any(call.answer is None for call in self.calls)
+
+
+def seed_for(shard: int, round_seed: int) -> int:
+    """Differs from every other shard's, and from the seed by which the rows were dealt."""
+    return round_seed + shard + 1
 
 
 def _within(counts: list[int], limits: list[int], seed: int) -> tuple[bytes, list[int]]:

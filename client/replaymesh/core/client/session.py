@@ -32,7 +32,7 @@ _PROBE_SECONDS = 0.25
 _RETURN_SECONDS = 0.1
 _CHECK_SECONDS = 0.05
 #: However short a timeout is, an exchange that is under way gets this long to finish.
-_EXCHANGE_GRACE_SECONDS = 0.5
+EXCHANGE_GRACE_SECONDS = 0.5
 _FIRST_LOG_SECONDS, _LOG_SECONDS = 10.0, 60.0
 
 
@@ -278,6 +278,9 @@ class Session:
     def has_work(self) -> bool:
         return bool(self._tasks) and not self.is_closed
 
+    def has_waiters(self) -> bool:
+        return self._followers > 0 or self._is_polling
+
     def has_calls(self) -> bool:
         """Whether anything but a wait on the shard's side is unsent or unanswered."""
         calls = (call for link in self._links if not link.trouble for call in link.calls.values())
@@ -375,7 +378,7 @@ class Session:
             asking = self._config_call
             return self.has_settled(calls) and (not asking or self.has_settled([asking]))
 
-        self.wait(is_done, wait, _EXCHANGE_GRACE_SECONDS)
+        self.wait(is_done, wait, EXCHANGE_GRACE_SECONDS)
 
     def look_for_returns(self, wait: Wait) -> None:
         """A session that has been idle gives the shards that were down a moment to answer."""
@@ -413,7 +416,7 @@ class Session:
             return not lacking()
 
         patient = dataclasses.replace(wait, why=lambda: self.describe_trouble(lacking()))
-        self.wait(ask_again, patient, _EXCHANGE_GRACE_SECONDS)
+        self.wait(ask_again, patient, EXCHANGE_GRACE_SECONDS)
         return {shard: call for shard, call in calls.items() if call.succeeded()}
 
     def end_other_waits(self) -> None:

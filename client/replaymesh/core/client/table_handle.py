@@ -79,7 +79,8 @@ class TableHandle:
             self._updates_since = self.session.now()
         if not self.updates.add(ids, priorities):
             self.updates.add(*_matched(ids, priorities))
-        if not self.session.channel.is_local:
+        # In-process they can wait for the next call, unless a sampler is waiting for them.
+        if not self.session.channel.is_local or self.session.has_waiters():
             self.session.schedule(self)
         if len(self.updates) > _MAX_QUEUED_UPDATES:
             # The only wait that `update_priorities` has: it keeps what is under way bounded.

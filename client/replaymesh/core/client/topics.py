@@ -6,14 +6,17 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from replaymesh.core import messages as m
 from replaymesh.core.client.calls import Call, Wait
-from replaymesh.core.client.session import Session
-from replaymesh.core.errors import InvalidInput
+from replaymesh.core.client.session import EXCHANGE_GRACE_SECONDS, Session
+from replaymesh.core.errors import InvalidInput, ProtocolError
 from replaymesh.core.values import decode_value
 
-#: A larger value is asked for a second time, once it is known how long it may take.
-_FIRST_FETCH_BYTES = 1 << 20
+Download = tuple[m.TopicIs, m.Payload]
+
+_RANGE_BYTES = 2 << 20
 #: A shard that knows nothing of a topic may have just restarted, so this many are asked.
 _SHARDS_ASKED = 3
 
@@ -27,8 +30,9 @@ class Message:
     _stamp: int = dataclasses.field(default=0, repr=False)
 
 
-def message_in(call: Call) -> Message:
-    return Message(call.answer.version, decode_value(call.payload), call.answer.stamp)
+def message_in(download: Download) -> Message:
+    about, value = download
+    return Message(about.version, decode_value(value), about.stamp)
 
 
 def check_topic(topic: object) -> None:
@@ -96,7 +100,8 @@ class TopicClient:
                 calls = [session.post(s, m.Reserve(None, request.lane, len(value))) for s in shards]
                 session.settle(calls, wait)
                 ready = [c.shard for c in calls if c.succeeded() and isinstance(c.answer, m.Grant)]
-            calls += [session.post(shard, request, value) for shard in ready]
+            # The copies share this machine's link, so each may take as long as all of them.
+            calls += [session.post(s, request, value, len(value) * (len(ready) - 1)) for s in ready]
             session.settle(calls, wait)
             answers = {call.shard: call.answer for call in calls if call.succeeded()}
             is_taken = is_taken or m.Done() in answers.values()
@@ -112,37 +117,62 @@ class TopicClient:
         for request, value in self._published.values():
             self._session.post(shard, request, value)
 
-    def read(self, topic: str, after: int, waits: bool, wait: Wait) -> Call | None:
-        """Ask once. The call's answer is a TopicIs, and its payload the value."""
+    def read(self, topic: str, after: int, waits: bool, wait: Wait) -> Download | None:
+        """Ask once."""
         session = self._session
         session.advance()
         for attempt in range(min(_SHARDS_ASKED, len(session.config.endpoints))):
             if not session.reachable:
                 return None
             shard = session.reachable[self._home % len(session.reachable)]
-            is_last_hope = waits and attempt == 0
-            call = session.post(shard, m.Fetch(topic, after, _FIRST_FETCH_BYTES, is_last_hope))
-            self._await(call, wait, is_last_hope)
-            if call.succeeded() and call.answer.stamp > after and not call.payload:
-                call = session.post(
-                    shard, m.Fetch(topic, after, m.NO_LIMIT), b"", call.answer.bytes
-                )
-                self._await(call, wait, False)
-            if call.succeeded() and call.answer.stamp >= max(after, 1):
-                return call if call.answer.stamp > after else None
+            first = m.Fetch(topic, after, _RANGE_BYTES, waits and attempt == 0)
+            call = self._ask(shard, first, wait)
+            if call.succeeded() and call.answer.stamp > after:
+                if download := self._download(call, first, wait):
+                    return download
+            elif call.succeeded() and call.answer.stamp == after > 0:
+                return None
             self._home += 1
         return None
 
-    def _await(self, call: Call, wait: Wait, may_be_parked: bool) -> None:
-        session = self._session
-        # A frozen shard must not hold up an actor, but a lone one is worth waiting for.
-        session.wait(
-            lambda: session.has_settled([call]) or (call.is_overdue and not call.extra_seconds),
-            wait,
-            grace=0.05 * (not session.channel.is_local) if may_be_parked else 0.5,
-        )
+    def _download(self, call: Call, first: m.Fetch, wait: Wait) -> Download | None:
+        """In ranges, each of which shows that the shard is alive however many others read too."""
+        about, received = call.answer, 0
+        if len(call.payload) == about.bytes:
+            return about, call.payload
+        if about.bytes > self._session.max_message_bytes:
+            raise ProtocolError(f"topic {first.topic!r} is said to have {about.bytes} bytes")
+        value = np.empty(about.bytes, np.uint8).data
 
-    def fetch(self, topic: str, after: int, wait: Wait) -> Call:
+        def why() -> str:
+            return f"{received} of the {about.bytes} bytes of topic {first.topic!r} have arrived"
+
+        own_wait = dataclasses.replace(wait, why=why)
+        while (
+            call.succeeded()
+            and call.answer == about
+            and 0 < len(call.payload) <= about.bytes - received
+        ):
+            value[received : received + len(call.payload)] = call.payload
+            received += len(call.payload)
+            if received == about.bytes:
+                return about, value
+            rest = m.Fetch(first.topic, first.after, _RANGE_BYTES, False, about.stamp, received)
+            call = self._ask(call.shard, rest, own_wait)
+        return None
+
+    def _ask(self, shard: int, fetch: m.Fetch, wait: Wait) -> Call:
+        session = self._session
+        call = session.post(shard, fetch, b"", _RANGE_BYTES)
+        # A frozen shard must not hold up an actor that only polls, even if there is no other.
+        session.wait(
+            lambda: session.has_settled([call]) or (call.is_overdue and not fetch.offset),
+            wait,
+            grace=0.0 if fetch.waits else EXCHANGE_GRACE_SECONDS,
+        )
+        return call
+
+    def fetch(self, topic: str, after: int, wait: Wait) -> Download:
         session = self._session
 
         def why() -> str:
@@ -151,7 +181,10 @@ class TopicClient:
             return f"nothing {'new ' if after else ''}has been published under topic {topic!r}"
 
         wait.why = why
-        while (call := self.read(topic, after, True, wait)) is None:
+        # However short the timeout, ask once without waiting.
+        waits = wait.deadline > session.now() + EXCHANGE_GRACE_SECONDS
+        while (download := self.read(topic, after, waits, wait)) is None:
             session.time_left(wait)
             session.wait(lambda: session.reachable, wait)
-        return call
+            waits = True
+        return download

@@ -149,6 +149,9 @@ def configure(table: TableHandle, changes: dict[str, Any], wait: Wait) -> None:
             f" {', '.join(LIVE_SETTINGS)}"
         )
     settings = dataclasses.replace(table.settings, **changes)
+    layout = table.find_layout(wait)
+    if settings.max_policy_lag is not None and layout and not layout.has_policy_version:
+        raise InvalidInput("maxPolicyLag needs a field 'policy_version', which this table lacks")
     tables = tuple(settings if old.name == table.name else old for old in config.tables)
     # Two clients that configure at once get different epochs, so that all shards follow the same.
     epoch = (

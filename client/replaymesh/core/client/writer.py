@@ -60,6 +60,8 @@ class Writer:
     def extend(self, steps: Any, priorities: Any = None, mask: Any = None) -> None:
         """Store consecutive steps: values are [time, ...], or with `num_envs` [time, env, ...]."""
         times = time_length(steps, self._num_envs)
+        if times == 0:
+            return self._check_usable()  # no steps say nothing of the schema
         shape = (times, *self._env_axis)
         if priorities is not None:
             priorities = one_per_step("priorities", priorities, np.float64, shape)

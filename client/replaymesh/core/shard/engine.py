@@ -16,6 +16,7 @@ from replaymesh.core.shard.table_requests import HANDLERS, Outcome, expire_lease
 
 MAX_WAITERS = 16_384
 _EXPIRY_SECONDS = 0.1
+_READING_SECONDS = 2.0
 _DONE = m.Done()
 
 
@@ -67,10 +68,15 @@ class Engine:
         if now >= self._expire_at:
             self._expire_at = now + _EXPIRY_SECONDS
             self._intake.expire(now)
+            self.state.topics.forget_replaced(unless_read_since=now - _READING_SECONDS)
             for part in self.state.parts.values():
                 expire_leases(part, now)
         if self._waiter_count:
             self._wake()
+
+    @property
+    def has_waiters(self) -> bool:
+        return self._waiter_count > 0
 
     def _dispatch(
         self, part: TablePart | None, request: m.Request, payload: m.Payload, is_admin: bool
@@ -85,7 +91,9 @@ class Engine:
                 return self._reserve(part, request)
             case m.Fetch():
                 is_news = state.topics[request.topic].stamp > request.after
-                return self._read_topic(request) if is_news or not request.waits else "topic"
+                if request.waits and not is_news:
+                    return "topic"
+                return state.topics.read(request, self._now)
             case m.Publish():
                 answer = self._intake.publish(request, payload)
                 self.wake_readers(request.topic)
@@ -163,7 +171,7 @@ class Engine:
         readers = self._waiting_readers
         while readers and readers[0].since <= parked_before:
             reader = readers.pop(0)
-            self._release(reader, None, *self._read_topic(reader.request))
+            self._release(reader, None, *self.state.topics.read(reader.request, self._now))
 
     def _wake_writers(self, part: TablePart | None, queue: deque[Waiter], before: float) -> None:
         while queue:
@@ -186,14 +194,9 @@ class Engine:
         readers, self._waiting_readers = self._waiting_readers, []
         for reader in readers:
             if reader.request.topic == topic and reader.request.after < stamp:
-                self._release(reader, None, *self._read_topic(reader.request))
+                self._release(reader, None, *self.state.topics.read(reader.request, self._now))
             else:
                 self._waiting_readers.append(reader)
-
-    def _read_topic(self, request: m.Fetch) -> tuple[m.Answer, m.Payload]:
-        topic = self.state.topics[request.topic]
-        is_wanted = topic.stamp > request.after and len(topic.value) <= request.max_bytes
-        return topic.describe(), topic.value if is_wanted else b""
 
 
 def _operator_action(request: m.Request) -> str | None:

@@ -56,7 +56,7 @@ class ShardState:
         self.budget = budget
         self.journal = journal
         self.parts: dict[str, TablePart] = {}
-        self.topics = Topics(budget.store_bytes // 2)
+        self.topics = Topics(budget.store_bytes // 2, budget.transit_bytes)
         self.receipts = Receipts()
         self.departure: Departure | None = None
         #: The epoch at which shard 0 took this leaving shard's Legacy.

@@ -15,6 +15,7 @@ from replaymesh.core.shard.state import ShardState
 
 LEASE_SECONDS = 10.0
 _EXPORT_BYTES = 4 << 20
+_SCRATCH_BYTES_PER_ROW = 80
 _DONE = m.Done()
 
 #: An answer, one with a payload, or a reason to wait.
@@ -69,6 +70,7 @@ def _draw(
         return m.Refused(reason)
     if draw.lease in part.leases or state.receipts.has_finished(draw.lease):
         return m.Refused("repeated")
+    _check_row_count(state, draw.count)
     limit, mass = state.budget.transit_bytes, part.mass
     excerpt, leased = part.store.draw(draw.count, draw.seed, draw.columns, limit, now)
     if excerpt is None:
@@ -82,6 +84,16 @@ def _draw(
     if leased or part.settings.priority_decay != 1:
         part.measure()
     return m.Drawn(mass), excerpt
+
+
+def _most_rows(state: ShardState) -> int:
+    """A row takes memory to gather before its size is known."""
+    return state.budget.transit_bytes // _SCRATCH_BYTES_PER_ROW
+
+
+def _check_row_count(state: ShardState, count: int) -> None:
+    if count > _most_rows(state):
+        raise InvalidInput(_too_large(state, count))
 
 
 def _too_large(state: ShardState, count: int) -> str:
@@ -124,6 +136,7 @@ def _refund(
 
 
 def _get(state: ShardState, part: TablePart, request: m.Get, ids: m.Payload, now: float) -> Outcome:
+    _check_row_count(state, len(ids) // 8)
     missing = part.store.first_missing(ids) if request.schema == part.fingerprint else 0
     if missing is not None:
         return m.Missing(missing)
@@ -144,7 +157,7 @@ def _scan(
     if scan.columns is None:
         data, ids = part.export(scan.begin, end, scan.count, min(_EXPORT_BYTES, limit // 4))
     else:
-        ids = part.store.ids_in_order(scan.begin, end, scan.count)
+        ids = part.store.ids_in_order(scan.begin, end, min(scan.count, _most_rows(state)))
         while (data := part.store.get(ids, scan.columns, limit)) is None and len(ids) > 8:
             ids = ids[: len(ids) // 16 * 8]
     if data is None:
