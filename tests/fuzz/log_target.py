@@ -3,12 +3,14 @@
 The directory is refused as it stands, or the shard starts, and a second start finds the same items.
 """
 
+import contextlib
 import logging
 import os
 import struct
 import tempfile
 from pathlib import Path
 
+import msgspec
 from xxhash import xxh3_64_intdigest as checksum
 
 from replaymesh.core.shard import journal as j
@@ -16,8 +18,7 @@ from replaymesh.core.shard import recovery
 from replaymesh_shard.storage import Storage, UnusableDirectory
 from replaymesh_shard.storage.records import Header, encode_header
 from tests.fuzz import samples
-from tests.fuzz.wire_target import MemoryJournal, new_shard
-from tests.storage.embedded import clients_of
+from tests.fuzz.wire_target import MemoryJournal, decode_entry, new_shard
 
 _HEADER = encode_header(Header(samples.CONFIG.uid, 0))
 #: Syncing to a real disk would take most of the time.
@@ -29,7 +30,7 @@ def seeds():
         journal = MemoryJournal()
         state = new_shard(journal)
         recovery.begin_stretch(state)
-        samples.exercise(clients_of(state)[table.name])
+        samples.exercise(samples.seeded_clients_of(state)[table.name])
         part = state.part(table.name)
         recovery.save_priorities(state, part, 1024)
         recovery.begin_stretch(state)
@@ -52,8 +53,16 @@ def _sealed(records):
     return bytes(file)
 
 
+def _honest(record):
+    """A restore trusts a copy's range of ids, so in one lone segment it is made to cover all."""
+    with contextlib.suppress(ValueError, RecursionError, msgspec.DecodeError):
+        if isinstance(entry := decode_entry(record[0]), j.Copied):
+            return msgspec.msgpack.encode(j.Copied(entry.table, 0, 2**63 - 1)), record[1]
+    return record
+
+
 def check(data):
-    segment = data if data.startswith(_HEADER[:2]) else _sealed(samples.split(data))
+    segment = data if data.startswith(_HEADER[:2]) else _sealed(map(_honest, samples.split(data)))
     logging.disable()
     try:
         with tempfile.TemporaryDirectory(dir=_SCRATCH) as directory:
@@ -64,17 +73,17 @@ def check(data):
             except UnusableDirectory:
                 assert path.read_bytes() == segment
             else:
-                assert _start_and_stop(path.parent, compacts=True) == items
+                assert _start_and_stop(path.parent) == items
     finally:
         logging.disable(logging.NOTSET)
 
 
-def _start_and_stop(directory, compacts=False):
+def _start_and_stop(directory):
     storage = Storage(directory, samples.CONFIG.uid, 0, samples.BUDGET)
     try:
         state = new_shard(storage)
         assert all(0 <= fraction <= 1 for fraction in storage.restore(state, samples.CONFIG))
-        while compacts and storage.maintain(100.0):
+        while storage.maintain(100.0):
             pass
         for part in state.parts.values():
             samples.check_readable(part)

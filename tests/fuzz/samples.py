@@ -1,11 +1,11 @@
-"""Small tables of every kind, and real traffic for them, from which the targets take their seeds."""
+"""Small tables of every kind, and real traffic for them, which the targets take as seeds."""
 
 import numpy as np
 
 import replaymesh as rm
 from replaymesh.core import _store
 from replaymesh.core.shard.budget import Budget
-from tests.storage.embedded import config_of
+from tests.storage.embedded import clients_of, config_of
 
 BUDGET = Budget(store_bytes=4 << 20, transit_bytes=1 << 20)
 #: Fixed, so that the ids in a seed mean the same in every run.
@@ -30,6 +30,15 @@ def join(parts):
 
 def split(data):
     return [part.partition(_BEFORE_PAYLOAD)[::2] for part in data.split(_BETWEEN_PARTS)]
+
+
+def seeded_clients_of(state, *after_request):
+    """Their lanes and stamps are the same in every run, and so are the seeds."""
+    buffers = clients_of(state, *after_request)
+    for buffer in buffers.values():
+        buffer._table.unique.seed(0)
+        buffer._topics._unix_time = lambda: UNIX_TIME
+    return buffers
 
 
 def _step(table, number):

@@ -15,10 +15,10 @@ from replaymesh.core.shard import journal as j
 from replaymesh.core.shard import recovery
 from replaymesh.core.shard.engine import Engine
 from tests.fuzz import samples
-from tests.storage.embedded import clients_of, new_state
+from tests.storage.embedded import new_state
 
 _TO = wire.addressee(0, samples.CONFIG.uid, None)
-_decode_entry = msgspec.msgpack.Decoder(j.Entry).decode
+decode_entry = msgspec.msgpack.Decoder(j.Entry).decode
 
 
 class MemoryJournal:
@@ -60,7 +60,7 @@ def _requests_about(table):
     def record(request, payload):
         requests.append((msgspec.msgpack.encode(request), bytes(payload)))
 
-    samples.exercise(clients_of(new_shard(None), record)[table])
+    samples.exercise(samples.seeded_clients_of(new_shard(None), record)[table])
     return requests
 
 
@@ -90,7 +90,7 @@ def check(data):
         samples.check_readable(part)
     restored = new_shard(MemoryJournal())
     for encoded, payload in journal.records:
-        recovery.replay(restored, _decode_entry(encoded), payload, 0.0)
+        recovery.replay(restored, decode_entry(encoded), payload, 0.0)
     assert _contents(restored) == _contents(engine.state)
 
 

@@ -69,7 +69,11 @@ def test_old_values_of_topics_go_and_a_rarely_published_one_stays(new_shard, tmp
 
 @pytest.mark.parametrize(
     ("streams", "settings"),
-    [(256, {"fields": {"frame": {"stack": 4}}}), (1, {"item": "sequence", "length": 400})],
+    [
+        (256, {"fields": {"frame": {"stack": 4}}}),
+        (16, {"fields": {"frame": {"stack": 4}}}),
+        (1, {"item": "sequence", "length": 400}),
+    ],
 )
 def test_copies_of_items_that_share_steps_still_share_them(tmp_path, streams, settings):
     budget = Budget(store_bytes=64 << 20, transit_bytes=16 << 20)

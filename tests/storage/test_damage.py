@@ -73,7 +73,9 @@ def test_the_zeros_that_a_power_cut_leaves_are_a_torn_tail(new_shard, tmp_path, 
 
 
 @pytest.mark.parametrize("record", [1, 4], ids=["middle", "last"])
-@pytest.mark.parametrize("byte", [0, 6, 15, 40, 500], ids="marker length size entry load".split())
+@pytest.mark.parametrize(
+    "byte", [0, 6, 15, 40, 500], ids=["marker", "length", "size", "entry", "load"]
+)
 def test_damage_costs_one_record_and_the_file_is_kept(new_shard, tmp_path, caplog, record, byte):
     shard = new_shard()
     for start in range(0, 50, 10):

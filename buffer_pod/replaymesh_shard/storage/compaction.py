@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 
 from replaymesh.core.shard import recovery
+from replaymesh.core.shard.part import TablePart
 from replaymesh.core.shard.state import ShardState
 from replaymesh_shard.storage.log import Log
 from replaymesh_shard.storage.whereabouts import Span, Whereabouts
@@ -17,21 +18,46 @@ from replaymesh_shard.storage.whereabouts import Span, Whereabouts
 _GROWTH = 1.75
 _BYTES_COPIED_PER_BYTE_LOGGED = 4
 _SLICE_BYTES = 128 << 10
+#: A parcel's item and state.
+_COPY_BYTES_PER_ITEM = 48
 #: Every start adds a segment, so even empty ones must count for something.
 _BYTES_PER_SEGMENT = 16 << 10
 
 
 @dataclasses.dataclass
 class _CopyCost:
-    """What a table's recent copies took. Neighbouring items share steps, but only in one slice."""
+    """What a table's recent copies took, and how large its slices should be.
 
+    Items share steps only within a slice. Small slices of many interleaved streams, or of long
+    sequences, would repeat steps, on disk and in memory after a restore. So there they grow.
+    """
+
+    max_slice_bytes: int
     slice_bytes: int = _SLICE_BYTES
     bytes: float = 0.0
     items: float = 0.0
 
-    def add(self, size_bytes: int, items: int) -> None:
-        self.bytes = 0.98 * self.bytes + size_bytes
-        self.items = 0.98 * self.items + items
+    def learn(self, part: TablePart, copy: recovery.Copy) -> None:
+        self.bytes = 0.98 * self.bytes + copy.bytes
+        self.items = 0.98 * self.items + copy.items
+        if copy.bytes < self.slice_bytes // 2:
+            return
+        inflation = (copy.bytes / copy.items - _COPY_BYTES_PER_ITEM) / (part.bytes / part.size)
+        # Items that are merely larger than the others look inflated too, but their runs are long.
+        if inflation > 1.1 and copy.items / copy.runs < 10 * _items_sharing_a_step(part):
+            self.slice_bytes = min(2 * self.slice_bytes, self.max_slice_bytes)
+        elif inflation < 1:
+            self.slice_bytes = max(self.slice_bytes // 2, _SLICE_BYTES)
+
+
+def _items_sharing_a_step(part: TablePart) -> float:
+    settings, fields = part.settings, part.layout.schema.fields if part.layout else ()
+    if settings.item == "episode":
+        return 0
+    stack = max((field.stack or 1 for field in fields), default=1)
+    # A key frame takes about as much as three frames that are read against it.
+    key_frame = 3 * any(field.compress for field in fields)
+    return ((settings.length or settings.n_step or 1) + stack + key_frame) / settings.stride
 
 
 class Compactor:
@@ -97,15 +123,10 @@ class Compactor:
         return bool(part and part.layout and part.store.ids_in_order(span.begin, span.end, 1))
 
     def _copy(self, table: str, span: Span, wanted_bytes: int, room_bytes: int) -> None:
-        state, cost = self._state, self._costs.setdefault(table, _CopyCost())
+        cost = self._costs.setdefault(table, _CopyCost(self._max_slice_bytes))
         limit = min(max(cost.slice_bytes, wanted_bytes), self._max_slice_bytes, room_bytes)
-        items, size = recovery.copy_forward(state, table, span.begin, span.end, limit)
-        cost.add(size, items)
-        # Items of many streams, or long overlapping ones, repeat their steps in every slice.
-        part = state.parts[table]
-        inflation = size / items / (part.bytes / part.size)
-        if inflation > 1.5 and size > limit // 2:
-            cost.slice_bytes = min(2 * cost.slice_bytes, self._max_slice_bytes)
+        copy = recovery.copy_forward(self._state, table, span.begin, span.end, limit)
+        cost.learn(self._state.parts[table], copy)
 
     def _copy_topics(self, names: list[str]) -> None:
         until = self._log.appended + _SLICE_BYTES

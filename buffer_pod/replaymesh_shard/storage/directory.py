@@ -78,9 +78,9 @@ class Directory:
         target = source.rename(next(name for name in names if not name.exists()))
         _logger.warning("%s is set aside, and may be deleted: the log no longer needs it", target)
 
-    def sync(self) -> None:
-        """Make the names in the directory durable."""
-        descriptor = os.open(self.path, os.O_RDONLY)
+    def sync(self, number: int | None = None) -> None:
+        """Make one segment durable, or for None the names in the directory."""
+        descriptor = os.open(self.path if number is None else self.segment(number), os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

@@ -44,6 +44,8 @@ class Log:
         self._unwritten: deque[Segment] = deque()
         self._descriptors: list[int] = []
         self._has_new_file = False
+        #: The process that wrote these may have been killed before it synced them.
+        self._inherited = [segment.number for segment in segments]
         #: Segments to delete, each once the log is durable up to a position.
         self._retired: deque[tuple[int, Segment]] = deque()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="replaymesh-sync")
@@ -164,6 +166,8 @@ class Log:
         finally:
             for descriptor in descriptors[:-1]:
                 os.close(descriptor)
+        while self._inherited:
+            self._directory.sync(self._inherited.pop())
         if has_new_file:
             self._directory.sync()
         self.synced = position

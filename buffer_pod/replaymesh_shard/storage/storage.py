@@ -159,6 +159,7 @@ class Storage:
                     pass
         self._state = None
         self._log.close()
+        self._directory.release_reserve()
         self._directory.close()
 
     def _roll(self, state: ShardState) -> None:

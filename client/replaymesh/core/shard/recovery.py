@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -42,15 +43,20 @@ def save_priorities(state: ShardState, part: TablePart, slot_count: int) -> bool
     return has_ended
 
 
-def copy_forward(
-    state: ShardState, table: str, begin: int, end: int, max_bytes: int
-) -> tuple[int, int]:
-    """Log the oldest live items with ids in [begin, end). Returns how many, and their bytes."""
+class Copy(NamedTuple):
+    items: int
+    bytes: int
+    #: Runs of neighbouring steps. Items share steps only within one.
+    runs: int
+
+
+def copy_forward(state: ShardState, table: str, begin: int, end: int, max_bytes: int) -> Copy:
+    """Log the oldest live items with ids in [begin, end)."""
     parcel, packed_ids = state.parts[table].export(begin, end, NO_LIMIT, max_bytes)
     ids = np.frombuffer(packed_ids, "<i8")
     if len(ids):
         state.log(j.Copied(table, begin, int(ids[-1]) + 1), parcel)
-    return len(ids), len(parcel)
+    return Copy(len(ids), len(parcel), runs=int.from_bytes(parcel[:4], "little"))
 
 
 def replay(state: ShardState, entry: j.Entry, payload: Payload, now: float) -> None:
