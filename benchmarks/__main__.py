@@ -8,6 +8,7 @@ import json
 import os
 import platform
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -102,6 +103,7 @@ def main() -> int:
             sys.exit("Reverb needs a network namespace, and `unshare` can't make one: use PEERS=no")
         print("No network namespace: other programs' traffic counts as ours.", file=sys.stderr)
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the contenders are stopped.
     WORK_DIRECTORY.mkdir(parents=True, exist_ok=True)
     run, entries = describe_run(arguments), []
     for name, rows in stages.items():

@@ -50,7 +50,9 @@ def result(
     entry: Result = {
         key: getattr(row, key) for key in ("name", "metric", "must", "goal", "absolute")
     }
-    if errors := [failures[probe] for probe in (row.probe, row.against) if probe in failures]:
+    if errors := [
+        failures[probe] for probe in (row.probe, row.against) if probe and probe in failures
+    ]:
         return entry | {"error": errors[0]}
     entry["ours"] = _summary(readings[row.probe], row.metric)
     if row.against:

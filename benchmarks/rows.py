@@ -21,7 +21,7 @@ QUIET = Probe(replace(VECTOR, memory="2Gi"), LEARN_VECTOR.task, stretch=4)
 BROADCAST = replace(QUIET, task=Task("learn", 256, "throughout"), beside=(Task("broadcast", 32),))
 # Random removal leaves live items in every segment of the log, so it has to be copied forward.
 CHURN = Probe(
-    replace(VECTOR, capacity=200_000, remover="uniform"),
+    replace(VECTOR, capacity=200_000, memory="256Mi", remover="uniform"),
     LEARN_VECTOR.task,
     beside=(Task("add", 64, pace=300_000),),
     stretch=4,

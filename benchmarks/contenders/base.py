@@ -106,7 +106,7 @@ class Contender(abc.ABC):
             self.check(next(draws), task.size)
             calls: Iterator[object] = map(latest.append, draws)
             if task.how in ("sleeping", "spinning"):
-                calls = (busy.append(_work(task.how)) for _ in calls)
+                calls = map(busy.append, (_work(task.how) for _ in calls))
             for _ in range(WARM_UP_BATCHES):
                 next(calls)
             run_for(calls, WARM_UP_SECONDS)

@@ -33,6 +33,9 @@ from benchmarks.workloads import (
 )
 
 FILL_CHUNK = 1000
+TURNOVERS = 6
+#: So that a shard which has died fails its rows, and does not hang them.
+TIMEOUT = 60
 TOPIC_BYTES = 100_000_000
 
 
@@ -55,7 +58,7 @@ class InProcess(Contender):
     def start(self) -> None:
         ragged = isinstance(self.workload, Tokens)
         recording = self.workload.steps() if ragged else self._chunks(FILL_CHUNK)
-        with self.buffer.writer() as writer:
+        with self.buffer.writer(timeout=TIMEOUT) as writer:
             while (stats := self.buffer.stats()).size < self.capacity:
                 if stats.inserted > 3 * self.capacity:
                     raise WrongData(f"the table stays at {stats.size} of {self.capacity} items")
@@ -65,7 +68,7 @@ class InProcess(Contender):
 
     def adder(self, size: int, how: str) -> Iterator[object]:
         """`how` is "envs" for a step of `size` environments, or "flushed" to wait for each call."""
-        writer = self.buffer.writer(num_envs=size) if how == "envs" else self.buffer.writer()
+        writer = self.buffer.writer(num_envs=size if how == "envs" else None, timeout=TIMEOUT)
         self._writers.append(self.cleanup.enter_context(writer))
         length = self.workload.length
         if how == "envs":
@@ -91,7 +94,7 @@ class InProcess(Contender):
         if how == "lock-step":
             batches = (self.buffer.sample(size, beta=BETA) for _ in itertools.count())
         else:
-            batches = self.buffer.batches(size, beta=BETA)
+            batches = self.buffer.batches(size, beta=BETA, timeout=TIMEOUT)
         for batch in batches:
             self.buffer.update_priorities(batch.ids, next(errors))
             yield batch, batch.weights
@@ -154,13 +157,29 @@ class Served(InProcess):
         self._running = self.cleanup.enter_context(contextlib.ExitStack())
         self._running.enter_context(self._serve(self.capacity, self._directory))
         super().start()
+        if self.setup.remover != "fifo":
+            self._churn()
+
+    def _files(self) -> set[Path]:
+        paths = self._directory.rglob("*") if self._directory else ()
+        return {path for path in paths if path.is_file()}
+
+    def _churn(self) -> None:
+        """Turn the table over until its log, if it has one, is being compacted."""
+        first_files, chunks = self._files(), self._chunks(FILL_CHUNK)
+        with self.buffer.writer(timeout=TIMEOUT) as writer:
+            for chunk in itertools.islice(
+                itertools.cycle(chunks), TURNOVERS * self.capacity // FILL_CHUNK
+            ):
+                writer.extend(chunk)
+        if first_files and first_files <= self._files():
+            raise WrongData("the log is not being compacted")
 
     def restore(self, task: Task, seconds: float) -> Reading:
         """Starts again on the table's files. The time to start with none is taken off."""
-        assert self._directory
         self.buffer.close()
         self._running.close()
-        stored = sum(path.stat().st_size for path in self._directory.rglob("*") if path.is_file())
+        stored = sum(path.stat().st_size for path in self._files())
         with tempfile.TemporaryDirectory(dir=self._scratch) as empty:
             start = time.perf_counter()
             with self._serve(self.capacity, Path(empty)):
