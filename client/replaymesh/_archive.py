@@ -133,7 +133,7 @@ def write(
     done, total = 0, sum(scanner.table_size for scanner in scanners)
     put(_MAGIC, _VERSION.pack(VERSION))
     for table, scanner in zip(tables, scanners, strict=True):
-        schema = scanner.layout and scanner.layout.schema.to_json()
+        schema = None if scanner.layout is None else scanner.layout.schema.to_json()
         put_record(_TableHead(table_to_manifest(table.settings), schema))
         is_spread = table.session.config.shards > 1
         count = min(m.MAX_ROWS, 1 + scanner.table_size // _MIN_PARCELS if is_spread else m.MAX_ROWS)
@@ -195,7 +195,7 @@ def survey(file: BinaryIO) -> dict[str, _SavedTable]:
                 if settings.name in tables:
                     raise ProtocolError(f"it has table {settings.name!r} twice")
                 schema = None if head.schema is None else Schema.from_json(head.schema)
-                layout = schema and TableLayout(settings, schema)
+                layout = None if schema is None else TableLayout(settings, schema)
                 saved = tables[settings.name] = _SavedTable(settings, layout)
             elif isinstance(head, _Items):
                 if saved is None or saved.layout is None:

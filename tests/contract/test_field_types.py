@@ -192,6 +192,25 @@ def test_ragged_arrays_come_back_exactly(new_buffer):
     assert_same_array(tokens.padded(), [np.pad(row, (0, 300 - len(row))) for row in rows])
 
 
+@pytest.mark.parametrize(
+    "rows", [slice(1, None), slice(0), [2, 0, 2], np.array([True, False, True])]
+)
+def test_rows_can_be_chosen_from_a_ragged(rows):
+    ragged = rm.Ragged(np.arange(10).reshape(5, 2), [2, 0, 3])
+    expected = [ragged[row].tolist() for row in np.arange(3)[rows]]
+    assert [row.tolist() for row in ragged[rows]] == expected
+
+
+def test_a_batch_reads_like_a_dict_of_its_fields():
+    buffer = rm.Buffer(capacity=1)
+    buffer.add({"x": 1, "y": 2})
+    batch = buffer.sample(1)
+    assert {**batch} == dict(batch.items()) == dict(zip(batch, batch.values(), strict=True))
+    assert (batch.get("x"), batch.get("z", 5), "y" in batch, "z" in batch) == (1, 5, True, False)
+    with pytest.raises(KeyError):
+        batch["z"]
+
+
 def test_ragged_arrays_are_stored_without_padding(new_buffer):
     buffer = new_buffer(capacity=100_000, fields={"tokens": {"ragged": True}})
     rows = [np.ones(length, np.int32) for length in (0, 15, 300)] * 1000
@@ -250,7 +269,7 @@ def test_compression_loses_nothing_and_saves_room(any_buffer, compress):
     random = np.random.default_rng(0)
     frames = np.zeros((300, 84, 84), np.uint8)
     frames[np.arange(300), random.integers(84, size=300)] = 200
-    frames[-3:] = random.integers(256, size=(3, 84, 84))
+    frames[100:103] = random.integers(256, size=(3, 84, 84))
     buffer = any_buffer(capacity=3000, fields={"obs": {"compress": compress}})
     buffer.extend({"obs": frames, "time": np.arange(300)})
     batch = buffer.sample(600)

@@ -219,9 +219,26 @@ def test_steps_of_several_times_or_environments_must_line_up(new_buffer):
     assert column(buffer, "x") == [1, 2]
 
 
+def test_the_likeliest_slips_are_told_their_cure():
+    buffer = rm.Buffer(capacity=10)
+    buffer.add({"x": 1, "tokens": [1, 2]})
+    vector_writer = rm.Buffer(capacity=10).writer(num_envs=2)
+    slips = [
+        (lambda: buffer.extend([{"x": 1}, {"x": 2}]), "call add with each"),
+        (lambda: buffer.extend(buffer.sample(1)), r"batch\.data"),
+        (lambda: buffer.add({"x": 1, "tokens": [1, 2, 3]}), "ragged: true"),
+        (lambda: buffer.add({"x": 0.5, "tokens": [1, 2]}), "declare the field's dtype"),
+        (lambda: vector_writer.add({"x": [1, 2], "t": 3}), "'t'.*each environment"),
+        (lambda: buffer.sample(1)["y"], "'y'.*'x', 'tokens'"),
+    ]
+    for slip, cure in slips:
+        with pytest.raises(rm.InvalidInput, match=cure):
+            slip()
+
+
 def test_extending_by_no_steps_does_nothing(new_buffer):
     buffer = new_buffer(capacity=10)
-    buffer.extend({"x": np.zeros(0, np.int64), "note": np.array([], str)})
+    buffer.extend({"x": [], "y": np.zeros(0)})
     buffer.add({"x": 1, "note": "a"})
     buffer.extend({"x": [], "note": []}, [])
     assert column(buffer, "x") == [1]

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import multiprocessing
 import pickle
 import subprocess
 import sys
@@ -11,41 +10,11 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
+from tests.contract.children import append, in_process
 from tests.contract.helpers import column, eventually, fill, in_thread, only_batch, priorities_by
 
 # Forking with threads running is the very thing under test.
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
-
-
-def in_process(method, function, *arguments):
-    """Start `function` in a child, and return something to call for its result."""
-    context = multiprocessing.get_context(method)
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_report, args=(sender, function, arguments), daemon=True)
-    child.start()
-    sender.close()
-
-    def result():
-        assert receiver.poll(60)
-        value = receiver.recv()
-        child.join(30)
-        assert child.exitcode == 0
-        return value
-
-    return result
-
-
-def _report(sender, function, arguments):
-    try:
-        sender.send(function(*arguments))
-    except rm.Error as error:
-        sender.send(error)
-
-
-def append(buffer, first):
-    with buffer.writer() as writer:
-        for x in range(first, first + 200):
-            writer.add({"x": x})
 
 
 def test_each_thread_has_its_own_stream_and_sees_its_own_writes(any_buffer):
@@ -141,10 +110,14 @@ def test_two_processes_append_while_a_third_learns(buffer_on, method):
     buffer = buffer_on(2, capacity=2000)
     buffer.add({"x": 400})
     actors = [in_process(method, append, buffer, first) for first in (0, 200)]
-    for batch in buffer.batches(8):
+    batches = buffer.batches(8)
+
+    def learn_from_a_full_table():
+        batch = next(batches)
         buffer.update_priorities(batch.ids, batch["x"] + 1)
-        if batch.table_size == 401:
-            break
+        return batch.table_size == 401
+
+    eventually(learn_from_a_full_table, seconds=100)
     assert [result() for result in actors] == [None, None]
     assert sorted(column(buffer, "x")) == list(range(401))
 

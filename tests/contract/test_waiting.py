@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
+from replaymesh.core.client import session
 from tests.contract.helpers import eventually, fill, in_thread, still_waiting
 
 QUEUE = {"capacity": 3, "sampler": "fifo", "max_times_sampled": 1, "when_full": "block"}
@@ -109,11 +110,12 @@ def test_ctrl_c_ends_a_wait_and_the_buffer_goes_on(any_buffer, topic, wait):
     assert len(buffer.sample(1, timeout=5)) == 1
 
 
-def test_a_long_wait_logs_its_reason(caplog):
+def test_a_long_wait_logs_its_reason(caplog, monkeypatch):
+    monkeypatch.setattr(session, "_FIRST_LOG_SECONDS", 0.05)
     buffer = rm.Buffer(capacity=9, min_size=5)
     with caplog.at_level(logging.INFO, "replaymesh"):
         waiting = in_thread(buffer.sample, 1, timeout=None)
-        eventually(lambda: "holds 0 of the 5" in caplog.text, seconds=60)
+        eventually(lambda: "holds 0 of the 5" in caplog.text)
     buffer.close()
     assert isinstance(waiting.exception(PROMPTLY_SECONDS), rm.Closed)
 

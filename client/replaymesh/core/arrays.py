@@ -20,7 +20,8 @@ def dtype_named(name: str) -> np.dtype[Any]:
         import ml_dtypes
     except ImportError:
         raise Error("bfloat16 needs ml_dtypes: pip install 'replaymesh[bfloat16]'") from None
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 def is_float(dtype_name: str) -> bool:
@@ -40,24 +41,30 @@ def describe(value: Any) -> str:
 
 def to_host(value: Any) -> NDArray[Any]:
     """An array of numbers from an array, a scalar, a list, or a torch or JAX value."""
-    if hasattr(value, "detach"):
-        value = _from_torch(value)
-    elif type(value).__module__.startswith("numpy.ma") and np.ma.is_masked(value):
+    if type(value).__module__.startswith("numpy.ma") and np.ma.is_masked(value):
         raise InvalidInput("masked values cannot be stored: fill them first")
     try:
-        array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
+        array = _as_array(value)
+    except (ValueError, TypeError, RuntimeError, AttributeError) as error:
         raise InvalidInput(f"{describe(value)} is not an array: {error}") from None
     if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
         raise InvalidInput(f"{describe(value)} is not made of numbers of at most 64 bits")
     return array
 
 
-def _from_torch(tensor: Any) -> Any:
-    tensor = tensor.detach().cpu().resolve_conj()
-    if str(tensor.dtype) == "torch.bfloat16":
-        return tensor.float().numpy().astype(dtype_named("bfloat16"))
-    return tensor
+def _as_array(value: Any) -> NDArray[Any]:
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu().resolve_conj().resolve_neg()
+        if str(tensor.dtype) == "torch.bfloat16":
+            return np.asarray(tensor.float().numpy(), dtype_named("bfloat16"))
+        return np.asarray(tensor.numpy())
+    try:
+        return np.asarray(value)
+    except (TypeError, RuntimeError):
+        if not isinstance(value, list):
+            raise
+        # NumPy cannot read tensors that have gradients, are bfloat16 or are on a device.
+        return np.asarray([_as_array(each) for each in value])
 
 
 def cast(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:

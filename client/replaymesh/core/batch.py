@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
-from collections.abc import Callable, Iterator, KeysView
-from typing import Any
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from replaymesh.core.errors import InvalidInput
+
+
+class _NoSuchField(InvalidInput, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])  # a KeyError would put it in quotes
 
 
 class Ragged:
@@ -34,12 +38,20 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, row: int) -> NDArray[Any]:
-        end = self._ends[operator.index(row)]
-        return self.values[end - self.lengths[row] : end]
+    @overload
+    def __getitem__(self, rows: int | np.integer[Any]) -> NDArray[Any]: ...
+    @overload
+    def __getitem__(self, rows: slice | list[int] | NDArray[Any]) -> Ragged: ...
+    def __getitem__(self, rows: Any) -> NDArray[Any] | Ragged:
+        """One row, or for a slice, a list of rows or a mask, a Ragged of those."""
+        ends, lengths = self._ends[rows], self.lengths[rows]
+        if ends.ndim == 0:
+            return self.values[ends - lengths : ends]
+        shifts = np.repeat(ends - np.cumsum(lengths), lengths)
+        return Ragged(self.values[shifts + np.arange(len(shifts))], lengths)
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
-        return map(self.__getitem__, range(len(self)))
+        return (self[row] for row in range(len(self)))
 
     def padded(self, fill: Any = 0) -> NDArray[Any]:
         """An array of [rows, longest, ...], with `fill` after each row's end."""
@@ -89,7 +101,15 @@ class Batch:
     lengths: NDArray[np.int64] | None = None
 
     def __getitem__(self, field: str) -> Any:
-        return self.data[field]
+        try:
+            return self.data[field]
+        except KeyError:
+            raise _NoSuchField(
+                f"the batch has no field {field!r} at its top level, which has {list(self.data)}"
+            ) from None
+
+    def get(self, field: str, default: Any = None) -> Any:
+        return self.data.get(field, default)
 
     def __contains__(self, field: object) -> bool:
         return field in self.data
@@ -99,6 +119,12 @@ class Batch:
 
     def keys(self) -> KeysView[str]:
         return self.data.keys()
+
+    def values(self) -> ValuesView[Any]:
+        return self.data.values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self.data.items()
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from replaymesh.core.arrays import describe, is_float, to_host
-from replaymesh.core.batch import Ragged
+from replaymesh.core.batch import Batch, Ragged
 from replaymesh.core.errors import InvalidInput, ProtocolError
 from replaymesh.core.setting import suggestion
 from replaymesh.core.settings import DTYPES, MAX_AXES, MAX_FIELDS, MAX_PATH_LENGTH, Field, Table
@@ -145,7 +145,8 @@ def _nest(leaves: list[tuple[Path, Any]], depth: int) -> Any:
 def walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Every field of a step, and every empty dict or tuple."""
     if not path and not isinstance(value, Mapping):
-        raise InvalidInput(f"a step must be a dict, got {describe(value)}")
+        cure = ": pass batch.data" if isinstance(value, Batch) else ""
+        raise InvalidInput(f"a step must be a dict, got {describe(value)}{cure}")
     if len(path) > MAX_DEPTH:
         raise InvalidInput(f"{path[0]!r} is nested more than {MAX_DEPTH} deep")
     if not isinstance(value, Mapping | tuple) or (path and not value):
@@ -195,8 +196,9 @@ def check_declarations(table: Table, schema: Schema) -> None:
         raise InvalidInput(f"it has no field {key!r}, which table {table.name!r} declares")
     for spec in schema.fields:
         field = declared(table, spec.path)
-        actual = {"stack": spec.stack, "ragged": spec.ragged, "at": spec.first_only and "first"}
-        actual |= {"dtype": spec.dtype, "shape": spec.shape, "optional": spec.optional}
+        actual: dict[str, object] = {"dtype": spec.dtype, "shape": spec.shape, "stack": spec.stack}
+        actual |= {"ragged": spec.ragged, "optional": spec.optional}
+        actual["at"] = spec.first_only and "first"
         for name, value in actual.items():
             if getattr(field, name) not in (getattr(Field, name), value):
                 raise InvalidInput(
@@ -317,7 +319,9 @@ def _observe(value: Any, leading_axes: int, field: Field) -> tuple[str, tuple[in
     array = to_host(first if one_step else value)
     skipped_axes = (0 if one_step else leading_axes) + ragged
     if array.ndim < skipped_axes:
-        raise InvalidInput(f"expected at least {skipped_axes} axes, got {describe(array)}")
+        each = "an array, since it is ragged," if ragged else "one value"
+        per = "each environment and time in the call" if leading_axes else "the step"
+        raise InvalidInput(f"expected {each} for {per}, got {describe(value)}")
     shape = array.shape[skipped_axes:]
     while isinstance(first, list) and first:
         first = first[0]

@@ -81,8 +81,24 @@ def _convert(schema: Schema, column: int, value: Any, leading: tuple[int, ...]) 
     except InvalidInput as error:
         raise InvalidInput(
             f"field {dotted(field.path)!r}: expected {field.describe(leading)},"
-            f" got {describe(value)}: {error}"
+            f" got {describe(value)}: {error}{_cure(field, value, leading)}"
         ) from None
+
+
+def _cure(field: FieldSpec, value: Any, leading: tuple[int, ...]) -> str:
+    """Advice for the two usual ways in which a first step misleads."""
+    try:
+        array = to_host(value)
+    except InvalidInput:
+        return ""
+    if field.varies or field.path[0] in ("terminated", "truncated"):
+        return ""
+    if array.shape == leading + field.shape:
+        return f". If {field.dtype} is not what you meant, declare the field's dtype"
+    other_axes = array.shape[: len(leading)] + array.shape[len(leading) + 1 :]
+    if array.ndim == len(leading + field.shape) and other_axes == leading + field.shape[1:]:
+        return ". If its first axis varies, declare it with ragged: true"
+    return ""
 
 
 def _one_per_step(value: Any, leading: tuple[int, ...]) -> list[Any]:
@@ -156,6 +172,11 @@ _dtype_of = operator.attrgetter("dtype")
 
 def time_length(steps: Any, num_envs: int | None) -> int:
     """The length of the first axis of `extend`'s values."""
+    if isinstance(steps, list):
+        raise InvalidInput(
+            "extend takes one dict whose values are [time, ...], got a list:"
+            " for a list of steps, call add with each"
+        )
     for path, value in walk(steps):
         if value is None or isinstance(value, Mapping | tuple):
             continue
