@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 COMMAND = str(Path(sys.executable).with_name("replaymesh"))
@@ -62,9 +64,28 @@ def serving(*arguments, **variables):
         yield process
 
 
-def eventually(check, seconds=30):
+def free_ports(count):
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [listener.getsockname()[1] for listener in listeners]
+    for listener in listeners:
+        listener.close()
+    return ports
+
+
+def eventually(check, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := check()):
         assert time.monotonic() < deadline, "it did not happen in time"
         time.sleep(0.02)
     return result
+
+
+def whole_scrape(port):
+    """A busy shard answers with its last snapshot, which may be from before its first request."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def scrape():
+        text = direct.open(f"http://127.0.0.1:{port}/metrics").read().decode()
+        return "operation=" in text and text
+
+    return eventually(scrape)

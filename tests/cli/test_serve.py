@@ -6,28 +6,19 @@ import socket
 import stat
 import subprocess
 import sys
-import urllib.request
 from pathlib import Path
 
 import psutil
 import pytest
 
 import replaymesh as rm
-from tests.cli.command import environment, manifest, refusal_of, serving
+from tests.cli.command import environment, free_ports, manifest, refusal_of, serving, whole_scrape
 
 
 @pytest.fixture
 def file(tmp_path):
     (tmp_path / "pong.yaml").write_text(manifest())
     return tmp_path / "pong.yaml"
-
-
-def free_ports(count):
-    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in listeners]
-    for listener in listeners:
-        listener.close()
-    return ports
 
 
 def stop(process, how):
@@ -67,8 +58,7 @@ def test_it_listens_where_asked_and_wants_the_environments_token(file):
             rm.connect(process.address)
         with rm.connect(process.address, token="open sesame") as buffer:
             assert len(buffer) == 0
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        assert b"replaymesh_items" in direct.open(f"http://127.0.0.1:{metrics_port}/metrics").read()
+        assert 'replaymesh_items{table="replay"} 0' in whole_scrape(metrics_port)
         assert "already in use" in refusal_of("serve", file, "--port", port)
         shard = psutil.Process(process.pid).children()[0]
         assert "sesame" not in " ".join(shard.cmdline()) + stop(process, signal.SIGHUP)
@@ -100,7 +90,7 @@ def test_with_encryption_the_keys_are_in_a_private_file_that_a_shell_can_source(
 
 def test_the_env_file_replaces_only_one_that_a_killed_run_left(file, tmp_path):
     path = tmp_path / "clients.env"
-    with serving(file, "--env-file", path) as process:
+    with serving(file, "--env-file", path, TMPDIR=str(tmp_path)) as process:
         process.kill()
     with serving(file, "--env-file", path) as process:
         assert f"REPLAYMESH_ADDRESS={process.address}\n" in path.read_text()

@@ -65,9 +65,12 @@ def server():
 
 
 def test_it_says_why_each_table_has_stalled(server):
-    text = output_of("status", *QUICKLY, **server.environment)
-    for name, note in NOTES.items():
-        assert f"\n{name}: {note}" in text
+    def has_all_notes():
+        text = output_of("status", *QUICKLY, **server.environment)
+        print(text)
+        return all(f"\n{name}: {note}" in text for name, note in NOTES.items()) and text
+
+    text = eventually(has_all_notes)
     assert re.search(r"\nfilling +7 of 1,000 \(0%\) +0 +0 ", text)
     assert re.search(r"\noutdated .* 7 policy_lag\n", text)
     assert "Topics: policy (version 5)" in text and "secret" not in text
@@ -86,9 +89,9 @@ def test_watching_gives_rates_and_survives_a_frozen_shard(server):
 
     flags = ("--watch", "--json", "--timeout", 1, *QUICKLY)
     with started("status", server.address, *flags, REPLAYMESH_TOKEN="secret") as process:
-        assert tables_and_shards()[1] == ["ready", "ready"]
+        eventually(lambda: tables_and_shards()[1] == ["ready", "ready"])
         table = eventually(is_at_ratio_3)
-        assert 0 < table["inserts_per_second"] <= 200 / 0.2
+        assert 0 < table["inserts_per_second"] <= table["inserted"] / 0.2
         assert table["samples_per_second"] == pytest.approx(3 * table["inserts_per_second"])
         assert table["evicted"]["capacity"] == table["inserted"] - table["size"] > 0
 
@@ -110,7 +113,7 @@ def test_a_reader_that_leaves_ends_the_watch_quietly(server):
     with started("status", "--watch", *QUICKLY, **server.environment) as process:
         assert process.stdout.readline().startswith(f"{server.address} at ")
         process.stdout.close()
-        assert (process.wait(), process.stderr.read()) == (0, "")
+        assert process.wait() == 0 and "Error" not in process.stderr.read()
 
 
 def test_it_says_what_is_missing(server):

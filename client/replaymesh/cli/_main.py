@@ -118,7 +118,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     if arguments[:1] == ["worker"]:
-        from replaymesh.collect import worker_main
+        from replaymesh.collect._command import worker_main
 
         return worker_main(arguments[1:])
 
@@ -143,15 +143,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _interrupt_on_signals() -> None:
     """The first signal raises KeyboardInterrupt. Later ones must not cut the tidying up short."""
-    is_first = True
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
 
     def interrupt(*_: object) -> None:
-        nonlocal is_first
-        if is_first:
-            is_first = False
-            raise KeyboardInterrupt
+        for number in numbers:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
 
-    signal.signal(signal.SIGINT, interrupt)
-    signal.signal(signal.SIGTERM, interrupt)
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
-        signal.signal(signal.SIGHUP, interrupt)
+    for number in numbers:
+        signal.signal(number, interrupt)

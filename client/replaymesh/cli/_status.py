@@ -34,10 +34,10 @@ def status(options: argparse.Namespace) -> None:
     address = options.address or os.environ.get(ADDRESS_VARIABLE)
     if not address:
         raise InvalidInput(f"give the buffer's address, or set {ADDRESS_VARIABLE}")
-    before = take_reading(address, options.timeout)
     if not options.watch:
-        _show_next(address, before, options)
+        _show_next(address, None, options)
         return
+    before = None
     with contextlib.suppress(KeyboardInterrupt):
         while True:
             try:
@@ -46,7 +46,8 @@ def status(options: argparse.Namespace) -> None:
                 print(f"replaymesh status: {printable(str(error))}", file=sys.stderr)
 
 
-def _show_next(address: str, before: Reading, options: argparse.Namespace) -> Reading:
+def _show_next(address: str, before: Reading | None, options: argparse.Namespace) -> Reading:
+    before = before or take_reading(address, options.timeout)
     time.sleep(options.interval)
     after = take_reading(address, options.timeout)
     summary = summarize(before, after)

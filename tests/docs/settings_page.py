@@ -1,0 +1,70 @@
+"""Fills the tables of docs/settings.md from the settings' declarations: `make settings-page`."""
+
+import dataclasses
+import re
+
+from replaymesh.core.setting import camel_case
+from replaymesh.core.settings import FIELD_RULES, MAX_AXES, TABLE_RULES, Field, Table
+from tests.docs.pages import PAGES
+
+CUSTOM_VALUES = {
+    "fields": "See [below](#a-field)",
+    "shape": f"Up to {MAX_AXES} lengths",
+    "compress": "`auto`, `true`, `false`",
+}
+
+
+def number(value):
+    return f"{value:,}" if value < 10**6 else f"{value:.0e}".replace("e+0", "e").replace("e+", "e")
+
+
+def values(field):
+    setting = field.metadata["setting"]
+    if setting.kind == "custom":
+        return CUSTOM_VALUES[field.name]
+    if setting.choices:
+        return ", ".join(f"`{choice}`" for choice in setting.choices)
+    if setting.kind == "boolean":
+        return "`true`, `false`"
+    if setting.kind == "string":
+        pattern = f", `{setting.pattern}`" if setting.pattern else ""
+        return f"Up to {setting.max_length} characters{pattern}"
+    above = "above " * setting.above_minimum
+    return f"{above}{number(setting.minimum)} to {number(setting.maximum)}"
+
+
+def default(field):
+    if field.default is field.default_factory is dataclasses.MISSING:
+        return "required"
+    if field.default in (None, dataclasses.MISSING):
+        return "unset"
+    return f"`{str(field.default).lower()}`"
+
+
+def table_of(cls):
+    lines = ["| Setting | Default | Values | Meaning |", "|---|---|---|---|"]
+    for field in dataclasses.fields(cls):
+        setting = field.metadata["setting"]
+        name = f"`{camel_case(field.name)}`{' (live)' * setting.live}"
+        # Backticks keep Markdown from reading a power as emphasis.
+        meaning = re.sub(r"\(abs.*\*\* alpha", r"`\g<0>`", setting.description)
+        lines.append(f"| {name} | {default(field)} | {values(field)} | {meaning} |")
+    return "\n".join(lines)
+
+
+def render():
+    sections = {
+        "table": table_of(Table),
+        "field": table_of(Field),
+        "rules": "\n".join(f"- {rule.message}." for rule in TABLE_RULES + FIELD_RULES),
+    }
+    text = PAGES["settings"].read_text()
+    for name, section in sections.items():
+        start, end = f"<!-- generated:{name} -->", "<!-- /generated -->"
+        before, rest = text.split(start)
+        text = f"{before}{start}\n\n{section}\n\n{end}{rest.split(end, 1)[1]}"
+    return text
+
+
+if __name__ == "__main__":
+    PAGES["settings"].write_text(render())

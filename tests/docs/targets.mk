@@ -1,0 +1,4 @@
+.PHONY: settings-page
+
+settings-page: install
+	$(BIN)/python -m tests.docs.settings_page

@@ -1,0 +1,94 @@
+"""Writes this release's folder under fixtures/, once: `make fixtures`."""
+
+import json
+import pickle
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import msgspec
+
+import replaymesh as rm
+from replaymesh import cli
+from replaymesh.core import wire
+from tests.release import sample
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+def write(folder, scratch):
+    conversation = []
+
+    def record(*arguments, encode=wire.encode_request):
+        frames = encode(*arguments)
+        conversation.append(b"".join(frames))
+        return frames
+
+    with rm.serve(sample.TABLES, directory=scratch) as server:
+        buffers = [server.connect(table.name) for table in sample.TABLES]
+        with mock.patch.object(wire, "encode_request", record):
+            for buffer in buffers:
+                sample.fill(buffer)
+            buffers[0].publish(sample.TOPIC, sample.VALUE, sample.VERSION)
+        for buffer in buffers:
+            sample.revise(buffer)
+        replies = record_replies(buffers[0])
+        assert cli.main(["save", server.address, str(folder / "archive")]) == 0
+        objects = {
+            "table": sample.TABLES[0],
+            "batch": next(buffers[0].scan()),
+            "message": buffers[0].fetch(sample.TOPIC),
+            "stats": buffers[0].stats(),
+            "error": rm.Timeout("the reason"),
+            "buffer": rm.Buffer(sample.TABLES[0]),
+        }
+        sample.fill(objects["buffer"])
+        sample.revise(objects["buffer"])
+        (folder / "objects.pickle").write_bytes(pickle.dumps(objects))
+        (folder / "connected.pickle").write_bytes(pickle.dumps(buffers[0]))
+        for buffer in buffers:
+            buffer.close()
+
+    # The lock file holds no data, only a reserve of disk space.
+    shutil.copytree(scratch, folder / "log", ignore=shutil.ignore_patterns("lock"))
+    requests = [frame.hex() for frame in conversation]
+    messages = {"requests": requests, "replies": replies}
+    (folder / "messages.json").write_text(json.dumps(messages, indent=1) + "\n")
+
+
+def named(value):
+    """A message with its fields' names, which on the wire are only positions."""
+    if isinstance(value, dict):
+        return {key: named(each) for key, each in value.items()}
+    if not isinstance(value, msgspec.Struct):
+        return value
+    fields = {name: named(getattr(value, name)) for name in value.__struct_fields__}
+    return {"type": type(value).__name__, **fields}
+
+
+def record_replies(buffer):
+    """The last reply of each kind that a reader gets, with what it meant."""
+    replies = {}
+
+    def record(frames, decode=wire.decode_reply):
+        call, reply, payload = decode(frames)
+        replies[type(reply.answer)] = {"frame": b"".join(frames).hex(), "meaning": named(reply)}
+        return call, reply, payload
+
+    with mock.patch.object(wire, "decode_reply", record), buffer.table("steps") as reader:
+        reader.stats()
+        reader.sample(1)
+        reader.fetch(sample.TOPIC)
+        next(reader.scan())
+    return list(replies.values())
+
+
+if __name__ == "__main__":
+    target = FIXTURES / rm.__version__
+    if target.exists():
+        sys.exit(f"{target} exists: a release's fixtures never change, so raise the version first")
+    target.mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as directory:
+        write(target, directory)
