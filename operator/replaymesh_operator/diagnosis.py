@@ -18,8 +18,8 @@ from replaymesh_operator.observed import (
     last_exit,
     missing_image,
     pod_condition,
-    refuses_volume,
     shard_container,
+    volume_owner,
 )
 from replaymesh_operator.problem import Problem
 
@@ -55,7 +55,7 @@ def _pod_problem(observed: Observed, ordinal: int, answer: ShardReport | Error |
         return Problem("Restoring", message, passing=True)
     return (
         _placement_problem(name, pod, observed.claims.get(ordinal))
-        or _container_problem(name, pod, observed.claims.get(ordinal))
+        or _container_problem(name, pod)
         or Problem("Starting", f"Pod {name} is starting.", passing=True)
     )
 
@@ -83,21 +83,19 @@ def _placement_problem(name: str, pod: Json, claim: Json | None) -> Problem | No
     return None
 
 
-def _container_problem(name: str, pod: Json, claim: Json | None) -> Problem | None:
+def _container_problem(name: str, pod: Json) -> Problem | None:
     if image := missing_image(pod):
         return Problem(
             "ImageNotPulled",
             f"Pod {name} cannot get the image {image}. Check that it was pushed, and the chart's"
             " image and imagePullSecrets values or podTemplate.",
         )
-    if refuses_volume(pod):
-        owner = dig(claim, "metadata", "annotations", names.DATA_UID) or "<that buffer's UID>"
+    if owner := volume_owner(pod):
         return Problem(
             "VolumeRefused",
             f"Pod {name} found another buffer's data on its volume. To use that data, annotate"
             f" this resource with {names.ADOPT_VOLUMES_OF}={owner}. To start empty, delete the"
-            f" claim {names.DATA_VOLUME}-{name} and then the pod."
-            f" The shard says: {last_exit(pod).get('message', '').strip()}",
+            f" claim {names.DATA_VOLUME}-{name} and then the pod.",
         )
     ended, waiting = last_exit(pod), dig(shard_container(pod), "state", "waiting") or {}
     if ended.get("reason") == "OOMKilled":

@@ -16,7 +16,7 @@ from replaymesh.core.config import DATA_PORT, BufferConfig
 from replaymesh.core.report import ShardReport
 from replaymesh.manifest import BufferSpec, parse_bytes
 from replaymesh_operator import names
-from replaymesh_operator.observed import Observed, dig, digest, is_running, refuses_volume
+from replaymesh_operator.observed import Observed, dig, digest, is_running, volume_owner
 from replaymesh_operator.problem import Problem, size_text
 
 #: Shards fill unevenly, and evict at their budget, so a scale-down leaves this much spare.
@@ -44,7 +44,7 @@ def recorded_membership(observed: Observed, spec: BufferSpec) -> Membership:
     adopted = observed.annotation(names.ADOPT_VOLUMES_OF) if spec.storage else ""
     if record := dig(observed.buffer, "status", "membership"):
         membership = Membership(**{f.name: record[f.name] for f in dataclasses.fields(Membership)})
-        if adopted and any(map(refuses_volume, observed.pods.values())):
+        if adopted and any(map(volume_owner, observed.pods.values())):
             return dataclasses.replace(membership, uid=adopted)
         return membership
     # If the status was erased, any pod that exists may hold items.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import re
 from typing import Any
 
 from replaymesh_operator import names
@@ -130,9 +131,11 @@ def last_exit(pod: Json | None) -> Json:
     return dig(container, "state", "terminated") or dig(container, "lastState", "terminated") or {}
 
 
-def refuses_volume(pod: Json | None) -> bool:
-    """Whether the shard found another buffer's data, which it says by exit code 3."""
-    return not is_ready(pod) and last_exit(pod).get("exitCode") == 3
+def volume_owner(pod: Json | None) -> str | None:
+    """The UID of the other buffer whose data keeps this shard from starting, as the shard says."""
+    said = "" if is_ready(pod) else last_exit(pod).get("message", "")
+    match = re.search(r"holds the data of shard \d+ of buffer '([^']+)'", said)
+    return match[1] if match else None
 
 
 def missing_image(pod: Json | None) -> str | None:

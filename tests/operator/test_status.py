@@ -9,7 +9,7 @@ from tests.operator.objects import observed, pod, report, spec
 
 
 def test_a_shard_that_needs_a_person_is_named_before_one_that_is_starting():
-    crashed = pod(lastState={"terminated": {"exitCode": 1, "message": "no such file"}})
+    crashed = pod(lastState={"terminated": {"exitCode": 3, "message": "no such file"}})
     problem = diagnosis.why_not_ready(observed(pods={0: pod(), 1: crashed}), range(2), {})
     assert problem.reason == "Crashing"
     assert "pong-1" in problem.message and "no such file" in problem.message
