@@ -16,6 +16,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from replaymesh import _archive, _fork
+from replaymesh._interrupts import Uninterrupted
 from replaymesh._local import LocalChannel
 from replaymesh.core import _store
 from replaymesh.core import messages as m
@@ -66,6 +67,7 @@ class Buffer:
 
     def _attach(self, session: Session, table: str | None, draws: random.Random) -> None:
         self._session = session
+        session.atomically = Uninterrupted()
         self._local = session.channel if isinstance(session.channel, LocalChannel) else None
         self._table = TableHandle(session, table, random.Random())
         self._sampler = Sampler(self._table, draws)
@@ -345,7 +347,7 @@ class Buffer:
         """Close all writers, deliver what they hold, and end the waits of other threads."""
         session = self._session
         with session.lock:
-            if session.is_closed:
+            if session.is_closed or session.closer is not None:
                 return
             try:
                 wait = session.begin_wait(timeout)

@@ -8,7 +8,10 @@ import time
 from replaymesh.core.client.session import Session, log
 from replaymesh.core.errors import Error
 
-_TICK_SECONDS = 0.005
+#: Long enough to gather several steps into a message. With an actor that never lets go of the GIL
+#: it takes up to 30 ms more to send them.
+_TICK_SECONDS = 0.015
+_QUICK_TICK_SECONDS = 0.003
 _IDLE_SECONDS = 1.0
 #: At exit, what is still on its way gets this long.
 _LAST_CHANCE_SECONDS = 5.0
@@ -33,8 +36,9 @@ class Background:
     def _run(self) -> None:
         session = self._session
         worked_at = main_seen_at = time.monotonic()
+        is_mid_exchange = False
         while True:
-            time.sleep(_TICK_SECONDS)
+            time.sleep(_QUICK_TICK_SECONDS if is_mid_exchange else _TICK_SECONDS)
             now = time.monotonic()
             if threading.main_thread().is_alive():
                 main_seen_at = now
@@ -42,6 +46,7 @@ class Background:
                 if session.has_work() and now < main_seen_at + _LAST_CHANCE_SECONDS:
                     worked_at = now
                     self._advance()
+                    is_mid_exchange = session.is_mid_exchange()
                 elif now > worked_at + _IDLE_SECONDS or now > main_seen_at or session.is_closed:
                     if session.has_work() and not _others_live():
                         log.warning(

@@ -70,6 +70,9 @@ class ZmqChannel:
         self._connections: dict[int, _Connection] = {}
         #: A socket's descriptor signals only changes, and using the socket takes the signal away.
         self._unchecked: set[_Connection] = set()
+        #: Payloads in use, and their frames. pyzmq swallows a Ctrl-C that comes while it frees a
+        #: frame, so they are freed in `receive`, during which the session holds Ctrl-C back.
+        self._lent: list[tuple[weakref.ref[Payload], object]] = []
         self._selector = selectors.DefaultSelector()
         self._wakeups = socket.socketpair()
         for end in self._wakeups:
@@ -151,6 +154,7 @@ class ZmqChannel:
 
     def receive(self) -> list[Arrival]:
         self._note_signals(0)
+        self._lent = [entry for entry in self._lent if entry[0]() is not None]
         arrivals: list[Arrival] = []
         while self._unchecked:
             connection = self._unchecked.pop()
@@ -167,7 +171,9 @@ class ZmqChannel:
                 frame = _Backend.recv(dealer, _DONTWAIT, False)
                 frames.append(frame.buffer)
             try:
-                arrivals.append((connection.shard, *wire.decode_reply(frames)))
+                call, reply, payload = wire.decode_reply(frames)
+                arrivals.append((connection.shard, call, reply, payload))
+                self._lent.append((weakref.ref(payload), frames))
             except wire.IncompatibleVersion:
                 raise
             except ProtocolError:
@@ -199,6 +205,7 @@ class ZmqChannel:
             connection.socket.close()
 
     def close(self) -> None:
+        self._lent.clear()
         self._close()
 
 

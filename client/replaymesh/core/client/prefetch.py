@@ -21,7 +21,6 @@ _SHALLOWEST, MAX_DEPTH = 2, 128
 _MAX_TABLE_SHARE = 1 / 16
 _CALM_BATCHES = 64
 _MAX_ROUND_BYTES = 2 << 20
-_DECODING_AT_ONCE = 2
 _LARGE_BATCH_BYTES = 1 << 20
 
 
@@ -30,7 +29,6 @@ class _Pending:
     round: Round
     #: Set once the round has been answered.
     replies: _store.Replies | None = None
-    begun: int = 0
     delivered: int = 0
 
 
@@ -43,7 +41,7 @@ class Prefetcher:
         self._is_adaptive = depth is None
         self._depth = depth or _SHALLOWEST
         self._pending: deque[_Pending] = deque()
-        self._jobs: deque[_store.BatchJob] = deque()
+        self._next_job: _store.BatchJob | None = None
         self._batches_ahead = 0
         self._calm_batches = 0
         self._reply_bytes = _MAX_ROUND_BYTES
@@ -52,9 +50,8 @@ class Prefetcher:
     def next(self, wait: Wait) -> tuple[Round, _store.BatchJob]:
         if self._generation != self._sampler.generation:
             self.discard()
-        if not self._jobs:
-            self._jobs.append(self._await_batch(wait))
-        pending, job = self._pending[0], self._jobs.popleft()
+        job, self._next_job = self._next_job or self._await_batch(wait), None
+        pending = self._pending[0]
         pending.delivered += 1
         self._batches_ahead -= 1
         if pending.delivered == pending.round.batches:
@@ -64,7 +61,7 @@ class Prefetcher:
             self._top_up(wait)
         if job.bytes >= _LARGE_BATCH_BYTES:
             job.start()
-            self._decode_ahead(wait)
+            self._decode_ahead(pending.round)
         return pending.round, job
 
     def discard(self) -> None:
@@ -72,7 +69,7 @@ class Prefetcher:
         for pending in self._pending:
             self._sampler.undo(pending.round, pending.delivered)
         self._pending.clear()
-        self._jobs.clear()
+        self._next_job = None
         self._batches_ahead = 0
         self._generation = self._sampler.generation
 
@@ -88,7 +85,6 @@ class Prefetcher:
                 if pending.replies is not None:
                     self._adapt(pending.round, has_to_wait)
             if pending.replies is not None:
-                pending.begun += 1
                 return pending.replies.next_batch(self._size)
 
     def _conclude(self, pending: _Pending, wait: Wait) -> None:
@@ -122,21 +118,20 @@ class Prefetcher:
                 return
             self._add(round)
 
-    def _decode_ahead(self, wait: Wait) -> None:
-        if self._sampler.table.settings.max_times_sampled:
-            return  # that would commit items which the learner may never take
-        self._session.advance()
-        for pending in list(self._pending):
-            if pending.replies is None and all(c.answer is not None for c in pending.round.calls):
+    def _decode_ahead(self, current: Round) -> None:
+        """Start on the next batch, so that it is decoded while the learner works on this one."""
+        if self._sampler.table.settings.max_times_sampled or not self._pending:
+            return  # of a use-limited table, that would commit items which may never be taken
+        pending = self._pending[0]
+        if pending.replies is None:
+            self._session.advance()
+            is_late = any(call.answer is None for call in pending.round.calls)
+            self._adapt(current, has_to_wait=is_late)
+            if not is_late:
                 self._conclude(pending, self._session.begin_wait(None))
-            while pending.replies is not None and pending.begun < pending.round.batches:
-                if len(self._jobs) >= _DECODING_AT_ONCE - 1:
-                    return
-                pending.begun += 1
-                self._jobs.append(pending.replies.next_batch(self._size))
-                self._jobs[-1].start()
-            if pending.replies is None:
-                return
+        if pending.replies is not None:
+            self._next_job = pending.replies.next_batch(self._size)
+            self._next_job.start()
 
     def _adapt(self, round: Round, has_to_wait: bool) -> None:
         if not self._is_adaptive:

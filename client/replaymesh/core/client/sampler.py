@@ -166,8 +166,8 @@ class Sampler:
         total = sum(masses)
         seed = self.draws.getrandbits(62)
         is_distinct = draws_distinct(settings)
-        if len(givers) == 1:
-            owners, counts = b"", [size * batches]
+        if len(givers) <= 1:
+            owners, counts = b"", [size * batches] * len(givers)
         else:
             owners, counts = _store.deal_rows(masses, size, batches, seed)
             if is_distinct:

@@ -13,6 +13,7 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 from replaymesh.core import messages as m
@@ -60,6 +61,8 @@ class Session:
         self.max_message_bytes = max_message_bytes
         self.is_closed = False
         self.logs_trouble = True
+        #: Entered round each stretch that must not be left half done.
+        self.atomically: AbstractContextManager[None] = nullcontext()
         #: The shards that are answering, those that are leaving included.
         self.reachable: list[int] = []
         #: By table and shard: the latest status, and a time no later than when it was true.
@@ -76,7 +79,8 @@ class Session:
         self._config_call: Call | None = None
         self._received_at = self._checked_at = self.now()
         self._is_advancing = False
-        self._closer: int | None = None
+        #: The thread that is closing the session.
+        self.closer: int | None = None
         self.renew_lock()
         self._route()
 
@@ -144,20 +148,20 @@ class Session:
             call.answer = m.Failure("unavailable", "has been removed")
             return call
         link, number = self._links[shard], next(self._call_numbers)
-        link.calls[number] = call
-        if not link.has_backlog:
-            self._send(link, number, call)
-        # Sending can swallow the signal that another thread is waiting for.
-        if self.channel.is_local or self._is_polling:
-            self._receive()
+        with self.atomically:
+            link.calls[number] = call
+            if not link.has_backlog:
+                self._send(link, number, call)
+            # Sending can swallow the signal that another thread is waiting for.
+            if self.channel.is_local or self._is_polling:
+                self._receive()
         return call
 
     def _send(self, link: _Link, number: int, call: Call) -> None:
-        call.was_sent = True  # first, in case Ctrl-C lands in between
-        if self.channel.send(call.shard, number, call.request, call.payload):
+        call.was_sent = self.channel.send(call.shard, number, call.request, call.payload)
+        link.has_backlog = not call.was_sent
+        if call.was_sent:
             call.payload = b""
-        else:
-            call.was_sent, link.has_backlog = False, True
 
     def withdraw(self, call: Call) -> None:
         """Make sure that a call which has not been sent never is."""
@@ -281,6 +285,11 @@ class Session:
     def has_waiters(self) -> bool:
         return self._followers > 0 or self._is_polling
 
+    def is_mid_exchange(self) -> bool:
+        """Whether a write is held up by a connection or a grant that is about to come."""
+        calls = (call for link in self._links if not link.trouble for call in link.calls.values())
+        return any(not call.was_sent or isinstance(call.request, m.Reserve) for call in calls)
+
     def has_calls(self) -> bool:
         """Whether anything but a wait on the shard's side is unsent or unanswered."""
         calls = (call for link in self._links if not link.trouble for call in link.calls.values())
@@ -297,19 +306,23 @@ class Session:
         """Do whatever can be done without waiting."""
         if self.is_closed or self._is_advancing:
             return
-        try:
+        with self.atomically:
             self._is_advancing = True
-            self._receive()
-            if self._received_at - self._checked_at >= _CHECK_SECONDS:
-                self._check_links(self._received_at)
-            for link in self._links:
-                if link.has_backlog:
-                    self._send_backlog(link)
-            for task in list(self._tasks):
-                if not task.advance():
-                    del self._tasks[task]
-        finally:
-            self._is_advancing = False
+            try:
+                self._advance()
+            finally:
+                self._is_advancing = False
+
+    def _advance(self) -> None:
+        self._receive()
+        if self._received_at - self._checked_at >= _CHECK_SECONDS:
+            self._check_links(self._received_at)
+        for link in self._links:
+            if link.has_backlog:
+                self._send_backlog(link)
+        for task in list(self._tasks):
+            if not task.advance():
+                del self._tasks[task]
 
     def _send_backlog(self, link: _Link) -> None:
         link.has_backlog = False
@@ -320,7 +333,7 @@ class Session:
     # --- Waiting. The caller holds the lock, exactly once. ---
 
     def begin_wait(self, timeout: float | None, why: Callable[[], str] | None = None) -> Wait:
-        if self.is_closed or self._closer is not None:
+        if self.is_closed or self.closer is not None:
             raise Closed("the buffer is closed")
         now = self.now()
         seconds = math.inf if timeout is None else check_timeout(timeout)
@@ -335,7 +348,7 @@ class Session:
 
     def time_left(self, wait: Wait, grace: float = 0.0) -> float:
         """Raises if there is none."""
-        if self.is_closed or self._closer not in (None, threading.get_ident()):
+        if self.is_closed or self.closer not in (None, threading.get_ident()):
             raise Closed("the buffer was closed")
         now = self.now()
         if now >= wait.deadline + grace:
@@ -421,7 +434,7 @@ class Session:
 
     def end_other_waits(self) -> None:
         """From now on only this thread may wait, to deliver what is left before it closes."""
-        self._closer = threading.get_ident()
+        self.closer = threading.get_ident()
         self.notify()
 
     def close(self) -> None:

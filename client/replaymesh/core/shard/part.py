@@ -143,13 +143,15 @@ class TablePart:
 
     def change_config(self, config: BufferConfig, ordinal: int) -> None:
         ledger, old_shards, old_ratio = self.ledger, self._shards, self.settings.samples_per_insert
+        was_shedding = ledger.shed_to is not None
+        old_limit = max(self.capacity, self.size, ledger.limit_while_shedding * was_shedding)
         self.join(config, ordinal)
         if self.settings.samples_per_insert != old_ratio:
             ledger.debt = 0.0
         if config.shards != old_shards:
             even_share = min(self.capacity, math.ceil(self.size * old_shards / config.shards))
             ledger.shed_to = even_share if self.size > even_share else None
-            ledger.limit_while_shedding = self.size
+            ledger.limit_while_shedding = old_limit
         elif ledger.shed_to is not None:
             ledger.shed_to = min(ledger.shed_to, self.capacity)
 
@@ -229,6 +231,9 @@ class TablePart:
             self.bytes = self.store.measure()[3]
             if self.bytes + size_bytes > self.allowance:
                 return 0, "memory" if blocks else "spill"
+        # Writers may have taken the room meant for these items, and a resize must still end.
+        if origin == "move" and not spills:
+            return m.NO_LIMIT, ""
         return max(0, self.capacity - self.size), "full" if blocks else "spill"
 
     def blocks_writers(self) -> bool:
