@@ -12,12 +12,13 @@ import torch
 from stable_baselines3 import SAC
 
 import replaymesh as rm
+from replaymesh.integrations.sb3 import ReplayBuffer
 
 SEEDS = (0, 1, 2)
-STEPS = 8_000
+STEPS = 5_000
 
 
-def sac_return(seed, steps=STEPS, **buffer_options):
+def sac_return(seed, **buffer_options):
     """Train, and return the mean over 30 test episodes that are the same for every run."""
     torch.set_num_threads(1)
     model = SAC(
@@ -30,7 +31,7 @@ def sac_return(seed, steps=STEPS, **buffer_options):
         policy_kwargs={"net_arch": [64, 64]},
         seed=seed,
         **buffer_options,
-    ).learn(steps)
+    ).learn(STEPS)
     envs = gym.make_vec("Pendulum-v1", 30)
     obs, _ = envs.reset(seed=10_000)
     returns = 0
@@ -40,13 +41,11 @@ def sac_return(seed, steps=STEPS, **buffer_options):
     return float(np.mean(returns))
 
 
-def sac_return_on_shards(seed, steps=STEPS):
-    from replaymesh.integrations.sb3 import ReplayBuffer
-
+def sac_return_on_shards(seed):
     table = rm.Table(capacity=1_000_000, sampler="uniform")
     with rm.serve([table], shards=2) as server, rm.connect(server.address, seed=seed) as buffer:
         options = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": {"buffer": buffer}}
-        return sac_return(seed, steps, **options)
+        return sac_return(seed, **options)
 
 
 def main():

@@ -125,7 +125,7 @@ def test_dqn_learns_cartpole(where):
 
 
 def test_sac_learns_pendulum_from_shards():
-    assert sac_return_on_shards(seed=0, steps=5000) > -250
+    assert sac_return_on_shards(seed=0) > -250
 
 
 def test_a_saved_model_and_buffer_train_on(tmp_path):

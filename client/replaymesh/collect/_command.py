@@ -6,6 +6,7 @@ import argparse
 import logging
 import os
 import sys
+from typing import NoReturn
 
 import replaymesh as rm
 from replaymesh.collect._player import import_factory
@@ -13,11 +14,17 @@ from replaymesh.collect._process import WorkerProcess, process_name
 from replaymesh.collect._protocol import DEFAULT_QUEUE, check_queue
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(1, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
 def worker_main(argv: list[str]) -> int:
     """Run `replaymesh worker` with these arguments until it is stopped. Returns the exit code."""
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="replaymesh worker",
         description="Play episodes for a collector. The token comes from REPLAYMESH_TOKEN.",
+        allow_abbrev=False,
     )
     parser.add_argument(
         "factory",
