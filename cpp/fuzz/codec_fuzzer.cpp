@@ -1,6 +1,7 @@
-// The frame codec: any frame comes back exactly, and any bytes are decoded or refused.
+// The frame codec, in each instruction set that this processor has: any frame comes back exactly,
+// and any bytes are decoded or refused.
 
-#include "codec/frame_codec.hpp"
+#include "codec/kernels.hpp"
 #include "fuzz/samples.hpp"
 
 namespace replaymesh::fuzz {
@@ -9,11 +10,13 @@ namespace {
 
 using Frame = std::vector<u8>;
 
-void decode_anything(const Frame& encoded, const Frame& key, size_t row_bytes) {
-  const bool is_well_formed = codec::is_well_formed(encoded, key.size());
+void decode_anything(const codec::Kernels& kernels, const Frame& encoded, const Frame& key,
+                     size_t row_bytes) {
+  const bool is_well_formed = codec::is_well_formed(kernels, encoded, key.size());
   Frame frame = key;
-  expect(codec::decode_key(encoded, row_bytes, frame) == is_well_formed, "a key frame agrees");
-  expect(codec::decode_delta(encoded, key, frame) == is_well_formed, "a delta agrees");
+  expect(codec::decode_key(kernels, encoded, row_bytes, frame) == is_well_formed,
+         "a key frame agrees");
+  expect(codec::decode_delta(kernels, encoded, key, frame) == is_well_formed, "a delta agrees");
   expect(is_well_formed || frame == key, "a refusal leaves the frame alone");
 }
 
@@ -28,19 +31,25 @@ Frame repainted(Frame frame, Choices& choices) {
 }
 
 void run(Choices choices) {
+  const auto supported = codec::supported_kernels();
+  const codec::Kernels& kernels = *supported[choices.ConsumeIntegral<u8>() % supported.size()];
   const size_t size = choices.ConsumeIntegralInRange<size_t>(1, 9000);
   const size_t row_bytes = choices.ConsumeIntegralInRange<size_t>(1, size);
   const Frame key = repainted(Frame(size), choices), frame = repainted(key, choices);
   Frame room(codec::encoded_bound(size)), decoded(size);
 
-  const Frame as_key(room.begin(), room.begin() + codec::encode_key(frame, row_bytes, room));
-  expect(codec::decode_key(as_key, row_bytes, decoded) && decoded == frame, "a key frame returns");
+  const Frame as_key(room.begin(),
+                     room.begin() + codec::encode_key(kernels, frame, row_bytes, room));
+  expect(codec::decode_key(kernels, as_key, row_bytes, decoded) && decoded == frame,
+         "a key frame returns");
   decoded.assign(size, 0xaa);
-  const Frame as_delta(room.begin(), room.begin() + codec::encode_delta(frame, key, room));
-  expect(codec::decode_delta(as_delta, key, decoded) && decoded == frame, "a delta returns");
+  const Frame as_delta(room.begin(), room.begin() + codec::encode_delta(kernels, frame, key, room));
+  expect(codec::decode_delta(kernels, as_delta, key, decoded) && decoded == frame,
+         "a delta returns");
 
-  decode_anything(corrupt(choices.ConsumeBool() ? as_key : as_delta, choices), key, row_bytes);
-  decode_anything(choices.ConsumeRemainingBytes<u8>(), key, row_bytes);
+  decode_anything(kernels, corrupt(choices.ConsumeBool() ? as_key : as_delta, choices), key,
+                  row_bytes);
+  decode_anything(kernels, choices.ConsumeRemainingBytes<u8>(), key, row_bytes);
 }
 
 }  // namespace

@@ -10,15 +10,16 @@ FUZZ_OBJECTS := $(patsubst cpp/%.cpp,$(FUZZ)/%.o,$(wildcard cpp/store/*.cpp cpp/
 FUZZ_COMPILE := $(FUZZ_CXX) -std=c++20 -O1 -gline-tables-only -fPIC -Icpp -D_GLIBCXX_ASSERTIONS \
 	-fsanitize=address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all
 # Inputs are small, so a large allocation can only come from believing a claimed length.
-FUZZ_FLAGS = -max_total_time=$(FUZZ_SECONDS) -max_len=16384 -timeout=60 -malloc_limit_mb=128 \
-	-print_final_stats=1 -artifact_prefix=$(FUZZ)/$*-
+FUZZ_FLAGS = -max_total_time=$(FUZZ_SECONDS) -max_len=16384 -len_control=0 -timeout=60 \
+	-malloc_limit_mb=128 -print_final_stats=1 -artifact_prefix=$(FUZZ)/$*-
 
 .PHONY: fuzz $(addprefix fuzz-,$(FUZZ_PYTHON) $(FUZZ_NATIVE))
 
 fuzz: $(addprefix fuzz-,$(FUZZ_PYTHON) $(FUZZ_NATIVE))
 
 $(addprefix fuzz-,$(FUZZ_PYTHON)): fuzz-%: install $(FUZZ)/_store.so $(FUZZ)/atheris
-	PYTHONPATH=$(FUZZ)/atheris ASAN_OPTIONS=detect_leaks=0 OMP_NUM_THREADS=1 \
+	PYTHONPATH=$(FUZZ)/atheris OMP_NUM_THREADS=1 \
+	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=32 \
 	LD_PRELOAD="$(FUZZ)/atheris/asan_with_fuzzer.so libstdc++.so.6" \
 	$(BIN)/python -m tests.fuzz $* $(FUZZ)/_store.so $(FUZZ)/corpus/$* $(FUZZ_FLAGS)
 
