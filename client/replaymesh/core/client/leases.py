@@ -14,6 +14,7 @@ import numpy as np
 from replaymesh.core import _store
 from replaymesh.core import messages as m
 from replaymesh.core.client.calls import Call
+from replaymesh.core.client.outbox import keeper_of, may_be_new
 from replaymesh.core.client.table_handle import TableHandle
 from replaymesh.core.layout import Projection
 
@@ -31,6 +32,14 @@ class Rows:
     used: int = 0
 
 
+@dataclasses.dataclass(slots=True)
+class _Commit:
+    rows: Rows
+    columns: bytes
+    epoch: int
+    call: Call
+
+
 class Leases:
     """All methods need the session's lock."""
 
@@ -38,7 +47,7 @@ class Leases:
         #: Committed rows, with the columns that they have.
         self.spare: list[tuple[bytes, Rows]] = []
         self._table, self._session = table, table.session
-        self._committing: dict[Rows, tuple[bytes, Call]] = {}
+        self._committing: list[_Commit] = []
 
     def spare_rows(self, projection: Projection) -> int:
         return sum(r.count - r.used for columns, r in self.spare if columns == projection.columns)
@@ -48,7 +57,10 @@ class Leases:
     ) -> _store.Replies | None:
         """Commit these rows, and return a batch if there are then enough."""
         session = self._session
-        calls = [self._post_commit(rows, rows.shard, projection.columns) for rows in leased]
+        calls = []
+        for rows in leased:
+            calls.append(call := self._post(rows, rows.shard))
+            self._committing.append(_Commit(rows, projection.columns, session.config.epoch, call))
         session.schedule(self)
         # No timeout: a sample that times out must use up nothing.
         session.wait(
@@ -58,23 +70,27 @@ class Leases:
         self.advance()
         return self._take(projection, size, draws) if self.spare_rows(projection) >= size else None
 
-    def _post_commit(self, rows: Rows, shard: int, columns: bytes) -> Call:
-        call = self._session.post(shard, m.Commit(self._table.name, rows.lease))
-        self._committing[rows] = (columns, call)
-        return call
+    def _post(self, rows: Rows, shard: int) -> Call:
+        return self._session.post(shard, m.Commit(self._table.name, rows.lease))
 
     def advance(self) -> bool:
-        for rows, (columns, call) in list(self._committing.items()):
-            if call.is_lost():
-                # A shard that has been removed left its receipts to shard 0.
-                shard = rows.shard if rows.shard < len(self._session.config.endpoints) else 0
-                if shard in self._session.reachable:
-                    self._post_commit(rows, shard, columns)
-            elif call.answer is not None:
-                del self._committing[rows]
-                if isinstance(call.answer, m.Done):
-                    self.spare.append((columns, rows))
+        self._committing = [commit for commit in self._committing if self._pursue(commit)]
         return bool(self._committing)
+
+    def _pursue(self, commit: _Commit) -> bool:
+        """Returns whether it is still unknown what became of the commit."""
+        session, call = self._session, commit.call
+        if isinstance(call.answer, m.Done):
+            self.spare.append((commit.columns, commit.rows))
+            return False
+        if isinstance(call.answer, m.Refused) and may_be_new(session, call.shard, commit.epoch):
+            commit.call = self._post(commit.rows, 0)
+        elif call.is_lost():
+            if (keeper := keeper_of(session, call.shard)) in session.reachable:
+                commit.call = self._post(commit.rows, keeper)
+        elif call.answer is not None:
+            return False
+        return True
 
     def _take(self, projection: Projection, size: int, draws: random.Random) -> _store.Replies:
         parts, skipped, taken = [], [], []

@@ -1,4 +1,4 @@
-"""Gets items to shards exactly once: it chooses the shard, asks for room, writes, and recovers.
+"""Gets items to shards exactly once: it asks for room, writes, and recovers.
 
 One write is under way at a time, so a busy shard gets fewer and larger ones. Each has a number in
 its lane. If its answer never comes, the write is *in doubt*: its items go nowhere else until that
@@ -7,23 +7,23 @@ shard has said what became of it, while later items carry on to the other shards
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from replaymesh.core import messages as m
 from replaymesh.core.client.calls import Call
+from replaymesh.core.client.rota import SHARDS_TRIED, Rota
+from replaymesh.core.client.session import Session
 from replaymesh.core.client.table_handle import TableHandle
 from replaymesh.core.errors import Error
 from replaymesh.core.layout import TableLayout
-from replaymesh.core.settings import block_items, holds_writers_back, ratio_tolerance
+from replaymesh.core.settings import block_items, ratio_tolerance
 
 _MAX_MESSAGE_BYTES = 4 << 20
 _FIRST_BLOCK_BYTES = 64 << 10
-#: How many shards are tried before the writer waits at one.
-_SHARDS_TRIED = 8
-_PAUSE_SECONDS = 0.02
 _TABLE_RULES = ("ratio", "full", "memory")
+#: These say only that the items must be sent again, and nothing against the shard.
+_RESEND_REASONS = ("closed", "recalled", "superseded", "")
 
 
 class Source(Protocol):
@@ -58,12 +58,27 @@ class Parcel:
         self.delivered += count
 
 
+def keeper_of(session: Session, shard: int) -> int:
+    """Who has a shard's receipts: one that has been removed left them to shard 0."""
+    return shard if shard < len(session.config.endpoints) else 0
+
+
+def may_be_new(session: Session, shard: int, epoch: int | None) -> bool:
+    """Whether a shard may have been removed and added again since `epoch`.
+
+    Then it knows nothing of what its predecessor did, and shard 0 must be asked too.
+    """
+    return shard != 0 and epoch != session.config.epoch
+
+
 class WriteInFlight(NamedTuple):
     shard: int
     lane: int
     number: int
     items: int
     closes: bool = True
+    #: Of the config under which it was sent, if that is known.
+    epoch: int | None = None
 
 
 class Outbox:
@@ -78,7 +93,7 @@ class Outbox:
         origin: m.Origin = "writer",
         streams: int = 1,
         pinned: int | None = None,
-        avoided: int | None = None,
+        rota: Rota | None = None,
         in_doubt: WriteInFlight | None = None,
         before_write: Callable[[WriteInFlight], bool] | None = None,
     ) -> None:
@@ -88,25 +103,21 @@ class Outbox:
         self.is_closing = isinstance(source, Parcel)
         self._table, self._session = table, table.session
         self._layout, self._source, self._origin = layout, source, origin
-        self._streams, self._pinned, self._avoided = streams, pinned, avoided
+        self._streams, self._pinned = streams, pinned
+        self._rota = rota or Rota(table, streams, pinned)
         self._before_write = before_write
 
-        self._shard = table.unique.randrange(self._session.config.shards)
-        self._turn_is_over = True
-        self._items_this_turn = 0
         #: By shard: the lane, and the number of its last write.
         self._lanes: dict[int, tuple[int, int]] = {}
         self._call: Call | None = None
         self._write = in_doubt
-        #: A parcel for `_shard` that has not been sent, and its number of items.
+        #: A parcel for the rota's shard that has not been sent, and its number of items.
         self._packed: tuple[m.Payload, int] | None = None
-        #: The items and bytes that `_shard` has made room for.
+        #: The items and bytes that the rota's shard has made room for.
         self._grant: tuple[int, int] | None = None
-        self._reason = ""
-        self._refusals = 0
         self._borrow_attempts = 0
         self._rebate = 0.0
-        self._paused_until = 0.0
+        #: Each looks after one write in doubt.
         self._orphans: list[Outbox] = []
 
     # --- What callers ask ---
@@ -117,38 +128,40 @@ class Outbox:
     def is_held_by_table(self) -> bool:
         """Whether the items wait for a sampler, which may be the very thread that asks."""
         request = None if self._call is None else self._call.request
-        return isinstance(request, m.Reserve) and request.waits and self._reason in _TABLE_RULES
+        is_waiting = isinstance(request, m.Reserve) and request.waits
+        return is_waiting and self._rota.reason in _TABLE_RULES
 
     def why_waiting(self) -> str:
         session, settings = self._session, self._table.settings
+        shard, reason = self._rota.shard, self._rota.reason
         if self._orphans and self._source.held()[0] == 0:
             return self._orphans[0].why_waiting()
-        if self._reason.startswith("storage: ") and self._shard in session.reachable:
-            return f"shard {self._shard} cannot write to its {self._reason}"
+        if reason.startswith("storage: ") and shard in session.reachable:
+            return f"shard {shard} cannot write to its {reason}"
         if self._write is not None:
-            trouble = session.describe_trouble([self._write.shard])
+            trouble = session.describe_trouble([keeper_of(session, self._write.shard)])
             return f"a write may or may not have been stored: {trouble}"
         if self._pinned is not None and self._pinned >= session.config.shards:
             return f"the writer is pinned to shard {self._pinned}, which has left the buffer"
-        if not self._open_shards():
+        if not self._rota.open_shards():
             return session.describe_trouble(None if self._pinned is None else [self._pinned])
         table = f"table {settings.name!r}"
         reasons = {
             "ratio": f"writers to {table} are ahead of the samplers by more than the tolerance of"
             f" {ratio_tolerance(settings):g} that samplesPerInsert allows",
             "full": f"{table} is full, and whenFull: block waits for a sampler to make room",
-            "memory": f"{table} has filled the memory of shard {self._shard},"
+            "memory": f"{table} has filled the memory of shard {shard},"
             " and whenFull: block waits for a sampler to make room",
-            "busy": f"shard {self._shard} has no room for more writes on their way",
+            "busy": f"shard {shard} has no room for more writes on their way",
         }
-        return reasons.get(self._reason) or session.describe_trouble([self._shard])
+        return reasons.get(reason) or session.describe_trouble([shard])
 
     def advance(self) -> bool:
         if self._orphans:
             self._orphans = [orphan for orphan in self._orphans if self._advance_orphan(orphan)]
         while self.error is None:
             if (call := self._call) is not None:
-                if call.answer is None and not (call.is_overdue and self._open_shards()):
+                if call.answer is None and not (call.is_overdue and self._rota.open_shards()):
                     return True
                 self._call = None
                 self._conclude(call)
@@ -161,118 +174,83 @@ class Outbox:
         self.error = self.error or orphan.error
         return is_busy
 
-    # --- Choosing a shard ---
+    # --- Sending ---
 
-    def _open_shards(self) -> list[int]:
-        writable = self._session.config.shards
-        shards = [s for s in self._session.reachable if s < writable and s != self._avoided]
-        return shards if self._pinned is None else [s for s in shards if s == self._pinned]
-
-    def _fill(self, shard: int) -> float:
-        """How full the shard was, or infinity if it had no room. One not yet heard from is empty."""
-        status = self._session.statuses[self._table.name].get(shard)
-        if status is None:
-            return 0.0
-        return (
-            status.size / status.capacity if status.has_room and not status.is_moving else math.inf
-        )
-
-    def _choose_shard(self, shards: list[int]) -> None:
-        if self._shard in shards and not self._turn_is_over:
-            return
-        in_turn = sorted(shards, key=lambda shard: (shard <= self._shard, shard))
-        chosen = in_turn[0] if self._refusals else min(in_turn, key=self._fill)
-        if chosen != self._shard:
+    def _begin(self) -> bool:
+        """Take the next step, if there is one to take."""
+        rota = self._rota
+        if rota.is_paused():
+            return False
+        if self._write is not None:
+            return self._resolve_doubt(self._write)
+        items, held_bytes, _ = self._source.held()
+        shards = rota.open_shards() if items else None
+        if not shards:
+            return False
+        if rota.choose(shards):
             self._start_afresh()
-        self._shard, self._turn_is_over, self._items_this_turn = chosen, False, 0
+        if rota.reason == "ratio" and self._pinned is not None and self._borrow():
+            return True
+
+        waits, spills = rota.terms(shards)
+        is_local = self._session.channel.is_local
+        free_bytes = _MAX_MESSAGE_BYTES if is_local else m.FREE_MESSAGE_BYTES
+        if self._grant is None:
+            wanted_bytes = self._wanted_bytes(held_bytes)
+            if rota.refusals or (wanted_bytes > free_bytes and not is_local):
+                self._reserve(max(wanted_bytes, m.FREE_MESSAGE_BYTES), waits, spills)
+                return True
+
+        granted_items, granted_bytes = self._grant or (m.NO_LIMIT, free_bytes)
+        left_of_turn, most_items = rota.limits(items, len(shards))
+        if self._packed is None:
+            self._packed = self._pack(min(granted_items, most_items), granted_bytes)
+        parcel, count = self._packed
+        if len(parcel) > granted_bytes and not is_local:
+            self._grant = None  # A single item can be that large: ask again, for its true size.
+            return True
+        ends_turn = count >= left_of_turn or isinstance(self._source, Parcel)
+        closes = ends_turn or (self.is_closing and count == items)
+        if not self._send(parcel, count, closes, spills):
+            return False
+        if ends_turn:
+            rota.end_turn()
+        return True
+
+    def _wanted_bytes(self, held_bytes: int) -> int:
+        if self._packed is not None:
+            return len(self._packed[0])
+        if isinstance(self._source, Parcel):
+            return held_bytes
+        # With room for the steps that arrive while the shard answers.
+        return min(2 * held_bytes, _MAX_MESSAGE_BYTES, self._session.max_message_bytes // 4)
+
+    def _reserve(self, size: int, waits: bool, spills: bool) -> None:
+        shard, rebate, self._rebate = self._rota.shard, self._rebate, 0.0
+        lane = self._lane(shard)[0]
+        request = m.Reserve(self._table.name, lane, size, self._origin, waits, spills, rebate)
+        self._call = self._session.post(shard, request)
+
+    def _pack(self, max_items: int, max_bytes: int) -> tuple[m.Payload, int]:
+        status = self._session.statuses[self._table.name].get(self._rota.shard)
+        items = block_items(self._table.settings, self._session.config.shards, self._streams)
+        block_bytes = _FIRST_BLOCK_BYTES if status is None else status.block_bytes
+        return self._source.pack(max_items, max_bytes, items, block_bytes)
 
     def _start_afresh(self) -> None:
         """The shard does not hold what was last packed, so the next parcel must stand alone."""
         self._source.forget_blocks()
         self._packed = self._grant = None
 
-    # --- Sending ---
-
-    def _begin(self) -> bool:
-        """Make the next call, if there is one to make."""
-        if self._refusals and self._session.now() < self._paused_until:
-            return False
-        if self._write is not None:
-            return self._resolve_doubt(self._write)
-        items, held_bytes, _ = self._source.held()
-        shards = self._open_shards() if items else None
-        if not shards:
-            return False
-        self._choose_shard(shards)
-        has_tried_enough = self._refusals >= min(len(shards), _SHARDS_TRIED)
-        others = (self._fill(shard) for shard in shards if shard != self._shard)
-        spills = not has_tried_enough and min(others, default=math.inf) < math.inf
-        if self._reason == "ratio" and self._pinned is not None and self._borrow():
-            return True
-
-        most_bytes = min(_MAX_MESSAGE_BYTES, self._session.max_message_bytes // 4)
-        if self._packed is not None:
-            wanted_bytes = len(self._packed[0])
-        elif isinstance(self._source, Parcel):
-            wanted_bytes = held_bytes
-        else:
-            # With room for the steps that arrive while the shard answers.
-            wanted_bytes = min(2 * held_bytes, most_bytes)
-        is_large = wanted_bytes > m.FREE_MESSAGE_BYTES and not self._session.channel.is_local
-        if self._grant is None and (is_large or self._refusals):
-            lane = self._lane(self._shard)[0]
-            size = max(wanted_bytes, m.FREE_MESSAGE_BYTES)
-            rebate, self._rebate = self._rebate, 0.0
-            reserve = m.Reserve(
-                self._table.name, lane, size, self._origin, has_tried_enough, spills, rebate
-            )
-            self._call = self._session.post(self._shard, reserve)
-            return True
-
-        ungranted_bytes = most_bytes if self._session.channel.is_local else m.FREE_MESSAGE_BYTES
-        granted_items, granted_bytes = self._grant or (m.NO_LIMIT, ungranted_bytes)
-        turn_items, most_items = self._turn(items, len(shards))
-        if self._packed is None:
-            self._packed = self._pack(min(granted_items, most_items), granted_bytes)
-        if len(self._packed[0]) > granted_bytes and not self._session.channel.is_local:
-            self._grant = None
-            return True
-        count = self._packed[1]
-        ends_turn = self._items_this_turn + count >= turn_items
-        return self._send(
-            self._packed[0], count, ends_turn, self.is_closing and count == items, spills
-        )
-
-    def _turn(self, items: int, shard_count: int) -> tuple[int, int]:
-        """After how many items the next shard's turn comes, and the most for one message."""
-        if shard_count == 1:
-            return m.NO_LIMIT, m.NO_LIMIT
-        settings = self._table.settings
-        turn = max(64, block_items(settings, shard_count, self._streams) * self._streams)
-        most = max(turn, -(-items // shard_count))
-        if holds_writers_back(settings):
-            return turn, most
-        # In a small table, one shard must not get a run of items that evict each other.
-        quarter = max(1, settings.capacity // (4 * shard_count))
-        return min(turn, quarter), min(most, quarter)
-
-    def _pack(self, max_items: int, max_bytes: int) -> tuple[m.Payload, int]:
-        status = self._session.statuses[self._table.name].get(self._shard)
-        items = block_items(self._table.settings, self._session.config.shards, self._streams)
-        block_bytes = _FIRST_BLOCK_BYTES if status is None else status.block_bytes
-        return self._source.pack(max_items, max_bytes, items, block_bytes)
-
     def _lane(self, shard: int) -> tuple[int, int]:
         if shard not in self._lanes:
             self._lanes[shard] = (self._table.new_key(), 0)
         return self._lanes[shard]
 
-    def _send(
-        self, parcel: m.Payload, count: int, ends_turn: bool, is_last: bool, spills: bool
-    ) -> bool:
-        lane, last_number = self._lane(self._shard)
-        closes = ends_turn or is_last or isinstance(self._source, Parcel)
-        write = WriteInFlight(self._shard, lane, last_number + 1, count, closes)
+    def _send(self, parcel: m.Payload, count: int, closes: bool, spills: bool) -> bool:
+        shard, epoch = self._rota.shard, self._session.config.epoch
+        lane, last_number = self._lane(shard)
+        write = WriteInFlight(shard, lane, last_number + 1, count, closes, epoch)
         if self._before_write is not None and not self._before_write(write):
             return False
         # The default priority of these items must follow from the updates made before them.
@@ -281,81 +259,91 @@ class Outbox:
         skip = self._source.delivered if isinstance(self._source, Parcel) else 0
         request = m.Write(
             *(self._table.name, self._layout.fingerprint, lane, write.number, self._origin),
-            *(skip, count, closes, spills, self._session.config.epoch),
+            *(skip, count, closes, spills, epoch),
         )
-        self._lanes[self._shard] = (lane, write.number)
+        self._lanes[shard] = (lane, write.number)
         self._write, self._packed, self._grant = write, None, None
-        self._turn_is_over = ends_turn or isinstance(self._source, Parcel)
-        self._call = self._session.post(self._shard, request, parcel)
+        self._call = self._session.post(shard, request, parcel)
         return True
 
     def _borrow(self) -> bool:
         """The ratio holds over the whole buffer, so a pinned writer may use other shards' slack."""
-        lenders = [shard for shard in self._session.reachable if shard != self._shard]
-        if self._rebate or self._borrow_attempts >= min(len(lenders), _SHARDS_TRIED):
+        home = self._rota.shard
+        lenders = [shard for shard in self._session.reachable if shard != home]
+        if self._rebate or self._borrow_attempts >= min(len(lenders), SHARDS_TRIED):
             return False
         self._borrow_attempts += 1
-        status = self._session.statuses[self._table.name].get(self._shard)
+        status = self._session.statuses[self._table.name].get(home)
         amount = max(1.0, status.balance if status else 0.0)
-        lender = lenders[(self._borrow_attempts + self._lane(self._shard)[1]) % len(lenders)]
+        lender = lenders[(self._borrow_attempts + self._lane(home)[1]) % len(lenders)]
         self._call = self._session.post(lender, m.Borrow(self._table.name, amount))
         return True
 
     def _resolve_doubt(self, write: WriteInFlight) -> bool:
         session = self._session
-        # A shard that has been removed left its receipts to shard 0.
-        shard = write.shard if write.shard < len(session.config.endpoints) else 0
-        if shard in session.reachable:
-            self._call = session.post(shard, m.Recall(write.lane, write.number))
+        if (keeper := keeper_of(session, write.shard)) in session.reachable:
+            self._call = session.post(keeper, m.Recall(write.lane, write.number))
             return True
-        if isinstance(self._source, Parcel) or not self._open_shards():
+        if isinstance(self._source, Parcel) or not self._rota.open_shards():
             return False
         self._start_afresh()
         parcel = Parcel(*self._pack(write.items, m.NO_LIMIT))
-        orphan = Outbox(self._table, self._layout, parcel, origin=self._origin, in_doubt=write)
-        self._orphans.append(orphan)
+        self._orphans.append(
+            Outbox(self._table, self._layout, parcel, pinned=self._pinned, in_doubt=write)
+        )
         self._write = None
         self._source.settle(parcel.count)
-        del self._lanes[write.shard]
+        # A later write in this lane would replace the receipt that the orphan needs.
+        self._lanes = {shard: each for shard, each in self._lanes.items() if each[0] != write.lane}
         return True
 
     # --- Answers ---
 
     def _conclude(self, call: Call) -> None:
         answer, request = call.answer, call.request
-        if isinstance(answer, m.Written) and (write := self._write) is not None:
-            self._write = None
-            self._source.settle(answer.count)
-            self._items_this_turn += answer.count
-            if write.closes or answer.count < write.items or isinstance(request, m.Recall):
-                self._start_afresh()
-            if answer.count:
-                self._reason, self._refusals, self._borrow_attempts = "", 0, 0
-            if answer.count < write.items:
-                self._note_refusal(answer.reason)
+        if isinstance(answer, m.Written) and self._write is not None:
+            self._conclude_write(self._write, call, answer)
         elif isinstance(answer, m.Grant) and isinstance(request, m.Reserve):
             self._grant = (answer.items, request.bytes)
         elif isinstance(answer, m.Refused):
-            self._note_refusal(answer.reason)
-            self._borrow_attempts *= not (isinstance(request, m.Reserve) and request.waits)
+            waits = isinstance(request, m.Reserve) and request.waits
+            self._note_refusal(call.shard, answer.reason, waits and answer.reason != "leaving")
+            if waits:
+                self._borrow_attempts = 0
         elif isinstance(answer, m.Lent):
             self._rebate = answer.amount
         elif error := call.error():
             self.error = error
         else:
-            self._session.withdraw(call)
-            if isinstance(request, m.Write) and not call.was_sent:
-                self._write = None
-            self._start_afresh()
+            self._give_up(call)
 
-    def _note_refusal(self, reason: str) -> None:
+    def _conclude_write(self, write: WriteInFlight, call: Call, answer: m.Written) -> None:
+        is_recalled = isinstance(call.request, m.Recall)
+        if is_recalled and not answer.count and may_be_new(self._session, call.shard, write.epoch):
+            self._write = write._replace(shard=0)
+            return
+        self._write = None
+        self._source.settle(answer.count)
+        if write.closes or answer.count < write.items or is_recalled:
+            self._start_afresh()
+        if answer.count:
+            self._rota.note_taken(call.shard, answer.count)
+            self._borrow_attempts = 0
+        if answer.count < write.items and not is_recalled:
+            self._note_refusal(call.shard, answer.reason, False)
+
+    def _note_refusal(self, shard: int, reason: str, has_waited: bool) -> None:
         if reason == "schema":
-            schema = self._layout.schema.to_json()
-            self._session.post(self._shard, m.Settle(self._table.name, schema))
-        elif reason not in ("closed", "recalled", "superseded", ""):
-            self._reason = reason
-            self._refusals += 1
-            self._turn_is_over = True
-            # The shard does not hold these back, so asking again at once would spin.
-            if reason in ("leaving", "epoch") or reason.startswith("storage"):
-                self._paused_until = self._session.now() + _PAUSE_SECONDS
+            self._session.post(shard, m.Settle(self._table.name, self._layout.schema.to_json()))
+        elif reason not in _RESEND_REASONS:
+            self._rota.note_refusal(shard, reason, has_waited)
+
+    def _give_up(self, call: Call) -> None:
+        session = self._session
+        session.withdraw(call)
+        if isinstance(call.request, m.Write) and not call.was_sent:
+            self._write = None
+        self._start_afresh()
+        # Shards fail together when they share a node. Finding out one by one would add up.
+        for shard in self._rota.open_shards():
+            session.post(shard, m.Look(self._table.name))

@@ -13,6 +13,7 @@ import random
 from replaymesh.core import messages as m
 from replaymesh.core.client.calls import Call
 from replaymesh.core.client.outbox import Outbox, Parcel, WriteInFlight
+from replaymesh.core.client.rota import Rota
 from replaymesh.core.client.session import Session
 from replaymesh.core.client.table_handle import TableHandle
 from replaymesh.core.shard import journal as j
@@ -25,12 +26,51 @@ _PARCEL_BYTES = 1 << 20
 _RETRY_SECONDS = 1.0
 
 
+class _Takers(Rota):
+    """Nothing is evicted for a hand-over until every member has said that it is full.
+
+    Those that are down are waited for. A member's last resort is to take the items back itself.
+    """
+
+    def __init__(self, table: TableHandle, ordinal: int) -> None:
+        super().__init__(table)
+        self.has_taken_back = False
+        self._ordinal = ordinal
+        self._full: set[int] = set()
+        self._epoch = table.session.config.epoch
+
+    def _with_room(self) -> set[int]:
+        config = self._session.config
+        if config.epoch != self._epoch:
+            self._epoch, self._full = config.epoch, set()
+        return set(range(config.shards)) - self._full
+
+    def open_shards(self) -> list[int]:
+        shards, with_room = super().open_shards(), self._with_room()
+        if with_room == {self._ordinal} or self._session.config.shards == 1:
+            return [shard for shard in shards if shard in with_room or not with_room]
+        return [shard for shard in shards if shard != self._ordinal]
+
+    def terms(self, shards: list[int]) -> tuple[bool, bool]:
+        # Waiting is in line with the table's writers, who may be waiting for ever.
+        return self.reason == "busy", bool(self._with_room())
+
+    def note_taken(self, shard: int, count: int) -> None:
+        super().note_taken(shard, count)
+        self.has_taken_back = shard == self._ordinal
+
+    def note_refusal(self, shard: int, reason: str, has_waited: bool) -> None:
+        super().note_refusal(shard, reason, has_waited)
+        if reason in ("spill", "full", "memory"):
+            self._full.add(shard)
+
+
 class Handover:
     def __init__(self, state: ShardState, session: Session, unique: random.Random) -> None:
         self._state, self._session, self._unique = state, session, unique
         self._tables: dict[str, TableHandle] = {}
-        self._delivery: tuple[Outbox, Parcel] | None = None
-        self._bequest: tuple[Call, int] | None = None
+        self._delivery: tuple[Outbox, Parcel, _Takers] | None = None
+        self._bequest: _Bequest | None = None
         self._retry_at = 0.0
 
     def advance(self) -> bool:
@@ -38,15 +78,19 @@ class Handover:
         state = self._state
         if self._session.now() < self._retry_at:
             return False
-        if state.departure is None and (moving := [p for p in state.parts.values() if p.is_moving]):
-            for part in moving:
-                if state.departure is None:
-                    self._depart(part)
+        for part in state.parts.values():
+            if part.is_moving and state.departure is None:
+                self._depart(part)
         if state.departure is not None:
             self._deliver(state.departure)
-        elif state.is_leaving() and not state.is_moving():
-            return self._bequeath()
-        return state.is_moving()
+        if state.is_moving():
+            return True
+        if not state.is_leaving() or state.bequeathed_at == state.config.epoch:
+            return False
+        if self._bequest is None or self._bequest.epoch != state.config.epoch:
+            self._bequest = _Bequest(state, self._session)
+        self._bequest.advance()
+        return True
 
     def _depart(self, part: TablePart) -> None:
         state = self._state
@@ -73,16 +117,23 @@ class Handover:
     def _deliver(self, departure: Departure) -> None:
         if self._delivery is None:
             self._delivery = self._open(departure)
-        outbox, parcel = self._delivery
+        outbox, parcel, takers = self._delivery
         outbox.advance()
         if parcel.delivered == departure.count:
             self._state.log(j.Progressed(parcel.delivered, None))
             self._state.departure = self._delivery = None
+            if takers.has_taken_back:
+                self._stop_shedding(self._state.parts[departure.table])
         elif outbox.error is not None:
             log.error("cannot hand over items of table %r: %s", departure.table, outbox.error)
             self._delivery, self._retry_at = None, self._session.now() + _RETRY_SECONDS
 
-    def _open(self, departure: Departure) -> tuple[Outbox, Parcel]:
+    def _stop_shedding(self, part: TablePart) -> None:
+        """The others are full, so this shard keeps as much as its own capacity allows."""
+        if part.ledger.shed_to is not None:
+            part.ledger.shed_to = part.capacity
+
+    def _open(self, departure: Departure) -> tuple[Outbox, Parcel, _Takers]:
         state, name = self._state, departure.table
         parcel = Parcel(departure.parcel, departure.count, departure.delivered)
 
@@ -97,34 +148,47 @@ class Handover:
             self._tables[name] = TableHandle(self._session, name, self._unique)
         layout = state.parts[name].layout
         assert layout is not None
-        in_doubt = departure.write and WriteInFlight(*departure.write, parcel.held()[0])
-        # If the resize is taken back, this shard may be the only one left to take the items.
-        avoided = state.ordinal if state.ordinal > 0 else None
         outbox = Outbox(
             self._tables[name],
             layout,
             parcel,
             origin="move",
-            avoided=avoided,
-            in_doubt=in_doubt,
+            rota=(takers := _Takers(self._tables[name], state.ordinal)),
+            in_doubt=departure.write and WriteInFlight(*departure.write, parcel.held()[0]),
             before_write=log_first,
         )
-        return outbox, parcel
+        return outbox, parcel, takers
 
-    def _bequeath(self) -> bool:
-        """Writers in doubt will ask shard 0 once this shard is gone, so it gets the receipts."""
-        state, epoch = self._state, self._state.config.epoch
-        if self._bequest is not None:
-            call, asked_at_epoch = self._bequest
-            if call.answer is None:
-                return True
-            self._bequest = None
-            if isinstance(call.answer, m.Done):
-                state.forget_bequeathed(asked_at_epoch)
-            elif error := call.error():
+
+class _Bequest:
+    """What a shard that has handed its items over still owes to shard 0, under one config.
+
+    Writers in doubt will ask shard 0 once this shard is gone, so it gets the receipts. And a topic's
+    latest value may have reached only this shard, so shard 0 must first have caught up with it.
+    """
+
+    def __init__(self, state: ShardState, session: Session) -> None:
+        self.epoch = state.config.epoch
+        self._state, self._session = state, session
+        self._stamps = {name: topic.stamp for name, topic in state.topics.latest.items()}
+        self._call: Call | None = None
+        self._retry_at = 0.0
+
+    def advance(self) -> None:
+        state, session, call = self._state, self._session, self._call
+        if call is None:
+            if 0 in session.reachable and session.now() >= self._retry_at:
+                self._call = session.post(0, m.Summarize())
+        elif isinstance(call.answer, m.Summary) and self._has_caught_up(call.answer):
+            name = hashlib.sha256(f"{state.ordinal} {self.epoch}".encode()).digest()[:7]
+            self._call = session.post(0, m.Bequeath(int.from_bytes(name)), state.legacy())
+        elif isinstance(call.answer, m.Done):
+            state.forget_bequeathed(self.epoch)
+        elif call.answer is not None:
+            if error := call.error():
                 log.error("shard 0 does not take over from this shard: %s", error)
-                self._retry_at = self._session.now() + _RETRY_SECONDS
-        elif state.bequeathed_at != epoch and 0 in self._session.reachable:
-            key = int.from_bytes(hashlib.sha256(f"{state.ordinal} {epoch}".encode()).digest()[:7])
-            self._bequest = (self._session.post(0, m.Bequeath(key), state.legacy()), epoch)
-        return self._bequest is not None
+            self._call, self._retry_at = None, session.now() + _RETRY_SECONDS
+
+    def _has_caught_up(self, summary: m.Summary) -> bool:
+        theirs = summary.topics
+        return all(theirs.get(name, (0, 0))[0] >= stamp for name, stamp in self._stamps.items())

@@ -37,7 +37,7 @@ class Peers:
         self._calls: list[Call] = []
         #: Topics of which a peer had a later value: the peer, the stamp and the size.
         self._wanted: dict[str, tuple[int, int, int]] = {}
-        self._wanted_last_time: dict[str, int] | None = None
+        self._wanted_last_time: dict[str, int] = {}
 
     def advance(self) -> bool:
         """Never waits. Returns whether it should be called again very soon."""
@@ -68,8 +68,9 @@ class Peers:
         others = [shard for shard in session.reachable if shard != self._state.ordinal]
         if others and session.now() >= self._summary_at:
             in_turn = sorted(others, key=lambda shard: (shard <= self._last_peer, shard))
-            for self._last_peer in in_turn[: 1 if self._summary_at else _FIRST_PEERS]:  # noqa: B020
-                self._calls.append(session.post(self._last_peer, m.Summarize()))
+            asked = in_turn[: 1 if self._summary_at else _FIRST_PEERS]
+            self._calls += [session.post(peer, m.Summarize()) for peer in asked]
+            self._last_peer = asked[-1]
             self._summary_at = session.now() + _SUMMARY_SECONDS
 
     def _compare(self, peer: int, summary: m.Summary) -> None:
@@ -83,7 +84,7 @@ class Peers:
         }
         for name, (stamp, size) in behind.items():
             # A large value is most likely on its way from its publisher, so it is given a round.
-            was_behind = (self._wanted_last_time or {}).get(name, m.NO_LIMIT) <= stamp
+            was_behind = self._wanted_last_time.get(name, m.NO_LIMIT) <= stamp
             if size <= _FETCH_BYTES_AT_ONCE or was_behind or state.topics[name].stamp == 0:
                 self._wanted[name] = (peer, stamp, size)
         self._wanted_last_time = {name: stamp for name, (stamp, _) in behind.items()}
