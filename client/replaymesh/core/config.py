@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 
 from replaymesh.core.errors import InvalidInput
@@ -53,8 +54,13 @@ class BufferConfig:
         return table.capacity // self.shards + (ordinal < table.capacity % self.shards)
 
     def to_json(self) -> str:
+        return self._json
+
+    @functools.cached_property
+    def _json(self) -> str:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         tables = [table_to_manifest(table) for table in self.tables]
-        return json.dumps({**vars(self), "tables": tables}, sort_keys=True)
+        return json.dumps({**fields, "tables": tables}, sort_keys=True)
 
     @staticmethod
     def from_json(text: str | bytes) -> BufferConfig:

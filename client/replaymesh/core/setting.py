@@ -89,6 +89,7 @@ def setting(kind: Kind, description: str, default: Any = dataclasses.MISSING, **
     return dataclasses.field(default=default, metadata=metadata)
 
 
+@functools.lru_cache(256)
 def camel_case(name: str) -> str:
     return re.sub(r"_(.)", lambda match: match[1].upper(), name)
 

@@ -135,13 +135,16 @@ class ZmqChannel:
         connection = self._connections.get(shard) or self._connect(shard)
         if connection is None:
             return False
-        self._unchecked.add(connection)
         frames = wire.encode_request(call, connection.addressee, request, payload)
         try:
             _Backend.send(connection.socket, frames[0], _DONTWAIT | _SNDMORE * (len(frames) - 1))
         except zmq.Again:
+            # While it is still connecting there is nothing to check, and `block` should sleep.
+            if connection.has_sent or _Backend.get(connection.socket, _EVENTS):
+                self._unchecked.add(connection)
             return False
         connection.has_sent = True
+        self._unchecked.add(connection)
         if len(frames) == 2:
             try:
                 # A payload is never changed once it is packed, so it needs no copy.

@@ -202,7 +202,8 @@ class Session:
             self._set_trouble(shard, None)
         if type(answer) is m.Welcome:
             self.max_message_bytes = answer.max_message_bytes
-            self.adopt(BufferConfig.from_json(answer.config))
+            if reply.epoch > self.config.epoch:
+                self.adopt(BufferConfig.from_json(answer.config))
         if call is not None:
             if reply.status is not None and shard < len(self._links):
                 table = call.request.table  # type: ignore[union-attr]
