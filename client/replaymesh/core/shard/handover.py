@@ -163,8 +163,8 @@ class Handover:
 class _Bequest:
     """What a shard that has handed its items over still owes to shard 0, under one config.
 
-    Writers in doubt will ask shard 0 once this shard is gone, so it gets the receipts. And a topic's
-    latest value may have reached only this shard, so shard 0 must first have caught up with it.
+    Writers in doubt will ask shard 0 once this shard is gone, so it gets the receipts. And a
+    topic's latest value may have reached only this shard, so shard 0 must first have caught up.
     """
 
     def __init__(self, state: ShardState, session: Session) -> None:
