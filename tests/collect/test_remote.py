@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import replaymesh as rm
-from replaymesh.collect import Collector, queue_table, worker_main
+from replaymesh.collect import Collector, queue_table
+from replaymesh.collect._command import worker_main
 from tests.collect.probe import by_worker
 
 COMMAND = [Path(sys.executable).with_name("replaymesh"), "worker", "probe:factory"]

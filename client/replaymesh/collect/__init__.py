@@ -1,7 +1,6 @@
 """A parallel collector: seeded workers, local or in pods, that play whole episodes on request."""
 
 from replaymesh.collect._collector import Collector
-from replaymesh.collect._command import worker_main
 from replaymesh.collect._dispatch import WorkerError
 from replaymesh.collect._episodes import Episodes
 from replaymesh.collect._player import Environment, Factory, Policy
@@ -15,5 +14,4 @@ __all__ = [
     "Policy",
     "WorkerError",
     "queue_table",
-    "worker_main",
 ]
