@@ -34,6 +34,7 @@ _BUSY_TICK_SECONDS = 0.001
 _TRIM_SECONDS = 1.0
 #: Their answers promise that something is in the log.
 _DURABLE = (m.Write, m.Recall, m.Commit, m.Publish, m.Delete, m.Clear, m.Bequeath)
+_BULKY = (m.Draw, m.Get, m.Scan)
 _MAX_HELD_REPLIES = 16_384
 
 _Reply = tuple[Ticket, m.Reply, m.Payload]
@@ -62,7 +63,7 @@ class Server:
         )
         self._engine = Engine(self._state, incarnation=random.getrandbits(62))
         self._is_stopping = False
-        #: Draws that wait for earlier replies to leave, with when they came.
+        #: Reads that wait for earlier replies to leave, with when they came.
         self._deferred: deque[tuple[Knock, float]] = deque()
         #: Replies that wait for the log.
         self._held: deque[_Reply] = deque(maxlen=_MAX_HELD_REPLIES)
@@ -140,8 +141,8 @@ class Server:
             self._reply(ticket, request)
         elif isinstance(request, m.Survey):
             self._begin_survey(ticket, now)
-        elif isinstance(request, m.Draw) and not self._door.has_room_for(ticket.client):
-            self._defer(knock, request, now)
+        elif ticket.operation in _BULKY and not self._door.has_room_for(ticket.client):
+            self._defer(knock, now)
         else:
             self._handle(ticket, request, payload, now, is_admin)
 
@@ -183,10 +184,11 @@ class Server:
             else:
                 self._held.append((ticket, reply, payload))
 
-    def _defer(self, knock: Knock, draw: m.Draw, now: float) -> None:
-        if knock.payload:
-            self._handle(None, m.Update(draw.table), knock.payload, now, False)
-        self._deferred.append((knock._replace(payload=b""), now))
+    def _defer(self, knock: Knock, now: float) -> None:
+        if isinstance(knock.request, m.Draw) and knock.payload:
+            self._handle(None, m.Update(knock.request.table), knock.payload, now, False)
+            knock = knock._replace(payload=b"")
+        self._deferred.append((knock, now))
         self._resume_deferred(now)
 
     def _resume_deferred(self, now: float) -> None:

@@ -24,16 +24,16 @@ from replaymesh.core.arrays import flat_ids, real_number, whole_number
 from replaymesh.core.batch import Batch
 from replaymesh.core.client import upkeep
 from replaymesh.core.client.calls import Wait, check_timeout
-from replaymesh.core.client.prefetch import MAX_DEPTH, Prefetcher
+from replaymesh.core.client.prefetch import MAX_DEPTH, Prefetcher, is_safe_to_prefetch
 from replaymesh.core.client.sampler import Fields, Sampler
 from replaymesh.core.client.session import Session
 from replaymesh.core.client.table_handle import TableHandle
 from replaymesh.core.client.topics import Message, TopicClient, check_topic, message_in, stamp_of
-from replaymesh.core.client.writer import Writer
+from replaymesh.core.client.writer import Delivery, Writer
 from replaymesh.core.config import BufferConfig
 from replaymesh.core.errors import Closed, Error, InvalidInput
 from replaymesh.core.layout import field_names
-from replaymesh.core.settings import Table, draws_distinct, table_from_manifest, table_to_manifest
+from replaymesh.core.settings import Table, table_from_manifest, table_to_manifest
 from replaymesh.core.values import encode_value
 from replaymesh.net.admin import ask_any
 from replaymesh.net.background import Background
@@ -194,7 +194,7 @@ class Buffer:
         settings = self.settings
         if prefetch is not None:
             prefetch = whole_number("prefetch", prefetch, 0, 8 * MAX_DEPTH)
-        elif not self._remote or draws_distinct(settings) or settings.max_policy_lag is not None:
+        elif not self._remote or not is_safe_to_prefetch(settings):
             prefetch = 0
         return self._batches(size, beta, prefetch, field_names(fields), timeout)
 
@@ -352,19 +352,21 @@ class Buffer:
             try:
                 wait = session.begin_wait(timeout)
                 for prefetcher in list(self._prefetchers):
-                    prefetcher.discard()
-                unfinished = [writer for writer in list(self._writers) if writer._finish()]
+                    prefetcher.discard_if_idle()
+                for writer in list(self._writers):
+                    writer._finish()
                 if self._remote is not None:
-                    self._deliver_before_closing(unfinished, wait)
+                    self._deliver_before_closing(wait)
             finally:
                 session.close()
                 _store.release_idle_arrays()
 
-    def _deliver_before_closing(self, writers: list[Writer], wait: Wait) -> None:
+    def _deliver_before_closing(self, wait: Wait) -> None:
         session = self._session
         session.end_other_waits()
-        for writer in writers:
-            writer._flush(wait)
+        # Not by writer: one that has been dropped may still have items on their way.
+        for delivery in [task for task in session.tasks() if isinstance(task, Delivery)]:
+            delivery.wait_until(delivery.outbox.is_empty, wait)
         with contextlib.suppress(TimeoutError):
             self._table.send_updates()
             brief = Wait(min(wait.deadline, session.now() + 0.5), math.inf, wait.why)

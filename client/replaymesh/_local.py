@@ -6,7 +6,8 @@ import time
 
 from replaymesh.core import _store
 from replaymesh.core.client.channel import Arrival
-from replaymesh.core.client.sampler import Fields, Sampler, seed_for
+from replaymesh.core.client.dealing import seed_for
+from replaymesh.core.client.sampler import Fields, Sampler
 from replaymesh.core.config import BufferConfig
 from replaymesh.core.layout import Projection
 from replaymesh.core.messages import NO_LIMIT, Payload, Request

@@ -51,7 +51,8 @@ class BlockStore {
     return {block.rows.data(), layout_->row_bytes, block.row_count, {block.heap.bytes(), 0}};
   }
   size_t bytes() const {
-    return data_bytes_ + blocks_.capacity() * sizeof(Block) + open_count_ * kBytesPerOpenBlock;
+    return data_bytes_ + (blocks_.size() - free_blocks_.size()) * sizeof(Block) +
+           open_count_ * kBytesPerOpenBlock;
   }
   size_t open_count() const { return open_count_; }
   // An estimate: each block's bytes, times the share of its items that have left.

@@ -110,7 +110,16 @@ class ItemIndex {
   u64 next_id() const { return next_slot_ == kNoSlot ? ids_->next : id_of(next_slot_); }
   size_t size() const { return size_; }
   size_t slot_count() const { return pages_.size() << page_bits_; }
-  size_t bytes() const { return slot_count() * sizeof(Item) + pages_.size() * kBytesPerPage; }
+  // Free pages do not count: a table that must shrink could otherwise never get small enough.
+  size_t slots_in_use() const { return in_order_.size() << page_bits_; }
+  size_t bytes() const { return slots_in_use() * sizeof(Item) + in_order_.size() * kBytesPerPage; }
+
+  void release_free_pages() {
+    // The last few are about to be used again.
+    for (; released_count_ + kSparePages < free_pages_.size(); ++released_count_) {
+      items_.release(size_t{free_pages_[released_count_]} << page_bits_, page_size_);
+    }
+  }
 
  private:
   struct Page {
@@ -120,6 +129,7 @@ class ItemIndex {
   };
   // The page and its entries in the two maps.
   static constexpr size_t kBytesPerPage = 144;
+  static constexpr size_t kSparePages = 256;
 
   u32 place(u64 id_or_slot) const { return static_cast<u32>(id_or_slot) & (page_size_ - 1); }
 
@@ -132,6 +142,7 @@ class ItemIndex {
     }
     const u32 index = free_pages_.back();
     free_pages_.pop_back();
+    released_count_ = std::min(released_count_, free_pages_.size());
     pages_[index] = {number, 0, 0};
     by_number_.insert(number, index);
     in_order_.emplace_hint(in_order_.end(), number, index);
@@ -153,6 +164,8 @@ class ItemIndex {
   Slab<Item> items_;
   std::vector<Page> pages_;
   std::vector<u32> free_pages_;
+  // How many of them, from the front, have been given back to the system.
+  size_t released_count_ = 0;
   PageMap by_number_;
   std::map<u64, u32> in_order_;
   Slot next_slot_ = kNoSlot;

@@ -1,6 +1,7 @@
 // What a priority may be, and the mass that follows from it.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <string>
 
@@ -10,6 +11,14 @@ namespace replaymesh {
 
 // Any finite float32 fits, and no sum of masses can overflow.
 inline constexpr double kMaxPriority = 3.5e38;
+
+// A smaller mass, unless it is 0, counts as this: a probability divides by a sum of masses.
+inline constexpr double kLeastMass = 1e-290;
+
+// However often an item is drawn, only a factor of 0 takes all of its mass.
+inline double decayed(double decay, double factor) {
+  return decay == 0 || factor == 0 ? 0 : std::max(decay * factor, 1e-200);
+}
 
 inline bool is_valid_priority(double priority) { return std::abs(priority) <= kMaxPriority; }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "store/bytes.hpp"
 
@@ -40,6 +41,14 @@ class Slab {
 #ifdef MADV_HUGEPAGE
     if (unit == kHugePageBytes) madvise(data_, bytes_, MADV_HUGEPAGE);
 #endif
+  }
+
+  // Gives the system back the pages within these entries, which must be all zeros.
+  void release(size_t first, size_t count) {
+    static const auto page_bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+    const size_t begin = (first * sizeof(T) + page_bytes - 1) / page_bytes * page_bytes;
+    const size_t end = (first + count) * sizeof(T) / page_bytes * page_bytes;
+    if (begin < end) madvise(reinterpret_cast<u8*>(data_) + begin, end - begin, MADV_DONTNEED);
   }
 
  private:

@@ -48,9 +48,10 @@ Table::Table(std::shared_ptr<const Layout> layout, FixedSettings fixed,
       remover_(make_remover(fixed.remover, index_)) {}
 
 size_t Table::bytes() const {
-  return blocks_.bytes() + index_.bytes() +
-         index_.slot_count() * (sampler_->bytes_per_slot() + remover_->bytes_per_slot()) +
-         decay_.capacity() * sizeof(double) + times_sampled_.capacity() * sizeof(u32);
+  const size_t bytes_per_slot = sampler_->bytes_per_slot() + remover_->bytes_per_slot() +
+                                (decay_.empty() ? 0 : sizeof(double)) +
+                                (times_sampled_.empty() ? 0 : sizeof(u32));
+  return blocks_.bytes() + index_.bytes() + index_.slots_in_use() * bytes_per_slot;
 }
 
 void Table::configure(const LiveSettings& live) {
@@ -94,7 +95,8 @@ void Table::reselect(Slot slot) {
     last_priority_ = item.priority;
     last_mass_ = live_.mass(item.priority);
   }
-  const double mass = slot < decay_.size() ? last_mass_ * decay_[slot] : last_mass_;
+  double mass = slot < decay_.size() ? last_mass_ * decay_[slot] : last_mass_;
+  if (mass > 0 && mass < kLeastMass) mass = kLeastMass;
   if (!item.is_leased) sampler_->put(slot, mass);
   remover_->put(slot, mass);
 }
@@ -204,6 +206,7 @@ void Table::shrink_to(size_t max_bytes, bool may_evict) {
     if (blocks_[index_[slot].block].items == 1) blocks_.close(index_[slot].block);
     remove(slot);
   }
+  index_.release_free_pages();
 }
 
 size_t Table::erase(Packed<u64> ids) {
@@ -284,7 +287,7 @@ void Table::note_drawn(std::span<const Slot> slots, double now) {
       sampler_->erase(slot);
     } else if (live_.priority_decay != 1) {
       ItemState state = state_of(slot);
-      state.decay *= live_.priority_decay;
+      state.decay = decayed(state.decay, live_.priority_decay);
       set_state(slot, state);
       item.is_unsaved = true;
     }
@@ -296,7 +299,7 @@ void Table::end_lease(Packed<u64> ids, bool delivered) {
     if (!index_.is_live(slot) || !index_[slot].is_leased) continue;
     index_[slot].is_leased = false;
     ItemState state = state_of(slot);
-    if (delivered) state.decay *= live_.priority_decay;
+    if (delivered) state.decay = decayed(state.decay, live_.priority_decay);
     if (delivered && ++state.times_sampled >= fixed_.max_times_sampled) {
       remove(slot);
     } else {

@@ -19,7 +19,7 @@ MIN_MEMORY = "192Mi"
 MAX_BYTES = 2**60
 #: Kubernetes quantities, less those that are slips when counting bytes: 512m is half a byte.
 QUANTITY_PATTERN = r"^([0-9]{1,19}(\.[0-9]{1,9})?)([KMGTP]i|[kMGTP])?$"
-_UNITS = {
+_UNITS: dict[str | None, int] = {
     None: 1,
     **{unit: 1000**power for power, unit in enumerate("kMGTP", 1)},
     **{unit + "i": 1024**power for power, unit in enumerate("KMGTP", 1)},

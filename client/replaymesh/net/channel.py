@@ -175,6 +175,7 @@ class ZmqChannel:
                 frames.append(frame.buffer)
             try:
                 call, reply, payload = wire.decode_reply(frames)
+                payload = payload[:]  # a view of its own, which `frames` does not keep alive
                 arrivals.append((connection.shard, call, reply, payload))
                 self._lent.append((weakref.ref(payload), frames))
             except wire.IncompatibleVersion:

@@ -13,7 +13,7 @@ from collections import deque
 from replaymesh.core import _store
 from replaymesh.core.client.calls import Wait
 from replaymesh.core.client.sampler import Fields, Round, Sampler
-from replaymesh.core.settings import draws_distinct
+from replaymesh.core.settings import Table, draws_distinct
 
 #: In batches. Prefetched batches miss the priority updates made meanwhile, so the depth grows only
 #: while the learner is kept waiting, and never past a small part of the table.
@@ -22,6 +22,11 @@ _MAX_TABLE_SHARE = 1 / 16
 _CALM_BATCHES = 64
 _MAX_ROUND_BYTES = 2 << 20
 _LARGE_BATCH_BYTES = 1 << 20
+
+
+def is_safe_to_prefetch(table: Table) -> bool:
+    """Whether drawing early changes nothing but how old the priorities are."""
+    return not draws_distinct(table) and table.max_policy_lag is None and table.priority_decay == 1
 
 
 @dataclasses.dataclass(slots=True)
@@ -44,10 +49,23 @@ class Prefetcher:
         self._next_job: _store.BatchJob | None = None
         self._batches_ahead = 0
         self._calm_batches = 0
+        self._is_in_use = False
         self._reply_bytes = _MAX_ROUND_BYTES
         self._generation = sampler.generation
 
     def next(self, wait: Wait) -> tuple[Round, _store.BatchJob]:
+        self._is_in_use = True
+        try:
+            return self._next(wait)
+        finally:
+            self._is_in_use = False
+
+    def discard_if_idle(self) -> None:
+        """For another thread than the learner's, which may be waiting inside `next`."""
+        if not self._is_in_use:
+            self.discard()
+
+    def _next(self, wait: Wait) -> tuple[Round, _store.BatchJob]:
         if self._generation != self._sampler.generation:
             self.discard()
         job, self._next_job = self._next_job or self._await_batch(wait), None
@@ -94,6 +112,9 @@ class Prefetcher:
             if pending.replies is None:
                 self._pending.remove(pending)
                 self._batches_ahead -= pending.round.batches
+                # Its items are at the front of the queue again, so later rounds are out of order.
+                if self._sampler.table.settings.max_times_sampled:
+                    self.discard()
         largest = max([len(call.payload) for call in pending.round.calls], default=0)
         self._reply_bytes = 1 + largest // pending.round.batches
 

@@ -8,14 +8,15 @@ the shares were old. If any shard refuses or fails, the whole round is undone an
 from __future__ import annotations
 
 import dataclasses
+import math
 import random
-
-import numpy as np
 
 from replaymesh.core import _store
 from replaymesh.core import messages as m
 from replaymesh.core.batch import Batch
 from replaymesh.core.client.calls import Call, Wait
+from replaymesh.core.client.dealing import deal, seed_for
+from replaymesh.core.client.explanations import explain_wait
 from replaymesh.core.client.leases import Leases, Rows
 from replaymesh.core.client.table_handle import TableHandle
 from replaymesh.core.errors import InvalidInput
@@ -23,8 +24,7 @@ from replaymesh.core.layout import Projection
 from replaymesh.core.settings import draws_distinct, is_ordered, ratio_tolerance
 
 _FRESH_SECONDS = 0.1
-#: A round is undone if a shard that was asked for nothing turns out to have this much of the mass.
-_UNSEEN_SHARE = 0.05
+_WATCHED_SHARE = 0.05
 
 Fields = tuple[str, ...] | None
 _Statuses = dict[int, m.TableStatus]
@@ -40,9 +40,12 @@ class Round:
     shares: list[float]
     #: For each row: which of those it comes from. Empty if there is only one.
     owners: bytes
-    #: By which the rows were split, or 0 if it is not to be checked.
-    total_mass: float
+    #: By shard, as last heard.
+    sizes: dict[int, int]
     members: int
+    #: Shards' assumed masses, and how far one may be off before the round is undone.
+    watched: dict[int, float] = dataclasses.field(default_factory=dict)
+    mass_slack: float = math.inf
     #: Known once the shards have answered.
     table_size: int = 0
 
@@ -161,57 +164,62 @@ class Sampler:
 
     def _ask(self, statuses: _Statuses, projection: Projection, size: int, batches: int) -> Round:
         session, table, settings = self._session, self.table, self.table.settings
-        givers = [shard for shard, status in statuses.items() if status.candidates]
-        masses = [statuses[shard].mass for shard in givers]
-        total = sum(masses)
         seed = self.draws.getrandbits(62)
-        is_distinct = draws_distinct(settings)
-        if len(givers) <= 1:
-            owners, counts = b"", [size * batches] * len(givers)
-        else:
-            owners, counts = _store.deal_rows(masses, size, batches, seed)
-            if is_distinct:
-                owners, counts = _within(counts, [statuses[s].candidates for s in givers], seed)
-        rows = {shard: count for shard, count in zip(givers, counts, strict=True) if count}
-        shares = [mass / total for mass, count in zip(masses, counts, strict=True) if count]
-        if owners and len(rows) < len(givers):
-            places = np.cumsum(np.array(counts) > 0) - 1
-            owners = owners.translate(places.astype(np.uint8).tobytes().ljust(256))
+        rows, shares, owners = deal(statuses, size, batches, seed, draws_distinct(settings))
+        sizes = {shard: status.size for shard, status in statuses.items()}
+        round = Round(projection, batches, [], shares, owners, sizes, len(session.config.endpoints))
+        creditor = self._creditor(statuses) if settings.samples_per_insert and size else None
+        if creditor is not None:
+            rows.setdefault(creditor, 0)
+        assumed_masses = self._plan_checks(round, statuses, size) if len(statuses) > 1 else {}
+        for shard in round.watched:
+            rows.setdefault(shard, 0)
 
-        creditor = None
-        if settings.samples_per_insert is not None and size:
-            creditor = self._creditor(statuses)
-        if len(rows) < len(statuses):
-            times, aging = session.status_times[table.name], session.now() - _FRESH_SECONDS / 2
-            waiting = table.updates.shards()
-            for shard, status in statuses.items():
-                if shard == creditor or shard in waiting or not status.mass or times[shard] < aging:
-                    rows.setdefault(shard, 0)
-
-        checks_mass = self._checks_mass and len(statuses) > 1 and not is_distinct
         proven, lease = self._proven_size(), table.new_key() if settings.max_times_sampled else 0
-        calls, members = [], len(session.config.endpoints)
         for shard, count in rows.items():
             status = statuses[shard]
             charge = size * batches if shard == creditor else 0
             status.balance -= charge
             draw = m.Draw(
-                *(
-                    table.name,
-                    projection.fingerprint,
-                    count,
-                    seed_for(shard, seed),
-                    projection.columns,
-                ),
-                *(status.mass if checks_mass else 0.0, charge, proven, status.clears),
-                lease and lease + shard,
+                table=table.name,
+                schema=projection.fingerprint,
+                count=count,
+                seed=seed_for(shard, seed),
+                columns=projection.columns,
+                assumed_mass=assumed_masses.get(shard, 0.0),
+                charge=charge,
+                proven_size=proven,
+                clears=status.clears,
+                lease=lease and lease + shard,
             )
             updates = table.updates.take(shard)
-            calls.append(session.post(shard, draw, updates, count * self._reply_bytes_per_row))
+            call = session.post(shard, draw, updates, count * self._reply_bytes_per_row)
+            round.calls.append(call)
             if updates:
-                table.update_calls[shard] = calls[-1]
-        checked_mass = total if checks_mass else 0.0
-        return Round(projection, batches, calls, shares, owners, checked_mass, members)
+                table.update_calls[shard] = call
+        return round
+
+    def _plan_checks(self, round: Round, statuses: _Statuses, size: int) -> dict[int, float]:
+        """Decide how the round notices masses that are far off. Returns those that shards check.
+
+        Whether a round stands must not depend on how its rows were dealt, or the draws would be
+        biased. So only a shard that is sure to get rows may refuse. The others are watched from
+        here, if there is a reason to ask them anyway.
+        """
+        table, settings = self.table, self.table.settings
+        total = sum([status.mass for status in statuses.values()])
+        # A draw that decays priorities cannot be undone.
+        checks = self._checks_mass and settings.priority_decay == 1 and not draws_distinct(settings)
+        times = self._session.status_times[table.name]
+        aging, updated = self._session.now() - _FRESH_SECONDS / 2, table.updates.shards()
+        assumed = {}
+        for shard, status in statuses.items():
+            if status.mass and status.mass * size >= total:
+                assumed[shard] = status.mass
+            elif not status.mass or shard in updated or times[shard] < aging:
+                round.watched[shard] = status.mass
+        round.mass_slack = _WATCHED_SHARE * total if checks else math.inf
+        return assumed if checks else {}
 
     # --- Ending a round ---
 
@@ -229,12 +237,14 @@ class Sampler:
             self.undo(round)
             self._session.time_left(wait, grace=1.0)
             return None
-        known = self._session.statuses[self.table.name]
-        round.table_size = sum([known[s].size for s in self._session.reachable if s in known])
-        if self.table.settings.max_times_sampled:
-            return self._leases.commit(rows, round.projection, size, self.draws)
-        excerpts, scales = [each.excerpt for each in rows], [each.scale for each in rows]
-        return _store.Replies(round.projection.store, excerpts, scales, round.owners)
+        round.table_size = sum(round.sizes.values())
+        if not self.table.settings.max_times_sampled:
+            excerpts, scales = [each.excerpt for each in rows], [each.scale for each in rows]
+            return _store.Replies(round.projection.store, excerpts, scales, round.owners)
+        replies = self._leases.commit(rows, round.projection, size, self.draws)
+        if replies is None:
+            self._refund_charge(round, size - self._leases.spare_rows(round.projection))
+        return replies
 
     def _rows_of(self, round: Round) -> list[Rows] | None:
         if round.members != len(self._session.config.endpoints):
@@ -243,20 +253,24 @@ class Sampler:
         for place, call in enumerate(round.calls):
             draw: m.Draw = call.request  # type: ignore[assignment]
             status = call.status
-            is_granted = call.succeeded() and type(call.answer) in (m.Drawn, m.Done)
-            if not is_granted or status is None:
+            if not call.succeeded() or type(call.answer) is m.Refused or status is None:
                 if draw.count or draw.charge:
                     return None
-            elif draw.count:
+                continue
+            if abs(status.mass - round.watched.get(call.shard, status.mass)) > round.mass_slack:
+                return None
+            round.sizes[call.shard] = status.size
+            if draw.count:
                 scale = round.shares[place] / call.answer.mass
                 rows.append(Rows(call.shard, draw.lease, call.payload, draw.count, scale))
                 self._reply_bytes_per_row = len(call.payload) // draw.count
-            elif (
-                round.total_mass
-                and status.mass - draw.assumed_mass > _UNSEEN_SHARE * round.total_mass
-            ):
-                return None
         return rows
+
+    def _refund_charge(self, round: Round, undelivered_rows: int) -> None:
+        for call in round.calls:
+            if isinstance(call.request, m.Draw) and call.request.charge:
+                charge = min(call.request.charge, undelivered_rows)
+                self._session.post(call.shard, m.Refund(self.table.name, 0, charge, 0))
 
     def undo(self, round: Round, batches_used: int = 0) -> None:
         """Give back what the round took, now or when its answers come."""
@@ -300,48 +314,9 @@ class Sampler:
                 return True
             return any(look.succeeded() for look in asked)
 
-        wait.why = lambda: self._explain(size)
+        wait.why = lambda: explain_wait(self.table, self._obstacle, size)
         session.time_left(wait)
         session.wait(has_news, wait)
-
-    def _explain(self, size: int) -> str:
-        session, settings = self._session, self.table.settings
-        known = session.statuses[settings.name]
-        statuses = [known[shard] for shard in session.reachable if shard in known]
-        if not statuses:
-            return session.describe_trouble()
-        held, candidates = sum(s.size for s in statuses), sum(s.candidates for s in statuses)
-        table = f"table {settings.name!r}"
-        if self._obstacle == "ratio":
-            why = (
-                f"samplers of {table} are ahead of the writers by more than the tolerance of"
-                f" {ratio_tolerance(settings):g} that samplesPerInsert allows"
-            )
-        elif self._obstacle == "min_size" and settings.min_size > 1:
-            why = f"{table} holds {held} of the {settings.min_size} items that minSize asks for"
-        elif not self._obstacle:
-            why = f"the shards have not answered a draw from {table}"
-        elif not held:
-            why = f"{table} is empty"
-        elif not candidates and not settings.max_times_sampled:
-            why = f"all {held} items of {table} have priority 0 or have decayed, so their mass is 0"
-        else:
-            why = f"{table} can give {candidates} of the {size} distinct items asked for"
-            if candidates < held:
-                why += f" ({held - candidates} more have mass 0 or are leased to a sampler)"
-        if not held and settings.item == "episode":
-            why += "; an item is an episode that has ended (terminated, truncated or done)"
-        elif not held and (span := settings.length or settings.n_step or 1) > 1:
-            why += f"; an item needs {span} steps"
-            why += ", or its episode's end" if settings.boundary == "pad" else ""
-        if dropped := sum(status.evicted_for_lag for status in statuses):
-            why += (
-                f"; maxPolicyLag has dropped {dropped} items whose policy_version was too far from"
-                f" the version of topic {settings.policy_topic!r}"
-            )
-        if len(session.reachable) < len(session.config.endpoints):
-            why += f"; {session.describe_trouble()}"
-        return why
 
 
 @dataclasses.dataclass(eq=False)
@@ -352,18 +327,3 @@ class _Unanswered:
 
     def advance(self) -> bool:
         return any(call.answer is None for call in self.calls)
-
-
-def seed_for(shard: int, round_seed: int) -> int:
-    """Differs from every other shard's, and from the seed by which the rows were dealt."""
-    return round_seed + shard + 1
-
-
-def _within(counts: list[int], limits: list[int], seed: int) -> tuple[bytes, list[int]]:
-    """Move the rows that a shard cannot give to those that can."""
-    random = np.random.default_rng(seed)
-    capped = np.minimum(counts, limits)
-    if excess := sum(counts) - int(capped.sum()):
-        capped += random.multivariate_hypergeometric(np.minimum(limits - capped, 2**21), excess)
-    owners = np.repeat(np.arange(len(counts), dtype=np.uint8), capped)
-    return random.permutation(owners).tobytes(), capped.tolist()

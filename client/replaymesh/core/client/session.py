@@ -280,6 +280,9 @@ class Session:
                 self.on_work()
             self.notify()
 
+    def tasks(self) -> list[Task]:
+        return list(self._tasks)
+
     def has_work(self) -> bool:
         return bool(self._tasks) and not self.is_closed
 
@@ -416,22 +419,26 @@ class Session:
     def ask_each(
         self, requests: Mapping[int, tuple[m.Request, m.Payload]], wait: Wait
     ) -> dict[int, Call]:
-        """Ask these very shards, repeating lost calls. One that has been removed is left out."""
+        """Ask these very shards, repeating lost and refused calls. A removed one is left out."""
         calls: dict[int, Call] = {}
+
+        def is_answered(call: Call | None) -> bool:
+            return call is not None and call.succeeded() and type(call.answer) is not m.Refused
 
         def lacking() -> list[int]:
             members = (shard for shard in requests if shard < len(self._links))
-            return [shard for shard in members if not (shard in calls and calls[shard].succeeded())]
+            return [shard for shard in members if not is_answered(calls.get(shard))]
 
         def ask_again() -> bool:
             for shard in lacking():
-                if shard in self.reachable and (shard not in calls or calls[shard].is_lost()):
+                is_under_way = shard in calls and calls[shard].answer is None
+                if shard in self.reachable and not is_under_way:
                     calls[shard] = self.post(shard, *requests[shard])
             return not lacking()
 
         patient = dataclasses.replace(wait, why=lambda: self.describe_trouble(lacking()))
         self.wait(ask_again, patient, EXCHANGE_GRACE_SECONDS)
-        return {shard: call for shard, call in calls.items() if call.succeeded()}
+        return {shard: call for shard, call in calls.items() if is_answered(call)}
 
     def end_other_waits(self) -> None:
         """From now on only this thread may wait, to deliver what is left before it closes."""

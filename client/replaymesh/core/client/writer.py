@@ -43,7 +43,7 @@ class Writer:
         self._table, self._session = table, table.session
         self._num_envs, self._shard = num_envs, shard
         self._env_axis = () if num_envs is None else (num_envs,)
-        self._delivery: _Delivery | None = None
+        self._delivery: Delivery | None = None
         #: The stage's `add` while all is well, so that the usual step costs one call.
         self._stage_steps: Callable[[Any, Any, Any, int], int] = lambda *_: _UNSTAGED
         self._refusal: Error | None = None
@@ -137,24 +137,15 @@ class Writer:
 
     def _flush(self, wait: Wait) -> None:
         if self._delivery is not None:
-            self._await(self._delivery.outbox.is_empty, wait)
+            self._delivery.wait_until(self._delivery.outbox.is_empty, wait)
 
     def _catch_up(self, wait: Wait) -> None:
         """Let the caller's next read see its writes, unless they wait for that very read."""
         delivery = self._delivery
         if delivery is not None and delivery.stage.held()[0]:
-            self._await(
+            delivery.wait_until(
                 lambda: not delivery.stage.held()[0] or delivery.outbox.is_held_by_table(), wait
             )
-
-    def _await(self, is_done: Callable[[], object], wait: Wait) -> None:
-        assert self._delivery is not None
-        outbox = self._delivery.outbox
-        self._session.schedule(self._delivery)
-        own_wait = Wait(wait.deadline, wait.log_at, outbox.why_waiting)
-        self._session.wait(lambda: outbox.error or is_done(), own_wait)
-        if outbox.error:
-            raise outbox.error
 
     # --- Off the fast path ---
 
@@ -173,7 +164,7 @@ class Writer:
             delivery = self._delivery
             assert delivery is not None
             while outcome in (_UNSTAGED, _store.NO_ROOM):
-                self._await(lambda: self._refusal or not delivery.stage.held()[2], wait)
+                delivery.wait_until(lambda: self._refusal or not delivery.stage.held()[2], wait)
                 self._check_usable()
                 outcome = delivery.stage.add(*steps)
             session.schedule(delivery)
@@ -197,7 +188,7 @@ class Writer:
         if self._delivery is None:
             stage = self._new_stage(layout)
             outbox = Outbox(table, layout, stage, streams=self._num_envs or 1, pinned=self._shard)
-            self._delivery = _Delivery(table, stage, outbox)
+            self._delivery = Delivery(table, stage, outbox)
             self._stage_steps = stage.add
         return _UNSTAGED
 
@@ -209,7 +200,7 @@ class Writer:
         )
 
 
-class _Delivery:
+class Delivery:
     """A stage with its outbox, as a task of the session. It outlives a writer that is dropped."""
 
     def __init__(self, table: TableHandle, stage: _store.Stage, outbox: Outbox) -> None:
@@ -236,3 +227,11 @@ class _Delivery:
             self.stage.limit(0, 0)  # so that the next `add` comes off the fast path, and raises
             return False
         return self.stage.remind_after(_SEND_BYTES) or is_busy
+
+    def wait_until(self, is_done: Callable[[], object], wait: Wait) -> None:
+        session, outbox = self._table.session, self.outbox
+        session.schedule(self)
+        own_wait = Wait(wait.deadline, wait.log_at, outbox.why_waiting)
+        session.wait(lambda: outbox.error or is_done(), own_wait)
+        if outbox.error:
+            raise outbox.error
