@@ -189,7 +189,7 @@ class Outbox:
             return False
         if rota.choose(shards):
             self._start_afresh()
-        if rota.reason == "ratio" and self._pinned is not None and self._borrow():
+        if self._grant is None and rota.reason == "ratio" and self._borrow():
             return True
 
         waits, spills = rota.terms(shards)
@@ -268,7 +268,8 @@ class Outbox:
 
     def _borrow(self) -> bool:
         """The ratio holds over the whole buffer, so a pinned writer may use other shards' slack."""
-        home = self._rota.shard
+        if (home := self._pinned) is None:
+            return False
         lenders = [shard for shard in self._session.reachable if shard != home]
         if self._rebate or self._borrow_attempts >= min(len(lenders), SHARDS_TRIED):
             return False
@@ -343,6 +344,8 @@ class Outbox:
         session.withdraw(call)
         if isinstance(call.request, m.Write) and not call.was_sent:
             self._write = None
+        elif isinstance(call.request, m.Reserve) and not call.was_sent:
+            self._rebate += call.request.rebate
         self._start_afresh()
         # Shards fail together when they share a node. Finding out one by one would add up.
         for shard in self._rota.open_shards():
