@@ -1,0 +1,22 @@
+"""One well-formed request of every kind, made from the kinds' own definitions."""
+
+import typing
+
+import msgspec
+
+from replaymesh.core import messages as m
+
+_TEXTS = {"table": "replay", "topic": "policy", "origin": "writer"}
+
+
+def _value(field):
+    if field.name in _TEXTS:
+        return _TEXTS[field.name]
+    if not field.required:
+        return field.default
+    kinds = typing.get_args(field.type) or [field.type]
+    return {int: 1, float: 0.0, bool: False, bytes: b"", str: "{}"}[kinds[0]]
+
+
+def every_request():
+    return [kind(*map(_value, msgspec.structs.fields(kind))) for kind in typing.get_args(m.Request)]

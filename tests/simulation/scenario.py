@@ -1,0 +1,303 @@
+"""One seed's run: clients at work through a storm of faults, then a calm, then an audit."""
+
+import logging
+from collections import Counter
+
+import numpy as np
+
+import replaymesh as rm
+from replaymesh.core.client.session import Session
+from replaymesh.net.credentials import Credentials
+from tests.simulation.shards import BUDGET, Cluster
+from tests.simulation.workloads import EPISODE_STEPS, WORKLOADS, episode_numbers
+from tests.simulation.world import Channel, World
+
+STORM_SECONDS = 5.0
+#: Once faults stop, all must have finished by then. A lease alone may take 10 s to expire.
+RECOVERY_SECONDS = 30.0
+BATCH = 8
+MAX_SHARDS = 4
+_SHARD_NAMES = [f"shard {ordinal}" for ordinal in range(MAX_SHARDS)]
+
+
+class Client(rm.Buffer):
+    """The real buffer, with the simulation's channel, clock and randomness."""
+
+    def __init__(self, world, name, config):
+        self._world, self._remote = world, (name, Credentials())
+        session = Session(Channel(world, name), config, BUDGET.transit_bytes)
+        self._attach(session, None, world.new_random())
+        self._table.unique = world.new_random()
+        self._topics._home, self._topics._unix_time = self._table.new_key(), world.unix_time
+
+    def rest(self, seconds):
+        """The caller is busy elsewhere, and the background thread does what there is to do."""
+        session, until = self._session, self._world.time + seconds
+        with session.lock:
+            session.wait(
+                lambda: not session.has_work() or session.now() >= until, session.begin_wait(None)
+            )
+        self._world.sleep(max(0.0, until - self._world.time))
+
+
+class Scenario:
+    def __init__(self, seed):
+        self.world = world = World(seed)
+        self.random = world.new_random()
+        kind = list(WORKLOADS)[seed % len(WORKLOADS)]
+        self.workload, self.table = WORKLOADS[kind], WORKLOADS[kind].table
+        self.has_storage = self.random.random() < 0.8
+        shards, is_managed = self.random.randint(1, MAX_SHARDS), self.random.random() < 0.5
+        world.tell(f"seed {seed}: {kind}, {shards=}, storage={self.has_storage}, {is_managed=}")
+        self.cluster = Cluster(world, self.table, shards, self.has_storage, is_managed)
+        self.clients = []
+        self.is_calm = self.is_finishing = False
+        self.offered, self.acknowledged, self.written_in_calm = set(), set(), set()
+        self.deliveries = Counter()
+        #: How many deliveries the learners that died may have taken with them.
+        self.forfeited = 0
+        self.last_version = 0
+
+    def run(self):
+        logging.disable(logging.WARNING)
+        try:
+            self.world.run(self._direct)
+        except Exception as error:
+            error.add_note("\n".join(self.world.story))
+            raise
+        finally:
+            logging.disable(logging.NOTSET)
+        return self
+
+    def _connect(self, name):
+        self.clients.append(name)
+        return Client(self.world, name, self.cluster.config)
+
+    def _direct(self):
+        world, random = self.world, self.random
+        self._prefill()
+        # Writers that reach only a full shard evict from it. So in a nearly full table, either
+        # nobody writes or nothing fails, and then nothing at all may be evicted.
+        has_faults = not self.workload.prefill or random.random() < 0.5
+        has_writers = not (self.workload.prefill and has_faults)
+        writers = [world.spawn(self._write, n) for n in range(1, 1 + 2 * has_writers)]
+        publisher = world.spawn(self._publish)
+        self.learners = [world.spawn(self._learn, f"learner {n}") for n in range(2)]
+        self._storm(has_faults)
+
+        deadline = world.time + RECOVERY_SECONDS
+        self._await("writers", lambda: all(task.dead for task in [*writers, publisher]), deadline)
+        self._await("the resize", lambda: self.cluster.is_steady, deadline)
+        self._await(
+            "restarts", lambda: world.processes.keys() == self.cluster.disks.keys(), deadline
+        )
+        last_writer = world.spawn(self._write_in_calm)
+        self._await("the last writer", lambda: last_writer.dead, deadline)
+        self.is_finishing = True
+        self._await("learners", lambda: all(task.dead for task in self.learners), deadline)
+        self._await("topics", self._is_topic_everywhere, deadline)
+        self._audit()
+
+    def _await(self, what, is_done, deadline):
+        while not is_done():
+            assert self.world.time < deadline, f"{what} stalled after the faults had stopped"
+            self.world.sleep(0.1)
+
+    # --- Faults ---
+
+    def _storm(self, has_faults):
+        world, random = self.world, self.random
+        faults = [self._resize] * random.choice([0, 2, 4] if has_faults else [1])
+        if has_faults:
+            world.loss = random.choice([0, 0, 0.005, 0.03])
+            world.repetition, world.delay = random.choice([0, 0.1]), random.choice([0, 0.03])
+            faults += [self._crash, self._crash, self._freeze, self._cut, self._cut]
+            faults += [self._fill_disk, self._kill_learner]
+            faults += [self._replace_shards] * (self._resize in faults)
+        for _ in range(random.randint(3, 10)):
+            world.after(random.uniform(0, STORM_SECONDS), random.choice(faults))
+        world.sleep(STORM_SECONDS)
+        world.tell("calm")
+        world.loss = world.repetition = world.delay = 0
+        for disk in filter(None, self.cluster.disks.values()):
+            disk.flushes_left = None
+        self.is_calm = True
+        world.sleep(1.5)  # for what a late fault has set going
+
+    def _for_a_while(self, undo, *arguments):
+        self.world.after(self.random.uniform(0.1, 4), undo, *arguments)
+
+    def _some_process(self):
+        return self.world.processes.get(self.random.choice(list(self.cluster.disks)))
+
+    def _resize(self):
+        self.cluster.scale(self.random.randint(1, MAX_SHARDS))
+        if not self.workload.prefill and self.random.random() < 0.3:
+            self._crash()
+
+    def _replace_shards(self):
+        """Down and up again behind a client's back, so that it meets new shards at old places."""
+        client = self.random.choice(self.clients)
+        self._cut_for_a_while([(shard, client) for shard in _SHARD_NAMES])
+        self.world.after(0.3, self.cluster.scale, 1)
+        self.world.after(1.5, self.cluster.scale, MAX_SHARDS)
+
+    def _crash(self):
+        if process := self._some_process():
+            if process.state.journal is not None and self.random.random() < 0.7:
+                process.state.journal.flushes_left = self.random.randint(1, 6)
+            else:
+                process.kill(silently=self.random.random() < 0.3)
+
+    def _freeze(self):
+        if process := self._some_process():
+            self.world.tell(f"{process.name} freezes")
+            process.is_frozen = True
+            self._for_a_while(process.thaw)
+
+    def _cut(self):
+        """One node loses some or all of the others, or only stops hearing from them."""
+        nodes = [*_SHARD_NAMES, *self.clients, "operator"]
+        node, share = self.random.choice(nodes), self.random.choice([0.5, 1])
+        pairs = [(other, node) for other in nodes if other != node and self.random.random() < share]
+        if self.random.random() < 0.6:
+            pairs += [pair[::-1] for pair in pairs]
+        self._cut_for_a_while(pairs)
+
+    def _cut_for_a_while(self, pairs):
+        self.world.tell(f"cut: {pairs}")
+        self.world.cuts += pairs
+        self._for_a_while(lambda: [self.world.cuts.remove(pair) for pair in pairs])
+
+    def _fill_disk(self):
+        if (process := self._some_process()) and (disk := process.state.journal):
+            self.world.tell(f"{process.name} has a full disk")
+            disk.problem = "the disk is full"
+            self._for_a_while(setattr, disk, "problem", None)
+
+    def _kill_learner(self):
+        self.world.tell("a learner dies")
+        self.learners.pop(0).throw()
+        self.learners.append(self.world.spawn(self._learn, f"learner {len(self.clients)}"))
+        self.forfeited += BATCH
+
+    # --- Clients ---
+
+    def _write_episode(self, writer, numbers):
+        items = self.workload.items(numbers)
+        self.offered.update(items)
+        writer.extend(self.workload.steps(numbers))
+        return items
+
+    def _prefill(self):
+        if episodes := self.workload.prefill // (10 * EPISODE_STEPS):
+            with self._connect("prefill").writer(num_envs=10) as writer:
+                for episode in range(episodes):
+                    self._write_episode(writer, episode_numbers(0, episode, 10))
+            self.acknowledged |= self.offered
+
+    def _write(self, index):
+        client, random = self._connect(f"writer {index}"), self.world.new_random()
+        envs, episodes = (1, 6) if self.workload.prefill else (random.randint(1, 3), 10)
+        writer, unflushed = client.writer(num_envs=envs), []
+        for episode in range(episodes):
+            numbers = episode_numbers(index, episode, envs)
+            unflushed += self.workload.items(numbers)
+            self.offered.update(unflushed)
+            # In two pieces, so that blocks are continued and episodes span messages.
+            for piece in np.split(numbers, [random.randint(1, EPISODE_STEPS - 1)]):
+                writer.extend(self.workload.steps(piece))
+                client.rest(random.uniform(0, STORM_SECONDS / episodes))
+            if random.random() < 0.2:
+                try:
+                    writer.flush(timeout=1)
+                    self.acknowledged.update(unflushed)
+                except rm.Timeout:
+                    pass
+        writer.close(timeout=None)
+        self.acknowledged.update(unflushed)
+
+    def _write_in_calm(self):
+        with self._connect("last writer").writer(num_envs=4) as writer:
+            self.written_in_calm.update(self._write_episode(writer, episode_numbers(9, 0, 4)))
+        self.acknowledged |= self.written_in_calm
+
+    def _publish(self):
+        client = self._connect("publisher")
+        while not self.is_calm:
+            client.rest(self.random.uniform(0.5, 2))
+            version = self.last_version + 1
+            client.publish("policy", _weights(version), version, timeout=None)
+            self.last_version = version
+
+    def _is_topic_everywhere(self):
+        versions = {p.state.topics["policy"].version for p in self.world.processes.values()}
+        may_be_lost = not self.has_storage and self.cluster.deaths
+        return versions == {self.last_version} or (may_be_lost and len(versions) == 1)
+
+    def _learn(self, name):
+        client, random = self._connect(name), self.world.new_random()
+        prefetch, policy = random.choice([0, 2]), None
+        is_needed = self.table.max_times_sampled or self.table.samples_per_insert
+        batches = None
+        while not self.is_finishing:
+            try:
+                batches = batches or client.batches(BATCH, prefetch=prefetch, timeout=1)
+                batch = next(batches)
+            except rm.Timeout:
+                batches = None
+                continue
+            items = self.workload.check(batch)
+            assert len(items) == BATCH and self.offered.issuperset(items)
+            self.deliveries.update(items)
+            client.update_priorities(batch.ids, np.array(items) % 3 + 1.0)
+            if random.random() < 0.3 and (news := client.poll("policy", after=policy)):
+                assert np.array_equal(news.value, _weights(news.version))
+                assert policy is None or news.version > policy.version
+                policy = news
+            client.rest(random.uniform(0, 0.2 if is_needed else 1))
+        if self.table.max_times_sampled:
+            self._take_spares(client)
+        elif not is_needed:
+            self.workload.check(client.sample(BATCH, timeout=10))
+
+    def _take_spares(self, client):
+        """A learner that stays alive loses nothing: rows that it holds come with its next draws."""
+        leases = client._sampler._leases
+        while client._session.has_work():
+            client.rest(0.1)
+        while leases.spare:
+            self.deliveries.update(self.workload.check(client.sample(1)))
+
+    # --- The promises ---
+
+    def _audit(self):
+        client, cluster = self._connect("auditor"), self.cluster
+        held = Counter(item for batch in client.scan(4096) for item in self.workload.check(batch))
+        assert held.keys() <= self.offered
+        assert client.stats().evicted == 0, "items were evicted"
+
+        has_forgotten = not self.has_storage and cluster.deaths > 0
+        limit = self.table.max_times_sampled
+        # A shard with no storage forgets which writes it took, even of items that have since left.
+        if not (has_forgotten and (cluster.resizes or limit)):
+            twice = [item for item, count in held.items() if count > 1]
+            assert not twice, f"stored twice: {twice}"
+            overused = [
+                i for i in self.deliveries if limit and self.deliveries[i] + held[i] > limit
+            ]
+            assert not overused, f"delivered too often: {overused}"
+
+        promised = self.written_in_calm if has_forgotten else self.acknowledged
+        gone = sorted(promised - held.keys())
+        if limit is None:
+            assert not gone, f"lost: {gone}"
+        else:
+            owed = sum(max(0, limit - self.deliveries[item]) for item in gone)
+            assert owed <= self.forfeited, f"{owed} deliveries were lost"
+        if not has_forgotten:
+            assert client.stats().inserted >= len(self.acknowledged), "the count has lost inserts"
+
+
+def _weights(version):
+    return np.full(3000 * (version % 3), version)

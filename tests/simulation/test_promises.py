@@ -1,0 +1,32 @@
+"""The promises about failures, checked in a seeded simulation of clients, shards and operator.
+
+REPLAYMESH_SEEDS=5000 runs more seeds, and REPLAYMESH_SEEDS=41:42 replays seed 41 alone.
+"""
+
+import os
+
+import pytest
+
+from replaymesh.core.shard.receipts import Receipts
+from tests.simulation.scenario import Scenario
+
+SEEDS = range(*map(int, os.environ.get("REPLAYMESH_SEEDS", "216").split(":")))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_promises_hold(seed):
+    Scenario(seed).run()
+
+
+@pytest.mark.parametrize("seed", [2, 5, 8])
+def test_a_seed_replays_exactly(seed):
+    first, second, other = (Scenario(each).run().world for each in (seed, seed, seed + 9))
+    assert first.story == second.story
+    assert first.trace.digest() == second.trace.digest() != other.trace.digest()
+
+
+def test_the_simulation_notices_when_shards_forget_their_receipts(monkeypatch):
+    monkeypatch.setattr(Receipts, "earlier_answer", lambda *_: None)
+    with pytest.raises(AssertionError, match="stored twice"):
+        for seed in range(0, 180, 9):
+            Scenario(seed).run()

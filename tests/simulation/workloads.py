@@ -1,0 +1,88 @@
+"""Tables and their data. Every value follows from its step's number, so any row can be checked."""
+
+import dataclasses
+
+import numpy as np
+
+import replaymesh as rm
+
+EPISODE_STEPS = 6
+_FRAME_BYTES = 1024
+_STACK = {"obs": {"stack": 3, "compress": True}}
+
+
+def episode_numbers(writer, episode, envs):
+    """[time, env]. A number's last digit is its step's place in the episode."""
+    episodes = (writer * 1000 + episode) * 10 + np.arange(envs)
+    return episodes * 10 + np.arange(EPISODE_STEPS)[:, None]
+
+
+def _frames(numbers):
+    """An episode's frames are nearly alike, so they are stored as differences."""
+    frames = np.empty((*numbers.shape, _FRAME_BYTES), np.uint8)
+    frames[...] = (numbers // 10 % 251)[..., None]
+    frames[..., :8] = np.ascontiguousarray(numbers[..., None]).view(np.uint8)
+    return frames
+
+
+def _stacks(numbers):
+    return _frames(np.maximum(numbers[..., None] + [-2, -1, 0], (numbers // 10 * 10)[..., None]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    table: rm.Table
+    #: Steps of this many bytes are large enough for a write to need a reservation.
+    padding_bytes: int = 8
+    #: How many items to write before anything goes wrong.
+    prefill: int = 0
+
+    def steps(self, numbers):
+        steps = {
+            "number": numbers,
+            "padding": (numbers[..., None] % 256).astype(np.uint8).repeat(self.padding_bytes, -1),
+            "reward": np.ones(numbers.shape, np.float32),
+            "terminated": numbers % 10 == EPISODE_STEPS - 1,
+        }
+        if self.table.fields:
+            steps |= {"obs": _frames(numbers), "next_obs": _frames(numbers + 1)}
+        return steps
+
+    def items(self, numbers):
+        """The numbers of the steps at which these episodes' items start."""
+        length = {"step": 1, "sequence": self.table.length, "episode": EPISODE_STEPS}
+        return numbers[: EPISODE_STEPS + 1 - length[self.table.item]].ravel().tolist()
+
+    def check(self, batch):
+        """Check every value, and return the items."""
+        table, numbers = self.table, batch["number"]
+        assert (batch["padding"] == numbers[..., None] % 256).all()
+        ahead = np.minimum(table.n_step or 1, EPISODE_STEPS - numbers % 10)
+        assert (batch["reward"] == ahead).all()
+        assert (batch["terminated"] == (numbers % 10 + ahead == EPISODE_STEPS)).all()
+        if table.fields:
+            assert (batch["obs"] == _stacks(numbers)).all()
+            assert (batch["next_obs"] == _stacks(numbers + ahead)).all()
+        if table.item == "step":
+            return numbers.tolist()
+        rows = numbers.reshape(len(batch.ids), -1)
+        assert (np.diff(rows) == 1).all()
+        return rows[:, 0].tolist()
+
+
+_ROOMY = 100_000
+WORKLOADS = {
+    "steps": Workload(rm.Table(capacity=_ROOMY, min_size=20)),
+    "large": Workload(rm.Table(capacity=_ROOMY, sampler="uniform"), padding_bytes=3000),
+    "stacks": Workload(rm.Table(capacity=_ROOMY, n_step=3, gamma=1, fields=_STACK)),
+    "sequences": Workload(
+        rm.Table(capacity=_ROOMY, item="sequence", length=4, boundary="drop", fields=_STACK)
+    ),
+    "episodes": Workload(rm.Table(capacity=_ROOMY, item="episode")),
+    "queue": Workload(
+        rm.Table(capacity=48, sampler="fifo", max_times_sampled=1, when_full="block")
+    ),
+    "reuse": Workload(rm.Table(capacity=_ROOMY, max_times_sampled=2)),
+    "ratio": Workload(rm.Table(capacity=_ROOMY, min_size=12, samples_per_insert=1, tolerance=16)),
+    "nearly-full": Workload(rm.Table(capacity=2000), prefill=1800),
+}

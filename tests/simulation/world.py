@@ -1,0 +1,165 @@
+"""A clock, a scheduler and a faulty network, all in memory and all driven by one seed."""
+
+import hashlib
+import heapq
+import itertools
+import random
+
+from greenlet import getcurrent, greenlet
+
+from replaymesh.core import wire
+
+UID = "simulated"
+_UNIX_START = 1_800_000_000.0
+
+
+class World:
+    """Each client is a greenlet that runs until it waits, so nothing happens at the same time."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.time = 0.0
+        #: The running shard process of each ordinal.
+        self.processes = {}
+        #: The chances that a message is lost, arrives twice, or is held up and overtaken.
+        self.loss = self.repetition = self.delay = 0.0
+        #: Pairs of node names, in both orders, between which nothing gets through.
+        self.cuts = []
+        self.story = []
+        #: Of every message and its time: two runs that agree on it were the same run.
+        self.trace = hashlib.sha256()
+        self._events = []
+        self._numbers = itertools.count()
+        self._scheduler = getcurrent()
+        self._tasks = []
+
+    def now(self):
+        return self.time
+
+    def unix_time(self):
+        return _UNIX_START + self.time
+
+    def new_random(self):
+        return random.Random(self.random.getrandbits(64))
+
+    def tell(self, what):
+        self.story.append(f"{self.time:7.3f} {what}")
+
+    def after(self, seconds, action, *arguments):
+        heapq.heappush(self._events, (self.time + seconds, next(self._numbers), action, arguments))
+
+    def spawn(self, function, *arguments):
+        task = greenlet(lambda: function(*arguments), self._scheduler)
+        self._tasks.append(task)
+        self.after(0, task.switch)
+        return task
+
+    def suspend(self):
+        self._scheduler.switch()
+
+    def sleep(self, seconds):
+        self.after(seconds, getcurrent().switch)
+        self.suspend()
+
+    def run(self, main):
+        task = self.spawn(main)
+        try:
+            while not task.dead:
+                self.time, _, action, arguments = heapq.heappop(self._events)
+                action(*arguments)
+        finally:
+            for task in self._tasks:
+                task.throw()
+
+    def is_cut(self, one, other):
+        return (one, other) in self.cuts
+
+    def transmit(self, source, target, frames, deliver, *arguments):
+        chance = self.random.random
+        frames = [bytes(frame) for frame in frames]
+        self.trace.update(b"%f %d %b" % (self.time, sum(map(len, frames)), frames[0][:64]))
+        if self.is_cut(source, target) or chance() < self.loss:
+            return
+        for _ in range(1 + (chance() < self.repetition)):
+            seconds = 3 * chance() ** 2 if chance() < self.delay else 0.001
+            self.after(seconds, deliver, *arguments, frames)
+
+
+class Connection:
+    """Like a TCP connection, it leads to one process, and never to that one's replacement."""
+
+    def __init__(self, channel, shard, process):
+        self.channel, self.shard, self.process = channel, shard, process
+        process.connections.append(self)
+
+    def reply(self, call, reply, payload):
+        frames = wire.encode_reply(call, reply, payload)
+        self.channel.world.transmit(self.process.name, self.channel.name, frames, self._arrive)
+
+    def _arrive(self, frames):
+        self.channel.take(self, wire.decode_reply(frames))
+
+    def hang_up(self):
+        if not self.channel.world.is_cut(self.process.name, self.channel.name):
+            self.channel.world.after(0.002, self.channel.take, self, (0, None, b""))
+
+
+class Channel:
+    is_local = False
+
+    def __init__(self, world, name, is_admin=False, on_arrival=None):
+        self.world, self.name, self.is_admin, self.now = world, name, is_admin, world.now
+        self._on_arrival = on_arrival or self.wake
+        self._connections = {}
+        self._arrivals = []
+        self._sleeper = None
+        self._sleeps = 0
+
+    def route(self, config):
+        for shard in [shard for shard in self._connections if shard >= len(config.endpoints)]:
+            self.reset(shard)
+
+    def send(self, shard, call, request, payload):
+        if shard not in self._connections:
+            process = self.world.processes.get(shard)
+            if process is None or process.is_frozen or self.world.is_cut(self.name, process.name):
+                return False
+            self._connections[shard] = Connection(self, shard, process)
+        connection = self._connections[shard]
+        process = connection.process
+        frames = wire.encode_request(call, wire.addressee(shard, UID, None), request, payload)
+        self.world.transmit(self.name, process.name, frames, process.receive, connection)
+        return True
+
+    def take(self, connection, arrival):
+        if self._connections.get(connection.shard) is connection:
+            self._arrivals.append((connection.shard, *arrival))
+            if arrival[1] is None:
+                self.reset(connection.shard)
+            self._on_arrival()
+
+    def receive(self):
+        arrivals, self._arrivals = self._arrivals, []
+        return arrivals
+
+    def block(self, seconds):
+        if not self._arrivals:
+            self._sleeper, self._sleeps = getcurrent(), self._sleeps + 1
+            # A little over, so that rounding never leaves a deadline just ahead.
+            self.world.after(seconds + 1e-6, self._resume, self._sleeps)
+            self.world.suspend()
+
+    def wake(self):
+        if self._sleeper is not None:
+            self.world.after(0, self._resume, self._sleeps)
+
+    def _resume(self, sleep):
+        if self._sleeper is not None and sleep == self._sleeps:
+            sleeper, self._sleeper = self._sleeper, None
+            sleeper.switch()
+
+    def reset(self, shard):
+        self._connections.pop(shard, None)
+
+    def close(self):
+        self._connections.clear()
