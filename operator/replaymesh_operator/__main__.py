@@ -7,9 +7,13 @@ import functools
 import logging
 import sys
 
-import kopf
-import kubernetes
 import prometheus_client
+
+try:
+    import kopf
+    import kubernetes
+except ModuleNotFoundError as missing:
+    sys.exit(f"The operator needs {missing.name}: pip install 'replaymesh[operator]'")
 
 from replaymesh_operator import metrics, names, watches
 from replaymesh_operator.api import Api, ApiError

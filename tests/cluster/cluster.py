@@ -60,6 +60,7 @@ def pod_spec(command, secret, **container):
                 "name": "main",
                 "image": IMAGE,
                 "command": command,
+                "resources": {"requests": {"cpu": "50m"}},  # Or it would starve beside shards.
                 "envFrom": [{"secretRef": {"name": secret}}],
                 "securityContext": {
                     "allowPrivilegeEscalation": False,

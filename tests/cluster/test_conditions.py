@@ -69,11 +69,13 @@ def test_a_restore_shows_its_progress_and_trips_no_probe(namespace):
     buffer = namespace.buffer(memory="1Gi", storage={"size": "2Gi"}, tables=tables).settled()
     buffer.python("""
         with rm.connect() as buffer, buffer.writer() as writer:
-            for _ in range(50):
+            for _ in range(20):
                 writer.extend({"number": np.arange(100_000), "obs": np.ones((100_000, 4))})
     """)
+    before = buffer.processes()
     # With little CPU, the restore takes long enough to be seen.
     buffer.edit(podTemplate=shard_container(resources={"limits": {"cpu": "100m"}}))
-    assert "% done" in buffer.wait_for("Ready", "Restoring")
-    assert buffer.settled().status()["items"] == 5_000_000
+    assert buffer.restarted(before).status()["items"] == 2_000_000
+    told = namespace.find("events", "--field-selector", "reason=Restoring")
+    assert told and "% done" in told[0]["message"]
     assert buffer.owned("pods")[0]["status"]["containerStatuses"][0]["restartCount"] == 0

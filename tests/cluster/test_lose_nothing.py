@@ -39,13 +39,12 @@ def test_a_small_shard_offered_ten_times_its_memory_is_never_oom_killed(namespac
     buffer = namespace.buffer(memory="256Mi", tables=[{"capacity": 10**7}]).settled()
     processes = buffer.processes()
     printed = buffer.python("""
-        import resource, threading
-        from concurrent.futures import ThreadPoolExecutor
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
-        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         noise = np.random.default_rng(0).integers(256, size=(16, 65536), dtype=np.uint8)
-        all_connected = threading.Barrier(200)
+        forking = multiprocessing.get_context("fork")
+        all_connected = forking.Barrier(200)
 
         def offer_13_mib(_):
             with rm.connect() as buffer, buffer.writer() as writer:
@@ -54,8 +53,12 @@ def test_a_small_shard_offered_ten_times_its_memory_is_never_oom_killed(namespac
                     writer.extend({"obs": noise})
                 writer.flush(timeout=None)
 
-        with ThreadPoolExecutor(200) as pool:
-            list(pool.map(offer_13_mib, range(200)))
+        def run_ten_writers(_):
+            with ThreadPoolExecutor(10) as threads:
+                list(threads.map(offer_13_mib, range(10)))
+
+        with ProcessPoolExecutor(20, forking) as processes:
+            list(processes.map(run_ten_writers, range(20)))
         with rm.connect() as buffer:
             print(buffer.stats().inserted, len(buffer))
     """)

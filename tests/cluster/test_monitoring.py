@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import subprocess
 import urllib.error
@@ -50,7 +49,7 @@ def test_each_alert_fires_when_it_should_and_not_otherwise():
         assert f'alertname="{rule["alert"]}"' in cases.read_text()
 
 
-def scrape_config(monitor, namespaces):
+def scrape_config(monitor, pods):
     """What the Prometheus Operator makes of a PodMonitor."""
 
     def keep(label, values):
@@ -69,12 +68,21 @@ def scrape_config(monitor, namespaces):
     ]
     for rule in endpoint["relabelings"]:
         rules.append({re.sub("L", "_l", key): value for key, value in rule.items()})
-    discovery = {
-        "role": "pod",
-        "kubeconfig_file": os.environ["KUBECONFIG"],
-        "namespaces": {"names": namespaces},
-    }
-    return {"job_name": "pods", "kubernetes_sd_configs": [discovery], "relabel_configs": rules}
+    # Debian's Prometheus is built without Kubernetes discovery, so we list the pods' ports for it.
+    targets = [
+        {
+            "targets": [f"{pod['status']['podIP']}:{port['containerPort']}"],
+            "labels": {
+                "__meta_kubernetes_namespace": pod["metadata"]["namespace"],
+                "__meta_kubernetes_pod_name": pod["metadata"]["name"],
+                "__meta_kubernetes_pod_container_port_name": port["name"],
+                **{pod_label(key): value for key, value in pod["metadata"]["labels"].items()},
+            },
+        }
+        for pod in pods
+        for port in pod["spec"]["containers"][0]["ports"]
+    ]
+    return {"job_name": "pods", "static_configs": targets, "relabel_configs": rules}
 
 
 def has_data(query):
@@ -90,7 +98,8 @@ def has_data(query):
 @pytest.mark.node
 def test_every_query_of_the_dashboard_and_alerts_finds_data_under_load(namespace, tmp_path):
     buffer = namespace.buffer(shards=2, storage={"size": "1Gi"}, tables=[{"capacity": 10**5}])
-    scrape = scrape_config(rendered("PodMonitor")["spec"], [namespace.name, SYSTEM.name])
+    pods = buffer.settled().owned("pods") + operator_pods()
+    scrape = scrape_config(rendered("PodMonitor")["spec"], pods)
     config = tmp_path / "prometheus.yaml"
     config.write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [scrape]}))
 
@@ -117,8 +126,8 @@ def test_every_query_of_the_dashboard_and_alerts_finds_data_under_load(namespace
     flags = {"config.file": config, "storage.tsdb.path": tmp_path, "web.listen-address": PROMETHEUS}
     prometheus = subprocess.Popen(["prometheus", *(f"--{k}={v}" for k, v in flags.items())])
     try:
-        with Traffic(buffer.settled(), prefill=1000):
-            eventually(all_found, waiting, 45)
+        with Traffic(buffer, prefill=1000):
+            eventually(all_found, waiting)
     finally:
         prometheus.kill()
         prometheus.wait()

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from replaymesh.core.wire import token_digest
 from tests.cluster.cluster import OPERATOR, SYSTEM, Refused, eventually, kubectl, operator_pods
 
 MARKER = "a recognisable observation"
@@ -78,8 +79,10 @@ def test_a_capture_shows_data_and_token_only_without_encryption(buffers, tmp_pat
         tcpdump.terminate()
         tcpdump.communicate()
     token = buffer.namespace.secret(f"{buffer.name}-connection")["REPLAYMESH_TOKEN"]
-    visible = [secret.encode() in capture.read_bytes() for secret in (MARKER, token)]
-    assert visible == [not encryption] * 2
+    captured = capture.read_bytes()
+    # What travels is a digest of the token, which would serve an eavesdropper just as well.
+    assert (MARKER.encode() in captured, token_digest(token) in captured) == (not encryption,) * 2
+    assert token.encode() not in captured
 
 
 def test_secrets_stay_in_secrets(buffers, module_namespace):
