@@ -57,7 +57,8 @@ def sections(results: Mapping[str, Any]) -> dict[str, str]:
     ]
     return {
         "machine": f"Measured over loopback on {run['cores']} cores ({run['processor']}), which"
-        f" clients and servers share, with Python {run['python']}, in {run['rounds']} rounds.",
+        f" clients and servers share, with Python {run['python']}, in {run['rounds']} rounds."
+        f" The load average beforehand was {run['load_at_start']:g}.",
         "headline": markdown(["Benchmark", "Items", "Ratio"], headline),
         "targets": figures_table([entry for entry in entries if entry["must"]]),
         "others": figures_table([entry for entry in entries if not entry["must"]], targets=False),
