@@ -36,17 +36,16 @@ class Background:
     def _run(self) -> None:
         session = self._session
         worked_at = main_seen_at = time.monotonic()
-        is_mid_exchange = False
+        pause = _TICK_SECONDS
         while True:
-            time.sleep(_QUICK_TICK_SECONDS if is_mid_exchange else _TICK_SECONDS)
+            time.sleep(pause)
             now = time.monotonic()
             if threading.main_thread().is_alive():
                 main_seen_at = now
             with session.lock:
                 if session.has_work() and now < main_seen_at + _LAST_CHANCE_SECONDS:
                     worked_at = now
-                    self._advance()
-                    is_mid_exchange = session.is_mid_exchange()
+                    pause = self._advance()
                 elif now > worked_at + _IDLE_SECONDS or now > main_seen_at or session.is_closed:
                     if session.has_work() and not _others_live():
                         log.warning(
@@ -58,12 +57,17 @@ class Background:
                     self._is_running = False
                     return
 
-    def _advance(self) -> None:
+    def _advance(self) -> float:
+        """Returns how long to pause."""
+        session = self._session
+        if session.has_waiters():
+            return _TICK_SECONDS  # they drive the session themselves
         try:
-            self._session.advance()
+            session.advance()
         except Error as error:
             log.error("%s", error)
-            time.sleep(_IDLE_SECONDS)
+            return _IDLE_SECONDS
+        return _QUICK_TICK_SECONDS if session.is_mid_exchange() else _TICK_SECONDS
 
 
 def _others_live() -> bool:

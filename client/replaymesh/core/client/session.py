@@ -292,7 +292,10 @@ class Session:
     def is_mid_exchange(self) -> bool:
         """Whether a write is held up by a connection or a grant that is about to come."""
         calls = (call for link in self._links if not link.trouble for call in link.calls.values())
-        return any(not call.was_sent or isinstance(call.request, m.Reserve) for call in calls)
+        return any(
+            not call.was_sent or (isinstance(call.request, m.Reserve) and not call.request.waits)
+            for call in calls
+        )
 
     def has_calls(self) -> bool:
         """Whether anything but a wait on the shard's side is unsent or unanswered."""
