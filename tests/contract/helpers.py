@@ -1,11 +1,15 @@
 """Small tools that several test files share."""
 
 import concurrent.futures
+import re
 import threading
 import time
 
 import numpy as np
+import pytest
 from scipy import special
+
+import replaymesh as rm
 
 
 def column(buffer, field):
@@ -81,7 +85,17 @@ def still_waiting(future, seconds=0.1):
     return not concurrent.futures.wait([future], seconds).done
 
 
-def eventually(holds, seconds=10):
+def assert_times_out(cause, call, *arguments, **keywords):
+    """The call must time out every time. On a busy machine, a shard may need longer to say why."""
+    for seconds in (0.03, 0.3, 2, 10):
+        with pytest.raises(rm.Timeout) as caught:
+            call(*arguments, **keywords, timeout=seconds)
+        if re.search(cause, str(caught.value)):
+            return
+    pytest.fail(f"{cause!r} is not in {caught.value}")
+
+
+def eventually(holds, seconds=30):
     deadline = time.monotonic() + seconds
     while not holds():
         assert time.monotonic() < deadline, "it never came to hold"

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.contract.helpers import assert_frequencies, fill, ids_by
@@ -95,3 +96,24 @@ def train(buffer):
 def test_the_same_seed_and_calls_give_the_same_draws(new_buffer, settings):
     first, again, other = (train(new_buffer(capacity=50, seed=s, **settings)) for s in (1, 1, 2))
     assert first == again != other
+
+
+@pytest.mark.parametrize("call", ["sample", "batches", "fetch", "save"])
+def test_a_learners_memory_does_not_grow_with_the_batches_it_has_dropped(
+    new_buffer, topic, tmp_path, call
+):
+    buffer, mebibyte = new_buffer(capacity=1), np.ones(2**20, np.uint8)
+    buffer.add({"x": mebibyte})
+    buffer.publish(topic, mebibyte)
+    batches = buffer.batches(1)
+    calls = {
+        "sample": lambda: buffer.sample(1),
+        "batches": lambda: next(batches),
+        "fetch": lambda: buffer.fetch(topic),
+        "save": lambda: buffer.save(tmp_path / "archive"),
+    }
+    resident = []
+    for _ in range(70):
+        calls[call]()
+        resident.append(psutil.Process().memory_info().rss)
+    assert resident[-1] - resident[9] < 30 * 2**20

@@ -35,7 +35,7 @@ def test_the_environment_is_enough_to_connect(server, monkeypatch):
 @pytest.mark.parametrize("token", [None, "", "wrong", TOKEN + " ", TOKEN[:-1]])
 def test_a_wrong_token_is_named(server, token):
     with pytest.raises(rm.Unauthorized, match="token") as caught:
-        rm.connect(server.address, token=token, timeout=10)
+        rm.connect(server.address, token=token, timeout=30)
     assert TOKEN not in str(caught.value)
 
 

@@ -6,6 +6,7 @@ import pytest
 import replaymesh as rm
 from tests.contract.helpers import (
     assert_frequencies,
+    assert_times_out,
     column,
     draw_counts,
     fill,
@@ -28,8 +29,7 @@ def test_items_of_mass_zero_are_never_drawn(new_buffer):
     assert_frequencies(draw_counts(buffer, 4, 100_000), [0, 1, 0, 1])
 
     buffer.update_priorities(only_batch(buffer).ids, np.zeros(4))
-    with pytest.raises(rm.Timeout, match="mass is 0"):
-        buffer.sample(1, timeout=0.05)
+    assert_times_out("mass is 0", buffer.sample, 1)
 
 
 def test_alpha_is_applied_once_to_a_default_priority(new_buffer):

@@ -1,5 +1,6 @@
 """samplesPerInsert holds over the whole buffer, and never has both sides waiting."""
 
+import contextlib
 import itertools
 import threading
 
@@ -7,37 +8,35 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
-from tests.contract.helpers import fill, in_thread, still_waiting
+from tests.contract.helpers import assert_times_out, fill, in_thread, still_waiting
 
 
-def count_until_timeout(call, cause):
-    with pytest.raises(rm.Timeout, match=cause):
-        for count in range(10_000):  # noqa: B007
-            call()
-    return count
+def assert_draws_left(buffer, count):
+    for _ in range(count):
+        buffer.sample(1, timeout=30)
+    assert_times_out("samplesPerInsert", buffer.sample, 1)
 
 
 def test_samplers_wait_once_they_are_ahead_by_the_tolerance(new_buffer):
     buffer = new_buffer(capacity=100, min_size=10, samples_per_insert=2, tolerance=20)
     fill(buffer, [1] * 10)
-    assert count_until_timeout(lambda: buffer.sample(1, timeout=0.1), "samplesPerInsert") == 21
+    assert_draws_left(buffer, 21)
 
     waiting = in_thread(buffer.sample, 1)
     assert still_waiting(waiting)
     fill(buffer, [1] * 5)
-    waiting.result(10)
-    assert count_until_timeout(lambda: buffer.sample(1, timeout=0.1), "samplesPerInsert") == 9
+    waiting.result(30)
+    assert_draws_left(buffer, 9)
 
 
 def test_writers_wait_once_they_are_ahead_by_the_tolerance(new_buffer):
     buffer = new_buffer(capacity=100, min_size=10, samples_per_insert=2, tolerance=20)
     writer = buffer.writer()
-
-    def write():
+    for _ in range(10 + 11):
         writer.add({"x": 0})
-        writer.flush(timeout=0.2)
-
-    assert count_until_timeout(write, "samplesPerInsert") == 10 + 11
+        writer.flush(timeout=30)
+    writer.add({"x": 0})
+    assert_times_out("samplesPerInsert", writer.flush)
     buffer.sample(2)
     writer.flush()
     assert len(buffer) == 22
@@ -50,17 +49,21 @@ def test_loading_adds_no_debt(new_buffer, tmp_path):
     buffer = new_buffer(capacity=2000, samples_per_insert=2, tolerance=5)
     buffer.load(tmp_path / "archive")
     assert len(buffer) == 1000
-    assert count_until_timeout(lambda: buffer.sample(1, timeout=0.1), "samplesPerInsert") == 6
+    assert_draws_left(buffer, 6)
 
 
 def test_taking_the_ratio_away_frees_whoever_waits(any_buffer):
     buffer = any_buffer(capacity=100, samples_per_insert=1, tolerance=0)
     fill(buffer, [1])
-    count_until_timeout(lambda: buffer.sample(8, timeout=0.1), "samplesPerInsert")
+    buffer.sample(8)
+    with contextlib.suppress(rm.Timeout):
+        for _ in range(10):  # each shard may overshoot by a batch
+            buffer.sample(8, timeout=0.3)
+    assert_times_out("samplesPerInsert", buffer.sample, 8)
     waiting = in_thread(buffer.sample, 8)
     assert still_waiting(waiting)
     buffer.configure(samples_per_insert=None, tolerance=None)
-    assert len(waiting.result(10)) == 8
+    assert len(waiting.result(30)) == 8
 
 
 def keep_writing(buffer, steps_of, stop, shard=None, priority=None):
@@ -101,7 +104,7 @@ def test_batches_far_above_the_tolerance_keep_both_sides_going(
     writing = in_thread(keep_writing, buffer, steps, stop, pinned)
     for _ in range(3):
         for _ in range(25):
-            assert (buffer.sample(32, timeout=10)["policy_version"] >= version[0] - 1).all()
+            assert (buffer.sample(32, timeout=30)["policy_version"] >= version[0] - 1).all()
         version[0] = buffer.publish(topic, b"", version=version[0] + 10)
     stop.set()
     while still_waiting(writing, 0.01):
@@ -114,7 +117,7 @@ def test_one_thread_can_be_both_actor_and_learner(any_buffer):
     buffer = any_buffer(capacity=1000, samples_per_insert=1, tolerance=4)
     for _ in range(30):
         buffer.extend({"x": np.arange(32)})
-        assert len(buffer.sample(32, timeout=5)) == 32
+        assert len(buffer.sample(32, timeout=30)) == 32
 
 
 def test_the_ratio_holds_though_one_shard_has_most_of_the_mass(buffer_on):

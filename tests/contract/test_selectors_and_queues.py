@@ -11,6 +11,7 @@ import pytest
 import replaymesh as rm
 from tests.contract.helpers import (
     assert_frequencies,
+    assert_times_out,
     column,
     eventually,
     fill,
@@ -34,8 +35,7 @@ def test_an_ordered_sampler_gives_distinct_items_with_weights_of_one(new_buffer,
     for _ in range(2):
         batch = buffer.sample(3)
         assert (batch["x"].tolist(), batch.weights.tolist()) == (order, [1, 1, 1])
-    with pytest.raises(rm.Timeout, match="5 of the 6"):
-        buffer.sample(6, timeout=0.02)
+    assert_times_out("5 of the 6", buffer.sample, 6)
     with pytest.raises(rm.InvalidInput, match="capacity"):
         buffer.sample(11)
 
@@ -94,18 +94,16 @@ def test_looking_at_items_uses_none_up(any_buffer, tmp_path):
 def test_a_sample_that_times_out_uses_up_nothing(any_buffer):
     buffer = any_buffer(capacity=30, **QUEUE)
     fill(buffer, [1] * 7)
-    with pytest.raises(rm.Timeout, match="7 of the 8"):
-        buffer.sample(8, timeout=0.05)
+    assert_times_out("7 of the 8", buffer.sample, 8)
     fill(buffer, [1], first=7)
-    assert sorted(buffer.sample(8, timeout=5)["x"]) == list(range(8))
+    assert sorted(buffer.sample(8, timeout=30)["x"]) == list(range(8))
 
 
 def test_a_full_queue_makes_the_writer_wait_and_keeps_its_order(new_buffer):
     buffer = new_buffer(capacity=4, **QUEUE)
     writer = buffer.writer()
     writer.extend({"x": np.arange(10)})
-    with pytest.raises(rm.Timeout, match="is full"):
-        writer.flush(timeout=0.05)
+    assert_times_out("is full", writer.flush)
     assert len(buffer) == 4
 
     flushing = in_thread(writer.flush)
@@ -113,13 +111,13 @@ def test_a_full_queue_makes_the_writer_wait_and_keeps_its_order(new_buffer):
     assert [buffer.sample(2)["x"].tolist() for _ in range(5)] == np.arange(10).reshape(
         5, 2
     ).tolist()
-    flushing.result(10)
+    flushing.result(30)
     assert buffer.stats().evicted == 0
 
 
 def test_what_a_blocked_writer_holds_back_is_bounded(new_buffer):
     buffer = new_buffer(capacity=4, **QUEUE)
-    writer, taken = buffer.writer(timeout=0.05), 0
+    writer, taken = buffer.writer(timeout=1), 0
     with pytest.raises(rm.Timeout, match="is full"):
         while taken < 10_000:
             writer.add({"x": taken})
@@ -132,7 +130,7 @@ def test_what_a_blocked_writer_holds_back_is_bounded(new_buffer):
 def test_one_thread_can_overfill_a_queue_and_then_drain_it(any_buffer):
     buffer = any_buffer(capacity=6, **QUEUE)
     buffer.extend({"x": np.arange(30)})
-    drawn = [buffer.sample(6, timeout=5)["x"] for _ in range(5)]
+    drawn = [buffer.sample(6, timeout=30)["x"] for _ in range(5)]
     assert sorted(np.concatenate(drawn)) == list(range(30))
 
 
@@ -141,7 +139,7 @@ def test_a_queue_is_not_prefetched_unless_asked(any_buffer):
     fill(buffer, [1] * 9)
     batches = buffer.batches(3)
     first = next(batches)["x"]
-    assert sorted([*first, *buffer.sample(6, timeout=5)["x"]]) == list(range(9))
+    assert sorted([*first, *buffer.sample(6, timeout=30)["x"]]) == list(range(9))
 
 
 @pytest.mark.parametrize("ending", ["close", "drop"])
@@ -153,7 +151,7 @@ def test_prefetched_items_go_back_when_the_iterator_ends(any_buffer, ending):
     if ending == "close":
         batches.close()
     del batches
-    assert sorted([*drawn, *buffer.sample(24, timeout=5)["x"]]) == list(range(30))
+    assert sorted([*drawn, *buffer.sample(24, timeout=30)["x"]]) == list(range(30))
 
 
 def test_items_that_a_dead_learner_had_prefetched_are_delivered_to_another(buffer_on):

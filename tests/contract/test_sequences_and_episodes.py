@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
-from tests.contract.helpers import column, in_thread, only_batch, still_waiting
+from tests.contract.helpers import assert_times_out, column, in_thread, only_batch, still_waiting
 
 ROLLOUTS = {"item": "sequence", "length": 4, "boundary": "drop", "td_lambda": 1, "gamma": 1}
 
@@ -34,13 +34,12 @@ def test_six_steps_hold_three_windows_of_four(new_buffer):
 def test_a_short_episode_gives_no_window(new_buffer):
     buffer = new_buffer(capacity=10, **ROLLOUTS)
     buffer.extend(episode(3, reward=1, value=-1))
-    with pytest.raises(rm.Timeout, match="an item needs 4 steps"):
-        buffer.sample(1, timeout=0.05)
+    assert_times_out("an item needs 4 steps", buffer.sample, 1)
 
     waiting = in_thread(buffer.sample, 1, timeout=None)
     assert still_waiting(waiting)
     buffer.close()
-    assert isinstance(waiting.exception(2), rm.Closed)
+    assert isinstance(waiting.exception(30), rm.Closed)
 
 
 def test_a_short_episode_is_padded_with_zeros(new_buffer):

@@ -63,7 +63,7 @@ def use(buffer):
     steps = {"obs": times[:, None], "next_obs": times[:, None] + 1, "reward": times + 1.0}
     steps |= {"value": -times, "terminated": times % 4 == 3, "policy_version": times * 0 + 1}
     buffer.extend(steps)
-    batch = buffer.sample(2, timeout=5)
+    batch = buffer.sample(2, timeout=30)
     assert len(batch) == 2 and batch.weights.max() == 1 and (batch.probabilities > 0).all()
     buffer.update_priorities(batch.ids, [1, 2])
     assert 0 < len(buffer) <= 12

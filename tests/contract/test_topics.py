@@ -5,7 +5,13 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
-from tests.contract.helpers import assert_same_array, column, in_thread, still_waiting
+from tests.contract.helpers import (
+    assert_same_array,
+    assert_times_out,
+    column,
+    in_thread,
+    still_waiting,
+)
 
 
 def test_a_buffer_works_as_a_pure_publisher(any_buffer, topic):
@@ -30,24 +36,22 @@ def test_a_late_joiner_gets_the_latest_message_from_any_shard_and_table(buffer_o
 
 def test_fetch_waits_for_a_later_message_and_says_so(any_buffer, topic):
     buffer = any_buffer(capacity=3)
-    with pytest.raises(rm.Timeout, match=f"nothing has been published.*{topic}"):
-        buffer.fetch(topic, timeout=0.02)
+    assert_times_out(f"nothing has been published.*{topic}", buffer.fetch, topic)
     buffer.publish(topic, "first")
     first = buffer.fetch(topic, timeout=0)
-    with pytest.raises(rm.Timeout, match="nothing new"):
-        buffer.fetch(topic, after=first, timeout=0.02)
+    assert_times_out("nothing new", buffer.fetch, topic, after=first)
 
     waiting = in_thread(buffer.fetch, topic, after=first)
     assert still_waiting(waiting)
     buffer.publish(topic, "second")
-    assert waiting.result(5).value == "second"
+    assert waiting.result(30).value == "second"
 
 
 def test_the_latest_publish_wins_even_with_a_lower_or_equal_version(any_buffer, topic):
     buffer, message = any_buffer(capacity=3), None
     for value, (given, version) in enumerate([(50, 50), (7, 7), (7, 7), (None, 8), (0, 0)]):
         assert buffer.publish(topic, value, version=given) == version
-        message = buffer.fetch(topic, after=message, timeout=5)
+        message = buffer.fetch(topic, after=message, timeout=30)
         assert (message.version, message.value) == (version, value)
 
 
@@ -107,8 +111,7 @@ def test_stale_rollouts_leave_at_once(any_buffer, topic):
     assert len(buffer) == 3
 
     buffer.publish(topic, b"", version=13)
-    with pytest.raises(rm.Timeout, match=f"maxPolicyLag.*{topic}"):
-        buffer.sample(1, timeout=0.05)
+    assert_times_out(f"maxPolicyLag.*{topic}", buffer.sample, 1)
     assert buffer.stats().evicted == 5
 
 

@@ -6,6 +6,7 @@ import pytest
 import replaymesh as rm
 from tests.contract.helpers import (
     assert_frequencies,
+    assert_times_out,
     column,
     draw_counts,
     eventually,
@@ -90,24 +91,22 @@ def test_min_size_is_met_once_and_again_after_clear(any_buffer):
     buffer = any_buffer(capacity=30, min_size=5)
     fill(buffer, [1] * 5)
     buffer.delete(list(ids_by(buffer).values())[:4])
-    assert len(buffer.sample(2, timeout=5)) == 2
+    assert len(buffer.sample(2, timeout=30)) == 2
 
     buffer.clear()
     fill(buffer, [1] * 4, first=100)
-    with pytest.raises(rm.Timeout, match="4 of the 5"):
-        buffer.sample(1, timeout=0.05)
+    assert_times_out("4 of the 5", buffer.sample, 1)
     fill(buffer, [1], first=100)
-    assert min(buffer.sample(50, timeout=5)["x"]) == 100
+    assert min(buffer.sample(50, timeout=30)["x"]) == 100
 
 
 def test_min_size_counts_items_held_together(buffer_on):
     buffer = buffer_on(3, capacity=30, min_size=6)
     for shard in (0, 1):
         fill(buffer, [1] * 2, shard)
-    with pytest.raises(rm.Timeout, match="4 of the 6"):
-        buffer.sample(1, timeout=0.05)
+    assert_times_out("4 of the 6", buffer.sample, 1)
     fill(buffer, [1] * 2, shard=2)
-    assert buffer.sample(1, timeout=5).table_size == 6
+    assert buffer.sample(1, timeout=30).table_size == 6
 
 
 def test_a_writer_goes_on_with_its_episode_after_clear(any_buffer):
@@ -143,7 +142,7 @@ def test_a_lower_min_size_wakes_a_sampler(any_buffer):
     waiting = in_thread(buffer.sample, 1)
     assert still_waiting(waiting)
     buffer.configure(min_size=1)
-    assert len(waiting.result(5)) == 1
+    assert len(waiting.result(30)) == 1
 
 
 def test_a_refused_change_changes_nothing(any_buffer):

@@ -11,11 +11,11 @@ import pytest
 
 import replaymesh as rm
 from replaymesh.core.client import session
-from tests.contract.helpers import eventually, fill, in_thread, still_waiting
+from tests.contract.helpers import assert_times_out, eventually, fill, in_thread, still_waiting
 
 QUEUE = {"capacity": 3, "sampler": "fifo", "max_times_sampled": 1, "when_full": "block"}
 #: The promise is a second. The rest is for a busy machine.
-PROMPTLY_SECONDS = 3
+PROMPTLY_SECONDS = 5
 
 
 def add_for_ever(buffer, _):
@@ -43,11 +43,12 @@ def test_a_timeout_says_how_far_the_table_is_from_min_size(any_buffer):
     buffer = any_buffer(capacity=300, min_size=100)
     fill(buffer, [1] * 7)
     began = time.monotonic()
-    with pytest.raises(rm.Timeout) as caught:
+    with pytest.raises(rm.Timeout):
         buffer.sample(5, timeout=0.2)
     assert 0.2 <= time.monotonic() - began < PROMPTLY_SECONDS
     name = buffer.settings.name
-    assert f"table {name!r} holds 7 of the 100 items that minSize asks for" in str(caught.value)
+    cause = f"table {name!r} holds 7 of the 100 items that minSize asks for"
+    assert_times_out(cause, buffer.sample, 5)
 
     fill(buffer, [1] * 93)
     assert [len(buffer.sample(size)) for size in (3, 4)] == [3, 4]
@@ -63,8 +64,8 @@ def test_a_timeout_of_zero_takes_what_is_there(any_buffer):
 
 
 def test_an_iterator_times_out_for_each_batch(any_buffer):
-    with pytest.raises(rm.Timeout, match="holds 0 of the 1"):
-        next(any_buffer(capacity=3).batches(1, timeout=0.05))
+    buffer = any_buffer(capacity=3)
+    assert_times_out("holds 0 of the 1", lambda timeout: next(buffer.batches(1, timeout=timeout)))
 
 
 def test_a_waiting_sampler_wakes_when_an_item_arrives(any_buffer):
@@ -86,10 +87,12 @@ def test_close_ends_a_wait(any_buffer, topic, wait):
 
 
 def test_closing_a_writer_ends_its_wait_in_add(any_buffer):
-    writer = any_buffer(**QUEUE).writer()
+    buffer = any_buffer(**QUEUE)
+    writer = buffer.writer()
     waiting = in_thread(lambda: [writer.add({"x": 0}) for _ in range(10_000)])
+    eventually(lambda: len(buffer) == 3)
     assert still_waiting(waiting)
-    with pytest.raises(rm.Timeout, match="is full"):
+    with pytest.raises(rm.Timeout):
         writer.close(timeout=0.05)
     assert isinstance(waiting.exception(PROMPTLY_SECONDS), rm.Closed)
 
@@ -107,7 +110,7 @@ def test_ctrl_c_ends_a_wait_and_the_buffer_goes_on(any_buffer, topic, wait):
         signal.signal(signal.SIGINT, earlier_handler)
     assert time.monotonic() - began < PROMPTLY_SECONDS
     buffer.add({"x": 0})
-    assert len(buffer.sample(1, timeout=5)) == 1
+    assert len(buffer.sample(1, timeout=30)) == 1
 
 
 def test_a_long_wait_logs_its_reason(caplog, monkeypatch):

@@ -206,7 +206,7 @@ class BufferAndModel(stateful.RuleBasedStateMachine):
             with pytest.raises(rm.Timeout):
                 self.buffer.sample(1, timeout=0)
             return
-        batch = self.buffer.sample(size, beta=0.5, timeout=10)
+        batch = self.buffer.sample(size, beta=0.5, timeout=60)
         keys = keys_of(table, batch)
         items = [by_key[key] for key in keys]
         check_batch(table, batch, items)
