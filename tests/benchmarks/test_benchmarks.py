@@ -1,0 +1,69 @@
+"""The benchmarks' own guards: wrong data is noticed, and the docs say what was measured."""
+
+import json
+
+import numpy as np
+import pytest
+
+from benchmarks import publish, report
+from benchmarks.rows import STAGES
+from benchmarks.workloads import Vector, VectorSequences, WrongData
+
+ROWS = {row.name: row for rows in STAGES.values() for row in rows}
+
+
+@pytest.mark.parametrize("field", ["obs", "next_obs", "action", "reward", "terminated"])
+def test_a_field_from_another_step_is_noticed(field):
+    workload = Vector()
+    batch = workload.sampled(np.arange(256))
+    workload.check(batch, 256)
+    batch[field][17] = workload.sampled(np.array([999]))[field][0]
+    with pytest.raises(WrongData):
+        workload.check(batch, 256)
+
+
+@pytest.mark.parametrize("places", [np.arange(255), np.zeros(256, int)])
+def test_a_short_or_repetitive_batch_is_noticed(places):
+    with pytest.raises(WrongData):
+        Vector().check(Vector().sampled(places), 256)
+
+
+def test_a_sequence_out_of_order_is_noticed():
+    workload, places = VectorSequences(), np.arange(160).reshape(2, 80)
+    workload.check(workload.sampled(places), 2)
+    with pytest.raises(WrongData, match="order"):
+        workload.check(workload.sampled(places[:, ::-1]), 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "ours", "theirs", "verdict"),
+    [
+        ("vector learn 256", 149, 10, "**missed**"),
+        ("vector learn 256", 150, 10, "reached"),
+        ("vector learn 256", 300, 10, "goal"),
+        ("learner's CPU per item, 16 shards", 21, 10, "**missed**"),
+        ("learner's CPU per item, 16 shards", 12, 10, "goal"),
+        ("vector resident bytes per item", 161, 1500, "**missed**"),
+        ("vector resident bytes per item", 140, 1500, "reached"),
+    ],
+)
+def test_verdicts(name, ours, theirs, verdict):
+    row = ROWS[name]
+    readings = {row.probe: [{row.metric: ours}], row.against: [{row.metric: theirs}]}
+    assert report.verdict(report.result(row, readings, {})) == verdict
+    assert report.verdict(report.result(row, readings, {row.against: "crash"})) == "**FAILED**"
+
+
+def test_the_docs_show_the_published_results():
+    results = json.loads(publish.PUBLISHED.read_text())
+    assert publish.why_unfit(results) is None
+    for path, text in publish.render(results).items():
+        assert path.read_text(encoding="utf-8") == text, "run benchmarks.publish on results.json"
+
+
+def test_a_partial_run_is_not_published():
+    results = json.loads(publish.PUBLISHED.read_text())
+    del results["rows"][0]["against"]
+    assert "against Reverb" in publish.why_unfit(results)
+    del results["rows"][0]
+    assert "was not measured" in publish.why_unfit(results)
