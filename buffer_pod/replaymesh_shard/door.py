@@ -24,6 +24,8 @@ log = logging.getLogger("replaymesh")
 #: A client that takes nothing for this long loses its connection, and the replies queued for it.
 _STUCK_CLIENT_MS = 30_000
 _COMPLAINT_SECONDS = 10.0
+#: Tracking a reply is slow, so one small reply stands for all those since the last that was.
+_TRACKED_EVERY_BYTES = 512 << 10
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 _DONTWAIT, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _Backend: Any = zmq.backend.Socket
@@ -54,8 +56,9 @@ class Door:
         self._admin_token = admin_token and wire.token_digest(admin_token)
         #: What this shard presents to the others.
         self.credentials = variables.Credentials.from_variables(secrets, admin_token)
-        #: Large replies that ZeroMQ still holds.
+        #: Replies that ZeroMQ still holds: the client, and the bytes that each stands for.
         self._unsent: list[tuple[zmq.MessageTracker, bytes, int]] = []
+        self._untracked_bytes = 0
         self._complained_at = -_COMPLAINT_SECONDS
 
         self._context: zmq.Context[Any] = zmq.Context()
@@ -133,17 +136,23 @@ class Door:
 
     def send(self, ticket: Ticket, reply: m.Reply, payload: m.Payload) -> None:
         router = self._router
-        frames = wire.encode_reply(ticket.call, reply, payload)
-        _Backend.send(router, ticket.client, _MORE)
-        _Backend.send(router, frames[0], _MORE if len(frames) == 2 else _DONTWAIT)
-        if len(frames) == 2:
+        *leading, last = wire.encode_reply(ticket.call, reply, payload)
+        for frame in (ticket.client, *leading):
+            _Backend.send(router, frame, _MORE)
+        if leading and ticket.operation is m.Fetch:
             # A topic's value is held anyway, once for all its readers.
-            is_extra = ticket.operation is not m.Fetch
-            frame = zmq.Frame(payload, track=is_extra, copy=False)
-            _Backend.send(router, frame, _DONTWAIT, False)
-            if is_extra and frame.tracker is not None:
-                self._forget_sent()
-                self._unsent.append((frame.tracker, ticket.client, len(payload)))
+            _Backend.send(router, zmq.Frame(last, copy=False), _DONTWAIT, False)
+            return
+        self._untracked_bytes += len(last)
+        if not leading and self._untracked_bytes < _TRACKED_EVERY_BYTES:
+            _Backend.send(router, last, _DONTWAIT)
+            return
+        tracked = zmq.Frame(last, track=True, copy=False)
+        _Backend.send(router, tracked, _DONTWAIT, False)
+        assert tracked.tracker is not None
+        self._forget_sent()
+        self._unsent.append((tracked.tracker, ticket.client, self._untracked_bytes))
+        self._untracked_bytes = 0
 
     def _forget_sent(self) -> None:
         self._unsent = [entry for entry in self._unsent if not entry[0].done]

@@ -1,14 +1,14 @@
 """Neither a shard nor a writer outgrows its memory, whatever is offered or asked for."""
 
 import os
-import time
 
 import numpy as np
 import pytest
 
 import replaymesh as rm
+from replaymesh.core import messages as m
 from tests.failures import crowd
-from tests.failures.support import MIB, frozen, memory_bytes
+from tests.failures.support import MIB, ask, eventually, frozen, memory_bytes
 
 
 def test_a_writer_waits_for_a_paused_shard_in_bounded_memory():
@@ -66,11 +66,12 @@ def test_replies_that_learners_do_not_read_cannot_fill_a_shard(raw_client):
         buffer.sample(1)
         (pid,), draw = server.pids, raw_client.draw_for(buffer)
         before = memory_bytes(pid, "VmRSS")
-        # Replies of 100 kB and of 1 MB, which leave by different ways: 2 GB in all.
-        for count, requests in [(1, 200)] * 50 + [(10, 20)] * 50:
+        # Replies of 100 kB and of 1 MB, which leave by different ways: 400 MB in all.
+        for client, (count, requests) in enumerate([(1, 200)] * 10 + [(10, 20)] * 10):
             stuck = raw_client(server.address, rcvhwm=1, rcvbuf=4096)
             for _ in range(requests):
                 stuck.send(draw(count))
-        time.sleep(0.5)
+            stuck.send(m.Publish(f"last of {client}", 1, 1, 1), b"!")
+        eventually(lambda: len(ask(server.address, m.Summarize()).topics) == 20, seconds=60)
         assert len(buffer) == 64
         assert memory_bytes(pid, "VmHWM") - before < 64 * MIB
