@@ -23,9 +23,13 @@ class Background:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._is_running = False
+        #: Clear while a waiting thread of the user's drives the session.
+        self._is_needed = threading.Event()
         session.on_work = self._start
 
     def _start(self) -> None:
+        if not self._is_needed.is_set():
+            self._is_needed.set()
         if not self._is_running:
             try:
                 threading.Thread(target=self._run, name="replaymesh-io", daemon=False).start()
@@ -38,6 +42,7 @@ class Background:
         worked_at = main_seen_at = time.monotonic()
         pause = _TICK_SECONDS
         while True:
+            self._is_needed.wait(_IDLE_SECONDS / 2)
             time.sleep(pause)
             now = time.monotonic()
             if threading.main_thread().is_alive():
@@ -61,7 +66,8 @@ class Background:
         """Returns how long to pause."""
         session = self._session
         if session.has_waiters():
-            return _TICK_SECONDS  # they drive the session themselves
+            self._is_needed.clear()
+            return _TICK_SECONDS
         try:
             session.advance()
         except Error as error:

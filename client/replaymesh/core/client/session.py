@@ -68,7 +68,7 @@ class Session:
         #: By table and shard: the latest status, and a time no later than when it was true.
         self.statuses: defaultdict[str, dict[int, m.TableStatus]] = defaultdict(dict)
         self.status_times: defaultdict[str, dict[int, float]] = defaultdict(dict)
-        #: Hooks: a task needs advancing; the config has changed; a shard has restarted.
+        #: Hooks: tasks may be left with no driver; the config has changed; a shard has restarted.
         self.on_work: Callable[[], None] | None = None
         self.on_config: list[Callable[[], None]] = []
         self.on_restart: list[Callable[[int], None]] = []
@@ -347,11 +347,17 @@ class Session:
         return Wait(now + seconds, now + _FIRST_LOG_SECONDS, why or self.describe_trouble)
 
     def wait(self, is_done: Callable[[], object], wait: Wait, grace: float = 0.0) -> None:
-        while not is_done():
-            self.advance()
-            if is_done():
-                return
-            self._sleep(min(_CHECK_SECONDS, self.time_left(wait, grace)))
+        has_slept = False
+        try:
+            while not is_done():
+                self.advance()
+                if is_done():
+                    return
+                has_slept = True
+                self._sleep(min(_CHECK_SECONDS, self.time_left(wait, grace)))
+        finally:
+            if has_slept and self._tasks and self.on_work is not None:
+                self.on_work()
 
     def time_left(self, wait: Wait, grace: float = 0.0) -> float:
         """Raises if there is none."""
