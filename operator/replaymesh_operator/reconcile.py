@@ -42,6 +42,8 @@ CHANGING_POLL_SECONDS = 1
 STEADY_POLL_SECONDS = 10
 #: In case a watch has missed something, the cluster is read afresh this often.
 RESYNC_SECONDS = 600
+#: Long enough that a busy shard is not reported as unreachable.
+ASK_SECONDS = 4
 
 _SUSPENDED = Problem("Suspended", "No shard runs. Set suspend to false to resume.")
 _PAUSED = Problem("Paused", f"Nothing is changed until the annotation {names.PAUSED} is removed.")
@@ -158,7 +160,8 @@ class Reconciler:
         }
         if not addresses:
             return {}
-        return ask_shards(addresses, uid, admin_credentials(self._secrets), config=config)
+        credentials = admin_credentials(self._secrets)
+        return ask_shards(addresses, uid, credentials, config=config, timeout=ASK_SECONDS)
 
     def _apply(self, observed: Observed, child: Child, wanted: Json | None) -> None:
         """Apply a child, unless neither it nor our wish for it has changed since the last time."""

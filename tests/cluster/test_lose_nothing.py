@@ -1,8 +1,19 @@
 """Numbered items and live traffic, through everything that happens to pods."""
 
+from pathlib import Path
+
+from replaymesh.core.settings import table_to_manifest
 from tests.cluster.traffic import Traffic
+from tests.failures import crowd
 
 CAPACITY = 200_000
+CROWD = f"""{Path(crowd.__file__).read_text()}
+with Crowd(rm, 200) as writers:  # Each calls rm.connect().
+    writers.offer(10 * 256 * 2**20)
+with rm.connect() as buffer:
+    check(buffer.sample(8))
+    print(writers.steps, buffer.stats().inserted, buffer.stats().bytes)
+"""
 
 
 def test_pod_deletion_restart_suspension_and_resizing_lose_nothing(namespace):
@@ -36,34 +47,10 @@ def test_pod_deletion_restart_suspension_and_resizing_lose_nothing(namespace):
 
 
 def test_a_small_shard_offered_ten_times_its_memory_is_never_oom_killed(namespace):
-    buffer = namespace.buffer(memory="256Mi", tables=[{"capacity": 10**7}]).settled()
+    tables = [table_to_manifest(crowd.table())]
+    buffer = namespace.buffer(memory="256Mi", tables=tables).settled()
     processes = buffer.processes()
-    printed = buffer.python("""
-        import multiprocessing
-        from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-
-        noise = np.random.default_rng(0).integers(256, size=(16, 65536), dtype=np.uint8)
-        forking = multiprocessing.get_context("fork")
-        all_connected = forking.Barrier(200)
-
-        def offer_13_mib(_):
-            with rm.connect() as buffer, buffer.writer() as writer:
-                all_connected.wait(120)
-                for _ in range(13):
-                    writer.extend({"obs": noise})
-                writer.flush(timeout=None)
-
-        def run_ten_writers(_):
-            with ThreadPoolExecutor(10) as threads:
-                list(threads.map(offer_13_mib, range(10)))
-
-        with ProcessPoolExecutor(20, forking) as processes:
-            list(processes.map(run_ten_writers, range(20)))
-        with rm.connect() as buffer:
-            print(buffer.stats().inserted, len(buffer))
-    """)
-    inserted, size = map(int, printed.split())
-    assert inserted * 65536 == 200 * 13 * 2**20 >= 10 * 256 * 2**20
-    assert size > 0
+    written, inserted, held_bytes = map(int, buffer.python(CROWD).split())
+    assert inserted == written and held_bytes > 80 * 2**20
     assert buffer.processes() == processes
     assert buffer.owned("pods")[0]["status"]["containerStatuses"][0]["restartCount"] == 0

@@ -30,12 +30,14 @@ def test_a_resize_resumes_after_the_operator_was_away(namespace):
     buffer = namespace.buffer(shards=2, tables=[{"capacity": 100_000}]).settled()
     doomed = namespace.buffer("doomed", **SUSPENDED).settled()
     with Traffic(buffer, prefill=50_000) as traffic:
+        # Held back, so that the resize cannot end before the operator has gone.
+        namespace.patch("pod", "replay-1", {"metadata": {"finalizers": ["replaymesh.dev/test"]}})
         buffer.scale(1)
-        kill = ("delete", "pod", "-l", "app.kubernetes.io/component=operator", "--grace-period=1")
-        namespace.kubectl("wait", "rb/replay", "--for=jsonpath={.status.membership.shards}=1")
-        SYSTEM.kubectl("scale", f"deployment/{OPERATOR}", "--replicas=0")
-        SYSTEM.kubectl(*kill)
-        assert buffer.status()["conditions"][1]["reason"] == "ScalingDown"
+        eventually(lambda: buffer.status()["membership"]["shards"] == 1, "the resize to begin")
+        scale_operator(0)
+        namespace.patch("pod", "replay-1", {"metadata": {"finalizers": None}})
+        step = buffer.status()["membership"]
+        assert 2 in (step["members"], step["retired"])
         traffic.flows()
 
         namespace.kubectl("delete", "rb/doomed", "--timeout=15s")
