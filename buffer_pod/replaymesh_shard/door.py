@@ -91,7 +91,7 @@ class Door:
 
     def wait(self, seconds: float) -> None:
         for ready, _ in self._poller.poll(int(seconds * 1000)):
-            if ready is self._key_checks:
+            if ready is not self._router:
                 self._check_key(ready)
 
     def _check_key(self, checks: zmq.Socket[bytes]) -> None:

@@ -93,7 +93,8 @@ class Leases:
         return True
 
     def _take(self, projection: Projection, size: int, draws: random.Random) -> _store.Replies:
-        parts, skipped, taken = [], [], []
+        parts, skipped = [], []
+        taken: list[int] = []
         for columns, rows in self.spare:
             count = min(size - sum(taken), rows.count - rows.used)
             if count and columns == projection.columns:
