@@ -65,7 +65,7 @@ def test_a_timeout_of_zero_takes_what_is_there(any_buffer):
 
 def test_an_iterator_times_out_for_each_batch(any_buffer):
     buffer = any_buffer(capacity=3)
-    assert_times_out("holds 0 of the 1", lambda timeout: next(buffer.batches(1, timeout=timeout)))
+    assert_times_out("is empty", lambda timeout: next(buffer.batches(1, timeout=timeout)))
 
 
 def test_a_waiting_sampler_wakes_when_an_item_arrives(any_buffer):

@@ -60,16 +60,27 @@ def _outline(value: Any, buffers: list[Any], path: tuple[Any, ...]) -> Any:
 
 def decode_value(payload: Payload) -> Any:
     """The result shares no memory with `payload`."""
-    rest = memoryview(payload)
+    reader = _Reader(payload)
+    try:
+        (outline_bytes,) = _OUTLINE_BYTES.unpack(reader.take(_OUTLINE_BYTES.size))
+        return reader.build(msgspec.json.decode(reader.take(outline_bytes)))
+    except (ValueError, TypeError, OverflowError, RecursionError, msgspec.DecodeError) as error:
+        raise ProtocolError(f"a topic's value cannot be read: {error}") from None
 
-    def take(count: int) -> memoryview:
-        nonlocal rest
-        if not 0 <= count <= len(rest):
+
+class _Reader:
+    """Not closures: a recursive one is a cycle, which keeps the payload until a collection."""
+
+    def __init__(self, payload: Payload) -> None:
+        self._rest = memoryview(payload)
+
+    def take(self, count: int) -> memoryview:
+        if not 0 <= count <= len(self._rest):
             raise ValueError("it is shorter than it claims")
-        taken, rest = rest[:count], rest[count:]
+        taken, self._rest = self._rest[:count], self._rest[count:]
         return taken
 
-    def build(outline: Any) -> Any:
+    def build(self, outline: Any) -> Any:
         match outline:
             case None | bool():
                 return outline
@@ -78,23 +89,17 @@ def decode_value(payload: Payload) -> Any:
             case ["int", str(digits)]:
                 return int(digits, 16)
             case ["str", int(size)]:
-                return str(take(size), "utf-8", "surrogatepass")
+                return str(self.take(size), "utf-8", "surrogatepass")
             case ["bytes", int(size)]:
-                return bytes(take(size))
+                return bytes(self.take(size))
             case ["dict", *parts]:
-                built = list(map(build, parts))
+                built = list(map(self.build, parts))
                 return dict(zip(built[::2], built[1::2], strict=True))
             case ["list" | "tuple" as kind, *parts]:
-                return (list if kind == "list" else tuple)(map(build, parts))
+                return (list if kind == "list" else tuple)(map(self.build, parts))
             case ["array" | "scalar" as kind, str(name), list(shape)] if name in DTYPES[:-2]:
                 dtype = dtype_named(name)
-                data = take(math.prod(map(int, shape)) * dtype.itemsize)
+                data = self.take(math.prod(map(int, shape)) * dtype.itemsize)
                 array = np.frombuffer(data, np.uint8).copy().view(dtype).reshape(shape)
                 return array[()] if kind == "scalar" else array
         raise ValueError("its outline is not valid")
-
-    try:
-        (outline_bytes,) = _OUTLINE_BYTES.unpack(take(_OUTLINE_BYTES.size))
-        return build(msgspec.json.decode(take(outline_bytes)))
-    except (ValueError, TypeError, OverflowError, RecursionError, msgspec.DecodeError) as error:
-        raise ProtocolError(f"a topic's value cannot be read: {error}") from None
