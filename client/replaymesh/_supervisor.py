@@ -132,7 +132,7 @@ class Supervisor:
         }
         arguments = [f"--{name}={value}" for name, value in flags.items() if value is not None]
         shard.started_at = time.monotonic()
-        # In a group of its own, so that Ctrl-C reaches only this process, which stops them in order.
+        # In a group of its own: Ctrl-C reaches only this process, which stops them in order.
         shard.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "replaymesh_shard", *arguments],
             stdin=subprocess.DEVNULL,
