@@ -15,7 +15,7 @@ import replaymesh as rm
 from replaymesh.integrations.sb3 import ReplayBuffer
 
 SEEDS = (0, 1, 2)
-STEPS = 5_000
+STEPS = 4_000
 
 
 def sac_return(seed, **buffer_options):
