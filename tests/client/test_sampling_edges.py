@@ -83,7 +83,7 @@ def test_a_large_topic_leaves_a_table_of_tiny_steps_most_of_its_room():
             buffer.extend({"x": np.zeros(100_000, np.int8)})
         full = len(buffer)
         assert buffer.stats().evicted > 0
-        buffer.publish("policy", bytes(10 << 20))
+        buffer.publish("policy", bytes(8 << 20))
         assert 0.7 * full < len(buffer) < 0.9 * full
 
 

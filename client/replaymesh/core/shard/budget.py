@@ -7,7 +7,7 @@ import dataclasses
 from replaymesh.core.messages import NO_LIMIT
 
 #: The interpreter and its libraries, and 1,000 connections each with a small message under way.
-_FIXED_BYTES = 96 << 20
+_FIXED_BYTES = 120 << 20
 _MAX_TRANSIT_BYTES = 1 << 30
 #: The rest is left for the allocator's gaps.
 _USABLE_SHARE = 0.85
