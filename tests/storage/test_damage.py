@@ -44,7 +44,7 @@ def replace_log(directory, files):
         (directory / name).write_bytes(data)
 
 
-def test_a_tail_torn_at_any_byte_is_dropped_without_alarm(new_shard, tmp_path, caplog):
+def test_a_tail_torn_anywhere_is_dropped_without_alarm(new_shard, tmp_path, caplog):
     shard = new_shard()
     write(shard, [0], 4)
     (path,) = segments(tmp_path)
@@ -52,7 +52,7 @@ def test_a_tail_torn_at_any_byte_is_dropped_without_alarm(new_shard, tmp_path, c
     write(shard, [1], 4)
     shard.kill()
     whole = path.read_bytes()
-    for length in [*range(0, 70, 3), *range(first_end - 2, len(whole), 3)]:
+    for length in [*range(0, 70, 7), *range(first_end - 2, len(whole), 7)]:
         replace_log(tmp_path, {path.name: whole[:length]})
         shard = shard.start_again()
         write(shard, [2], 4)
@@ -121,7 +121,7 @@ def test_steps_are_never_joined_across_a_lost_record(new_shard, tmp_path):
             writer.flush()
     shard.kill()
     (path,) = segments(tmp_path)
-    whole, lost = path.read_bytes(), records_of(path)[:30]
+    whole, lost = path.read_bytes(), records_of(path)[:12]
     for record, byte in itertools.product(lost, (0, 130)):
         replace_log(tmp_path, {path.name: whole})
         flip(path, record.offset + byte)

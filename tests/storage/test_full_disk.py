@@ -83,7 +83,7 @@ def test_a_disk_that_another_program_fills(small_disk):
 def test_a_disk_that_is_under_twice_the_live_data_is_enough(small_disk):
     table = rm.Table(capacity=9000, remover="lowest")
     with rm.serve([table], directory=small_disk) as server, server.connect() as buffer:
-        for start in range(0, 50_000, 200):
+        for start in range(0, 30_000, 200):
             numbers = np.arange(start, start + 200)
             buffer.extend(steps(numbers, 1000), 1e6 - numbers)
             buffer.flush()

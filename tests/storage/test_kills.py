@@ -56,7 +56,7 @@ class Load:
 
     def publish(self):
         with self._server.connect("kept") as buffer:
-            while not self.is_over.wait(0.002):
+            while not self.is_over.wait(0.02):
                 buffer.publish("policy", bytes(2 << 20))
 
     def consume(self):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import struct
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from io import BufferedIOBase
+from typing import NamedTuple
 
 import msgspec
 from xxhash import xxh3_64_intdigest as checksum
@@ -40,8 +41,8 @@ class Header(NamedTuple):
 class Record(NamedTuple):
     offset: int
     entry: Entry
-    #: None if it is damaged.
-    payload: bytes | None
+    #: Valid until the next record is read. None if it is damaged.
+    payload: memoryview | None
 
 
 class Gap(NamedTuple):
@@ -73,15 +74,16 @@ def encode_record(offset: int, entry: Entry, payload: Payload) -> bytes:
 class SegmentReader:
     """Reads whatever can be read of a file. It allocates no more than the file has."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BufferedIOBase) -> None:
         self._file = file
         self.size = file.seek(0, os.SEEK_END)
         self._first_record = 0
+        self._buffer = memoryview(bytearray())
         #: None if it is damaged or incomplete.
         self.header = self._read_header()
 
     def __iter__(self) -> Iterator[Record | Gap]:
-        offset, read = self._first_record, self._file.read
+        offset = self._first_record
         while offset < self.size:
             head = self._head_at(offset)
             if head is None:
@@ -94,12 +96,19 @@ class SegmentReader:
             if offset + length > self.size:
                 yield Gap(offset, self.size - offset, is_torn=True)
                 return
-            entry, payload = _read_entry(read(entry_bytes), entry_check), read(payload_bytes)
+            entry = _read_entry(self._file.read(entry_bytes), entry_check)
+            payload = self._read_payload(payload_bytes)
             if entry is None:
                 yield Gap(offset, length)
             else:
                 yield Record(offset, entry, payload if checksum(payload) == payload_check else None)
             offset += length
+
+    def _read_payload(self, length: int) -> memoryview:
+        """Into one buffer, as fresh memory for each would cost more than the reading."""
+        if length > len(self._buffer):
+            self._buffer = memoryview(bytearray(length))
+        return self._buffer[: self._file.readinto(self._buffer[:length])]
 
     def _read_at(self, offset: int, length: int) -> bytes:
         self._file.seek(offset)

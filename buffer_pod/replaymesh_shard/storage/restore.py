@@ -20,7 +20,6 @@ from replaymesh_shard.storage.records import Gap, Header, Record, SegmentReader
 from replaymesh_shard.storage.whereabouts import Whereabouts
 
 _YIELD_SECONDS = 0.02
-_READ_BUFFER_BYTES = 64 << 10
 _logger = logging.getLogger("replaymesh.storage")
 
 
@@ -66,7 +65,7 @@ class Restore:
     def _replay_segment(self, segment: Segment) -> Iterator[int]:
         path = self._directory.segment(segment.number)
         faults, first_fault = 0, ""
-        with path.open("rb", buffering=_READ_BUFFER_BYTES) as file:
+        with path.open("rb") as file:
             try:
                 for found in SegmentReader(file):
                     if fault := self._replay(segment, found):
