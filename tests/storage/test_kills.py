@@ -16,7 +16,7 @@ import replaymesh as rm
 from tests.storage.shards import contents, numbers_in, steps
 
 KILLS = 50
-SHARDS = 2
+SHARDS = 5
 
 
 def kill(server, shard=0):
@@ -70,7 +70,7 @@ def test_fifty_kills_under_load_lose_nothing_and_repeat_nothing(tmp_path, capfd)
         rm.Table(name="kept", capacity=10**7),
         rm.Table(name="queue", capacity=10**7, sampler="fifo", max_times_sampled=1),
     ]
-    with rm.serve(tables, SHARDS, "256Mi", tmp_path) as server, ThreadPoolExecutor(8) as threads:
+    with rm.serve(tables, SHARDS, "256Mi", tmp_path) as server, ThreadPoolExecutor(16) as threads:
         load = Load(server)
         writers = [threads.submit(load.write, shard) for shard in range(SHARDS)]
         others = [threads.submit(load.publish), threads.submit(load.consume)]
@@ -88,7 +88,11 @@ def test_fifty_kills_under_load_lose_nothing_and_repeat_nothing(tmp_path, capfd)
 
         try:
             list(threads.map(keep_killing, range(SHARDS)))
-            time.sleep(0.5)
+            # However fast the kills went, the queue has been read and a log compacted.
+            first_segment = tmp_path / "shard-0" / "000000000001.log"
+            while len(load.delivered) < 1000 or first_segment.exists():
+                assert not any(thread.done() for thread in others)
+                time.sleep(0.05)
         finally:
             load.is_over.set()
         written = sorted(number for writer in writers for number in writer.result())
@@ -101,8 +105,6 @@ def test_fifty_kills_under_load_lose_nothing_and_repeat_nothing(tmp_path, capfd)
             assert numbers_in(kept) == written
             assert kept.stats().inserted == len(written)
             assert sorted(n for n in load.delivered + numbers_in(queue) if n >= 0) == written
-    assert len(load.delivered) > 1000
-    assert not (tmp_path / "shard-0" / "000000000001.log").exists()
     assert "damaged" not in capfd.readouterr().err
 
 
