@@ -19,8 +19,9 @@ install: $(VENV)/installed
 demo: install
 	$(BIN)/python examples/apex_cartpole.py
 
+# More workers than cores, since many tests wait for processes and deadlines.
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
