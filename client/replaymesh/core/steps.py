@@ -172,6 +172,9 @@ _dtype_of = operator.attrgetter("dtype")
 
 def time_length(steps: Any, num_envs: int | None) -> int:
     """The length of the first axis of `extend`'s values."""
+    first = next(iter(steps.values()), None) if type(steps) is dict else None
+    if type(first) is np.ndarray and first.ndim:
+        return len(first)  # the usual case, without the cost of walking the step
     if isinstance(steps, list):
         raise InvalidInput(
             "extend takes one dict whose values are [time, ...], got a list:"
