@@ -21,6 +21,8 @@ from replaymesh.core.shard.topics import UNPUBLISHED, Topic
 MAX_BLOCK_BYTES = 1 << 20
 #: A draw is refused if the mass by which its batch was split is off by more than this factor.
 _MASS_SLACK = 1.1
+#: With less free memory than this, about two writes, a shard tells writers that it has no room.
+_HEADROOM_BYTES = 8 << 20
 _ALL_VERSIONS = (-(2**63), 2**63 - 1)
 
 
@@ -276,6 +278,7 @@ class TablePart:
         ledger = self.ledger if self.settings.max_policy_lag is None else self.current_ledger()
         # Open blocks are on average half full, and as much again is pinned while they are evicted.
         block_bytes = self.allowance // (16 * self._open_blocks + 64)
+        headroom = min(self.allowance // 10, _HEADROOM_BYTES)
         return m.TableStatus(
             self.fingerprint,
             self.changes,
@@ -283,7 +286,7 @@ class TablePart:
             self.candidates,
             self.mass,
             self.capacity,
-            self.size < self.capacity and self.bytes < self.allowance * 0.9,
+            self.size < self.capacity and self.bytes < self.allowance - headroom,
             ledger.peak_size,
             ledger.proven_size,
             ledger.clears,
