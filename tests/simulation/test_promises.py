@@ -18,6 +18,13 @@ def test_the_promises_hold(seed):
     Scenario(seed).run()
 
 
+@pytest.mark.parametrize("seed", [391, 527, 603, 634, 1443, 1884, 1943, 2012])
+def test_the_promises_hold_in_rare_orders_of_events(seed):
+    """A writer in doubt at a removed shard; a publish that only a leaving shard hears; two shards
+    that shed to each other."""
+    Scenario(seed).run()
+
+
 @pytest.mark.parametrize("seed", [2, 5, 8])
 def test_a_seed_replays_exactly(seed):
     first, second, other = (Scenario(each).run().world for each in (seed, seed, seed + 9))

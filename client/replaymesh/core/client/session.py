@@ -31,6 +31,7 @@ _SECONDS_PER_BYTE = 1e-8
 _GIVE_UP_SECONDS = 5.0
 _PROBE_SECONDS = 0.25
 _RETURN_SECONDS = 0.1
+_NEWS_SECONDS = 1.0
 _CHECK_SECONDS = 0.05
 #: However short a timeout is, an exchange that is under way gets this long to finish.
 EXCHANGE_GRACE_SECONDS = 0.5
@@ -254,6 +255,14 @@ class Session:
             if link.trouble and now >= link.probe_at and not link.calls:
                 link.probe_at = now + _PROBE_SECONDS
                 self.post(shard, m.Hello())
+        if len(self.reachable) < len(self._links):
+            self._ask_about_members(now)
+
+    def _ask_about_members(self, now: float) -> None:
+        """A silent shard may have been removed, which only another one can tell."""
+        links = [self._links[shard] for shard in self.reachable]
+        if links and all(not link.calls and link.heard_at < now - _NEWS_SECONDS for link in links):
+            self.post(self.reachable[0], m.Hello())
 
     def _handle_overdue(self, shard: int, link: _Link, overdue: list[Call], now: float) -> None:
         oldest = overdue[0]

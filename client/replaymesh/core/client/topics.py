@@ -91,7 +91,7 @@ class TopicClient:
     def _deliver(self, request: m.Publish, value: bytes, wait: Wait) -> bool:
         """Whether any shard took it. Those that are down get it from the others later."""
         session = self._session
-        session.wait(lambda: session.reachable, wait)
+        session.wait(lambda: any(s < session.config.shards for s in session.reachable), wait)
         shards, refusal, is_taken = session.reachable, "", False
         while shards:
             calls: list[Call] = []
@@ -106,7 +106,11 @@ class TopicClient:
             answers = {call.shard: call.answer for call in calls if call.succeeded()}
             is_taken = is_taken or m.Done() in answers.values()
             refused = {s: a.reason for s, a in answers.items() if isinstance(a, m.Refused)}
-            shards = [s for s, reason in refused.items() if reason == "busy" or not is_taken]
+            shards = [
+                shard
+                for shard, reason in refused.items()
+                if reason == "busy" or (reason != "leaving" and not is_taken)
+            ]
             if shards:
                 refusal = f"shard {shards[0]} cannot take the value yet ({refused[shards[0]]})"
                 wait.why = refusal.__str__

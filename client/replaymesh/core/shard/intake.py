@@ -136,4 +136,5 @@ class Intake:
             return m.Refused(problem)
         topic = Topic(request.stamp, request.version, request.highest_version, value)
         self._state.publish(request.topic, topic)
-        return m.Done()
+        # A leaving shard serves the value to its readers, but may be gone before it passes it on.
+        return m.Refused("leaving") if self._state.is_leaving() else m.Done()

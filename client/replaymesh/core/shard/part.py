@@ -209,6 +209,9 @@ class TablePart:
         ledger.peak_size = max(ledger.peak_size, self.size)
         if origin == "move":
             ledger.moved_in += count
+            # Passing these on too could go round in circles, between shards that all shed.
+            if ledger.shed_to is not None:
+                ledger.shed_to = min(self.capacity, ledger.shed_to + count)
             return
         ledger.inserted += count
         if ratio is not None and origin == "writer":
