@@ -53,7 +53,10 @@ class Rota:
         """Whether to wait at the shard, and whether it should take only what evicts nothing."""
         if self.refusals >= min(len(shards), SHARDS_TRIED):
             return True, False
-        return False, any(self._fill(other) < math.inf for other in shards if other != self.shard)
+        # One that was handing items over has, or soon will have, room.
+        statuses = self._session.statuses[self._table.name]
+        others = (shard for shard in shards if shard != self.shard)
+        return False, any(self._fill(s) < math.inf or statuses[s].is_moving for s in others)
 
     def limits(self, items: int, shard_count: int) -> tuple[int, int]:
         """How many items are left of this turn, and the most for one message."""
