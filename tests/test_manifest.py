@@ -6,7 +6,8 @@ import pytest
 import yaml
 
 import replaymesh as rm
-from replaymesh.manifest import BufferSpec, Manifest, Storage, parse_bytes, read_manifest
+from replaymesh._manifest import Manifest, read_manifest
+from replaymesh.core.spec import BufferSpec, Storage, parse_bytes
 
 CLEAN = """\
 apiVersion: replaymesh.dev/v1alpha1

@@ -34,3 +34,4 @@ __all__ = [
 # Pickles and tracebacks then use these names, and not those of private modules that may move.
 for _name in __all__:
     globals()[_name].__module__ = __name__
+del _name

@@ -48,7 +48,7 @@ def serve(
     """
     name = "local"
     if isinstance(tables, str | os.PathLike):
-        from replaymesh.manifest import read_manifest
+        from replaymesh._manifest import read_manifest
 
         manifest = read_manifest(tables)
         name, spec = manifest.name, manifest.spec

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 
 from replaymesh.core.config import DATA_PORT, HTTP_PORT, BufferConfig
-from replaymesh.manifest import BufferSpec, Storage
+from replaymesh.core.spec import BufferSpec, Storage
 from replaymesh.net.credentials import ADDRESS_VARIABLE
 from replaymesh_operator import names
 from replaymesh_operator.membership import address

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from replaymesh import manifest
+from replaymesh import _manifest as manifest
 from replaymesh.core import settings, spec
 from replaymesh.core.config import MAX_TABLES
 from replaymesh.core.setting import Rule, Setting, camel_case

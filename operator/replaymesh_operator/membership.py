@@ -14,7 +14,7 @@ from collections.abc import Mapping, Set
 
 from replaymesh.core.config import DATA_PORT, BufferConfig
 from replaymesh.core.report import ShardReport
-from replaymesh.manifest import BufferSpec, parse_bytes
+from replaymesh.core.spec import BufferSpec, parse_bytes
 from replaymesh_operator import names
 from replaymesh_operator.observed import Observed, dig, digest, is_running, volume_owner
 from replaymesh_operator.problem import Problem, size_text

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from replaymesh.manifest import API_VERSION, GROUP, KIND
+from replaymesh._manifest import API_VERSION, GROUP, KIND
 
 #: A Kubernetes object, or a part of one, as on the wire.
 Json = dict[str, Any]

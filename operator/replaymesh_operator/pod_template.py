@@ -8,7 +8,7 @@ from typing import Any
 
 from replaymesh.core.config import DATA_PORT, HTTP_PORT
 from replaymesh.core.errors import InvalidInput
-from replaymesh.manifest import BufferSpec, parse_bytes
+from replaymesh.core.spec import BufferSpec, parse_bytes
 from replaymesh_operator import names
 from replaymesh_operator.names import Json
 from replaymesh_operator.observed import Observed, dig, digest, missing_image

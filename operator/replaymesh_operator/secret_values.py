@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import zmq
 
-from replaymesh.manifest import BufferSpec
+from replaymesh.core.spec import BufferSpec
 from replaymesh.net import credentials as variables
 from replaymesh.net.credentials import Credentials
 from replaymesh_operator import names

@@ -7,7 +7,7 @@ import datetime
 from collections.abc import Mapping
 
 from replaymesh.core.report import ShardReport
-from replaymesh.manifest import BufferSpec
+from replaymesh.core.spec import BufferSpec
 from replaymesh_operator import names
 from replaymesh_operator.children import owner_reference
 from replaymesh_operator.membership import Membership, address, endpoints

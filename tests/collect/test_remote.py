@@ -12,7 +12,7 @@ import pytest
 
 import replaymesh as rm
 from replaymesh.collect import Collector, queue_table
-from replaymesh.collect._command import worker_main
+from tests.cli.command import refusal_of
 from tests.collect.probe import by_worker
 
 COMMAND = [Path(sys.executable).with_name("replaymesh"), "worker", "probe:factory"]
@@ -114,17 +114,13 @@ def test_waiting_for_workers_says_so_and_ends_on_close(queue):
         assert isinstance(waiting.exception(timeout=2), rm.Closed)
 
 
-def test_a_table_that_is_no_queue_is_refused(server, queue, capsys, monkeypatch):
+def test_a_table_that_is_no_queue_is_refused(server, queue):
     with pytest.raises(rm.InvalidInput, match="not a collector's queue"):
         Collector(queue=queue.table("replay"), workers=1, max_episode_steps=9)
 
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    for name, value in server.environment.items():
-        monkeypatch.setenv(name, value)
     for arguments, cause in [
         (["tests.collect.probe:factory", "--queue", "replay"], "not a collector's queue"),
         (["tests.collect.probe:factory", "--queue", "other"], "no table 'other'"),
         (["absent:factory"], "No module named 'absent'"),
     ]:
-        assert worker_main(arguments) == 1
-        assert cause in capsys.readouterr().err
+        assert cause in refusal_of("worker", *arguments, **server.environment)

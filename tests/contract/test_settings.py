@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
-from replaymesh.manifest import read_manifest
+from replaymesh._manifest import read_manifest
 
 SELECTORS = ["prioritized", "uniform", "fifo", "lifo", "highest", "lowest"]
 #: Values other than the default, by the name in a manifest.

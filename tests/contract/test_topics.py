@@ -83,12 +83,36 @@ def test_a_value_keeps_its_nesting_and_types_and_is_a_copy(any_buffer, topic):
 
 
 @pytest.mark.parametrize(
+    "texts",
+    [
+        np.array([["a", b"b"]], object),
+        np.array(["é", ""]),
+        np.array(b"x"),
+        np.empty((0, 2), object),
+    ],
+)
+def test_an_array_of_text_comes_back_as_objects_as_in_a_batch(texts):
+    buffer = rm.Buffer(capacity=1)
+    buffer.publish("prompts", texts)
+    fetched = buffer.fetch("prompts").value
+    assert (fetched.dtype, fetched.shape, fetched.tolist()) == (object, texts.shape, texts.tolist())
+
+
+def circular():
+    value = []
+    value.append(value)
+    return value
+
+
+@pytest.mark.parametrize(
     ("value", "cause"),
     [
         ({"a": [object()]}, "'a.0'"),
         ({(1, 2): 3}, "keys"),
-        (np.array(["a"]), "numbers"),
-        (len, "cannot be published"),
+        (np.array([0], "datetime64[s]"), "numbers"),
+        (np.array([len]), "cannot be sent"),
+        (len, "cannot be sent"),
+        (circular(), "deep"),
     ],
 )
 def test_a_value_that_is_not_data_is_refused(value, cause):

@@ -11,11 +11,10 @@ import pytest
 import yaml
 
 import replaymesh as rm
+from replaymesh._manifest import read_manifest
 from replaymesh.cli._main import build_parser
-from replaymesh.manifest import read_manifest
 from tests.cli.command import environment, serving
 from tests.docs.pages import FENCE, PAGES, ROOT, blocks, pages_with, text_of
-from tests.release.surface import worker_parser
 
 #: `make test-integrations` runs the programs of the last two, with the libraries that they need.
 RUN_ELSEWHERE = ("README", "collector", "integrations")
@@ -65,11 +64,8 @@ def commands(program):
 
 def test_the_replaymesh_commands_parse():
     assert commands("replaymesh")
-    for first, *rest in commands("replaymesh"):
-        if first == "worker":
-            worker_parser().parse_args(rest)
-        else:
-            build_parser().parse_args([first, *rest])
+    for arguments in commands("replaymesh"):
+        build_parser().parse_args(arguments)
 
 
 def test_the_make_targets_exist():

@@ -2,9 +2,9 @@
 
 import re
 
-from replaymesh import _serve, _supervisor, manifest
+from replaymesh import _manifest, _serve, _supervisor
 from replaymesh.cli._text import size_text
-from replaymesh.core import config, messages, schema, settings
+from replaymesh.core import config, messages, schema, settings, spec
 from replaymesh.core.client import session, writer
 from replaymesh.core.shard import engine, table_requests, topics
 from replaymesh.core.shard.budget import Budget
@@ -47,9 +47,9 @@ LIMITS = {
     "Tables": config.MAX_TABLES,
     "Topics": topics.MAX_TOPICS,
     "Requests waiting": engine.MAX_WAITERS,
-    "A resource's name": manifest.MAX_NAME_LENGTH,
-    "A manifest's size": manifest.MAX_FILE_BYTES >> 20,
-    "A manifest's values": manifest.MAX_NODES,
+    "A resource's name": _manifest.MAX_NAME_LENGTH,
+    "A manifest's size": _manifest.MAX_FILE_BYTES >> 20,
+    "A manifest's values": _manifest.MAX_NODES,
     "Fields in a step": settings.MAX_FIELDS,
     "Nesting": schema.MAX_DEPTH,
     "Characters in a key": settings.MAX_PATH_LENGTH,
@@ -78,5 +78,5 @@ def test_the_limits_page_has_the_shards_budgets():
     rows = re.findall(r"\n\| (\d+[MG]i)[^|]*\| (.*) \| (.*) \|", text_of("limits"))
     assert rows
     for memory, *stated in rows:
-        budget = Budget.for_memory(manifest.parse_bytes(memory))
+        budget = Budget.for_memory(spec.parse_bytes(memory))
         assert stated == [size_text(budget.transit_bytes), size_text(budget.store_bytes)]

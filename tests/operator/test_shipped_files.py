@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from replaymesh.manifest import read_manifest
+from replaymesh._manifest import read_manifest
 from replaymesh_operator import crd, names
 
 ROOT = Path(__file__).parents[2]

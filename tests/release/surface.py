@@ -5,11 +5,9 @@ Python is read as source, so that the integrations are covered without their lib
 
 import argparse
 import ast
-import contextlib
 import functools
 import re
 from pathlib import Path
-from unittest import mock
 
 import yaml
 from prometheus_client.metrics import MetricWrapperBase
@@ -17,7 +15,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import replaymesh as rm
 from replaymesh.cli import _main, _survey
-from replaymesh.collect import _command
 from replaymesh.core import report
 from replaymesh.net import credentials
 from replaymesh_operator import metrics, names
@@ -125,18 +122,8 @@ def parser_lines(parser):
             yield f"{parser.prog} {' '.join(action.option_strings)}{value}"
 
 
-def worker_parser():
-    """`worker_main` makes its own, so it is stopped where it would use it."""
-    stop = mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True)
-    with stop as parse_args, contextlib.suppress(SystemExit):
-        parse_args.side_effect = SystemExit
-        _command.worker_main([])
-    return parse_args.call_args.args[0]
-
-
 def command_lines():
     yield from parser_lines(_main.build_parser())
-    yield from parser_lines(worker_parser())
 
 
 def status_lines():

@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
+from replaymesh._manifest import read_manifest
 from replaymesh.cli._text import counted, printable, size_text
 from replaymesh.core.errors import InvalidInput
 from replaymesh.core.schema import FieldSpec, declared, infer_schema, twin_of
 from replaymesh.core.settings import Field, Table
 from replaymesh.core.shard.budget import Budget
-from replaymesh.manifest import parse_bytes, read_manifest
+from replaymesh.core.spec import parse_bytes
 
 _INDEX_BYTES_PER_ITEM = 26
 

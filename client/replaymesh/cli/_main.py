@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import replaymesh as rm
-from replaymesh.cli import _archives, _check, _serve, _status
+from replaymesh.cli import _archives, _check, _serve, _status, _worker
 from replaymesh.cli._text import printable
+from replaymesh.collect._protocol import DEFAULT_QUEUE
 
 _EXIT_INTERRUPTED = 130
 _MAX_SECONDS = 1e6
@@ -110,18 +111,23 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument("file", metavar="FILE", help="a YAML file with one ReplayBuffer")
     check.set_defaults(run=_check.check)
 
-    commands.add_parser("worker", help="play episodes for a collector")
+    worker = command("worker", "play episodes for a collector", _CREDENTIALS)
+    worker.add_argument(
+        "factory",
+        metavar="MODULE:FACTORY",
+        help="a function from a seed to (environment, policy); the current folder is searched too",
+    )
+    worker.add_argument("--address", help="the buffer's address (default: REPLAYMESH_ADDRESS)")
+    worker.add_argument(
+        "--queue", default=DEFAULT_QUEUE, help="the collector's table (default: %(default)s)"
+    )
+    worker.set_defaults(run=_worker.worker)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code."""
     arguments = list(sys.argv[1:] if argv is None else argv)
-    if arguments[:1] == ["worker"]:
-        from replaymesh.collect._command import worker_main
-
-        return worker_main(arguments[1:])
-
     options = build_parser().parse_args(arguments or ["--help"])
     prefix = f"replaymesh {options.command}"
     logging.basicConfig(format=f"{prefix}: %(message)s")

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import replaymesh as rm
+from replaymesh._manifest import read_manifest
 from replaymesh.cli._text import counted, printable
-from replaymesh.manifest import read_manifest
 from replaymesh.net.credentials import ADDRESS_VARIABLE, TOKEN_VARIABLE
 
 _HEADING = "# Written by replaymesh serve, and removed when it stops.\n"

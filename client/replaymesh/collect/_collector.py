@@ -14,7 +14,9 @@ from replaymesh.collect._episodes import Episodes, assemble
 from replaymesh.collect._local import LocalProcesses, pickled_factory
 from replaymesh.collect._player import Factory
 from replaymesh.collect._protocol import check_queue
-from replaymesh.collect._values import encode
+from replaymesh.core.arrays import whole_number
+from replaymesh.core.client.calls import check_timeout
+from replaymesh.core.values import encode_value
 
 MAX_WORKERS = 1024
 _MAX_COUNT = 2**62
@@ -58,9 +60,11 @@ class Collector:
             raise rm.InvalidInput(f"patience must be 1 to 86400 seconds, got {patience!r}")
         self._factory = None if factory is None else pickled_factory(factory)
         self._queue, self._buffer = queue, buffer
-        self._workers = _whole("workers", workers, 1, MAX_WORKERS)
-        self._max_episode_steps = _whole("max_episode_steps", max_episode_steps, 1)
-        self._seed = _whole("seed", seed, 0)
+        self._workers = whole_number("workers", workers, 1, MAX_WORKERS)
+        self._max_episode_steps = whole_number(
+            "max_episode_steps", max_episode_steps, 1, _MAX_COUNT
+        )
+        self._seed = whole_number("seed", seed, 0, _MAX_COUNT)
         self._info_keys, self._patience = tuple(info_keys), float(patience)
 
         self._parameters: Sequence[Input | None] = [None] * self._workers
@@ -119,18 +123,20 @@ class Collector:
         Each worker plays until it has an equal share, and finishes the episode that it is in.
         Taking the first episodes to arrive instead would favour the short ones.
         """
-        share = -(-_whole("steps", steps, 1) // self._workers)
+        share = -(-whole_number("steps", steps, 1, _MAX_COUNT) // self._workers)
         return self._collect(0, share, store, timeout)
 
     def collect_episodes(
         self, per_worker: int, *, store: bool = True, timeout: float | None = None
     ) -> Episodes:
         """Exactly this many episodes from each worker. `store=False` leaves the buffer alone."""
-        return self._collect(_whole("per_worker", per_worker, 1), 0, store, timeout)
+        return self._collect(
+            whole_number("per_worker", per_worker, 1, _MAX_COUNT), 0, store, timeout
+        )
 
     def _collect(self, episodes: int, steps: int, store: bool, timeout: float | None) -> Episodes:
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-            raise rm.InvalidInput(f"timeout must be None or seconds from 0, got {timeout!r}")
+        if timeout is not None:
+            check_timeout(timeout)
         with self._lock:
             requests = [
                 Request(
@@ -168,12 +174,16 @@ class Collector:
 
     def _set_parameters(self, inputs: list[Input], version: int | None) -> int:
         with self._lock:
-            self._version = self._version + 1 if version is None else _whole("version", version, 0)
+            self._version = (
+                self._version + 1
+                if version is None
+                else whole_number("version", version, 0, _MAX_COUNT)
+            )
             self._parameters = inputs
             return self._version
 
     def _for_all(self, name: str, value: Any) -> list[Input]:
-        return [Input(name, encode(value))] * self._workers
+        return [Input(name, encode_value(value))] * self._workers
 
     def _for_each(self, name: str, values: Sequence[Any]) -> list[Input]:
         if not isinstance(values, list | tuple) and not getattr(values, "ndim", 0):
@@ -182,7 +192,7 @@ class Collector:
             raise rm.InvalidInput(
                 f"expected one entry for each of {self._workers} workers, got {len(values)}"
             )
-        return [Input(f"{name}/{index}", encode(value)) for index, value in enumerate(values)]
+        return [Input(f"{name}/{index}", encode_value(value)) for index, value in enumerate(values)]
 
 
 def _store(episodes: Episodes, buffer: rm.Buffer, timeout: float | None) -> None:
@@ -193,15 +203,3 @@ def _store(episodes: Episodes, buffer: rm.Buffer, timeout: float | None) -> None
     with buffer.writer(timeout=timeout) as writer:
         writer.extend(steps)
         writer.flush(timeout=timeout)
-
-
-def _whole(name: str, value: Any, minimum: int, maximum: int = _MAX_COUNT) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | np.integer)
-        or not minimum <= int(value) <= maximum
-    ):
-        raise rm.InvalidInput(
-            f"{name} must be a whole number from {minimum} to {maximum}, got {value!r}"
-        )
-    return int(value)

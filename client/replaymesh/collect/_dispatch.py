@@ -23,7 +23,7 @@ import msgspec
 import replaymesh as rm
 from replaymesh.collect import _protocol as protocol
 from replaymesh.collect._local import LocalProcesses
-from replaymesh.collect._values import decode
+from replaymesh.core.values import decode_value
 
 #: How often a worker may lose its process in one call, before it is taken to be the cause.
 MAX_LOSSES = 3
@@ -170,7 +170,7 @@ class Dispatcher:
             pending.pieces[report.index] = report.data
             if len(pending.pieces) == report.count:
                 data = b"".join(piece for _, piece in sorted(pending.pieces.items()))
-                self._results[index] = decode(data)
+                self._results[index] = decode_value(data)
                 del self._pending[index]
 
     def _notice_losses(self) -> None:

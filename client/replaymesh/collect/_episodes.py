@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from replaymesh.collect._values import concatenated, rows
+from replaymesh.collect._nested import concatenated, rows
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

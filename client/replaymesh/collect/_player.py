@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 import replaymesh as rm
-from replaymesh.collect._values import snapshot, stacked
+from replaymesh.collect._nested import snapshot, stacked
 
 _OWN_FIELDS = {"obs", "action", "reward", "next_obs", "terminated", "truncated", "info"}
 

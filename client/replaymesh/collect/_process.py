@@ -24,7 +24,7 @@ import msgspec
 import replaymesh as rm
 from replaymesh.collect import _protocol as protocol
 from replaymesh.collect._player import Factory, Player
-from replaymesh.collect._values import decode, encode
+from replaymesh.core.values import decode_value, encode_value
 
 _log = logging.getLogger("replaymesh.collect")
 _POLL_SECONDS = 0.5
@@ -123,7 +123,7 @@ class WorkerProcess:
 
     def _do(self, session: str, job: protocol.Job, writer: rm.Writer) -> None:
         try:
-            result = encode(self._play(session, job))
+            result = encode_value(self._play(session, job))
         except (Exception, SystemExit):
             _log.info("worker %d failed", job.worker, exc_info=True)
             text = traceback.format_exc()[-_MAX_TRACEBACK_CHARACTERS:]
@@ -181,7 +181,7 @@ class WorkerProcess:
                 message = self._queue.fetch(reference.topic, after=message, timeout=_FETCH_SECONDS)
             except rm.Timeout:
                 raise _Abandoned from None  # The collector will miss the job, and publish again.
-        return decode(message.value)
+        return decode_value(message.value)
 
     def _check_wanted(self, job: protocol.Job) -> None:
         if job.id not in self._ordered:

@@ -1,1 +1,1 @@
-"""Everything that needs no socket, file or clock, so that a seeded test can run all of it."""
+"""Private. All that needs no socket, file or clock, so that a seeded test can run all of it."""

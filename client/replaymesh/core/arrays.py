@@ -44,7 +44,7 @@ def to_host(value: Any) -> NDArray[Any]:
     if type(value).__module__.startswith("numpy.ma") and np.ma.is_masked(value):
         raise InvalidInput("masked values cannot be stored: fill them first")
     try:
-        array = _as_array(value)
+        array = as_array(value)
     except (ValueError, TypeError, RuntimeError, AttributeError) as error:
         raise InvalidInput(f"{describe(value)} is not an array: {error}") from None
     if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
@@ -52,7 +52,8 @@ def to_host(value: Any) -> NDArray[Any]:
     return array
 
 
-def _as_array(value: Any) -> NDArray[Any]:
+def as_array(value: Any) -> NDArray[Any]:
+    """`np.asarray`, also for what NumPy cannot read by itself."""
     if hasattr(value, "detach"):
         tensor = value.detach().cpu().resolve_conj().resolve_neg()
         if str(tensor.dtype) == "torch.bfloat16":
@@ -64,7 +65,7 @@ def _as_array(value: Any) -> NDArray[Any]:
         if not isinstance(value, list):
             raise
         # NumPy cannot read tensors that have gradients, are bfloat16 or are on a device.
-        return np.asarray([_as_array(each) for each in value])
+        return np.asarray([as_array(each) for each in value])
 
 
 def cast(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:

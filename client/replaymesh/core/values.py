@@ -1,4 +1,7 @@
-"""A topic's value as bytes: a JSON outline, then its arrays. Nothing is ever evaluated."""
+"""A topic's value, or a collector's, as bytes: a JSON outline, then its arrays.
+
+Nothing is ever evaluated.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ def encode_value(value: Any) -> bytes:
 def _outline(value: Any, buffers: list[Any], path: tuple[Any, ...]) -> Any:
     where = f" at {'.'.join(map(str, path))!r}" if path else ""
     if len(path) > MAX_DEPTH:
-        raise InvalidInput(f"a published value may be nested at most {MAX_DEPTH} deep")
+        raise InvalidInput(f"a value may be nested at most {MAX_DEPTH} deep")
     if value is None or type(value) is bool:
         return value
     if type(value) is float:
@@ -42,17 +45,21 @@ def _outline(value: Any, buffers: list[Any], path: tuple[Any, ...]) -> Any:
     if isinstance(value, Mapping):
         if strange := [key for key in value if not isinstance(key, str | int)]:
             raise InvalidInput(f"the keys{where} must be str or int, got {describe(strange[0])}")
-        parts = (part for entry in value.items() for part in ((entry[0],) * 2, entry))
-        return ["dict", *(_outline(part, buffers, (*path, key)) for key, part in parts)]
+        outline = ["dict"]
+        for key, part in value.items():
+            outline += [_outline(each, buffers, (*path, key)) for each in (key, part)]
+        return outline
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else "tuple"
         return [kind, *(_outline(part, buffers, (*path, n)) for n, part in enumerate(value))]
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OSUT":
+        return ["objects", value.shape, _outline(value.ravel().tolist(), buffers, path)]
     try:
         array = to_host(value)
         if array.dtype.name not in DTYPES:
             raise InvalidInput(f"the type {array.dtype.name} cannot be stored")
     except InvalidInput as error:
-        raise InvalidInput(f"the value{where} cannot be published: {error}") from None
+        raise InvalidInput(f"the value{where} cannot be sent: {error}") from None
     native = np.asarray(array, dtype_named(array.dtype.name), order="C")
     buffers.append(native.reshape(-1).view(np.uint8))
     return ["scalar" if isinstance(value, np.generic) else "array", array.dtype.name, array.shape]
@@ -65,7 +72,7 @@ def decode_value(payload: Payload) -> Any:
         (outline_bytes,) = _OUTLINE_BYTES.unpack(reader.take(_OUTLINE_BYTES.size))
         return reader.build(msgspec.json.decode(reader.take(outline_bytes)))
     except (ValueError, TypeError, OverflowError, RecursionError, msgspec.DecodeError) as error:
-        raise ProtocolError(f"a topic's value cannot be read: {error}") from None
+        raise ProtocolError(f"a value cannot be read: {error}") from None
 
 
 class _Reader:
@@ -97,6 +104,8 @@ class _Reader:
                 return dict(zip(built[::2], built[1::2], strict=True))
             case ["list" | "tuple" as kind, *parts]:
                 return (list if kind == "list" else tuple)(map(self.build, parts))
+            case ["objects", list(shape), ["list", *parts]]:
+                return np.fromiter(map(self.build, parts), object, len(parts)).reshape(shape)
             case ["array" | "scalar" as kind, str(name), list(shape)] if name in DTYPES[:-2]:
                 dtype = dtype_named(name)
                 data = self.take(math.prod(map(int, shape)) * dtype.itemsize)

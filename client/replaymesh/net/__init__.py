@@ -1,1 +1,1 @@
-"""ZeroMQ sockets and name resolution: how the core's messages reach other processes."""
+"""Private. ZeroMQ sockets and name resolution: how the core's messages reach other processes."""

@@ -11,9 +11,7 @@ from typing import Any
 
 from replaymesh.core.errors import InvalidInput
 from replaymesh.core.setting import suggestion
-from replaymesh.core.spec import BufferSpec, Storage, parse_bytes, spec_from_manifest
-
-__all__ = ["BufferSpec", "Manifest", "Storage", "parse_bytes", "read_manifest"]
+from replaymesh.core.spec import BufferSpec, spec_from_manifest
 
 GROUP = "replaymesh.dev"
 VERSION = "v1alpha1"
