@@ -8,11 +8,9 @@ import itertools
 import math
 import os
 import random
-import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
-from types import TracebackType
 from typing import Any, Self
 
 from replaymesh import _archive, _fork
@@ -29,7 +27,8 @@ from replaymesh.core.client.sampler import Fields, Sampler
 from replaymesh.core.client.session import Session
 from replaymesh.core.client.table_handle import TableHandle
 from replaymesh.core.client.topics import Message, TopicClient, check_topic, message_in, stamp_of
-from replaymesh.core.client.writer import Delivery, Writer
+from replaymesh.core.client.writer import Writer, close_after
+from replaymesh.core.client.writer_group import WriterGroup
 from replaymesh.core.config import BufferConfig
 from replaymesh.core.errors import Closed, Error, InvalidInput
 from replaymesh.core.layout import field_names
@@ -72,11 +71,10 @@ class Buffer:
         self._table = TableHandle(session, table, random.Random())
         self._sampler = Sampler(self._table, draws)
         self._topics = TopicClient(session, self._table.new_key, time.time)
-        self._writers: weakref.WeakSet[Writer] = weakref.WeakSet()
+        self._writers = WriterGroup(self._table)
+        self._this_thread = self._writers.this_thread
         self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
-        self._thread_writers: dict[threading.Thread, Writer] = {}
-        self._this_thread = _ThreadWriter()
-        self._has_written = self._is_inherited = False
+        self._is_inherited = False
         _fork.watch(self)
 
     @property
@@ -89,11 +87,11 @@ class Buffer:
         """Where the shards were found, or None in-process."""
         return self._remote and self._remote[0]
 
-    def table(self, name: str) -> Buffer:
+    def table(self, name: str, timeout: _Timeout = 60) -> Buffer:
         """A new connection to another table of the same buffer."""
         if self._remote is None:
             raise InvalidInput("an in-process buffer has one table: use rm.serve for several")
-        return _connect(*self._remote, name, None, 60)
+        return _connect(*self._remote, name, None, timeout)
 
     # --- Writing ---
 
@@ -104,10 +102,7 @@ class Buffer:
         self._check_writable()
         with self._session.lock:
             self._session.begin_wait(timeout)
-            writer = Writer(self._table, num_envs, shard, timeout)
-            self._writers.add(writer)
-            self._has_written = True
-        return writer
+            return self._writers.new(num_envs, shard, timeout)
 
     def add(self, step: Any, priority: Any = None) -> None:
         """`Writer.add`, on this thread's own writer. The thread's later calls see the step."""
@@ -122,20 +117,16 @@ class Buffer:
         (self._this_thread.writer or self._new_thread_writer()).end_episode()
 
     def _new_thread_writer(self) -> Writer:
-        writer = self._this_thread.writer = self.writer()
+        writer = self.writer()
         with self._session.lock:
-            for thread, old in list(self._thread_writers.items()):
-                if not thread.is_alive() and not old._finish():
-                    del self._thread_writers[thread]
-            self._thread_writers[threading.current_thread()] = writer
+            self._writers.give_to_this_thread(writer)
         return writer
 
     def flush(self, timeout: _Timeout = 60) -> None:
         """Return once the shards have what `add`, `extend` and `update_priorities` were given."""
         with self._session.lock:
             wait = self._session.begin_wait(timeout)
-            for writer in list(self._thread_writers.values()):
-                writer._flush(wait)
+            self._writers.flush_threads(wait)
             self._table.flush_updates(wait)
 
     def _begin(self, timeout: _Timeout) -> Wait:
@@ -146,8 +137,7 @@ class Buffer:
             session.look_for_returns(wait)
         elif session.has_work():
             session.advance()
-        if (writer := self._this_thread.writer) is not None:
-            writer._catch_up(wait)
+        self._writers.catch_up_this_thread(wait)
         return wait
 
     def _check_writable(self) -> None:
@@ -227,7 +217,7 @@ class Buffer:
         self._check_writable()
         with session.lock:
             # Earlier writes come first, unless their shards are down.
-            if session.is_closed or (self._has_written and session.has_work()):
+            if session.is_closed or (self._writers.has_had_writers and session.has_work()):
                 with contextlib.suppress(TimeoutError):
                     self._begin(2 if session.reachable else 0)
             self._table.queue_updates(ids, priorities)
@@ -282,19 +272,7 @@ class Buffer:
         size, names = whole_number("the batch size", batch_size, 1, m.MAX_ROWS), field_names(fields)
         with self._session.lock:
             scanner = upkeep.Scanner(self._table, self._begin(timeout))
-        if scanner.layout is None:
-            return iter(())
-        projection = scanner.layout.project(names)
-
-        def next_batch() -> Batch | None:
-            with self._session.lock:
-                found = scanner.next(projection.columns, size, self._session.begin_wait(timeout))
-            if found is None:
-                return None
-            replies = _store.Replies(projection.store, [found[0]], [scanner.scale], b"")
-            return projection.finish(replies.next_batch(found[1]), 0.0, scanner.table_size)
-
-        return iter(next_batch, None)
+        return scanner.batches(size, names, timeout)
 
     def get(self, ids: Any, fields: Iterable[str] | None = None, timeout: _Timeout = 60) -> Batch:
         """These items, in this order. It is an error if one has left."""
@@ -314,9 +292,9 @@ class Buffer:
         with self._changing(timeout) as wait:
             upkeep.clear(self._table, wait)
 
-    def configure(self, **settings: Any) -> None:
+    def configure(self, *, timeout: _Timeout = 60, **settings: Any) -> None:
         """Change live settings, such as `alpha` or `capacity`, for everyone."""
-        with self._changing(60) as wait:
+        with self._changing(timeout) as wait:
             upkeep.configure(self._table, settings, wait)
 
     @contextlib.contextmanager
@@ -353,8 +331,7 @@ class Buffer:
                 wait = session.begin_wait(timeout)
                 for prefetcher in list(self._prefetchers):
                     prefetcher.discard_if_idle()
-                for writer in list(self._writers):
-                    writer._finish()
+                self._writers.finish_all()
                 if self._remote is not None:
                     self._deliver_before_closing(wait)
             finally:
@@ -364,9 +341,7 @@ class Buffer:
     def _deliver_before_closing(self, wait: Wait) -> None:
         session = self._session
         session.end_other_waits()
-        # Not by writer: one that has been dropped may still have items on their way.
-        for delivery in [task for task in session.tasks() if isinstance(task, Delivery)]:
-            delivery.wait_until(delivery.outbox.is_empty, wait)
+        self._writers.deliver_all(wait)
         with contextlib.suppress(TimeoutError):
             self._table.send_updates()
             brief = Wait(min(wait.deadline, session.now() + 0.5), math.inf, wait.why)
@@ -375,14 +350,8 @@ class Buffer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
-    ) -> None:
-        if kind is None:
-            return self.close()
-        with contextlib.suppress(Error):
-            self.close(timeout=0.25)
-        return None
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        close_after(kind, self.close)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._remote is not None:
@@ -413,8 +382,7 @@ class Buffer:
             refusal = Closed(
                 "this writer was inherited through fork: get a new one from the buffer"
             )
-        for writer in self._writers:
-            writer._disown(refusal)
+        self._writers.disown_all(refusal)
         if self._remote is None:
             self._is_inherited = True
             self._sampler.draws = random.Random()
@@ -427,10 +395,6 @@ class Buffer:
         session = Session(ZmqChannel(credentials, address), config, limit)
         Background(session)
         self._attach(session, table, _random(seed))
-
-
-class _ThreadWriter(threading.local):
-    writer: Writer | None = None
 
 
 def connect(
@@ -446,8 +410,6 @@ def connect(
     """
     if address is None and not (address := os.environ.get(ADDRESS_VARIABLE)):
         raise InvalidInput(f"pass the buffer's address, or set {ADDRESS_VARIABLE}")
-    if timeout is not None:
-        check_timeout(timeout)
     return _connect(address, Credentials.from_variables(os.environ, token), table, seed, timeout)
 
 

@@ -16,8 +16,9 @@ import zmq
 from replaymesh._buffer import Buffer, _connect
 from replaymesh._supervisor import Placement, Supervisor
 from replaymesh.core.arrays import whole_number
-from replaymesh.core.config import BufferConfig
-from replaymesh.core.errors import Error, InvalidInput, Timeout
+from replaymesh.core.client.calls import Wait
+from replaymesh.core.config import MAX_SHARDS, BufferConfig
+from replaymesh.core.errors import Error, InvalidInput
 from replaymesh.core.report import ShardReport
 from replaymesh.core.settings import Table
 from replaymesh.core.spec import BufferSpec, parse_bytes
@@ -27,6 +28,7 @@ from replaymesh.net.admin import ask_shards
 from replaymesh.net.credentials import Credentials
 
 _START_SECONDS = 120.0
+_ASK_SECONDS = 0.25
 _FULLEST_AFTER_SCALING = 0.9
 
 
@@ -117,15 +119,17 @@ class Server:
         }
         return {variables.ADDRESS_VARIABLE: self.address, **public}
 
-    def connect(self, table: str | None = None, seed: int | None = None) -> Buffer:
+    def connect(
+        self, table: str | None = None, seed: int | None = None, timeout: float | None = 60
+    ) -> Buffer:
         """`rm.connect`, with this server's address, token and keys."""
-        return _connect(self._shards.local_addresses()[0], self._credentials, table, seed, 60)
+        return _connect(self._shards.local_addresses()[0], self._credentials, table, seed, timeout)
 
     def scale(self, shards: int, timeout: float | None = None) -> None:
         """Change the number of shards, and return once the items have been handed over."""
         with self.connect(self._config.tables[0].name) as buffer:
             live = buffer._session.config  # with whatever `configure` has changed
-        count = max(whole_number("shards", shards, 1, 256), len(live.endpoints))
+        count = max(whole_number("shards", shards, 1, MAX_SHARDS), len(live.endpoints))
         dataclasses.replace(live, shards=shards, endpoints=("",) * count)  # checks the tables
         reports = self._await(lambda _: True, timeout)
         used, room = sum(report.bytes for report in reports), shards * reports[0].budget_bytes
@@ -160,21 +164,27 @@ class Server:
         self, is_done: Callable[[list[ShardReport]], bool], timeout: float | None
     ) -> list[ShardReport]:
         """The timeout runs only while no shard is restoring."""
-        since, uid = time.monotonic(), self._config.uid
+        why = ""
+        wait = Wait.begin(time.monotonic(), timeout, lambda: why)
         while True:
             self._shards.check_health()
-            addresses = self._shards.local_addresses()
+            addresses, config = self._shards.local_addresses(), self._config
             answers = ask_shards(
-                addresses, uid, self._credentials, config=self._config, timeout=0.25
+                addresses, config.uid, self._credentials, config=config, timeout=_ASK_SECONDS
             )
             reports = [answer for answer in answers.values() if isinstance(answer, ShardReport)]
             if len(reports) == len(answers) and is_done(reports):
                 return reports
-            if any(report.restoring is not None for report in reports):
-                since = time.monotonic()
-            if timeout is not None and time.monotonic() - since > timeout:
-                errors = [str(answer) for answer in answers.values() if isinstance(answer, Error)]
-                raise Timeout("; ".join(errors) or "the shards are still handing items over")
+            errors = [str(answer) for answer in answers.values() if isinstance(answer, Error)]
+            restoring = [
+                f"shard {report.ordinal} has read {report.restoring:.0%} of its log"
+                for report in reports
+                if report.restoring is not None
+            ]
+            if restoring and timeout is not None:
+                wait.deadline = time.monotonic() + timeout + _ASK_SECONDS
+            why = "; ".join(errors + restoring) or "the shards are still handing items over"
+            wait.time_left(time.monotonic())
             time.sleep(0.02)
 
     def close(self) -> None:

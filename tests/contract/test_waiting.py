@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
-from replaymesh.core.client import session
+from replaymesh.core.client import calls
 from tests.contract.helpers import assert_times_out, eventually, fill, in_thread, still_waiting
 
 QUEUE = {"capacity": 3, "sampler": "fifo", "max_times_sampled": 1, "when_full": "block"}
@@ -114,13 +114,29 @@ def test_ctrl_c_ends_a_wait_and_the_buffer_goes_on(any_buffer, topic, wait):
 
 
 def test_a_long_wait_logs_its_reason(caplog, monkeypatch):
-    monkeypatch.setattr(session, "_FIRST_LOG_SECONDS", 0.05)
+    monkeypatch.setattr(calls, "_FIRST_LOG_SECONDS", 0.05)
     buffer = rm.Buffer(capacity=9, min_size=5)
     with caplog.at_level(logging.INFO, "replaymesh"):
         waiting = in_thread(buffer.sample, 1, timeout=None)
         eventually(lambda: "holds 0 of the 5" in caplog.text)
     buffer.close()
     assert isinstance(waiting.exception(PROMPTLY_SECONDS), rm.Closed)
+
+
+def test_a_long_connect_logs_its_reason(caplog, monkeypatch):
+    monkeypatch.setattr(calls, "_FIRST_LOG_SECONDS", 0.05)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(rm.Timeout):
+            rm.connect(f"127.0.0.1:{unused.getsockname()[1]}", timeout=2.5)
+    assert caplog.text.count("waiting: no ReplayMesh buffer answers") == 1
+
+
+def test_a_wait_with_several_reasons_logs_once_a_minute(caplog):
+    wait = calls.Wait.begin(0, None, lambda: "its own")
+    for now in range(140):
+        wait.time_left(now, why=lambda: "another")
+    assert caplog.messages == ["waiting: another"] * 3
 
 
 def test_items_leave_in_the_background_though_no_call_follows(buffer_on):

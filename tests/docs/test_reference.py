@@ -5,7 +5,7 @@ import re
 from replaymesh import _manifest, _serve, _supervisor
 from replaymesh.cli._text import size_text
 from replaymesh.core import config, messages, schema, settings, spec
-from replaymesh.core.client import session, writer
+from replaymesh.core.client import switchboard, writer
 from replaymesh.core.shard import engine, table_requests, topics
 from replaymesh.core.shard.budget import Budget
 from tests.docs import settings_page
@@ -59,7 +59,7 @@ LIMITS = {
     "`num_envs`": writer.MAX_ENVS,
     "Bytes held back": writer.MAX_HELD_BYTES >> 20,
     "Items held back": writer.MAX_HELD_ITEMS,
-    "A silent shard": session.PATIENCE_SECONDS,
+    "A silent shard": switchboard.PATIENCE_SECONDS,
     "An item of a use-limited": table_requests.LEASE_SECONDS,
     "`serve` waits": _serve._START_SECONDS,
     "`serve` kills": _supervisor._STOP_SECONDS,

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from replaymesh.core import messages as m
-from replaymesh.core.client.calls import Call
+from replaymesh.core.client.calls import Call, Wait, check_timeout
 from replaymesh.core.config import BufferConfig
 from replaymesh.core.errors import Error, InvalidInput, Timeout
 from replaymesh.core.report import ShardReport
@@ -80,9 +80,16 @@ def ask_any(
     host, port = split_address(address)
     if not host:
         raise InvalidInput(f"an address looks like host:port, got {address!r}")
-    deadline = time.monotonic() + (float("inf") if timeout is None else max(timeout, 0.5))
     trouble, seconds = f"the name {host!r} could not be looked up", _CONTACT_SECONDS
-    while (left := deadline - time.monotonic()) > 0:
+
+    def why() -> str:
+        return f"no ReplayMesh buffer answers at {address}: {trouble}"
+
+    wait = Wait.begin(
+        time.monotonic(), None if timeout is None else max(check_timeout(timeout), 0.5), why
+    )
+    while True:
+        left = wait.time_left(time.monotonic())
         found = threading.Event()
         lookup = Lookup(host, found.set)
         if lookup.addresses is None:
@@ -98,7 +105,6 @@ def ask_any(
             trouble = _explain(list(calls.values()), credentials)
         seconds = min(2 * seconds, 8 * _CONTACT_SECONDS)
         time.sleep(0.1)
-    raise Timeout(f"no ReplayMesh buffer answers at {address}: {trouble}")
 
 
 def _explain(calls: list[Call], credentials: Credentials) -> str:

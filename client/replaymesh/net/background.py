@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 
-from replaymesh.core.client.session import Session, log
+from replaymesh.core.client.session import Session
 from replaymesh.core.errors import Error
+
+log = logging.getLogger("replaymesh")
 
 #: Long enough to gather several steps into a message. With an actor that never lets go of the GIL
 #: it takes up to 30 ms more to send them.

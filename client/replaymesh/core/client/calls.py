@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any
 
 from replaymesh.core import messages as m
-from replaymesh.core.errors import Error, InvalidInput, ProtocolError, Unauthorized
+from replaymesh.core.errors import Error, InvalidInput, ProtocolError, Timeout, Unauthorized
+
+log = logging.getLogger("replaymesh")
 
 _ERRORS = {"input": InvalidInput, "protocol": ProtocolError, "token": Unauthorized}
+_FIRST_LOG_SECONDS, _LOG_SECONDS = 10.0, 60.0
+
+#: Says what is being waited for.
+Why = Callable[[], str]
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -51,7 +59,21 @@ class Wait:
 
     deadline: float
     log_at: float
-    why: Callable[[], str]
+    why: Why
+
+    @staticmethod
+    def begin(now: float, timeout: float | None, why: Why) -> Wait:
+        seconds = math.inf if timeout is None else check_timeout(timeout)
+        return Wait(now + seconds, now + _FIRST_LOG_SECONDS, why)
+
+    def time_left(self, now: float, grace: float = 0.0, why: Why | None = None) -> float:
+        """Raises if there is none, and logs the reason now and then: `why`, or its own."""
+        if now >= self.deadline + grace:
+            raise Timeout((why or self.why)())
+        if now >= self.log_at:
+            self.log_at = now + _LOG_SECONDS
+            log.warning("waiting: %s", (why or self.why)())
+        return self.deadline + grace - now
 
 
 def check_timeout(timeout: Any) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaymesh.core import messages as m
-from replaymesh.core.client.calls import Call, Wait
+from replaymesh.core.client.calls import Call, Wait, Why
 from replaymesh.core.client.session import EXCHANGE_GRACE_SECONDS, Session
 from replaymesh.core.errors import InvalidInput, ProtocolError
 from replaymesh.core.values import decode_value
@@ -151,7 +151,6 @@ class TopicClient:
         def why() -> str:
             return f"{received} of the {about.bytes} bytes of topic {first.topic!r} have arrived"
 
-        own_wait = dataclasses.replace(wait, why=why)
         while (
             call.succeeded()
             and call.answer == about
@@ -162,10 +161,10 @@ class TopicClient:
             if received == about.bytes:
                 return about, value
             rest = m.Fetch(first.topic, first.after, _RANGE_BYTES, False, about.stamp, received)
-            call = self._ask(call.shard, rest, own_wait)
+            call = self._ask(call.shard, rest, wait, why)
         return None
 
-    def _ask(self, shard: int, fetch: m.Fetch, wait: Wait) -> Call:
+    def _ask(self, shard: int, fetch: m.Fetch, wait: Wait, why: Why | None = None) -> Call:
         session = self._session
         call = session.post(shard, fetch, b"", _RANGE_BYTES)
         # A frozen shard must not hold up an actor that only polls, even if there is no other.
@@ -173,6 +172,7 @@ class TopicClient:
             lambda: session.has_settled([call]) or (call.is_overdue and not fetch.offset),
             wait,
             grace=0.0 if fetch.waits else EXCHANGE_GRACE_SECONDS,
+            why=why,
         )
         return call
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from numpy.typing import NDArray
 
 from replaymesh.core import _store
 from replaymesh.core import messages as m
+from replaymesh.core.batch import Batch
 from replaymesh.core.client.calls import Call, Wait
+from replaymesh.core.client.sampler import Fields
 from replaymesh.core.client.table_handle import TableHandle
 from replaymesh.core.errors import Error, InvalidInput
 from replaymesh.core.layout import Projection, TableLayout
@@ -59,7 +62,7 @@ def _owners(ids: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def get(
-    table: TableHandle, ids: NDArray[np.int64], fields: tuple[str, ...] | None, wait: Wait
+    table: TableHandle, ids: NDArray[np.int64], fields: Fields, wait: Wait
 ) -> tuple[Projection, _store.Replies, int]:
     def refuse(position: Any) -> InvalidInput:
         return InvalidInput(f"the id at position {position} names no item in table {table.name!r}")
@@ -123,9 +126,7 @@ def await_steady(table: TableHandle, wait: Wait) -> dict[int, m.TableStatus]:
         statuses = {shard: call.status for shard, call in calls.items() if call.status}
         if epoch == session.config.epoch and not any(s.is_moving for s in statuses.values()):
             return statuses
-        again_at = session.now() + 0.1
-        moving = dataclasses.replace(wait, why=lambda: "the shards are handing items over")
-        session.wait(lambda: session.now() >= again_at, moving)  # noqa: B023
+        session.pause(0.1, wait, lambda: "the shards are handing items over")
 
 
 def clear(table: TableHandle, wait: Wait) -> None:
@@ -175,7 +176,7 @@ class Scanner:
         self._sizes = {s: status.size for s, status in await_steady(table, wait).items()}
         self._shard_count = self._session.config.shards
         self.layout: TableLayout | None = table.find_layout(wait)
-        self.table_size, self.scale = _size_and_scale(table, wait)
+        self.table_size, self._scale = _size_and_scale(table, wait)
         self._seen = dict.fromkeys(self._sizes, 0)
         self._ranges: dict[int, tuple[int, int]] = {}
         if self.layout is not None:
@@ -184,6 +185,22 @@ class Scanner:
             self._ranges = {
                 s: (0, call.answer.end) for s, call in calls.items() if call.answer.count
             }
+
+    def batches(self, size: int, fields: Fields, timeout: float | None) -> Iterator[Batch]:
+        """This one takes the session's lock itself, for each batch."""
+        if self.layout is None:
+            return iter(())
+        projection = self.layout.project(fields)
+
+        def next_batch() -> Batch | None:
+            with self._session.lock:
+                found = self.next(projection.columns, size, self._session.begin_wait(timeout))
+            if found is None:
+                return None
+            replies = _store.Replies(projection.store, [found[0]], [self._scale], b"")
+            return projection.finish(replies.next_batch(found[1]), 0.0, self.table_size)
+
+        return iter(next_batch, None)
 
     def next(self, columns: bytes | None, count: int, wait: Wait) -> tuple[m.Payload, int] | None:
         """An excerpt, or for no columns a parcel, with its number of items. None at the end."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
-from types import TracebackType
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -27,6 +27,15 @@ MAX_HELD_ITEMS = 1 << 18
 _SEND_BYTES = 256 << 10
 _NO_TIME_AXIS = -1
 _UNSTAGED = -1
+
+
+def close_after(error: type[BaseException] | None, close: Callable[..., None]) -> None:
+    """At the end of a `with`: neither keep Ctrl-C waiting, nor hide an error behind a second."""
+    if error is None:
+        close()
+    else:
+        with contextlib.suppress(Error):
+            close(timeout=0.25)
 
 
 class Writer:
@@ -95,16 +104,8 @@ class Writer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
-    ) -> None:
-        if kind is None:
-            return self.close()
-        # Neither keep Ctrl-C waiting, nor hide the first error behind a second.
-        try:
-            return self.close(timeout=0.25)
-        except Error:
-            return None
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        close_after(kind, self.close)
 
     def __reduce__(self) -> NoReturn:
         raise InvalidInput(
@@ -231,7 +232,6 @@ class Delivery:
     def wait_until(self, is_done: Callable[[], object], wait: Wait) -> None:
         session, outbox = self._table.session, self.outbox
         session.schedule(self)
-        own_wait = Wait(wait.deadline, wait.log_at, outbox.why_waiting)
-        session.wait(lambda: outbox.error or is_done(), own_wait)
+        session.wait(lambda: outbox.error or is_done(), wait, why=outbox.why_waiting)
         if outbox.error:
             raise outbox.error
