@@ -161,8 +161,8 @@ class Buffer:
         with self._session.lock:
             wait = self._begin(timeout)
             drawn = self._local.draw_at_once(self._sampler, size, fields) if self._local else None
-            projection, replies, table_size = drawn or self._sampler.draw_one(size, fields, wait)
-        return self._sampler.finish(projection, replies.next_batch(size), beta, table_size)
+            projection, job, table_size = drawn or self._sampler.draw_one(size, fields, wait)
+        return self._sampler.finish(projection, job, beta, table_size)
 
     def batches(
         self,

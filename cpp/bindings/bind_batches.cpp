@@ -6,6 +6,7 @@
 #include <map>
 
 #include "bindings/array_pool.hpp"
+#include "bindings/excerpts.hpp"
 #include "store/assembly.hpp"
 #include "store/deal.hpp"
 #include "store/table.hpp"
@@ -50,12 +51,25 @@ struct Replies {
 class BatchJob {
  public:
   BatchJob(std::shared_ptr<Replies> replies, size_t count)
-      : replies_(std::move(replies)),
+      : projection_(replies->projection),
+        replies_(std::move(replies)),
         probabilities_(count),
-        assembly_(*replies_->projection->layout, take_rows(count)) {
-    for (const auto& [column, dtype, shape] : replies_->projection->columns) {
-      arrays_.append(allocate(column, dtype, shape));
+        assembly_(layout(), take_rows(count)) {
+    allocate_columns();
+  }
+  // Straight from a table's blocks. They may change, so the arrays are filled at once.
+  BatchJob(std::shared_ptr<Projection> projection, std::vector<ExcerptSource> items, double scale)
+      : projection_(std::move(projection)),
+        probabilities_(items.size()),
+        assembly_(layout(), std::move(items)) {
+    double* probability = probabilities_.mutable_data();
+    for (const auto& [item, rows] : assembly_.items()) *probability++ = item.weight * scale;
+    allocate_columns();
+    for (const auto& [item, rows] : assembly_.items()) {
+      touch_bytes(rows.row(item.first_step), 2 * size_t{rows.row_bytes});
     }
+    assembly_.fill(std::exchange(outputs_, {}));
+    bytes_ = 0;
   }
   BatchJob(const BatchJob&) = delete;
   ~BatchJob() {
@@ -96,7 +110,7 @@ class BatchJob {
   }
 
  private:
-  const Layout& layout() const { return *replies_->projection->layout; }
+  const Layout& layout() const { return *projection_->layout; }
 
   std::vector<ExcerptSource> take_rows(size_t count) {
     std::vector<ExcerptSource> rows;
@@ -108,6 +122,13 @@ class BatchJob {
       *probability++ = rows.back().item.weight * from.scales.at(owner);
     }
     return rows;
+  }
+
+  void allocate_columns() {
+    outputs_.reserve(projection_->columns.size());
+    for (const auto& [column, dtype, shape] : projection_->columns) {
+      arrays_.append(allocate(column, dtype, shape));
+    }
   }
 
   py::object allocate(u32 index, const py::dtype& dtype, const Shape& row_shape) {
@@ -139,11 +160,13 @@ class BatchJob {
     return counts;
   }
 
+  std::shared_ptr<Projection> projection_;
   std::shared_ptr<Replies> replies_;
   py::array_t<double> probabilities_;
   Assembly assembly_;
   py::list arrays_;
   std::vector<ColumnOutput> outputs_;
+  // Of the arrays that are still to be filled.
   size_t bytes_ = 0;
   pid_t filling_process_ = 0;
   // Last, so that it is waited for before anything that the thread uses is destroyed.
@@ -153,15 +176,17 @@ class BatchJob {
 // Priority updates that have not been sent, by shard.
 class UpdateQueue {
  public:
-  // Returns false, and does nothing, unless both are flat arrays of one length and a usual type.
-  bool add(py::handle ids, py::handle priorities) {
-    return add_as<float>(ids, priorities) || add_as<double>(ids, priorities);
+  // Returns the new size. Or does nothing, unless both are flat arrays of one length and a usual
+  // type.
+  std::optional<size_t> add(py::handle ids, py::handle priorities) {
+    const bool is_added = add_as<float>(ids, priorities) || add_as<double>(ids, priorities);
+    return is_added ? std::optional(size_) : std::nullopt;
   }
-  py::bytes take(u32 shard) {
-    const auto taken = by_shard_.extract(shard);
+  std::vector<PriorityUpdate> take(u32 shard) {
+    auto taken = by_shard_.extract(shard);
     if (taken.empty()) return {};
     size_ -= taken.mapped().size();
-    return to_bytes(taken.mapped());
+    return std::move(taken.mapped());
   }
   std::vector<u32> shards() const {
     std::vector<u32> ordinals;
@@ -198,7 +223,7 @@ class UpdateQueue {
         queues[shard] = &by_shard_[shard];
         if (queues[shard]->empty()) queues[shard]->reserve(std::min<size_t>(count, 1024));
       }
-      queues[shard]->push_back({id[index], priority[index]});
+      queues[shard]->emplace_back() = {id[index], priority[index]};
     }
     size_ += count;
     return true;
@@ -207,6 +232,36 @@ class UpdateQueue {
   std::map<u32, std::vector<PriorityUpdate>> by_shard_;
   size_t size_ = 0;
 };
+
+// An in-process buffer's updates and draw in one call, for a table that gives no leases. Null if
+// nothing can be drawn.
+std::unique_ptr<BatchJob> draw_batch(Table& table, UpdateQueue& updates,
+                                     std::shared_ptr<Projection> projection, size_t count, u64 seed,
+                                     double now) {
+  const std::vector<PriorityUpdate> queued = updates.take(0);
+  table.update(Packed<PriorityUpdate>(
+      {reinterpret_cast<const u8*>(queued.data()), queued.size() * sizeof(PriorityUpdate)}));
+  if (table.candidates() == 0) return nullptr;
+  const double scale = 1 / table.total_weight();
+  const std::vector<Slot> slots = table.pick(count, seed);
+
+  // A large batch is better decoded from an excerpt, when other threads can use the table again.
+  const Layout& layout = *projection->layout;
+  const double rows = 1.0 * count * layout.rules.span * (layout.context_steps + 1);
+  std::unique_ptr<BatchJob> job;
+  if (layout.heap_cells.empty() && rows * layout.row_bytes < kBackgroundBytes / 4) {
+    job = std::make_unique<BatchJob>(std::move(projection), table.sources_of(slots), scale);
+  } else {
+    std::vector<u32> columns;
+    for (const auto& column : projection->columns) columns.push_back(std::get<u32>(column));
+    py::list excerpts;
+    excerpts.append(excerpt_of(table, slots, columns, SIZE_MAX));
+    job = std::make_unique<BatchJob>(
+        std::make_shared<Replies>(std::move(projection), excerpts, std::vector{scale}, ""), count);
+  }
+  table.note_drawn(slots, now);
+  return job;
+}
 
 // The values of a str or bytes column, as objects.
 py::list split_values(py::handle values, const py::array_t<i64, py::array::c_style>& lengths,
@@ -238,6 +293,7 @@ void bind_batches(py::module_& module) {
                const Deal deal = deal_rows(shares, batch_size, batches, seed);
                return py::make_tuple(to_bytes(deal.owners), deal.counts);
              });
+  module.def("draw_batch", &draw_batch);
   module.def("split_values", &split_values);
   module.def("release_idle_arrays", &ArrayPool::release_idle);
   py::class_<Projection, std::shared_ptr<Projection>>(module, "Projection")
@@ -245,7 +301,6 @@ void bind_batches(py::module_& module) {
   py::class_<BatchJob>(module, "BatchJob")
       .def_property_readonly("bytes", &BatchJob::bytes)
       .def("start", &BatchJob::start)
-      .def("is_ready", &BatchJob::is_ready)
       .def("finish", &BatchJob::finish);
   py::class_<Replies, std::shared_ptr<Replies>>(module, "Replies")
       .def(py::init<std::shared_ptr<Projection>, py::list, std::vector<double>, std::string>())
@@ -255,7 +310,7 @@ void bind_batches(py::module_& module) {
   py::class_<UpdateQueue>(module, "UpdateQueue")
       .def(py::init())
       .def("add", &UpdateQueue::add)
-      .def("take", &UpdateQueue::take)
+      .def("take", [](UpdateQueue& self, u32 shard) { return to_bytes(self.take(shard)); })
       .def("shards", &UpdateQueue::shards)
       .def("__len__", &UpdateQueue::size);
 }

@@ -65,8 +65,7 @@ void bind_layout(py::module_& module) {
            "td_lambda"_a, "advantage_priority"_a, "reward"_a, "value"_a, "next_value"_a,
            "policy_version"_a, "done"_a);
   py::class_<Layout, std::shared_ptr<Layout>>(module, "Layout")
-      .def(py::init<std::vector<Cell>, std::vector<Column>, ItemRules>())
-      .def_readonly("row_bytes", &Layout::row_bytes);
+      .def(py::init<std::vector<Cell>, std::vector<Column>, ItemRules>());
 }
 
 }  // namespace replaymesh::bindings

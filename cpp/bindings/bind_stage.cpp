@@ -108,8 +108,6 @@ class SharedStage {
 }  // namespace
 
 void bind_stage(py::module_& module) {
-  module.attr("STAGED") = int{kStaged};
-  module.attr("STAGED_AND_DUE") = int{kStagedAndDue};
   module.attr("NO_ROOM") = int{kNoRoom};
   py::class_<StepReader>(module, "StepReader")
       .def(py::init<py::handle, py::list, py::object, py::object>());

@@ -1,16 +1,12 @@
 // A Table has no lock of its own: its engine is used by one thread at a time.
 
-#include "bindings/python.hpp"
-#include "store/table.hpp"
+#include "bindings/excerpts.hpp"
 
 namespace replaymesh::bindings {
 
 namespace {
 
 using namespace py::literals;
-
-// Turns a count of items into work comparable with copying bytes.
-constexpr size_t kBytesPerItemOfWork = 512;
 
 Selection selection_named(const std::string& name) {
   return enum_named<Selection>(name,
@@ -23,17 +19,6 @@ std::vector<u32> columns_in(py::handle buffer) {
   std::vector<u32> columns(packed.size());
   for (size_t index = 0; index < columns.size(); ++index) columns[index] = packed[index];
   return columns;
-}
-
-py::object excerpt_of(const Table& table, const std::vector<Slot>& slots, py::handle columns,
-                      size_t max_bytes) {
-  const std::vector<u32> wanted = columns_in(columns);
-  std::optional<ByteBuffer> excerpt;
-  {
-    const ReleaseGilFor copying(slots.size() * kBytesPerItemOfWork);
-    excerpt = table.excerpt(slots, wanted, max_bytes);
-  }
-  return excerpt ? to_memoryview(std::move(*excerpt)) : py::none();
 }
 
 void bind_writing(py::class_<Table>& table) {
@@ -70,7 +55,7 @@ void bind_reading(py::class_<Table>& table) {
            [](Table& self, size_t count, u64 seed, py::handle columns, size_t max_bytes,
               double now) {
              const std::vector<Slot> slots = self.pick(count, seed);
-             py::object excerpt = excerpt_of(self, slots, columns, max_bytes);
+             py::object excerpt = excerpt_of(self, slots, columns_in(columns), max_bytes);
              if (!excerpt.is_none()) self.note_drawn(slots, now);
              return py::make_tuple(
                  excerpt, to_bytes(self.leases() ? self.ids_of(slots) : std::vector<u64>{}));
@@ -87,7 +72,7 @@ void bind_reading(py::class_<Table>& table) {
            [](const Table& self, py::handle ids, py::handle columns, size_t max_bytes) {
              const std::vector<Slot> slots = self.find(Borrowed(ids).as<u64>());
              if (std::ranges::count(slots, kNoSlot)) throw InvalidInput("an item is not here");
-             return excerpt_of(self, slots, columns, max_bytes);
+             return excerpt_of(self, slots, columns_in(columns), max_bytes);
            })
       .def("ids_in_order",
            [](const Table& self, u64 begin, u64 end, size_t max_items) {

@@ -79,6 +79,21 @@ size_t Assembly::first_row(const Column& column, size_t item) const {
   return layout_.rules.kind == ItemKind::kSequence ? item * layout_.rules.span : first_steps_[item];
 }
 
+// For a table of step items, which is the commonest by far: calls visit(item, its rows, the row of
+// the step that a copied column shows). Several times as fast as the general way below.
+template <class Visit>
+void Assembly::for_each_shown_step(const Column& column, Visit visit) const {
+  // In locals, as the compiler must assume that writing a byte changes any member.
+  const std::span items(items_);
+  const u32* steps = steps_.data();
+  const size_t* ends = first_steps_.data() + 1;
+  const bool shows_last = column.from_last_step;
+  for (size_t index = 0; index < items.size(); ++index) {
+    const auto& [item, rows] = items[index];
+    visit(index, rows, shows_last ? steps[ends[index] - 1] : item.first_step);
+  }
+}
+
 // Calls visit(output row, position among the item's steps) for what a copied column shows.
 template <class Visit>
 void Assembly::for_each_row(const Column& column, size_t item, Visit visit) const {
@@ -129,6 +144,12 @@ void Assembly::fill_variable(const ColumnOutput& output) const {
 void Assembly::fill_flags(const ColumnOutput& output) const {
   const Column column = layout_.columns[output.column];
   const u8 flag = layout_.cells[column.cell].flag;
+  if (layout_.rules.kind == ItemKind::kStep && (flag == kTerminated || layout_.rules.span == 1)) {
+    // No cut can show in these.
+    return for_each_shown_step(column, [=, to = output.data](size_t item, Rows rows, u32 step) {
+      to[item] = (rows.flags(step) & flag) != 0;
+    });
+  }
   for (size_t item = 0; item < items_.size(); ++item) {
     for_each_row(column, item, [&](size_t row, size_t position) {
       output.data[row] =
@@ -143,21 +164,17 @@ void Assembly::fill_inline(const ColumnOutput& output) const {
   const size_t bytes = layout_.cells[column.cell].bytes, offset = layout_.cells[column.cell].offset;
   if (bytes == 0) return;
   if (layout_.rules.kind == ItemKind::kStep && column.stack == 1) {
-    // The commonest case by far, and twice as fast on its own.
-    u8* to = output.data;
-    for (size_t item = 0; item < items_.size(); ++item, to += bytes) {
-      const u32 step =
-          steps_[column.from_last_step ? first_steps_[item + 1] - 1 : first_steps_[item]];
-      std::memcpy(to, items_[item].rows.row(step + column.reads_following_row) + offset, bytes);
-    }
-    return;
+    return for_each_shown_step(column, [=, to = output.data](size_t item, Rows rows, u32 step) {
+      copy_few_bytes(to + item * bytes, rows.row(step + column.reads_following_row) + offset,
+                     bytes);
+    });
   }
   for (size_t item = 0; item < items_.size(); ++item) {
     const Rows& rows = items_[item].rows;
     for_each_row(column, item, [&](size_t output_row, size_t position) {
       u8* to = output.data + output_row * column.stack * bytes;
       for_each_frame(rows, column, steps(item)[position], [&](u32 place, u32 row) {
-        std::memcpy(to + place * bytes, rows.row(row) + offset, bytes);
+        copy_few_bytes(to + place * bytes, rows.row(row) + offset, bytes);
       });
     });
     zero_padding(column, item, output.data, column.stack * bytes);

@@ -33,6 +33,8 @@ class Assembly {
 
   size_t first_row(const Column& column, size_t item) const;
   template <class Visit>
+  void for_each_shown_step(const Column& column, Visit visit) const;
+  template <class Visit>
   void for_each_row(const Column& column, size_t item, Visit visit) const;
   void zero_padding(const Column& column, size_t item, u8* data, size_t row_bytes) const;
   void fill_flags(const ColumnOutput& output) const;

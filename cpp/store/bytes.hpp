@@ -40,7 +40,48 @@ inline void copy_bytes(u8* to, const u8* from, size_t count) {
   if (count) std::memcpy(to, from, count);
 }
 
+// For a few dozen bytes, a call to memcpy costs more than the copy. The ends may be copied twice.
+inline void copy_few_bytes(u8* to, const u8* from, size_t count) {
+  constexpr size_t kPiece = 16, kMaxBytes = 128;
+  if (count > kMaxBytes) {
+    std::memcpy(to, from, count);
+  } else if (count >= kPiece) {
+    for (size_t at = 0; at + kPiece < count; at += kPiece) {
+      std::memcpy(to + at, from + at, kPiece);
+      asm("");  // or the compiler turns the loop back into that call
+    }
+    std::memcpy(to + count - kPiece, from + count - kPiece, kPiece);
+  } else if (count >= 8) {
+    std::memcpy(to, from, 8);
+    std::memcpy(to + count - 8, from + count - 8, 8);
+  } else if (count >= 4) {
+    std::memcpy(to, from, 4);
+    std::memcpy(to + count - 4, from + count - 4, 4);
+  } else {
+    copy_bytes(to, from, count);
+  }
+}
+
 inline void prefetch(const void* address) { __builtin_prefetch(address); }
+
+inline constexpr size_t kLineBytes = 64;
+// The processor follows a longer stretch by itself.
+inline constexpr size_t kMaxFetchedBytes = 512;
+
+inline void prefetch_bytes(const u8* from, size_t count) {
+  count = std::min(count, kMaxFetchedBytes);
+  for (size_t offset = 0; offset < count; offset += kLineBytes) prefetch(from + offset);
+  prefetch(from + count - 1);
+}
+
+// Brings bytes into the cache by reading them. A loop that does nothing else has as many misses
+// under way as the processor allows, whereas it would drop prefetches that came this fast.
+inline void touch_bytes(const u8* from, size_t count) {
+  const volatile u8* bytes = from;
+  count = std::min(count, kMaxFetchedBytes);
+  for (size_t offset = 0; offset < count; offset += kLineBytes) static_cast<void>(bytes[offset]);
+  static_cast<void>(bytes[count - 1]);
+}
 
 // An array of T inside a message, at any alignment.
 template <class T>

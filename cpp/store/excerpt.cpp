@@ -7,13 +7,6 @@ namespace {
 // How many items ahead memory is asked for.
 constexpr size_t kLookAhead = 12;
 
-void prefetch_bytes(const u8* from, size_t count) {
-  constexpr size_t kLineBytes = 64, kMaxBytes = 512;
-  count = std::min(count, kMaxBytes);
-  for (size_t offset = 0; offset < count; offset += kLineBytes) prefetch(from + offset);
-  prefetch(from + count - 1);
-}
-
 void prefetch_blobs(const Layout& layout, const Rows& rows) {
   constexpr u32 kMaxRows = 8;
   for (u32 cell : layout.heap_cells) {

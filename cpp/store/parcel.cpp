@@ -41,7 +41,7 @@ Parcel::Parcel(const Layout& layout, Bytes bytes) {
   }
 }
 
-bool ParcelBuilder::can_continue(const RowSource& source, Extent extent) const {
+bool ParcelBuilder::can_continue(const RowSource& source, const Extent& extent) const {
   const BlockCursor& cursor = source.cursor;
   const u64 begin = source.base + extent.begin;
   const bool adjoins = cursor.is_open && begin >= cursor.first_row &&
@@ -69,7 +69,7 @@ size_t ParcelBuilder::bytes_of(const Rows& rows, u32 begin, u32 end, bool with_k
   return size_t{end - begin} * layout_.row_bytes + units * kHeapUnitBytes;
 }
 
-bool ParcelBuilder::add(const RowSource& source, Extent extent, double priority) {
+bool ParcelBuilder::add(const RowSource& source, const Extent& extent, double priority) {
   BlockCursor& cursor = source.cursor;
   const bool continues = can_continue(source, extent);
   const bool needs_segment = !continues || !cursor.segment;
@@ -97,7 +97,7 @@ bool ParcelBuilder::add(const RowSource& source, Extent extent, double priority)
   cursor.ghost_row = source.base + end - 1;
   cursor.items += 1;
   cursor.bytes += row_bytes;
-  items_.push_back({*cursor.segment, static_cast<u32>(extent.first_step - origin), priority});
+  items_.emplace_back() = {*cursor.segment, static_cast<u32>(extent.first_step - origin), priority};
   return true;
 }
 

@@ -98,7 +98,8 @@ class ParcelBuilder {
       : layout_(layout), limits_(limits), max_bytes_(max_bytes) {}
 
   // Adds an item, unless that would pass `max_bytes`. The first one is always added.
-  bool add(const RowSource& source, Extent extent, double priority);
+  bool add(const RowSource& source, const Extent& extent, double priority);
+  void expect(size_t items) { items_.reserve(items); }
   void add_state(const ItemState& state) { states_.push_back(state); }
   size_t item_count() const { return items_.size(); }
   ByteBuffer finish();
@@ -111,7 +112,7 @@ class ParcelBuilder {
     BlockCursor* cursor;
   };
 
-  bool can_continue(const RowSource& source, Extent extent) const;
+  bool can_continue(const RowSource& source, const Extent& extent) const;
   size_t bytes_of(const Rows& rows, u32 begin, u32 end, bool with_keys) const;
   void copy_segment(PlannedSegment& segment, ByteBuffer& out) const;
 

@@ -1,16 +1,11 @@
 #include "store/power.hpp"
 
+#include <array>
 #include <cmath>
 #include <numbers>
 
 #include "store/bytes.hpp"
-
-// The compiler makes a version for each vector width, and the loader picks one.
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define FOR_EACH_VECTOR_WIDTH __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define FOR_EACH_VECTOR_WIDTH
-#endif
+#include "store/vector_width.hpp"
 
 namespace replaymesh {
 
@@ -18,6 +13,31 @@ namespace {
 
 // Adding this to a small double leaves its nearest integer in the low bits.
 constexpr double kRounder = 0x1.8p52;
+
+// The series of atanh(x) / x in x ** 2, and of exp(x).
+constexpr std::array<double, 10> kLogTerms = {1.0,      1.0 / 3,  1.0 / 5,  1.0 / 7,  1.0 / 9,
+                                              1.0 / 11, 1.0 / 13, 1.0 / 15, 1.0 / 17, 1.0 / 19};
+constexpr auto kExpTerms = [] {
+  std::array<double, 13> terms{1};
+  for (size_t power = 1; power < terms.size(); ++power) terms[power] = terms[power - 1] / power;
+  return terms;
+}();
+
+// Estrin's scheme: unlike Horner's, few of its operations wait for each other.
+template <size_t kCount>
+[[gnu::always_inline]] inline double polynomial(const std::array<double, kCount>& terms, double x) {
+  if constexpr (kCount == 1) {
+    return terms[0];
+  } else {
+    std::array<double, (kCount + 1) / 2> pairs;
+    pairs.back() = terms.back();
+#pragma GCC unroll 8
+    for (size_t pair = 0; pair < kCount / 2; ++pair) {
+      pairs[pair] = terms[2 * pair] + terms[2 * pair + 1] * x;
+    }
+    return polynomial(pairs, x * x);
+  }
+}
 
 // exp(exponent * log(value)) by two short series, with no branch or table, so that it vectorises.
 // Values and results must be normal doubles.
@@ -32,31 +52,36 @@ FOR_EACH_VECTOR_WIDTH void raise_ordinary(double* values, size_t count, double e
     const double rest = std::bit_cast<double>(bits - ((biased - 1023) << 52));
 
     const double ratio = (rest - 1) / (rest + 1), square = ratio * ratio;
-    double series = 0;
-#pragma GCC unroll 16
-    for (int odd = 19; odd > 0; odd -= 2) series = series * square + 1.0 / odd;
+    const double series = polynomial(kLogTerms, square);
     const double log2_result = exponent * (twos + 2 * std::numbers::log2e * ratio * series);
 
     const double rounded = log2_result + kRounder;
     const double fraction = (log2_result - (rounded - kRounder)) * std::numbers::ln2;
-    double result = 1;
-#pragma GCC unroll 16
-    for (int term = 12; term > 0; --term) result = 1 + result * (fraction * (1.0 / term));
+    const double result = polynomial(kExpTerms, fraction);
     values[index] =
         std::bit_cast<double>(std::bit_cast<u64>(result) + (std::bit_cast<u64>(rounded) << 52));
   }
+}
+
+// (1e-50) ** 6 is still a normal double, as is (1e50) ** 6.
+bool are_ordinary(std::span<const double> values) {
+  // Positive doubles are ordered as their bits are, and integers vectorise everywhere.
+  constexpr u64 kLeast = std::bit_cast<u64>(1e-50), kMost = std::bit_cast<u64>(1e50);
+  u64 signs = 0;
+  for (double value : values) {
+    signs |= (std::bit_cast<u64>(value) - kLeast) | (kMost - std::bit_cast<u64>(value));
+  }
+  return signs >> 63 == 0;
 }
 
 }  // namespace
 
 void raise_all(std::span<double> values, double exponent) {
   if (exponent == 1) return;
-  // (1e-50) ** 6 is still a normal double, as is (1e50) ** 6.
-  bool all_are_ordinary = exponent <= 6;
-  for (double value : values) all_are_ordinary &= (value >= 1e-50) & (value <= 1e50);
-  if (all_are_ordinary) return raise_ordinary(values.data(), values.size(), exponent);
+  if (exponent <= 6 && are_ordinary(values))
+    return raise_ordinary(values.data(), values.size(), exponent);
   for (double& value : values) {
-    if (exponent <= 6 && value >= 1e-50 && value <= 1e50) {
+    if (exponent <= 6 && are_ordinary({&value, 1})) {
       raise_ordinary(&value, 1, exponent);
     } else {
       value = std::pow(value, exponent);

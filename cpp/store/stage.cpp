@@ -17,7 +17,9 @@ Stage::Stage(std::shared_ptr<const Layout> layout, u32 streams, size_t max_item_
     : layout_(std::move(layout)),
       max_item_bytes_(std::min(max_item_bytes, kMaxBlobBytes)),
       spare_bytes_per_stream_(kSpareBytes / streams) {
+  streams_.reserve(streams);
   for (u32 index = 0; index < streams; ++index) streams_.emplace_back(*layout_);
+  for (const Cell& cell : layout_->cells) has_variable_cells_ |= cell.storage == Storage::kVariable;
 }
 
 // Points `values_` at one step, and returns its size.
@@ -55,6 +57,9 @@ void Stage::check(const StepsInput& input) {
   const size_t stream_count = streams_.size();
   const bool is_episode = rules.kind == ItemKind::kEpisode;
   const bool has_position = input.times * stream_count > 1;
+  // Otherwise every step is as large as the first, and only its priority can be wrong.
+  const bool reads_values = has_variable_cells_ || is_episode || rules.advantage_priority;
+  size_t step_bytes = input.times ? select_values(input, 0) : 0;
   for (size_t stream = 0; stream < stream_count; ++stream) {
     size_t call_bytes = 0, episode_bytes = streams_[stream].bytes_since_item;
     for (size_t index = stream; index < input.times * stream_count; index += stream_count) {
@@ -66,7 +71,7 @@ void Stage::check(const StepsInput& input) {
       if (input.priorities && !is_valid_priority(input.priorities[index])) {
         refuse("the priority", describe_bad_priority(input.priorities[index]));
       }
-      const size_t step_bytes = select_values(input, index);
+      if (reads_values) step_bytes = select_values(input, index);
       call_bytes += step_bytes;
       episode_bytes += step_bytes;
       const size_t item_bytes =
@@ -124,9 +129,13 @@ void Stage::add_step(u32 stream_index, double priority) {
       rules.kind == ItemKind::kEpisode
           ? !stream.in_episode
           : rules.stride == 1 || (stream.step_count - stream.stride_origin) % rules.stride == 0;
-  if (starts_item) stream.starts.push_back({stream.tape.base() + row, stream.step_count});
+  const Start start{stream.tape.base() + row, stream.step_count++};
   stream.in_episode = true;
-  ++stream.step_count;
+  if (starts_item && rules.span == 1) {
+    stage_item(stream_index, start.row);
+  } else if (starts_item) {
+    stream.starts.emplace_back() = start;
+  }
   if (!stream.starts.empty() &&
       stream.step_count - stream.starts.front().step_number == rules.span) {
     complete_item(stream_index);
@@ -161,9 +170,13 @@ void Stage::end_episodes(const u8* mask) {
 
 // The oldest incomplete item has just been given its last step.
 void Stage::complete_item(u32 stream_index) {
+  std::deque<Start>& starts = streams_[stream_index].starts;
+  stage_item(stream_index, starts.front().row);
+  starts.pop_front();
+}
+
+void Stage::stage_item(u32 stream_index, u64 first_step) {
   Stream& stream = streams_[stream_index];
-  const u64 first_step = stream.starts.front().row;
-  stream.starts.pop_front();
   const Rows rows = stream.tape.rows();
   const auto first = static_cast<u32>(first_step - stream.tape.base());
   const double priority = layout_->rules.kind == ItemKind::kStep
@@ -171,8 +184,10 @@ void Stage::complete_item(u32 stream_index) {
                               : mixed_priority(stream.tape, first);
   const auto bytes =
       static_cast<u32>(std::min(stream.bytes_since_item, kMaxBlobBytes) + sizeof(ParcelItem));
-  items_.push_back({first_step, first - context_start(*layout_, rows, first), rows.count - first,
-                    stream_index, bytes, priority});
+  const u32 rows_before = first - context_start(*layout_, rows, first);
+  // In place: copying a struct that has just been put together stalls the processor.
+  items_.emplace_back() = {first_step,   rows_before, rows.count - first,
+                           stream_index, bytes,       priority};
   item_bytes_ += bytes;
   stream.bytes_since_item = 0;
   stream.covered_steps = stream.step_count;
@@ -220,6 +235,7 @@ void Stage::trim_to_future_items(Stream& stream) {
 
 std::pair<ByteBuffer, size_t> Stage::pack(size_t max_items, size_t max_bytes, BlockLimits limits) {
   ParcelBuilder builder(*layout_, limits, max_bytes);
+  builder.expect(std::min({items_.size(), max_items, max_bytes / sizeof(ParcelItem)}));
   for (const StagedItem& item : items_) {
     if (builder.item_count() == max_items) break;
     Stream& stream = streams_[item.stream];
@@ -243,7 +259,8 @@ void Stage::settle(size_t count) {
     Stream& stream = streams_[item.stream];
     if (--stream.unsettled_items == 0) {
       trim_to_future_items(stream);
-    } else {
+    } else if (count == 1 || items_.front().stream != item.stream) {
+      // Only after a stream's run of items, or rows that are about to go would be moved first.
       const u64 needed = item.first_step - item.rows_before - stream.tape.base();
       stream.tape.trim(static_cast<u32>(needed), spare_bytes_per_stream_);
     }

@@ -55,6 +55,7 @@ class Stage {
   };
   struct Stream {
     explicit Stream(const Layout& layout) : tape(layout) {}
+    Stream(Stream&&) = default;
     Tape tape;
     BlockCursor cursor;
     // The items that still lack steps.
@@ -82,13 +83,15 @@ class Stage {
   void add_step(u32 stream_index, double priority);
   void finish_episode(u32 stream_index);
   void complete_item(u32 stream_index);
+  void stage_item(u32 stream_index, u64 first_step);
   double mixed_priority(const Tape& tape, u32 first_step);
   void trim_to_future_items(Stream& stream);
 
   std::shared_ptr<const Layout> layout_;
   size_t max_item_bytes_;
   size_t spare_bytes_per_stream_;
-  std::deque<Stream> streams_;
+  bool has_variable_cells_ = false;
+  std::vector<Stream> streams_;
   std::deque<StagedItem> items_;
   size_t item_bytes_ = 0;
 

@@ -1,5 +1,7 @@
 #include "store/sum_tree.hpp"
 
+#include "store/vector_width.hpp"
+
 namespace replaymesh {
 
 namespace {
@@ -9,24 +11,43 @@ double sum_of(const double* children) {
          ((children[4] + children[5]) + (children[6] + children[7]));
 }
 
-// Picks the child that `target` falls in, and makes `target` relative to it. A binary search with
-// no branches, since its outcomes cannot be predicted.
-u32 descend(const double* children, double& target) {
-  u32 child = 0;
-  const auto pass = [&](double mass, u32 width) {
-    const bool is_past = target >= mass;
-    target -= std::bit_cast<double>(std::bit_cast<u64>(mass) & -u64{is_past});
-    child += width * is_past;
-  };
-  pass((children[0] + children[1]) + (children[2] + children[3]), 4);
-  pass(children[child] + children[child + 1], 2);
-  pass(children[child], 1);
-  // Rounding can carry the target past the last child that has any mass.
-  while (children[child] == 0) [[unlikely]] {
-    --child;
-    target = children[child];
+// Two, as every processor has vectors of that width. Wider ones are slow where they are emulated.
+constexpr size_t kLanes = 2;
+using Lanes = double __attribute__((vector_size(kLanes * sizeof(double)), aligned(8), may_alias));
+
+// Takes each draw one level down: to the child that its target falls in, with the target made
+// relative to that child. It is a binary search of two draws side by side, with no branches,
+// since its outcomes cannot be predicted. `count` is a multiple of kLanes.
+FOR_EACH_VECTOR_WIDTH void descend(const double* sums, const double* below, u32* nodes,
+                                   double* targets, size_t count) {
+  for (size_t start = 0; start < count; start += kLanes) {
+    Lanes mass[8];
+    const double* first = sums + size_t{nodes[start]} * 8;
+    const double* second = sums + size_t{nodes[start + 1]} * 8;
+    for (int child = 0; child < 8; ++child) mass[child] = Lanes{first[child], second[child]};
+    Lanes& target = *reinterpret_cast<Lanes*>(targets + start);
+
+    // Each step moves the half that holds the target to the front of `mass`. Rounding can carry
+    // a target past the last child that has any mass, so an empty half is never entered.
+    const Lanes none{};
+    const Lanes four = (mass[0] + mass[1]) + (mass[2] + mass[3]);
+    const auto past_four = (target >= four) & ((mass[4] + mass[5]) + (mass[6] + mass[7]) > none);
+    target -= past_four ? four : none;
+    for (int child = 0; child < 4; ++child) mass[child] = past_four ? mass[child + 4] : mass[child];
+    const Lanes two = mass[0] + mass[1];
+    const auto past_two = (target >= two) & (mass[2] + mass[3] > none);
+    target -= past_two ? two : none;
+    for (int child = 0; child < 2; ++child) mass[child] = past_two ? mass[child + 2] : mass[child];
+    const auto past_one = (target >= mass[0]) & (mass[1] > none);
+    target -= past_one ? mass[0] : none;
+
+    const auto children = (past_four & 4) | (past_two & 2) | (past_one & 1);
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      u32& node = nodes[start + lane];
+      node = node * 8 + static_cast<u32>(children[lane]);
+      if (below) prefetch(below + size_t{node} * 8);
+    }
   }
-  return child;
 }
 
 }  // namespace
@@ -70,21 +91,19 @@ void SumTree::draw(Random& random, std::span<u32> leaves) {
   // Many draws go down together, so that each one's next node is fetched while the others work.
   constexpr size_t kTogether = 128;
   double targets[kTogether];
+  u32 nodes[kTogether];
   for (size_t start = 0; start < leaves.size(); start += kTogether) {
-    const std::span<u32> nodes = leaves.subspan(start, std::min(kTogether, leaves.size() - start));
-    for (size_t index = 0; index < nodes.size(); ++index) {
+    const size_t count = std::min(kTogether, leaves.size() - start);
+    const size_t padded = (count + kLanes - 1) / kLanes * kLanes;
+    for (size_t index = 0; index < padded; ++index) {
       nodes[index] = 0;
-      targets[index] = random.uniform() * total_;
+      targets[index] = index < count ? random.uniform() * total_ : targets[0];
     }
     for (size_t level = levels_.size(); level-- > 0;) {
-      const double* sums = &levels_[level][0];
       const double* below = level > 0 ? &levels_[level - 1][0] : nullptr;
-      for (size_t index = 0; index < nodes.size(); ++index) {
-        const u32 first = nodes[index] * kWidth;
-        nodes[index] = first + descend(sums + first, targets[index]);
-        if (below) prefetch(below + size_t{nodes[index]} * kWidth);
-      }
+      descend(&levels_[level][0], below, nodes, targets, padded);
     }
+    std::copy_n(nodes, count, &leaves[start]);
   }
 }
 

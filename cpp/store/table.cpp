@@ -95,9 +95,12 @@ void Table::reselect(Slot slot) {
     last_priority_ = item.priority;
     last_mass_ = live_.mass(item.priority);
   }
-  double mass = slot < decay_.size() ? last_mass_ * decay_[slot] : last_mass_;
+  select(slot, slot < decay_.size() ? last_mass_ * decay_[slot] : last_mass_);
+}
+
+void Table::select(Slot slot, double mass) {
   if (mass > 0 && mass < kLeastMass) mass = kLeastMass;
-  if (!item.is_leased) sampler_->put(slot, mass);
+  if (!index_[slot].is_leased) sampler_->put(slot, mass);
   remover_->put(slot, mass);
 }
 
@@ -245,11 +248,12 @@ void Table::update(Packed<PriorityUpdate> updates) {
         ++counters.stale_updates;
         continue;
       }
-      last_priority_ = updates[start + index].priority;
-      last_mass_ = masses[index];
-      const u32 uses = slot < times_sampled_.size() ? times_sampled_[slot] : 0;
-      set_state(slot, {0, last_priority_, 1, uses, true});
-      index_[slot].is_unsaved = true;
+      Item& item = index_[slot];
+      item.priority = updates[start + index].priority;
+      item.is_explicit = item.is_unsaved = true;
+      if (slot < decay_.size()) decay_[slot] = 1;
+      highest_explicit_.raise(slot, rank_for_default(item.priority));
+      select(slot, masses[index]);
     }
   }
 }
@@ -277,15 +281,20 @@ std::vector<Slot> Table::pick(size_t count, u64 seed) {
 }
 
 void Table::note_drawn(std::span<const Slot> slots, double now) {
+  double age_seconds = 0;
+  for (Slot slot : slots) {
+    const Block& block = blocks_[index_[slot].block];
+    age_seconds += now - block.created_at - block.seconds_per_row * index_[slot].row;
+  }
   counters.drawn += slots.size();
+  counters.drawn_age_seconds += age_seconds;
+  if (!leases() && live_.priority_decay == 1) return;
   for (Slot slot : slots) {
     Item& item = index_[slot];
-    const Block& block = blocks_[item.block];
-    counters.drawn_age_seconds += now - block.created_at - block.seconds_per_row * item.row;
     if (leases()) {
       item.is_leased = true;
       sampler_->erase(slot);
-    } else if (live_.priority_decay != 1) {
+    } else {
       ItemState state = state_of(slot);
       state.decay = decayed(state.decay, live_.priority_decay);
       set_state(slot, state);
@@ -330,20 +339,24 @@ std::vector<u64> Table::ids_of(std::span<const Slot> slots) const {
   return ids;
 }
 
-std::optional<ByteBuffer> Table::excerpt(std::span<const Slot> slots, std::span<const u32> columns,
-                                         size_t max_bytes) const {
-  for (u32 column : columns) require_format(column < layout_->columns.size(), "no such column");
+std::vector<ExcerptSource> Table::sources_of(std::span<const Slot> slots) const {
   constexpr size_t kLookAhead = 32;
   for (Slot slot : slots.first(std::min(kLookAhead, slots.size()))) prefetch(&index_[slot]);
-  std::vector<ExcerptSource> sources;
-  sources.reserve(slots.size());
+  std::vector<ExcerptSource> sources(slots.size());
   for (size_t index = 0; index < slots.size(); ++index) {
     if (index + kLookAhead < slots.size()) prefetch(&index_[slots[index + kLookAhead]]);
     const Slot slot = slots[index];
     const Item& item = index_[slot];
-    sources.push_back({{index_.id_of(slot), item.priority, sampler_->weight(slot), 0, item.row},
-                       blocks_.rows(item.block)});
+    sources[index] = {{index_.id_of(slot), item.priority, sampler_->weight(slot), 0, item.row},
+                      blocks_.rows(item.block)};
   }
+  return sources;
+}
+
+std::optional<ByteBuffer> Table::excerpt(std::span<const Slot> slots, std::span<const u32> columns,
+                                         size_t max_bytes) const {
+  for (u32 column : columns) require_format(column < layout_->columns.size(), "no such column");
+  std::vector<ExcerptSource> sources = sources_of(slots);
   return write_excerpt(*layout_, sources, columns, max_bytes);
 }
 

@@ -100,6 +100,8 @@ class Table {
   std::vector<Slot> find(Packed<u64> ids) const;
   std::vector<Slot> in_order(IdRange range) const;
   std::vector<u64> ids_of(std::span<const Slot> slots) const;
+  // The items where they lie, which holds until the table next changes.
+  std::vector<ExcerptSource> sources_of(std::span<const Slot> slots) const;
   std::optional<ByteBuffer> excerpt(std::span<const Slot> slots, std::span<const u32> columns,
                                     size_t max_bytes) const;
   // A parcel that stands alone, with the items' states.
@@ -134,7 +136,9 @@ class Table {
   void fill(Slot slot, u32 block, u32 row, const ItemState& state);
   void set_state(Slot slot, const ItemState& state);
   ItemState state_of(Slot slot) const;
+  // Both tell the sampler and the remover of an item's mass.
   void reselect(Slot slot);
+  void select(Slot slot, double mass);
   void remove(Slot slot);
   Slot next_to_evict();
   void evict_to_capacity();

@@ -27,50 +27,58 @@ BlobRef Tape::write_blob(const Cell& cell, size_t heap_index, Bytes value, ByteB
   return frames_[heap_index].encoder.write(value, cell, heap, scratch);
 }
 
+// Whether the closing ghost holds all of the step's paired values, so that the step can replace it.
+bool Tape::continues_ghost(std::span<const Bytes> values) {
+  bool continues = count_ > 0;
+  size_t heap_index = 0;
+  for (const Cell& cell : layout_->cells) {
+    const bool is_held = cell.is_paired() && ghost_holds(cell, heap_index, values[cell.column]);
+    if (cell.is_paired() && !is_held) continues = false;
+    if (cell.in_heap())
+      frames_[heap_index++].held = is_held ? rows().ref(count_ - 1, cell) : kNoBlob;
+  }
+  return continues;
+}
+
 u32 Tape::append(std::span<const Bytes> values, u8 flags, double priority, ByteBuffer& scratch) {
-  // The step and its ghost are written behind the old ghost, which the step then replaces unless
-  // one of its values differs.
-  const u32 row_bytes = layout_->row_bytes;
-  u8* step = rows_.extend(2 * size_t{row_bytes});
-  u8* ghost = step + row_bytes;
+  const size_t row_bytes = layout_->row_bytes;
+  if (continues_ghost(values)) {
+    flags |= rows().flags(count_ - 1) & kAfterCut;
+    priorities_.back() = priority;
+  } else {
+    rows_.extend(row_bytes);
+    priorities_.push_back(priority);
+    ++count_;
+  }
+  u8* ghost = rows_.extend(row_bytes);
+  u8* step = ghost - row_bytes;
+  priorities_.push_back(NAN);
+  ++count_;
   std::memset(ghost, 0, row_bytes);
   *step = flags;
   *ghost = kGhost;
 
-  bool replaces_ghost = count_ > 0;
   size_t heap_index = 0;
   for (const Cell& cell : layout_->cells) {
     if (cell.storage == Storage::kFlag) continue;
     const Bytes value = values[cell.column];
-    const bool is_held = cell.is_paired() && ghost_holds(cell, heap_index, value);
-    if (cell.is_paired() && !is_held) replaces_ghost = false;
     const Bytes next = cell.is_paired() ? values[cell.next_column] : Bytes{};
     if (!cell.in_heap()) {
-      copy_bytes(step + cell.offset, value.data(), value.size());
-      copy_bytes(ghost + cell.offset, next.data(), next.size());
+      copy_few_bytes(step + cell.offset, value.data(), value.size());
+      copy_few_bytes(ghost + cell.offset, next.data(), next.size());
       continue;
     }
+    Frames& frames = frames_[heap_index];
     store(step + cell.offset,
-          is_held ? rows().ref(count_ - 1, cell) : write_blob(cell, heap_index, value, scratch));
+          frames.held != kNoBlob ? frames.held : write_blob(cell, heap_index, value, scratch));
     store(ghost + cell.offset,
           cell.is_paired() ? write_blob(cell, heap_index, next, scratch) : kNoBlob);
     if (cell.is_paired() && cell.storage == Storage::kCompressed) {
-      frames_[heap_index].latest.truncate(0);
-      frames_[heap_index].latest.append(next);
+      frames.latest.truncate(0);
+      frames.latest.append(next);
     }
     ++heap_index;
   }
-
-  if (replaces_ghost) {
-    *step |= *(step - row_bytes) & kAfterCut;
-    std::memmove(step - row_bytes, step, 2 * size_t{row_bytes});
-    rows_.truncate(rows_.size() - row_bytes);
-    priorities_.back() = priority;
-  } else {
-    priorities_.push_back(priority);
-  }
-  priorities_.push_back(NAN);
-  count_ += replaces_ghost ? 1 : 2;
   return count_ - 2;
 }
 

@@ -28,10 +28,13 @@ class Tape {
     FrameEncoder encoder;
     // The closing ghost's value before it was encoded, to compare the next step with.
     ByteBuffer latest;
+    // The ghost's blob, if the step in hand has the same value.
+    BlobRef held = kNoBlob;
   };
 
   u8* mutable_row(u32 row) { return rows_.data() + size_t{row} * layout_->row_bytes; }
   bool ghost_holds(const Cell& cell, size_t heap_index, Bytes value) const;
+  bool continues_ghost(std::span<const Bytes> values);
   BlobRef write_blob(const Cell& cell, size_t heap_index, Bytes value, ByteBuffer& scratch);
 
   const Layout* layout_;

@@ -6,6 +6,7 @@
 #include "store/deal.hpp"
 #include "store/lazy_max.hpp"
 #include "store/number.hpp"
+#include "store/power.hpp"
 #include "store/selector.hpp"
 #include "store/sum_tree.hpp"
 #include "tests/check.hpp"
@@ -63,6 +64,26 @@ TEST(sum_tree_draws_in_proportion_to_mass) {
     tree.draw(random, leaves);
     for (u32 leaf : leaves) ++counts.at(leaf);
     check_frequencies(counts, masses);
+  }
+}
+
+TEST(sum_tree_draws_the_leaf_that_a_walk_along_the_masses_reaches) {
+  Random random(7);
+  SumTree tree;
+  // Whole numbers, so that no sum is rounded.
+  std::vector<double> reached;
+  for (u32 leaf = 0; leaf < 3000; ++leaf) {
+    tree.set(leaf, static_cast<double>(random.next() % 3));
+    reached.push_back(tree.mass(leaf) + (leaf ? reached.back() : 0));
+  }
+  for (size_t count : {1, 2, 3, 127, 128, 129, 1001}) {
+    Random same = random;
+    std::vector<u32> leaves(count);
+    tree.draw(random, leaves);
+    for (u32 leaf : leaves) {
+      const double target = same.uniform() * reached.back();
+      CHECK_EQ(leaf, std::ranges::upper_bound(reached, target) - reached.begin());
+    }
   }
 }
 
@@ -284,4 +305,30 @@ TEST(integers_keep_their_sign_at_every_width) {
   for (u32 bytes : {1, 2, 4, 8}) CHECK_EQ(read_integer({NumberKind::kSigned, bytes}, ones), -1);
   CHECK_EQ(read_integer({NumberKind::kUnsigned, 1}, ones), 255);
   CHECK_EQ(read_integer({NumberKind::kUnsigned, 4}, ones), 4294967295);
+}
+
+TEST(powers_agree_with_the_standard_library) {
+  Random random(8);
+  for (double exponent : {0.0, 0.01, 0.4, 0.6, 1.0, 2.5, 5.0, 6.0, 40.0}) {
+    // With the first set of values, all take the fast way.
+    for (double odd_one : {1.0, 0.0, 5e-324, 1e-51, 2e50}) {
+      std::vector<double> values{odd_one, 1e-50, 1e50, std::sqrt(2.0), std::sqrt(0.5)};
+      while (values.size() < 2003) values.push_back(std::pow(10, 100 * random.uniform() - 50));
+      std::vector<double> raised = values;
+      raise_all(raised, exponent);
+      for (size_t index = 0; index < values.size(); ++index) {
+        const double wanted = std::pow(values[index], exponent);
+        if (raised[index] != wanted) CHECK_NEAR(raised[index] / wanted, 1, 2e-13);
+      }
+    }
+  }
+}
+
+TEST(short_copies_move_their_bytes_and_no_others) {
+  for (size_t count = 0; count < 200; ++count) {
+    std::vector<u8> from(count), to(count);
+    std::iota(from.begin(), from.end(), u8{1});
+    copy_few_bytes(to.data(), from.data(), count);
+    CHECK(to == from);
+  }
 }

@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 
 _Bytes = bytes | memoryview
 
-STAGED: int
-STAGED_AND_DUE: int
 NO_ROOM: int
 ID_COUNTER_BITS: int
 
@@ -56,8 +54,6 @@ class ItemRules:
 
 class Layout:
     def __init__(self, cells: list[Cell], columns: list[Column], rules: ItemRules, /) -> None: ...
-    @property
-    def row_bytes(self) -> int: ...
 
 class StepReader:
     def __init__(
@@ -73,7 +69,8 @@ class Stage:
     def __init__(
         self, layout: Layout, reader: StepReader, num_envs: int | None, max_item_bytes: int, /
     ) -> None: ...
-    def add(self, step: Any, priorities: Any, mask: Any, times: int, /) -> int: ...
+    def add(self, step: Any, priorities: Any, mask: Any, times: int, /) -> int:
+        """0 if the steps are staged, 1 if their items are also due to be sent, or NO_ROOM."""
     def end_episodes(self, mask: NDArray[np.bool_] | None, /) -> None: ...
     def pack(
         self, max_items: int, max_bytes: int, block_items: int, block_bytes: int, /
@@ -84,7 +81,7 @@ class Stage:
         """Items, their bytes, and whether `add` would answer NO_ROOM."""
     def limit(self, max_items: int, max_bytes: int, /) -> None: ...
     def remind_after(self, more_bytes: int, /) -> bool:
-        """Say when `add` next answers STAGED_AND_DUE, and return whether any item is held."""
+        """Say when `add` next answers that items are due, and return whether any item is held."""
 
 class IdCounter:
     next: int
@@ -175,7 +172,6 @@ class BatchJob:
     def bytes(self) -> int: ...
     def start(self) -> None:
         """Begin filling a large batch on another thread."""
-    def is_ready(self) -> bool: ...
     def finish(
         self, beta: float, /
     ) -> tuple[
@@ -195,10 +191,16 @@ class Replies:
     def next_batch(self, count: int, /) -> BatchJob: ...
 
 class UpdateQueue:
-    def add(self, ids: Any, priorities: Any, /) -> bool: ...
+    def add(self, ids: Any, priorities: Any, /) -> int | None:
+        """The new length, or None if the arguments must be converted first."""
     def take(self, shard: int, /) -> bytes: ...
     def shards(self) -> list[int]: ...
     def __len__(self) -> int: ...
+
+def draw_batch(
+    table: Table, updates: UpdateQueue, projection: Projection, count: int, seed: int, now: float, /
+) -> BatchJob | None:
+    """Apply shard 0's updates and draw, with no lease. None if nothing can be drawn."""
 
 def deal_rows(
     shares: Sequence[float], batch_size: int, batches: int, seed: int, /

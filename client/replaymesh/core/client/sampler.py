@@ -67,12 +67,12 @@ class Sampler:
 
     def draw_one(
         self, size: int, fields: Fields, wait: Wait
-    ) -> tuple[Projection, _store.Replies, int]:
+    ) -> tuple[Projection, _store.BatchJob, int]:
         """Draw a batch in lock-step. Returns it undecoded, with the table's size."""
         while True:
             round = self.start(size, 1, fields, wait)
             if replies := self.conclude(round, size, wait):
-                return round.projection, replies, round.table_size
+                return round.projection, replies.next_batch(size), round.table_size
 
     def finish(self, projection: Projection, job: _store.BatchJob, beta: float, size: int) -> Batch:
         return projection.finish(job, 0.0 if is_ordered(self.table.settings) else beta, size)

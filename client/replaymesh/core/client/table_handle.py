@@ -77,12 +77,13 @@ class TableHandle:
     def queue_updates(self, ids: Any, priorities: Any) -> None:
         if not self.updates:
             self._updates_since = self.session.now()
-        if not self.updates.add(ids, priorities):
-            self.updates.add(*_matched(ids, priorities))
+        queued = self.updates.add(ids, priorities)
+        if queued is None:
+            queued = self.updates.add(*_matched(ids, priorities)) or 0
         # In-process they can wait for the next call, unless a sampler is waiting for them.
         if not self.session.channel.is_local or self.session.has_waiters():
             self.session.schedule(self)
-        if len(self.updates) > _MAX_QUEUED_UPDATES:
+        if queued > _MAX_QUEUED_UPDATES:
             # The only wait that `update_priorities` has: it keeps what is under way bounded.
             earlier = list(self.update_calls.values())
             self.session.wait(
