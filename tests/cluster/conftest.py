@@ -6,8 +6,8 @@ from tests.cluster.cluster import OPERATOR, SYSTEM, Namespace, kubectl
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "exclusive: stops or replaces the operator, so runs alone")
-    config.addinivalue_line("markers", "node: needs the node's network, as on the test cluster")
+    config.addinivalue_line("markers", "exclusive: would disturb the others, so runs alone")
+    config.addinivalue_line("markers", "node: needs access to the node, as on the test cluster")
 
 
 def _namespace():

@@ -2,13 +2,15 @@
 
 from pathlib import Path
 
+import pytest
+
 from replaymesh.core.settings import table_to_manifest
 from tests.cluster.traffic import Traffic
 from tests.failures import crowd
 
 CAPACITY = 200_000
 CROWD = f"""{Path(crowd.__file__).read_text()}
-with Crowd(rm, 200) as writers:  # Each calls rm.connect().
+with Crowd(rm, WRITERS) as writers:  # Each calls rm.connect().
     writers.offer(10 * 256 * 2**20)
 with rm.connect() as buffer:
     check(buffer.sample(8))
@@ -46,11 +48,13 @@ def test_pod_deletion_restart_suspension_and_resizing_lose_nothing(namespace):
         assert CAPACITY * 0.9 < traffic.lost_nothing() < CAPACITY * 0.95
 
 
-def test_a_small_shard_offered_ten_times_its_memory_is_never_oom_killed(namespace):
+@pytest.mark.exclusive  # for its load
+@pytest.mark.parametrize(("writers", "spec"), [(200, {}), (1000, {"storage": {"size": "1Gi"}})])
+def test_a_small_shard_offered_ten_times_its_memory_is_never_oom_killed(namespace, writers, spec):
     tables = [table_to_manifest(crowd.table())]
-    buffer = namespace.buffer(memory="256Mi", tables=tables).settled()
+    buffer = namespace.buffer(memory="256Mi", tables=tables, **spec).settled()
     processes = buffer.processes()
-    written, inserted, held_bytes = map(int, buffer.python(CROWD).split())
+    written, inserted, held_bytes = map(int, buffer.python(f"WRITERS = {writers}\n{CROWD}").split())
     assert inserted == written and held_bytes > 80 * 2**20
     assert buffer.processes() == processes
     assert buffer.owned("pods")[0]["status"]["containerStatuses"][0]["restartCount"] == 0

@@ -1,6 +1,7 @@
 """The operator is stopped, upgraded, narrowed and removed, and buffers do not notice."""
 
 import shutil
+import subprocess
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from tests.cluster.cluster import (
     CHILD_KINDS,
     OPERATOR,
     RELEASE,
+    ROOT,
     SYSTEM,
     Refused,
     eventually,
@@ -18,12 +20,27 @@ from tests.cluster.cluster import (
     kubectl,
     manifest,
     operator_metrics,
+    run,
     scale_operator,
 )
 from tests.cluster.traffic import Traffic
 
 pytestmark = pytest.mark.exclusive
 SUSPENDED = {"suspend": True, "storage": {"size": "1Gi"}}
+TESTCLUSTER = ROOT / "tests" / "cluster" / "testcluster"
+#: Connects, writes and draws until its input ends, and prints the longest that a round took.
+NEWCOMERS = """
+import select, sys, time, replaymesh as rm
+longest = 0
+print("running", flush=True)
+while not select.select([sys.stdin], [], [], 0.1)[0]:
+    began = time.monotonic()
+    with rm.connect() as buffer:
+        buffer.add({"x": 1})
+        assert len(buffer.sample(4)) == 4 and buffer.stats().shards == 2
+    longest = max(longest, time.monotonic() - began)
+print(longest)
+"""
 
 
 def test_a_resize_resumes_after_the_operator_was_away(namespace):
@@ -46,6 +63,18 @@ def test_a_resize_resumes_after_the_operator_was_away(namespace):
         scale_operator(1)
         assert buffer.settled().status()["shards"] == len(buffer.owned("pods")) == 1
         traffic.lost_nothing()
+
+
+@pytest.mark.node
+def test_actors_and_learners_do_not_notice_that_the_api_server_is_away(namespace):
+    buffer = namespace.buffer(shards=2).settled()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(buffer.in_client_pod("python", "-c", NEWCOMERS), **pipes) as client:
+        assert client.stdout.readline() == "running\n"
+        run(TESTCLUSTER, "freeze-api", 10)
+        assert float(client.communicate(timeout=60)[0]) < 2
+    buffer.edit(tables=[{"capacity": 500}])
+    assert buffer.settled().status()["tables"][0]["capacity"] == 500
 
 
 def test_upgrading_and_uninstalling_the_chart_restart_no_shard(namespace, tmp_path):

@@ -4,7 +4,8 @@ import contextlib
 import os
 import random
 import resource
-import time
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -29,40 +30,20 @@ def check(batch):
 
 
 class Crowd:
-    """One thread serves all the writers in turn, none of which waits for another.
-
-    With a thread each, in one process, they would spend the machine on waking each other.
-    """
+    """Each writer has a thread of its own too, so that none waits for another."""
 
     def __init__(self, server, writers):
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._buffers = [server.connect() for _ in range(writers)]
-        for buffer in self._buffers:
-            buffer._session.on_work = None  # no background thread
-        self._writers = [buffer.writer() for buffer in self._buffers]
-        self._random = random.Random(0)
+        self._writers = [(b.writer(), random.Random(n)) for n, b in enumerate(self._buffers)]
+        self._threads = ThreadPoolExecutor(writers)
         self.steps = 0
 
     def offer(self, total_bytes):
         """Return once the shards have acknowledged this much."""
-        share = total_bytes // len(self._writers)
-        busy = [self._write(writer, share) for writer in self._writers]
-        while busy := [turns for turns in busy if next(turns, False)]:
-            time.sleep(0.001)
-
-    def _write(self, writer, left):
-        while left > 0:
-            limit = self._random.choice(_STEP_LIMITS)
-            flush_at = max(0, left - min(_FLUSH_BYTES, 16 * limit))
-            while left > flush_at:
-                start = self._random.randrange(1 << 20)
-                size = min(left, self._random.randint(1, limit))
-                writer.add({"start": start, "blob": _NOISE[start : start + size]})
-                left -= size
-                self.steps += 1
-            while not _has_flushed(writer):
-                yield True
+        share, start = total_bytes // len(self._writers), threading.Barrier(len(self._writers))
+        self.steps += sum(self._threads.map(lambda w: _write(*w, share, start), self._writers))
 
     def __enter__(self):
         return self
@@ -71,11 +52,19 @@ class Crowd:
         for buffer in self._buffers:
             with contextlib.suppress(rm.Timeout):
                 buffer.close(timeout=0)
+        self._threads.shutdown()
 
 
-def _has_flushed(writer):
-    try:
-        writer.flush(timeout=0)
-    except rm.Timeout:
-        return False
-    return True
+def _write(writer, sizes, left, start):
+    start.wait()
+    steps = 0
+    while left > 0:
+        limit = sizes.choice(_STEP_LIMITS)
+        flush_at = max(0, left - min(_FLUSH_BYTES, 16 * limit))
+        while left > flush_at:
+            first, size = sizes.randrange(1 << 20), min(left, sizes.randint(1, limit))
+            writer.add({"start": first, "blob": _NOISE[first : first + size]})
+            left -= size
+            steps += 1
+        writer.flush(timeout=None)
+    return steps
