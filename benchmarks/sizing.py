@@ -13,9 +13,9 @@ ITEMS = 2_000_000
 INSERTS_A_SECOND = 12_500
 SAMPLES_A_SECOND = 9_700
 
-# What to plan on from one shard: half of its thread, and three quarters of `memory: 4Gi`.
+# What to plan on from one shard: half of its thread, and the budget that `memory: 4Gi` gives.
 SHARD_CORES = 0.5
-SHARD_BYTES = 3 * 2**30
+SHARD_BYTES = 2.5 * 2**30
 
 
 def sizing_table(rows: Mapping[str, Result]) -> str:

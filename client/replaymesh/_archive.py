@@ -19,9 +19,9 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from replaymesh._paths import checked_path
 from replaymesh.core import _store
 from replaymesh.core import messages as m
-from replaymesh.core.arrays import describe
 from replaymesh.core.client import upkeep
 from replaymesh.core.client.outbox import Outbox, Parcel
 from replaymesh.core.client.table_handle import TableHandle
@@ -69,12 +69,6 @@ class _SavedTable:
     largest_parcel: int = 0
 
 
-def _checked(path: object) -> str:
-    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
-        raise InvalidInput(f"expected a file's path, got {describe(path)}")
-    return os.fsdecode(path)
-
-
 # --- Saving ---
 
 
@@ -85,7 +79,7 @@ def save(
     progress: Progress | None = None,
 ) -> None:
     """An earlier file at `path` is replaced only once the new one is whole and on disk."""
-    target = Path(os.path.realpath(_checked(path)))
+    target = Path(os.path.realpath(checked_path(path)))
     partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
         if target.exists() and not target.is_file():
@@ -225,7 +219,7 @@ def load(
     whole: bool = False,
 ) -> None:
     """With `whole`, every table of the archive must find its place among `tables`."""
-    path = _checked(path)
+    path = checked_path(path)
     try:
         with open(path, "rb") as file:
             read(file, tables, append, timeout, progress, whole=whole)

@@ -18,7 +18,7 @@ from replaymesh._interrupts import Uninterrupted
 from replaymesh._local import LocalChannel
 from replaymesh.core import _store
 from replaymesh.core import messages as m
-from replaymesh.core.arrays import flat_ids, real_number, whole_number
+from replaymesh.core.arrays import describe, flat_ids, real_number, whole_number
 from replaymesh.core.batch import Batch
 from replaymesh.core.client import upkeep
 from replaymesh.core.client.calls import Wait, check_timeout
@@ -56,7 +56,9 @@ class Buffer:
         self, table: Table | None = None, /, *, seed: int | None = None, **settings: Any
     ) -> None:
         if table is not None and not isinstance(table, Table):
-            raise InvalidInput(f"pass an rm.Table, or settings by name as in capacity={table!r}")
+            raise InvalidInput(
+                f"pass one rm.Table, or settings by name as in capacity=1000; got {describe(table)}"
+            )
         table = Table(**(vars(table) if table else {}) | settings)
         config = BufferConfig(uid="local", epoch=1, shards=1, endpoints=("",), tables=(table,))
         draws = _random(seed)

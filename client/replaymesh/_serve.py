@@ -14,6 +14,7 @@ from typing import Any, Self
 import zmq
 
 from replaymesh._buffer import Buffer, _connect
+from replaymesh._paths import checked_path
 from replaymesh._supervisor import Placement, Supervisor
 from replaymesh.core.arrays import whole_number
 from replaymesh.core.client.calls import Wait
@@ -52,7 +53,7 @@ def serve(
     if isinstance(tables, str | os.PathLike):
         from replaymesh._manifest import read_manifest
 
-        manifest = read_manifest(tables)
+        manifest = read_manifest(checked_path(tables))
         name, spec = manifest.name, manifest.spec
     else:
         listed = [tables] if isinstance(tables, Table) else tables
@@ -68,7 +69,10 @@ def serve(
     # A buffer that can come back, with its data or at its address, must be known again by clients.
     uid = name if directory is not None or port else f"{name}-{secrets.token_hex(8)}"
     placement = Placement(
-        host, port, metrics_port, None if directory is None else Path(directory).absolute()
+        host,
+        port,
+        metrics_port,
+        None if directory is None else Path(checked_path(directory)).absolute(),
     )
     return Server(spec, uid, token, placement)
 
@@ -203,6 +207,8 @@ class Server:
 
 def _make_secrets(token: str | None, encryption: bool) -> dict[str, str]:
     Credentials.from_variables({}, token)  # checks its type
+    if token and not token.isprintable():
+        raise InvalidInput("a token must be made of printable characters")
     made = {variables.TOKEN_VARIABLE: token} if token else {}
     if encryption:
         names = (variables.SERVER_PUBLIC_KEY_VARIABLE, variables.SERVER_SECRET_KEY_VARIABLE)

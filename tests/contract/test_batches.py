@@ -39,7 +39,7 @@ def test_large_batches_that_are_decoded_ahead_are_right(any_buffer):
 def test_beta_may_be_a_function_of_the_batchs_number(any_buffer, prefetch):
     buffer = any_buffer(capacity=30, **PLAIN)
     fill(buffer, [1, 2])
-    batches = buffer.batches(100, beta=lambda number: number / 4, prefetch=prefetch)
+    batches = buffer.batches(100, beta=lambda number: np.array(number / 4), prefetch=prefetch)
     lowest = [batch.weights.min() for batch in itertools.islice(batches, 5)]
     assert lowest == pytest.approx(0.5 ** (np.arange(5) / 4))
 

@@ -68,3 +68,18 @@ def test_closing_gives_back_threads_and_file_descriptors(server):
 def test_a_capacity_below_the_number_of_shards_is_refused():
     with pytest.raises(rm.InvalidInput, match="capacity is below shards"):
         rm.serve([rm.Table(capacity=2)], shards=3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"directory": 3}, "path"),
+        ({"directory": "a\0"}, "path"),
+        ({"tables": "a\0"}, "path"),
+        ({"token": "a\0"}, "token"),
+        ({"token": "\ud800"}, "token"),
+    ],
+)
+def test_what_no_shard_could_be_given_is_refused(arguments, cause):
+    with pytest.raises(rm.InvalidInput, match=cause):
+        rm.serve(**{"tables": [rm.Table(capacity=2)], **arguments})

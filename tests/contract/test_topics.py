@@ -98,6 +98,14 @@ def test_an_array_of_text_comes_back_as_objects_as_in_a_batch(texts):
     assert (fetched.dtype, fetched.shape, fetched.tolist()) == (object, texts.shape, texts.tolist())
 
 
+@pytest.mark.parametrize("lengths", [[2, 2], [0, 4]])
+def test_a_ragged_value_stays_ragged(lengths):
+    buffer = rm.Buffer(capacity=1)
+    buffer.publish("prompts", rm.Ragged([1, 2, 3, 4], lengths))
+    fetched = buffer.fetch("prompts").value
+    assert (fetched.values.tolist(), fetched.lengths.tolist()) == ([1, 2, 3, 4], lengths)
+
+
 def circular():
     value = []
     value.append(value)

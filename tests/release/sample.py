@@ -38,7 +38,11 @@ TABLES = [
     rm.Table(name="episodes", capacity=10, item="episode", max_policy_lag=5, fields=_RAGGED),
 ]
 TOPIC, VERSION = "policy", 7
-VALUE = {"weights": (np.arange(6.0).reshape(2, 3), [1, 2.5, None, "é", b"\0"]), "ready": True}
+VALUE = {
+    "weights": (np.arange(6.0).reshape(2, 3), [1, 2.5, None, "é", b"\0"]),
+    "ready": True,
+    "prompts": (np.array(["a", "é"], object), rm.Ragged([1, 2, 3], [1, 2]), np.int8(3)),
+}
 
 
 def fill(buffer):

@@ -144,9 +144,9 @@ def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
 
 
 def real_number(name: str, value: Any) -> float:
-    is_number = type(value) is float or (
-        isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
-    )
+    if getattr(value, "shape", None) == ():  # as a schedule in NumPy, torch or JAX gives
+        value = value.item()
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if not is_number or not 0 <= value <= 1000:
         raise InvalidInput(f"{name} must be a number from 0 to 1000, got {describe(value)}")
     return float(value)

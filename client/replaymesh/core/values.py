@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 
 from replaymesh.core.arrays import describe, dtype_named, to_host
+from replaymesh.core.batch import Ragged
 from replaymesh.core.errors import InvalidInput, ProtocolError
 from replaymesh.core.messages import Payload
 from replaymesh.core.schema import MAX_DEPTH
@@ -52,6 +53,11 @@ def _outline(value: Any, buffers: list[Any], path: tuple[Any, ...]) -> Any:
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else "tuple"
         return [kind, *(_outline(part, buffers, (*path, n)) for n, part in enumerate(value))]
+    if isinstance(value, Ragged):
+        return [
+            "ragged",
+            *(_outline(part, buffers, path) for part in (value.values, value.lengths)),
+        ]
     if isinstance(value, np.ndarray) and value.dtype.kind in "OSUT":
         return ["objects", value.shape, _outline(value.ravel().tolist(), buffers, path)]
     try:
@@ -104,6 +110,8 @@ class _Reader:
                 return dict(zip(built[::2], built[1::2], strict=True))
             case ["list" | "tuple" as kind, *parts]:
                 return (list if kind == "list" else tuple)(map(self.build, parts))
+            case ["ragged", values, lengths]:
+                return Ragged(self.build(values), self.build(lengths))
             case ["objects", list(shape), ["list", *parts]]:
                 return np.fromiter(map(self.build, parts), object, len(parts)).reshape(shape)
             case ["array" | "scalar" as kind, str(name), list(shape)] if name in DTYPES[:-2]:
