@@ -37,14 +37,15 @@ def exchange(
     deadline = time.monotonic() + timeout
     try:
         while (left := deadline - time.monotonic()) > 0:
-            for call in calls.values():
-                call.was_sent = call.was_sent or channel.send(call.shard, 1, request, b"")
             for shard, _, reply, payload in channel.receive():
                 if calls[shard].answer is None:
                     calls[shard].was_sent = reply is not None
                     calls[shard].answer, calls[shard].payload = reply and reply.answer, payload
             if (any if first_only else all)(call.answer is not None for call in calls.values()):
                 break
+            # After receiving, which takes away the signal that a connection has become ready.
+            for call in calls.values():
+                call.was_sent = call.was_sent or channel.send(call.shard, 1, request, b"")
             channel.block(min(left, 0.05))
     finally:
         channel.close()
