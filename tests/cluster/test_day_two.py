@@ -1,9 +1,12 @@
 """Edits to a running buffer, and damage to what the operator made for it."""
 
 import json
+import re
+import subprocess
 import time
 
-from tests.cluster.cluster import CHILD_KINDS, Buffer, eventually, manifest
+from tests.cli.command import output_of
+from tests.cluster.cluster import CHILD_KINDS, CONTEXT, Buffer, eventually, manifest
 
 REPAIR_SECONDS = 15
 LIVE_SECONDS = 10
@@ -161,3 +164,19 @@ def test_volumes_outlive_the_buffer_and_are_adopted_only_on_request(namespace):
     eventually(grown_or_explained, "the volume to grow, or a warning")
     namespace.kubectl("delete", "rb/replay")
     eventually(lambda: not second.owned("pvc"), "the volume to go with its buffer")
+
+
+def test_a_port_forward_to_one_shard_is_enough_for_status(namespace):
+    buffer = namespace.buffer(shards=2, encryption=True).settled()
+    buffer.fill(600)
+    where = ("--context", CONTEXT, "--namespace", namespace.name)
+    forward = ["kubectl", *where, "port-forward", "--address=127.0.0.1", "replay-1", ":7450"]
+    with subprocess.Popen(forward, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            address = re.search(r"127\.0\.0\.1:\d+", process.stdout.readline())[0]
+            secret = namespace.secret("replay-connection")
+            status = json.loads(output_of("status", address, "--json", "--timeout=30", **secret))
+        finally:
+            process.terminate()
+    assert [shard["state"] for shard in status["shards"]] == ["ready", "ready"]
+    assert status["tables"][0]["size"] == 600
