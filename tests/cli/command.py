@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -10,6 +11,10 @@ import urllib.request
 from pathlib import Path
 
 COMMAND = str(Path(sys.executable).with_name("replaymesh"))
+
+# Under nohup, commands would inherit that SIGHUP is ignored. They do not inherit a handler.
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def manifest(spec="", tables="[{capacity: 1000}]"):

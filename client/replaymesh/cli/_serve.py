@@ -6,9 +6,9 @@ import argparse
 import contextlib
 import os
 import shlex
-import signal
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -56,7 +56,7 @@ def serve(options: argparse.Namespace) -> None:
             print(printable(line), file=sys.stderr)
         print(server.address, flush=True)
         while True:
-            signal.pause()
+            time.sleep(0.5)  # not signal.pause(), which misses a signal on another thread
 
 
 @contextlib.contextmanager
