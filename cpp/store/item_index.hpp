@@ -57,6 +57,12 @@ class ItemIndex {
     return occupy(page << page_bits_ | place(id));
   }
 
+  // Whether this shard can have given out the id. Any other would lead its counter astray.
+  bool is_own(u64 id) const {
+    const u64 shard = ids_->next >> kIdCounterBits;
+    return id >> kIdCounterBits == shard && (id + page_size_) >> kIdCounterBits == shard;
+  }
+
   void erase(Slot slot) {
     items_[slot] = {};
     --size_;

@@ -408,9 +408,10 @@ void Table::replay_insert(Bytes bytes, const Insertion& insertion, Packed<IdRun>
   u64 id_count = 0;
   for (size_t index = 0; index < ids.size(); ++index) {
     const auto [first, count] = ids[index];
-    require_format(count > 0 && count <= parcel.items.size() &&
-                       (first == kNoId || (first < kNoId && first + count <= kNoId)),
-                   "a logged write has invalid ids");
+    require_format(
+        count > 0 && count <= parcel.items.size() &&
+            (first == kNoId || (index_.is_own(first) && index_.is_own(first + count - 1))),
+        "a logged write has invalid ids");
     id_count += count;
   }
   require_format(id_count == insertion.max_items, "a logged write has too few or too many ids");
@@ -433,6 +434,9 @@ void Table::replay_insert(Bytes bytes, const Insertion& insertion, Packed<IdRun>
 void Table::replay_export(Bytes bytes, double now) {
   const Parcel parcel(*layout_, bytes);
   require_format(parcel.states.size() == parcel.items.size(), "logged items lack their ids");
+  for (size_t index = 0; index < parcel.states.size(); ++index) {
+    require_format(index_.is_own(parcel.states[index].id), "a logged item is another shard's");
+  }
   const auto taken =
       unpack(parcel, {.closes = true, .now = now}, [&](size_t index, u32 block, u32 row) {
         const ItemState state = parcel.states[index];
