@@ -18,10 +18,11 @@ def test_the_promises_hold(seed):
     Scenario(seed).run()
 
 
-@pytest.mark.parametrize("seed", [391, 527, 603, 634, 989, 1443, 1884, 1943, 2012])
+@pytest.mark.parametrize("seed", [391, 527, 603, 634, 989, 1443, 1884, 1943, 2012, 6971])
 def test_the_promises_hold_in_rare_orders_of_events(seed):
     """A writer in doubt at a removed shard; a publish that only a leaving shard hears; two shards
-    that shed to each other; a write to a full shard while the others hand over."""
+    that shed to each other; a write to a full shard while the others hand over; a shard that
+    restarts believing itself alone, with the operator away."""
     Scenario(seed).run()
 
 

@@ -50,7 +50,8 @@ class Switchboard(abc.ABC):
         self.config = config
         self.max_message_bytes = max_message_bytes
         self.is_closed = False
-        self.logs_trouble = True
+        #: A shard's own calls carry the operator's credential, and their trouble is not logged.
+        self.is_between_shards = False
         #: Entered round each stretch that must not be left half done.
         self.atomically: AbstractContextManager[None] = nullcontext()
         #: The shards that are answering, those that are leaving included.
@@ -123,8 +124,10 @@ class Switchboard(abc.ABC):
             return
         if epoch > self.config.epoch:
             self._config_call = self.post(shard, m.Hello())
-        elif not self.config.managed and (pending is None or pending.error() is None):
-            # With no operator, a shard that missed a `configure` hears of it from whoever knows.
+        elif (self.is_between_shards or not self.config.managed) and not (
+            pending and pending.error()
+        ):
+            # A shard that is behind hears of it from whoever knows, and may tell it.
             self._config_call = self.post(shard, m.Configure(self.config.to_json()))
 
     # --- Calls ---
@@ -236,7 +239,7 @@ class Switchboard(abc.ABC):
 
     def _set_trouble(self, shard: int, trouble: str | None) -> None:
         link = self._links[shard]
-        if self.logs_trouble and bool(trouble) != bool(link.trouble):
+        if not self.is_between_shards and bool(trouble) != bool(link.trouble):
             level = logging.WARNING if trouble and shard < self.config.shards else logging.INFO
             log.log(level, "shard %d %s", shard, trouble or "is back")
         link.trouble = trouble

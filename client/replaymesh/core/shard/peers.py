@@ -30,7 +30,7 @@ class Peers:
     def __init__(self, engine: Engine, channel: Channel, unique: random.Random) -> None:
         self._engine, self._state = engine, engine.state
         self.session = Session(channel, self._state.config, self._state.budget.transit_bytes)
-        self.session.logs_trouble = False
+        self.session.is_between_shards = True
         self._handover = Handover(self._state, self.session, unique)
         self._last_peer = self._state.ordinal
         self._summary_at = 0.0
