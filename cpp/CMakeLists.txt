@@ -35,5 +35,5 @@ else()
   target_link_libraries(_store PRIVATE store Threads::Threads)
   # One translation unit, so that pybind11's headers are compiled once.
   set_target_properties(_store PROPERTIES UNITY_BUILD ON)
-  install(TARGETS _store DESTINATION replaymesh/core)
+  install(TARGETS _store DESTINATION replaymesh/model)
 endif()

@@ -7,7 +7,7 @@ import yaml
 
 import replaymesh as rm
 from replaymesh._manifest import Manifest, read_manifest
-from replaymesh.core.spec import BufferSpec, Storage, parse_bytes
+from replaymesh.model.settings.resource import BufferSpec, Storage, parse_bytes
 
 CLEAN = """\
 apiVersion: replaymesh.dev/v1alpha1

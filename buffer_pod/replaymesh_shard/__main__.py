@@ -16,10 +16,10 @@ import signal
 import sys
 from pathlib import Path
 
-from replaymesh.core.config import DATA_PORT, EXIT_UNUSABLE, BufferConfig
-from replaymesh.core.errors import Error
-from replaymesh.core.shard.budget import Budget
-from replaymesh_shard.door import Door
+from replaymesh.model.budget import Budget
+from replaymesh.model.config import DATA_PORT, EXIT_UNUSABLE, BufferConfig
+from replaymesh.model.errors import Error
+from replaymesh_shard.listener import Listener
 from replaymesh_shard.logs import log_as_json
 from replaymesh_shard.server import Server
 
@@ -58,9 +58,9 @@ def _run(arguments: argparse.Namespace) -> None:
         from replaymesh_shard.storage import Storage
 
         storage = Storage(arguments.directory, config.uid, arguments.ordinal, budget)
-    door = Door(config.uid, arguments.ordinal, budget, os.environ)
-    door.open(arguments.host, arguments.port, arguments.listener)
-    server = Server(config, arguments.ordinal, budget, door, storage, arguments.parent)
+    listener = Listener(config.uid, arguments.ordinal, budget, os.environ)
+    listener.open(arguments.host, arguments.port, arguments.listener)
+    server = Server(config, arguments.ordinal, budget, listener, storage, arguments.parent)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: server.stop())
     if arguments.http_port is not None:

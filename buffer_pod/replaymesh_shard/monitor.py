@@ -19,8 +19,8 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from replaymesh.core.errors import Error
-from replaymesh.core.report import TableReport
+from replaymesh.model.errors import Error
+from replaymesh.model.report import TableReport
 from replaymesh_shard.vitals import LATENCY_BUCKETS, Snapshot, Vitals
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"

@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from replaymesh.core import messages as m
-from replaymesh.core.client.calls import Call
-from replaymesh.core.config import BufferConfig
-from replaymesh.core.report import ShardReport
-from replaymesh.core.shard.budget import Budget
-from replaymesh.core.shard.engine import Engine
-from replaymesh.core.shard.peers import Peers
-from replaymesh.core.shard.state import ShardState
-from replaymesh.net.channel import ZmqChannel
+from replaymesh.engine.engine import Engine
+from replaymesh.engine.peers import Peers
+from replaymesh.engine.state import ShardState
+from replaymesh.model.budget import Budget
+from replaymesh.model.config import BufferConfig
+from replaymesh.model.report import ShardReport
+from replaymesh.protocol import messages as m
+from replaymesh.protocol.calls import Call
+from replaymesh.transport.zeromq import ZmqChannel
 from replaymesh_shard import allocator
-from replaymesh_shard.door import Door, Knock, Ticket
+from replaymesh_shard.listener import Incoming, Listener, Ticket
 from replaymesh_shard.vitals import Vitals
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ _TICK_SECONDS = 0.025
 _BUSY_TICK_SECONDS = 0.001
 _TRIM_SECONDS = 1.0
 #: Their answers promise that something is in the log.
-_DURABLE = (m.Write, m.Recall, m.Commit, m.Publish, m.Delete, m.Clear, m.Bequeath)
+_DURABLE = (m.Write, m.Recall, m.Commit, m.Publish, m.Delete, m.Clear, m.Retire)
 _BULKY = (m.Draw, m.Get, m.Scan)
 _MAX_HELD_REPLIES = 16_384
 
@@ -52,19 +52,19 @@ class Server:
         config: BufferConfig,
         ordinal: int,
         budget: Budget,
-        door: Door,
+        listener: Listener,
         storage: Storage | None,
         parent: int | None,
     ) -> None:
         self.vitals = Vitals()
-        self._door, self._storage, self._parent = door, storage, parent
+        self._listener, self._storage, self._parent = listener, storage, parent
         self._state = ShardState(
             config, ordinal, budget, unix_time=time.time(), seed=ordinal, journal=storage
         )
         self._engine = Engine(self._state, incarnation=random.getrandbits(62))
         self._is_stopping = False
         #: Reads that wait for earlier replies to leave, with when they came.
-        self._deferred: deque[tuple[Knock, float]] = deque()
+        self._deferred: deque[tuple[Incoming, float]] = deque()
         #: Replies that wait for the log.
         self._held: deque[_Reply] = deque(maxlen=_MAX_HELD_REPLIES)
         self._surveys: list[_Survey] = []
@@ -76,15 +76,17 @@ class Server:
     def run(self) -> None:
         allocator.keep_freed_memory(self._state.budget.transit_bytes)
         if self._restore():
-            self._peers = Peers(self._engine, ZmqChannel(self._door.credentials), random.Random())
+            self._peers = Peers(
+                self._engine, ZmqChannel(self._listener.credentials), random.Random()
+            )
             self.vitals.is_ready = True
             log.info("ready")
             self._serve()
             self.vitals.is_ready = False
-            self._peers.session.close()
+            self._peers.connections.channel.close()
         if self._storage is not None:
             self._storage.close()
-        self._door.close()
+        self._listener.close()
         log.info("stopped")
 
     # --- Starting ---
@@ -102,14 +104,14 @@ class Server:
                 topics={},
                 restoring=fraction,
             )
-            self._door.wait(0)
-            while knock := self._door.receive():
+            self._listener.wait(0)
+            while incoming := self._listener.receive():
                 answer: m.Answer = m.Failure("unavailable", f"is restoring ({fraction:.0%} done)")
-                if isinstance(knock.request, m.Failure):
-                    answer = knock.request
-                elif isinstance(knock.request, m.Inspect | m.Configure):
+                if isinstance(incoming.request, m.Failure):
+                    answer = incoming.request
+                elif isinstance(incoming.request, m.Inspect | m.Configure):
                     answer = m.Report(report)
-                self._reply(knock.ticket, answer)
+                self._reply(incoming.ticket, answer)
             self._show_life(time.monotonic(), report)
             if time.monotonic() > logged_at + 5:
                 logged_at = time.monotonic()
@@ -121,28 +123,28 @@ class Server:
     # --- Serving ---
 
     def _serve(self) -> None:
-        door, storage, clock = self._door, self._storage, time.monotonic
+        listener, storage, clock = self._listener, self._storage, time.monotonic
         tick_at = 0.0
         while not self._is_stopping:
-            knock = door.receive()
+            incoming = listener.receive()
             now = clock()
-            if knock is not None:
-                self._answer(knock, now)
-                self.vitals.observe(knock.ticket.operation, clock() - now)
+            if incoming is not None:
+                self._answer(incoming, now)
+                self.vitals.observe(incoming.ticket.operation, clock() - now)
             if now >= tick_at:
                 tick_at = now + (_BUSY_TICK_SECONDS if self._tick(now) else _TICK_SECONDS)
             has_chores = storage is not None and storage.maintain(now)
-            if knock is None and not has_chores:
-                door.wait(max(_BUSY_TICK_SECONDS, tick_at - now))
+            if incoming is None and not has_chores:
+                listener.wait(max(_BUSY_TICK_SECONDS, tick_at - now))
 
-    def _answer(self, knock: Knock, now: float) -> None:
-        ticket, request, payload, is_admin = knock
+    def _answer(self, incoming: Incoming, now: float) -> None:
+        ticket, request, payload, is_admin = incoming
         if isinstance(request, m.Failure):
             self._reply(ticket, request)
         elif isinstance(request, m.Survey):
             self._begin_survey(ticket, now)
-        elif ticket.operation in _BULKY and not self._door.has_room_for(ticket.client):
-            self._defer(knock, now)
+        elif ticket.operation in _BULKY and not self._listener.has_room_for(ticket.client):
+            self._defer(incoming, now)
         else:
             self._handle(ticket, request, payload, now, is_admin)
 
@@ -165,18 +167,18 @@ class Server:
 
     def _reply(self, ticket: Ticket, answer: m.Answer, payload: m.Payload = b"") -> None:
         epoch = 0 if isinstance(answer, m.Failure) else self._state.config.epoch
-        self._door.send(ticket, m.Reply(epoch, self._engine.incarnation, answer), payload)
+        self._listener.send(ticket, m.Reply(epoch, self._engine.incarnation, answer), payload)
 
     def _send_replies(self) -> None:
         replies, self._engine.replies = self._engine.replies, []
         is_logged = self._storage is None or self._storage.flush()
         while is_logged and self._held:
-            self._door.send(*self._held.popleft())
+            self._listener.send(*self._held.popleft())
         for ticket, reply, payload in replies:
             if ticket is None:
                 continue
             if is_logged or ticket.operation not in _DURABLE or isinstance(reply.answer, m.Refused):
-                self._door.send(ticket, reply, payload)
+                self._listener.send(ticket, reply, payload)
             elif ticket.operation in (m.Write, m.Recall):
                 # Silence would look like a dead shard. The writer asks again, and can say why.
                 problem = self._storage and self._storage.problem
@@ -184,20 +186,20 @@ class Server:
             else:
                 self._held.append((ticket, reply, payload))
 
-    def _defer(self, knock: Knock, now: float) -> None:
-        if isinstance(knock.request, m.Draw) and knock.payload:
-            self._handle(None, m.Update(knock.request.table), knock.payload, now, False)
-            knock = knock._replace(payload=b"")
-        self._deferred.append((knock, now))
+    def _defer(self, incoming: Incoming, now: float) -> None:
+        if isinstance(incoming.request, m.Draw) and incoming.payload:
+            self._handle(None, m.Update(incoming.request.table), incoming.payload, now, False)
+            incoming = incoming._replace(payload=b"")
+        self._deferred.append((incoming, now))
         self._resume_deferred(now)
 
     def _resume_deferred(self, now: float) -> None:
         for _ in range(len(self._deferred)):
-            knock, since = entry = self._deferred.popleft()
-            if self._door.has_room_for(knock.ticket.client):
-                self._answer(knock, now)
+            incoming, since = entry = self._deferred.popleft()
+            if self._listener.has_room_for(incoming.ticket.client):
+                self._answer(incoming, now)
             elif now > since + m.PARK_SECONDS:
-                self._reply(knock.ticket, m.Refused("busy"))
+                self._reply(incoming.ticket, m.Refused("busy"))
             else:
                 self._deferred.append(entry)
 
@@ -205,7 +207,7 @@ class Server:
 
     def _tick(self, now: float) -> bool:
         """Returns whether the next tick should come soon."""
-        self._door.wait(0)  # a busy shard must still check new clients' keys
+        self._listener.wait(0)  # a busy shard must still check new clients' keys
         is_busy = self._peers.advance()
         self._engine.tick(now)
         self._send_replies()
@@ -227,7 +229,7 @@ class Server:
             self.stop()
 
     def _begin_survey(self, ticket: Ticket, now: float) -> None:
-        session = self._peers.session
+        session = self._peers.connections
         others = [shard for shard in session.reachable if shard != self._state.ordinal]
         calls = [session.post(shard, m.Inspect()) for shard in others]
         self._surveys.append(_Survey(ticket, calls, now + m.PARK_SECONDS))

@@ -8,11 +8,17 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
-from replaymesh.core.report import ShardReport
+from replaymesh.model.report import ShardReport
 
 LATENCY_BUCKETS = (25e-6, 1e-4, 25e-5, 1e-3, 25e-4, 0.01, 0.025, 0.1, 0.25, 1.0)
 #: Generous: a restart may cost the shard's data, and a new `alpha` over a huge table takes seconds.
 _STUCK_SECONDS = 60.0
+#: Dashboards depend on these labels, so they do not follow the requests' names.
+_LABELS = {"GetStatus": "look", "ProposeSchema": "settle", "Retire": "bequeath"}
+
+
+def _label(operation: type) -> str:
+    return _LABELS.get(operation.__name__, operation.__name__.lower())
 
 
 class Snapshot(NamedTuple):
@@ -39,7 +45,7 @@ class Vitals:
         counts[-1] += seconds
 
     def publish(self, report: ShardReport, log_bytes: int) -> None:
-        latencies = {kind.__name__.lower(): list(row) for kind, row in self._latencies.items()}
+        latencies = {_label(kind): list(row) for kind, row in self._latencies.items()}
         with self._published:
             self._snapshot, self.is_wanted = Snapshot(report, log_bytes, latencies), False
             self._published.notify_all()

@@ -2,12 +2,20 @@
 
 from replaymesh._buffer import Buffer, connect
 from replaymesh._serve import Server, serve
-from replaymesh.core.batch import Batch, Ragged
-from replaymesh.core.client.topics import Message
-from replaymesh.core.client.upkeep import Stats
-from replaymesh.core.client.writer import Writer
-from replaymesh.core.errors import Closed, Error, InvalidInput, ProtocolError, Timeout, Unauthorized
-from replaymesh.core.settings import Field, Table
+from replaymesh.model.batch import Batch, Ragged
+from replaymesh.model.errors import (
+    Closed,
+    DataWarning,
+    Error,
+    InvalidInput,
+    ProtocolError,
+    Timeout,
+    Unauthorized,
+)
+from replaymesh.model.settings.table import Field, Table
+from replaymesh.session.admin import Stats
+from replaymesh.session.topics import Message
+from replaymesh.session.writer import Writer
 
 __version__ = "0.1.0"
 
@@ -15,6 +23,7 @@ __all__ = [
     "Batch",
     "Buffer",
     "Closed",
+    "DataWarning",
     "Error",
     "Field",
     "InvalidInput",

@@ -2,7 +2,7 @@
 
 After the magic and the version come records: two lengths, a JSON head, a payload, and the CRC-32
 of the whole file so far. Each table has a record with its settings and schema, then one for each
-parcel of items. A closing record tells a whole archive from one that was cut short.
+write batch of items. A closing record tells a whole archive from one that was cut short.
 """
 
 from __future__ import annotations
@@ -20,16 +20,17 @@ from typing import Any, BinaryIO
 import msgspec
 
 from replaymesh._paths import checked_path
-from replaymesh.core import _store
-from replaymesh.core import messages as m
-from replaymesh.core.client import upkeep
-from replaymesh.core.client.outbox import Outbox, Parcel
-from replaymesh.core.client.table_handle import TableHandle
-from replaymesh.core.errors import Error, InvalidInput, ProtocolError
-from replaymesh.core.layout import TableLayout
-from replaymesh.core.schema import Schema, check_declarations
-from replaymesh.core.setting import camel_case
-from replaymesh.core.settings import Table, table_from_manifest, table_to_manifest
+from replaymesh.model import _store
+from replaymesh.model.errors import Error, InvalidInput, ProtocolError
+from replaymesh.model.layout import TableLayout
+from replaymesh.model.schema import Schema, check_declarations
+from replaymesh.model.settings.declaration import camel_case
+from replaymesh.model.settings.table import Table, table_from_manifest, table_to_manifest
+from replaymesh.protocol import messages as m
+from replaymesh.protocol.outbox import Outbox, PackedItems
+from replaymesh.session import admin
+from replaymesh.session.scanner import Scanner
+from replaymesh.session.table_handle import TableHandle
 
 VERSION = 1
 _MAGIC = b"ReplayMesh archive\n"
@@ -37,8 +38,8 @@ _VERSION = _CHECKSUM = struct.Struct("<I")
 _LENGTHS = struct.Struct("<IQ")
 #: These say what an item is, so the stored steps mean something else under other values.
 _ITEM_SETTINGS = ("item", "n_step", "length", "boundary")
-#: A table is cut into at least this many parcels, so that shards' items interleave by age.
-_MIN_PARCELS = 64
+#: A table is cut into at least this many write batches, so that shards' items interleave by age.
+_MIN_BATCHS = 64
 
 #: Called with the items done and the items in all.
 Progress = Callable[[int, int], None]
@@ -66,7 +67,7 @@ class _SavedTable:
     settings: Table
     layout: TableLayout | None
     count: int = 0
-    largest_parcel: int = 0
+    largest_batch: int = 0
 
 
 # --- Saving ---
@@ -123,14 +124,14 @@ def write(
     scanners = []
     for table in tables:
         with table.session.lock:
-            scanners.append(upkeep.Scanner(table, table.session.begin_wait(timeout)))
+            scanners.append(Scanner(table, table.session.begin_wait(timeout)))
     done, total = 0, sum(scanner.table_size for scanner in scanners)
     put(_MAGIC, _VERSION.pack(VERSION))
     for table, scanner in zip(tables, scanners, strict=True):
         schema = None if scanner.layout is None else scanner.layout.schema.to_json()
         put_record(_TableHead(table_to_manifest(table.settings), schema))
         is_spread = table.session.config.shards > 1
-        count = min(m.MAX_ROWS, 1 + scanner.table_size // _MIN_PARCELS if is_spread else m.MAX_ROWS)
+        count = min(m.MAX_ROWS, 1 + scanner.table_size // _MIN_BATCHS if is_spread else m.MAX_ROWS)
         while True:
             with table.session.lock:
                 found = scanner.next(None, count, table.session.begin_wait(timeout))
@@ -200,7 +201,7 @@ def survey(file: BinaryIO) -> dict[str, _SavedTable]:
                 if trial.insert(payload, 0, 0, m.NO_LIMIT, True, 0.0) != head.count:
                     raise ProtocolError("a record has another number of items than it claims")
                 saved.count += head.count
-                saved.largest_parcel = max(saved.largest_parcel, len(payload))
+                saved.largest_batch = max(saved.largest_batch, len(payload))
     except ProtocolError as error:
         raise InvalidInput(f"it is damaged: {error}") from None
     return tables
@@ -273,15 +274,13 @@ class _Loader:
         settings, session = table.settings, table.session
         with session.lock:
             layout = table.find_layout(session.begin_wait(timeout))
-            held = upkeep.size(table, session.begin_wait(timeout)) if append else 0
+            held = admin.size(table, session.begin_wait(timeout)) if append else 0
         self._to_skip = 0
         if saved.layout is None:
             return
         self._check_meaning(saved.layout, layout)
-        if saved.largest_parcel > session.max_message_bytes:
-            raise InvalidInput(
-                f"its items, of up to {saved.largest_parcel} bytes, need more memory"
-            )
+        if saved.largest_batch > session.max_message_bytes:
+            raise InvalidInput(f"its items, of up to {saved.largest_batch} bytes, need more memory")
         if settings.when_full == "block" and held + saved.count > settings.capacity:
             raise InvalidInput(f"its {saved.count} items do not fit, and whenFull is block")
         if settings.remover == "fifo" and settings.max_policy_lag is None:
@@ -309,17 +308,17 @@ class _Loader:
         with table.session.lock:
             wait = table.session.begin_wait(self._timeout)
             if saved is not None:
-                self._check_meaning(saved, table.settle_layout(saved.schema, wait))
+                self._check_meaning(saved, table.agree_on_layout(saved.schema, wait))
             if not self._append:
-                upkeep.clear(table, wait)
+                admin.clear(table, wait)
 
-    def deliver(self, parcel: bytes, count: int) -> None:
+    def deliver(self, batch: bytes, count: int) -> None:
         table, session = self._table, self._table.session
         skipped = min(count, self._to_skip)
         self._to_skip -= skipped
         assert table.layout is not None
         with session.lock:
-            source = Parcel(parcel, count, skipped, self._share)
+            source = PackedItems(batch, count, delivered=skipped, share=self._share)
             outbox = Outbox(table, table.layout, source, origin="load")
             wait = session.begin_wait(self._timeout, outbox.why_waiting)
             session.wait(lambda: not outbox.advance(), wait)

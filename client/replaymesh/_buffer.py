@@ -14,30 +14,32 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Self
 
 from replaymesh import _archive, _fork
+from replaymesh._background import Background
 from replaymesh._interrupts import Uninterrupted
-from replaymesh._local import LocalChannel
-from replaymesh.core import _store
-from replaymesh.core import messages as m
-from replaymesh.core.arrays import describe, flat_ids, real_number, whole_number
-from replaymesh.core.batch import Batch
-from replaymesh.core.client import upkeep
-from replaymesh.core.client.calls import Wait, check_timeout
-from replaymesh.core.client.prefetch import MAX_DEPTH, Prefetcher, is_safe_to_prefetch
-from replaymesh.core.client.sampler import Fields, Sampler
-from replaymesh.core.client.session import Session
-from replaymesh.core.client.table_handle import TableHandle
-from replaymesh.core.client.topics import Message, TopicClient, check_topic, message_in, stamp_of
-from replaymesh.core.client.writer import Writer, close_after
-from replaymesh.core.client.writer_group import WriterGroup
-from replaymesh.core.config import BufferConfig
-from replaymesh.core.errors import Closed, Error, InvalidInput
-from replaymesh.core.layout import field_names
-from replaymesh.core.settings import Table, table_from_manifest, table_to_manifest
-from replaymesh.core.values import encode_value
-from replaymesh.net.admin import ask_any
-from replaymesh.net.background import Background
-from replaymesh.net.channel import ZmqChannel
-from replaymesh.net.credentials import ADDRESS_VARIABLE, Credentials
+from replaymesh.model import _store
+from replaymesh.model.arrays import describe, flat_ids, real_number, whole_number
+from replaymesh.model.batch import Batch
+from replaymesh.model.config import BufferConfig
+from replaymesh.model.errors import Closed, Error, InvalidInput
+from replaymesh.model.layout import field_names
+from replaymesh.model.settings.table import Table, table_from_manifest, table_to_manifest
+from replaymesh.model.values import encode_value
+from replaymesh.protocol import messages as m
+from replaymesh.protocol.calls import Wait, check_timeout
+from replaymesh.session import admin
+from replaymesh.session.configure import configure
+from replaymesh.session.prefetch import MAX_DEPTH, Prefetcher, is_safe_to_prefetch
+from replaymesh.session.sampler import Fields, Sampler
+from replaymesh.session.scanner import Scanner
+from replaymesh.session.session import Session
+from replaymesh.session.table_handle import TableHandle
+from replaymesh.session.topics import Message, TopicClient, check_topic, message_in, stamp_of
+from replaymesh.session.writer import Writer, close_after
+from replaymesh.session.writer_group import WriterGroup
+from replaymesh.transport.credentials import ADDRESS_VARIABLE, Credentials
+from replaymesh.transport.in_process import LocalChannel
+from replaymesh.transport.requests import ask_any
+from replaymesh.transport.zeromq import ZmqChannel
 
 _Timeout = float | None
 _FORKED = (
@@ -136,7 +138,7 @@ class Buffer:
         session = self._session
         wait = session.begin_wait(timeout)
         if self._remote is not None:
-            session.look_for_returns(wait)
+            session.await_returning_shards(wait)
         elif session.has_work():
             session.advance()
         self._writers.catch_up_this_thread(wait)
@@ -258,14 +260,14 @@ class Buffer:
 
     def __len__(self) -> int:
         with self._session.lock:
-            return upkeep.size(self._table, self._begin(60))
+            return admin.size(self._table, self._begin(60))
 
     def __bool__(self) -> bool:
         return True  # `if buffer:` should not depend on its contents, or ask the shards
 
-    def stats(self, timeout: _Timeout = 60) -> upkeep.Stats:
+    def stats(self, timeout: _Timeout = 60) -> admin.Stats:
         with self._session.lock:
-            return upkeep.stats(self._table, self._begin(timeout))
+            return admin.stats(self._table, self._begin(timeout))
 
     def scan(
         self, batch_size: int = 1024, fields: Iterable[str] | None = None, timeout: _Timeout = 60
@@ -273,31 +275,31 @@ class Buffer:
         """Every item once, in batches of at most this size, oldest first within each shard."""
         size, names = whole_number("the batch size", batch_size, 1, m.MAX_ROWS), field_names(fields)
         with self._session.lock:
-            scanner = upkeep.Scanner(self._table, self._begin(timeout))
+            scanner = Scanner(self._table, self._begin(timeout))
         return scanner.batches(size, names, timeout)
 
     def get(self, ids: Any, fields: Iterable[str] | None = None, timeout: _Timeout = 60) -> Batch:
         """These items, in this order. It is an error if one has left."""
         flat, names = flat_ids(ids), field_names(fields)
         with self._session.lock:
-            projection, replies, size = upkeep.get(self._table, flat, names, self._begin(timeout))
+            projection, replies, size = admin.get(self._table, flat, names, self._begin(timeout))
         return projection.finish(replies.next_batch(len(flat)), 0.0, size)
 
     def delete(self, ids: Any, timeout: _Timeout = 60) -> int:
         """Remove these items, and return how many were still there."""
         flat = flat_ids(ids)
         with self._changing(timeout) as wait:
-            return upkeep.delete(self._table, flat, wait)
+            return admin.delete(self._table, flat, wait)
 
     def clear(self, timeout: _Timeout = 60) -> None:
         """Remove every item. The fields, the topics and the counters stay."""
         with self._changing(timeout) as wait:
-            upkeep.clear(self._table, wait)
+            admin.clear(self._table, wait)
 
     def configure(self, *, timeout: _Timeout = 60, **settings: Any) -> None:
         """Change live settings, such as `alpha` or `capacity`, for everyone."""
         with self._changing(timeout) as wait:
-            upkeep.configure(self._table, settings, wait)
+            configure(self._table, settings, wait)
 
     @contextlib.contextmanager
     def _changing(self, timeout: _Timeout) -> Iterator[Wait]:

@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from replaymesh.core.errors import InvalidInput
-from replaymesh.core.setting import suggestion
-from replaymesh.core.spec import BufferSpec, spec_from_manifest
+from replaymesh.model.errors import InvalidInput
+from replaymesh.model.settings.declaration import suggestion
+from replaymesh.model.settings.resource import BufferSpec, spec_from_manifest
 
 GROUP = "replaymesh.dev"
 VERSION = "v1alpha1"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from replaymesh.core.arrays import describe
-from replaymesh.core.errors import InvalidInput
+from replaymesh.model.arrays import describe
+from replaymesh.model.errors import InvalidInput
 
 
 def checked_path(path: object) -> str:

@@ -16,17 +16,17 @@ import zmq
 from replaymesh._buffer import Buffer, _connect
 from replaymesh._paths import checked_path
 from replaymesh._supervisor import Placement, Supervisor
-from replaymesh.core.arrays import whole_number
-from replaymesh.core.client.calls import Wait
-from replaymesh.core.config import MAX_SHARDS, BufferConfig
-from replaymesh.core.errors import Error, InvalidInput
-from replaymesh.core.report import ShardReport
-from replaymesh.core.settings import Table
-from replaymesh.core.spec import BufferSpec, parse_bytes
-from replaymesh.net import credentials as variables
-from replaymesh.net.addresses import join_address
-from replaymesh.net.admin import ask_shards
-from replaymesh.net.credentials import Credentials
+from replaymesh.model.arrays import whole_number
+from replaymesh.model.config import MAX_SHARDS, BufferConfig
+from replaymesh.model.errors import Error, InvalidInput
+from replaymesh.model.report import ShardReport
+from replaymesh.model.settings.resource import BufferSpec, parse_bytes
+from replaymesh.model.settings.table import Table
+from replaymesh.protocol.calls import Wait
+from replaymesh.transport import credentials as variables
+from replaymesh.transport.addresses import join_address
+from replaymesh.transport.credentials import Credentials
+from replaymesh.transport.requests import ask_shards
 
 _START_SECONDS = 120.0
 _ASK_SECONDS = 0.25

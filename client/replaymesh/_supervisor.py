@@ -17,9 +17,9 @@ import threading
 import time
 from pathlib import Path
 
-from replaymesh.core.config import EXIT_UNUSABLE, MAX_SHARDS, BufferConfig
-from replaymesh.core.errors import Closed, Error, InvalidInput
-from replaymesh.net.addresses import join_address
+from replaymesh.model.config import EXIT_UNUSABLE, MAX_SHARDS, BufferConfig
+from replaymesh.model.errors import Closed, Error, InvalidInput
+from replaymesh.transport.addresses import join_address
 
 log = logging.getLogger("replaymesh")
 

@@ -33,9 +33,9 @@ void bind_writing(py::class_<Table>& table) {
           "capacity"_a, "alpha"_a, "epsilon"_a, "priority_decay"_a, "lowest_version"_a,
           "highest_version"_a)
       .def("insert",
-           [](Table& self, py::handle parcel, Lane lane, size_t skip, size_t max_items, bool closes,
+           [](Table& self, py::handle batch, Lane lane, size_t skip, size_t max_items, bool closes,
               double now) {
-             const Borrowed bytes(parcel);
+             const Borrowed bytes(batch);
              const ReleaseGilFor copying(bytes.bytes().size());
              return self.insert(bytes.bytes(), {lane, skip, max_items, closes, now});
            })
@@ -83,7 +83,7 @@ void bind_reading(py::class_<Table>& table) {
               u32 block_items, size_t block_bytes, bool skip_leased) {
              Export result = self.export_items({begin, end, max_items}, max_bytes,
                                                {block_items, block_bytes}, skip_leased);
-             return py::make_tuple(to_memoryview(std::move(result.parcel)), to_bytes(result.ids));
+             return py::make_tuple(to_memoryview(std::move(result.batch)), to_bytes(result.ids));
            })
       .def("measure",
            [](Table& self) {
@@ -118,13 +118,13 @@ void bind_logging(py::class_<Table>& table) {
              return to_bytes(self.states_of(Borrowed(ids).as<u64>()));
            })
       .def("replay_insert",
-           [](Table& self, py::handle parcel, Lane lane, size_t skip, size_t count, bool closes,
+           [](Table& self, py::handle batch, Lane lane, size_t skip, size_t count, bool closes,
               double now, py::handle id_runs, double default_priority) {
-             self.replay_insert(Borrowed(parcel).bytes(), {lane, skip, count, closes, now},
+             self.replay_insert(Borrowed(batch).bytes(), {lane, skip, count, closes, now},
                                 Borrowed(id_runs).as<IdRun>(), default_priority);
            })
-      .def("replay_export", [](Table& self, py::handle parcel,
-                               double now) { self.replay_export(Borrowed(parcel).bytes(), now); })
+      .def("replay_export", [](Table& self, py::handle batch,
+                               double now) { self.replay_export(Borrowed(batch).bytes(), now); })
       .def("replay_states",
            [](Table& self, py::handle states) {
              self.replay_states(Borrowed(states).as<ItemState>());

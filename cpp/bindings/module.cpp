@@ -1,4 +1,4 @@
-// The `replaymesh.core._store` extension. `_store.pyi` describes it.
+// The `replaymesh.model._store` extension. `_store.pyi` describes it.
 
 #include "bindings/python.hpp"
 
@@ -7,7 +7,7 @@ namespace replaymesh::bindings {
 namespace {
 
 void raise_as(const char* error_class, const std::exception& error) {
-  py::set_error(py::module_::import("replaymesh.core.errors").attr(error_class), error.what());
+  py::set_error(py::module_::import("replaymesh.model.errors").attr(error_class), error.what());
 }
 
 }  // namespace
@@ -23,7 +23,7 @@ PYBIND11_MODULE(_store, module) {
     }
   });
   bind_layout(module);
-  bind_stage(module);
+  bind_write_queue(module);
   bind_table(module);
   bind_batches(module);
 }

@@ -14,7 +14,7 @@ namespace replaymesh::bindings {
 namespace py = pybind11;
 
 void bind_layout(py::module_& module);
-void bind_stage(py::module_& module);
+void bind_write_queue(py::module_& module);
 void bind_table(py::module_& module);
 void bind_batches(py::module_& module);
 

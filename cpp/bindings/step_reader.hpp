@@ -3,7 +3,7 @@
 #pragma once
 
 #include "bindings/python.hpp"
-#include "store/stage.hpp"
+#include "store/write_queue.hpp"
 
 namespace replaymesh::bindings {
 

@@ -13,8 +13,8 @@ void run(Choices choices) {
     excerpt = choices.ConsumeRemainingBytes<u8>();
   } else {
     Table table(layout, {}, std::make_shared<IdCounter>(), 0);
-    Stage stage(layout, kStreams, SIZE_MAX);
-    table.insert(write_parcel(*layout, stage, choices), {});
+    WriteQueue queue(layout, kStreams, SIZE_MAX);
+    table.insert(write_batch(*layout, queue, choices), {});
     const auto valid = table.excerpt(table.in_order({}), all_columns(*layout), SIZE_MAX);
     excerpt = corrupt(corrupt(valid->bytes(), choices), choices);
   }

@@ -7,8 +7,8 @@
 #include <cstdio>
 
 #include "store/assembly.hpp"
-#include "store/stage.hpp"
 #include "store/table.hpp"
+#include "store/write_queue.hpp"
 
 namespace replaymesh::fuzz {
 
@@ -59,8 +59,8 @@ inline std::shared_ptr<Layout> choose_layout(Choices& choices) {
   return std::make_shared<Layout>(std::move(cells), std::move(columns), rules);
 }
 
-// Stages a few steps of every stream, and returns a valid parcel of whatever items there are.
-inline std::vector<u8> write_parcel(const Layout& layout, Stage& stage, Choices& choices) {
+// Queues a few steps of every stream, and returns a valid write batch of whatever items there are.
+inline std::vector<u8> write_batch(const Layout& layout, WriteQueue& queue, Choices& choices) {
   std::vector<u8> zeros(1024), frames(1024, 7), next_frames(1024, 7);
   for (int count = choices.ConsumeIntegralInRange(1, 6); count > 0; --count) {
     const u8 choice = choices.ConsumeIntegral<u8>();
@@ -78,12 +78,12 @@ inline std::vector<u8> write_parcel(const Layout& layout, Stage& stage, Choices&
       }
       inputs.push_back({data, storage == Storage::kVariable ? offsets : nullptr});
     }
-    stage.add({.columns = inputs});
+    queue.add({.columns = inputs});
   }
-  const auto [parcel, count] =
-      stage.pack(SIZE_MAX, SIZE_MAX, {.items = choices.ConsumeIntegralInRange<u32>(1, 16)});
-  stage.settle(count);
-  return {parcel.bytes().begin(), parcel.bytes().end()};
+  const auto [batch, count] =
+      queue.pack(SIZE_MAX, SIZE_MAX, {.items = choices.ConsumeIntegralInRange<u32>(1, 16)});
+  queue.acknowledge(count);
+  return {batch.bytes().begin(), batch.bytes().end()};
 }
 
 // The result has no spare room, so that AddressSanitizer sees a read just past its end.

@@ -17,16 +17,16 @@ Selection choose_selection(Choices& choices) {
                                    Selection::kLifo, Selection::kHighest, Selection::kLowest});
 }
 
-void offer_parcel(Table& table, Bytes valid, Choices& choices) {
-  const std::vector<u8> parcel = corrupt(valid, choices);
+void offer_batch(Table& table, Bytes valid, Choices& choices) {
+  const std::vector<u8> batch = corrupt(valid, choices);
   Insertion insertion{.lane = 1, .skip = choices.ConsumeIntegral<u8>() / 100u};
   insertion.closes = choices.ConsumeIntegral<u8>() > 200;
   if (choices.ConsumeBool()) {
-    insertion.max_items = load<ParcelHead>(valid.data()).item_count;
+    insertion.max_items = load<WriteBatchHead>(valid.data()).item_count;
     const std::vector<IdRun> runs{{choices.ConsumeIntegral<u8>(), insertion.max_items}};
-    table.replay_insert(parcel, insertion, Packed<IdRun>(corrupt(bytes_of(runs), choices)), 1);
+    table.replay_insert(batch, insertion, Packed<IdRun>(corrupt(bytes_of(runs), choices)), 1);
   } else {
-    table.insert(parcel, insertion);
+    table.insert(batch, insertion);
   }
 }
 
@@ -36,7 +36,7 @@ void offer_changes(Table& table, Choices& choices) {
   const u64 id = copy.ids.empty() ? 0 : copy.ids.back();
   switch (choices.ConsumeIntegralInRange(0, 3)) {
     case 0:
-      return table.replay_export(corrupt(copy.parcel.bytes(), choices), 0);
+      return table.replay_export(corrupt(copy.batch.bytes(), choices), 0);
     case 1:
       return table.replay_states(Packed<ItemState>(corrupt(bytes_of(states), choices)));
     case 2:
@@ -59,7 +59,7 @@ void read_back(Table& table, const std::shared_ptr<Layout>& layout, Choices& cho
   table.end_lease(Packed<u64>(bytes_of(ids)), choices.ConsumeBool());
 
   Table copy(layout, {}, std::make_shared<IdCounter>(), 0);
-  copy.replay_export(table.export_items({}, SIZE_MAX, {.items = 3}, false).parcel.bytes(), 0);
+  copy.replay_export(table.export_items({}, SIZE_MAX, {.items = 3}, false).batch.bytes(), 0);
   expect(copy.size() == table.size(), "an export has every item");
 }
 
@@ -72,20 +72,20 @@ void run(Choices choices) {
   table.configure({.capacity = choices.ConsumeIntegralInRange<size_t>(1, 20),
                    .priority_decay = 0.5,
                    .lowest_version = -1});
-  Stage stage(layout, kStreams, SIZE_MAX);
+  WriteQueue queue(layout, kStreams, SIZE_MAX);
   for (int round = 0; round < 6 && choices.remaining_bytes() > 0; ++round) {
     const std::vector<u64> before = table.ids_of(table.in_order({}));
-    const std::vector<u8> parcel = write_parcel(*layout, stage, choices);
+    const std::vector<u8> batch = write_batch(*layout, queue, choices);
     try {
       if (choices.ConsumeIntegral<u8>() < 180) {
-        offer_parcel(table, parcel, choices);
+        offer_batch(table, batch, choices);
       } else {
-        stage.forget_blocks();
+        queue.forget_blocks();
         offer_changes(table, choices);
       }
     } catch (const Malformed&) {
       expect(table.ids_of(table.in_order({})) == before, "what is refused changes nothing");
-      stage.forget_blocks();
+      queue.forget_blocks();
     }
     read_back(table, layout, choices);
   }

@@ -23,7 +23,7 @@ bool fits(const Blob& blob, const Cell& cell) {
 
 }  // namespace
 
-u32 BlockStore::find_open(Lane lane, const SegmentHead& head) const {
+u32 BlockStore::find_open(Lane lane, const RunHead& head) const {
   const auto streams = open_by_stream_.find(lane);
   if (streams == open_by_stream_.end()) return 0;
   const auto found = streams->second.find(head.stream);
@@ -35,17 +35,17 @@ u32 BlockStore::find_open(Lane lane, const SegmentHead& head) const {
 }
 
 // What is let in here is later drawn without a second thought.
-void BlockStore::check_values(const Segment& segment, u32 block) const {
+void BlockStore::check_values(const Run& run, u32 block) const {
   const HeapView earlier = rows(block).heap;
   const auto blob_at = [&](BlobRef ref) {
-    return (ref < segment.head.first_ref ? earlier : segment.rows.heap).at(ref);
+    return (ref < run.head.first_ref ? earlier : run.rows.heap).at(ref);
   };
   for (u32 index : layout_->heap_cells) {
     const Cell& cell = layout_->cells[index];
     BlobRef checked_key = kNoBlob;
-    for (u32 row = 0; row < segment.rows.count; ++row) {
-      const BlobRef ref = segment.rows.ref(row, cell);
-      if ((segment.rows.flags(row) & kGhost) && !cell.is_paired()) {
+    for (u32 row = 0; row < run.rows.count; ++row) {
+      const BlobRef ref = run.rows.ref(row, cell);
+      if ((run.rows.flags(row) & kGhost) && !cell.is_paired()) {
         require_format(ref == kNoBlob, "a ghost row holds a value that is no next_ field's");
         continue;
       }
@@ -61,24 +61,24 @@ void BlockStore::check_values(const Segment& segment, u32 block) const {
   }
 }
 
-std::optional<std::vector<u32>> BlockStore::append(const Parcel& parcel, Lane lane, double now) {
-  std::vector<u32> targets(parcel.segments.size()), continued;
+std::optional<std::vector<u32>> BlockStore::append(const WriteBatch& batch, Lane lane, double now) {
+  std::vector<u32> targets(batch.runs.size()), continued;
   for (size_t index = 0; index < targets.size(); ++index) {
-    const Segment& segment = parcel.segments[index];
-    if (segment.head.continues) {
-      targets[index] = find_open(lane, segment.head);
+    const Run& run = batch.runs[index];
+    if (run.head.continues) {
+      targets[index] = find_open(lane, run.head);
       if (targets[index] == 0) return std::nullopt;
       continued.push_back(targets[index]);
     }
-    check_values(segment, targets[index]);
+    check_values(run, targets[index]);
   }
   std::ranges::sort(continued);
   require_format(std::ranges::adjacent_find(continued) == continued.end(),
-                 "a parcel continues one block twice");
-  for (size_t index = 0; index < parcel.items.size(); ++index) {
-    const ParcelItem item = parcel.items[index];
-    const auto& [head, new_rows] = parcel.segments[item.segment];
-    const u8 flags = item.row < head.first_row ? rows(targets[item.segment]).flags(item.row)
+                 "a write batch continues one block twice");
+  for (size_t index = 0; index < batch.items.size(); ++index) {
+    const WrittenItem item = batch.items[index];
+    const auto& [head, new_rows] = batch.runs[item.run];
+    const u8 flags = item.row < head.first_row ? rows(targets[item.run]).flags(item.row)
                                                : new_rows.flags(item.row - head.first_row);
     require_format(!(flags & kGhost), "an item starts at a ghost row");
   }
@@ -86,10 +86,10 @@ std::optional<std::vector<u32>> BlockStore::append(const Parcel& parcel, Lane la
   // Continued blocks go first, since a stream's new block closes its old one.
   for (const bool continues : {true, false}) {
     for (size_t index = 0; index < targets.size(); ++index) {
-      const Segment& segment = parcel.segments[index];
-      if ((segment.head.continues != 0) != continues) continue;
-      if (!continues) targets[index] = open(lane, segment.head.stream, now);
-      extend(targets[index], segment, now);
+      const Run& run = batch.runs[index];
+      if ((run.head.continues != 0) != continues) continue;
+      if (!continues) targets[index] = open(lane, run.head.stream, now);
+      extend(targets[index], run, now);
       ++blocks_[targets[index]].items;
     }
   }
@@ -116,19 +116,19 @@ u32 BlockStore::open(Lane lane, u32 stream, double now) {
   return index;
 }
 
-void BlockStore::extend(u32 index, const Segment& segment, double now) {
+void BlockStore::extend(u32 index, const Run& run, double now) {
   Block& block = blocks_[index];
   data_bytes_ -= allocated_bytes(block);
-  block.rows.truncate(size_t{segment.head.first_row} * layout_->row_bytes);
-  block.rows.append({segment.rows.data, size_t{segment.rows.count} * layout_->row_bytes});
-  block.heap.append(segment.rows.heap.bytes);
-  block.row_count = segment.head.first_row + segment.rows.count;
+  block.rows.truncate(size_t{run.head.first_row} * layout_->row_bytes);
+  block.rows.append({run.rows.data, size_t{run.rows.count} * layout_->row_bytes});
+  block.heap.append(run.rows.heap.bytes);
+  block.row_count = run.head.first_row + run.rows.count;
   block.seconds_per_row = (now - block.created_at) / block.row_count;
   data_bytes_ += allocated_bytes(block);
 
-  for (u32 row = 0; layout_->rules.policy_version && row < segment.rows.count; ++row) {
-    if (segment.rows.flags(row) & kGhost) continue;
-    const i64 version = policy_version_at(*layout_, segment.rows, row);
+  for (u32 row = 0; layout_->rules.policy_version && row < run.rows.count; ++row) {
+    if (run.rows.flags(row) & kGhost) continue;
+    const i64 version = policy_version_at(*layout_, run.rows, row);
     block.lowest_version = std::min(block.lowest_version, version);
     block.highest_version = std::max(block.highest_version, version);
   }

@@ -3,7 +3,7 @@
 
 #include <unordered_map>
 
-#include "store/parcel.hpp"
+#include "store/write_batch.hpp"
 
 namespace replaymesh {
 
@@ -29,9 +29,9 @@ class BlockStore {
  public:
   explicit BlockStore(const Layout& layout) : layout_(&layout), blocks_(1) {}
 
-  // Stores a parcel's rows, and returns each segment's block with a reference that the caller must
+  // Stores a write batch's rows, and returns each run's block with a reference that the caller must
   // release. Returns nothing, and changes nothing, if a block that it continues is gone.
-  std::optional<std::vector<u32>> append(const Parcel& parcel, Lane lane, double now);
+  std::optional<std::vector<u32>> append(const WriteBatch& batch, Lane lane, double now);
 
   void retain(u32 block) {
     ++blocks_[block].items;
@@ -61,10 +61,10 @@ class BlockStore {
  private:
   static constexpr size_t kBytesPerOpenBlock = 48;
 
-  u32 find_open(Lane lane, const SegmentHead& head) const;
-  void check_values(const Segment& segment, u32 block) const;
+  u32 find_open(Lane lane, const RunHead& head) const;
+  void check_values(const Run& run, u32 block) const;
   u32 open(Lane lane, u32 stream, double now);
-  void extend(u32 block, const Segment& segment, double now);
+  void extend(u32 block, const Run& run, double now);
   void free(u32 block);
 
   const Layout* layout_;

@@ -40,13 +40,13 @@ class OrderedSelector final : public Selector {
                         : order_ == Selection::kHighest ? -priority
                                                         : 0;
     const u64 id = index_.id_of(slot);
-    settle(places_[slot], {rank, order_ == Selection::kLifo ? ~id : id, slot});
+    sift(places_[slot], {rank, order_ == Selection::kLifo ? ~id : id, slot});
   }
   void erase(Slot slot) override {
     if (slot >= places_.size() || places_[slot] == kAbsent) return;
     const u32 place = std::exchange(places_[slot], kAbsent);
     const Entry last = heap_[size_--];
-    if (last.slot != slot) settle(place, last);
+    if (last.slot != slot) sift(place, last);
   }
   void pick(Random&, std::span<Slot> slots) override { std::ranges::fill(slots, heap_[1].slot); }
   size_t candidates() const override { return size_; }
@@ -65,7 +65,7 @@ class OrderedSelector final : public Selector {
   // The heap counts from 1.
   static constexpr u32 kAbsent = 0;
 
-  void settle(size_t place, Entry entry) {
+  void sift(size_t place, Entry entry) {
     for (; place > 1 && entry.precedes(heap_[place / 2]); place /= 2) move(place, heap_[place / 2]);
     for (size_t child = 2 * place; child <= size_; place = child, child *= 2) {
       child += child < size_ && heap_[child + 1].precedes(heap_[child]);

@@ -22,9 +22,9 @@ void extend_runs(std::vector<IdRun>& runs, u64 id) {
   ++runs.back().count;
 }
 
-ItemState arriving_state(const Parcel& parcel, size_t index) {
-  if (parcel.states.size() > 0) return parcel.states[index];
-  const double priority = parcel.items[index].priority;
+ItemState arriving_state(const WriteBatch& batch, size_t index) {
+  if (batch.states.size() > 0) return batch.states[index];
+  const double priority = batch.items[index].priority;
   return {0, priority, 1, 0, !std::isnan(priority)};
 }
 
@@ -149,32 +149,32 @@ bool Table::is_stale(u32 block, u32 row) const {
 
 // --- Coming and going ---
 
-// Stores the parcel's rows, and calls place(index, block, row) for each item to be taken.
+// Stores the write batch's rows, and calls place(index, block, row) for each item to be taken.
 template <class PlaceItem>
-std::optional<size_t> Table::unpack(const Parcel& parcel, const Insertion& insertion,
+std::optional<size_t> Table::unpack(const WriteBatch& batch, const Insertion& insertion,
                                     PlaceItem place) {
-  require_format(insertion.skip <= parcel.items.size(), "a write skips more items than it has");
-  const auto targets = blocks_.append(parcel, insertion.lane, insertion.now);
+  require_format(insertion.skip <= batch.items.size(), "a write skips more items than it has");
+  const auto targets = blocks_.append(batch, insertion.lane, insertion.now);
   if (!targets) return std::nullopt;
-  const size_t count = std::min(insertion.max_items, parcel.items.size() - insertion.skip);
+  const size_t count = std::min(insertion.max_items, batch.items.size() - insertion.skip);
   for (size_t index = insertion.skip; index < insertion.skip + count; ++index) {
-    const ParcelItem item = parcel.items[index];
-    place(index, (*targets)[item.segment], item.row);
+    const WrittenItem item = batch.items[index];
+    place(index, (*targets)[item.run], item.row);
   }
   for (u32 block : *targets) blocks_.release(block);
-  if (insertion.closes || count < parcel.items.size()) blocks_.close_lane(insertion.lane);
+  if (insertion.closes || count < batch.items.size()) blocks_.close_lane(insertion.lane);
   return count;
 }
 
 std::optional<size_t> Table::insert(Bytes bytes, const Insertion& insertion) {
-  const Parcel parcel(*layout_, bytes);
-  return unpack(parcel, insertion, [&](size_t index, u32 block, u32 row) {
+  const WriteBatch batch(*layout_, bytes);
+  return unpack(batch, insertion, [&](size_t index, u32 block, u32 row) {
     if (is_stale(block, row)) {
       ++counters.evicted_for_policy_lag;
       if (records_changes_) extend_runs(changes_.added, kNoId);
       return;
     }
-    ItemState state = arriving_state(parcel, index);
+    ItemState state = arriving_state(batch, index);
     const bool takes_default = std::isnan(state.priority);
     if (takes_default) state.priority = default_priority();
     const Slot slot = index_.add();
@@ -362,7 +362,7 @@ std::optional<ByteBuffer> Table::excerpt(std::span<const Slot> slots, std::span<
 
 Export Table::export_items(IdRange range, size_t max_bytes, BlockLimits limits,
                            bool skip_leased) const {
-  ParcelBuilder builder(*layout_, limits, max_bytes);
+  WriteBatchBuilder builder(*layout_, limits, max_bytes);
   std::unordered_map<u32, BlockCursor> cursors;
   Export result;
   index_.for_each_in_order(range.begin, range.end, [&](Slot slot) {
@@ -376,7 +376,7 @@ Export Table::export_items(IdRange range, size_t max_bytes, BlockLimits limits,
     result.ids.push_back(index_.id_of(slot));
     return true;
   });
-  result.parcel = builder.finish();
+  result.batch = builder.finish();
   return result;
 }
 
@@ -404,12 +404,12 @@ std::vector<ItemState> Table::states_of(Packed<u64> ids) const {
 
 void Table::replay_insert(Bytes bytes, const Insertion& insertion, Packed<IdRun> ids,
                           double default_priority) {
-  const Parcel parcel(*layout_, bytes);
+  const WriteBatch batch(*layout_, bytes);
   u64 id_count = 0;
   for (size_t index = 0; index < ids.size(); ++index) {
     const auto [first, count] = ids[index];
     require_format(
-        count > 0 && count <= parcel.items.size() &&
+        count > 0 && count <= batch.items.size() &&
             (first == kNoId || (index_.is_own(first) && index_.is_own(first + count - 1))),
         "a logged write has invalid ids");
     id_count += count;
@@ -419,11 +419,11 @@ void Table::replay_insert(Bytes bytes, const Insertion& insertion, Packed<IdRun>
 
   IdRun run{};
   size_t next_run = 0;
-  const auto taken = unpack(parcel, insertion, [&](size_t index, u32 block, u32 row) {
+  const auto taken = unpack(batch, insertion, [&](size_t index, u32 block, u32 row) {
     if (run.count == 0) run = ids[next_run++];
     --run.count;
     if (run.first == kNoId) return;
-    ItemState state = arriving_state(parcel, index);
+    ItemState state = arriving_state(batch, index);
     if (std::isnan(state.priority)) state.priority = default_priority;
     if (const Slot old = index_.find(run.first); old != kNoSlot) remove(old);
     fill(index_.add_with_id(run.first++), block, row, state);
@@ -432,14 +432,14 @@ void Table::replay_insert(Bytes bytes, const Insertion& insertion, Packed<IdRun>
 }
 
 void Table::replay_export(Bytes bytes, double now) {
-  const Parcel parcel(*layout_, bytes);
-  require_format(parcel.states.size() == parcel.items.size(), "logged items lack their ids");
-  for (size_t index = 0; index < parcel.states.size(); ++index) {
-    require_format(index_.is_own(parcel.states[index].id), "a logged item is another shard's");
+  const WriteBatch batch(*layout_, bytes);
+  require_format(batch.states.size() == batch.items.size(), "logged items lack their ids");
+  for (size_t index = 0; index < batch.states.size(); ++index) {
+    require_format(index_.is_own(batch.states[index].id), "a logged item is another shard's");
   }
   const auto taken =
-      unpack(parcel, {.closes = true, .now = now}, [&](size_t index, u32 block, u32 row) {
-        const ItemState state = parcel.states[index];
+      unpack(batch, {.closes = true, .now = now}, [&](size_t index, u32 block, u32 row) {
+        const ItemState state = batch.states[index];
         if (const Slot old = index_.find(state.id); old != kNoSlot) remove(old);
         fill(index_.add_with_id(state.id), block, row, state);
       });

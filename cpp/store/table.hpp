@@ -46,14 +46,14 @@ struct IdRun {
 };
 inline constexpr u64 kNoId = u64{1} << 63;
 
-// What the log needs, besides a parcel, to repeat what the table did with it.
+// What the log needs, besides a write batch, to repeat what the table did with it.
 struct Changes {
   std::vector<IdRun> added;
   std::vector<IdRun> removed;
   double default_priority = NAN;
 };
 
-// Which of a parcel's items to take, and how.
+// Which of a write batch's items to take, and how.
 struct Insertion {
   Lane lane = 0;
   size_t skip = 0;
@@ -71,7 +71,7 @@ struct IdRange {
 };
 
 struct Export {
-  ByteBuffer parcel;
+  ByteBuffer batch;
   std::vector<u64> ids;
 };
 
@@ -83,8 +83,9 @@ class Table {
 
   void configure(const LiveSettings& live);
 
-  // Returns how many items were taken, or nothing if a block that the parcel continues is gone.
-  std::optional<size_t> insert(Bytes parcel, const Insertion& insertion);
+  // Returns how many items were taken, or nothing if a block that the write batch continues is
+  // gone.
+  std::optional<size_t> insert(Bytes batch, const Insertion& insertion);
   void update(Packed<PriorityUpdate> updates);
   size_t erase(Packed<u64> ids);
   // Frees memory until bytes() is at most `max_bytes`, if it can.
@@ -104,7 +105,7 @@ class Table {
   std::vector<ExcerptSource> sources_of(std::span<const Slot> slots) const;
   std::optional<ByteBuffer> excerpt(std::span<const Slot> slots, std::span<const u32> columns,
                                     size_t max_bytes) const;
-  // A parcel that stands alone, with the items' states.
+  // A write batch that stands alone, with the items' states.
   Export export_items(IdRange range, size_t max_bytes, BlockLimits limits, bool skip_leased) const;
 
   // For the log. Nothing is recorded until record_changes().
@@ -114,9 +115,9 @@ class Table {
   std::pair<std::vector<ItemState>, bool> take_unsaved(size_t slot_count);
   std::vector<ItemState> states_of(Packed<u64> ids) const;
   // These repeat logged changes, with the logged ids, and evict nothing.
-  void replay_insert(Bytes parcel, const Insertion& insertion, Packed<IdRun> ids,
+  void replay_insert(Bytes batch, const Insertion& insertion, Packed<IdRun> ids,
                      double default_priority);
-  void replay_export(Bytes parcel, double now);
+  void replay_export(Bytes batch, double now);
   void replay_states(Packed<ItemState> states);
   void replay_removal(Packed<IdRun> ids);
 
@@ -132,7 +133,8 @@ class Table {
 
  private:
   template <class PlaceItem>
-  std::optional<size_t> unpack(const Parcel& parcel, const Insertion& insertion, PlaceItem place);
+  std::optional<size_t> unpack(const WriteBatch& batch, const Insertion& insertion,
+                               PlaceItem place);
   void fill(Slot slot, u32 block, u32 row, const ItemState& state);
   void set_state(Slot slot, const ItemState& state);
   ItemState state_of(Slot slot) const;

@@ -1,9 +1,10 @@
-// Steps go from a stage, in parcels, to tables, and from there in excerpts to a batch. What comes
-// out is compared with the steps that went in. Damaged messages must be refused, or be harmless.
+// Steps go from a write queue, in write batches, to tables, and from there in excerpts to a batch.
+// What comes out is compared with the steps that went in. Damaged messages must be refused, or be
+// harmless.
 
 #include "store/assembly.hpp"
-#include "store/stage.hpp"
 #include "store/table.hpp"
+#include "store/write_queue.hpp"
 #include "tests/check.hpp"
 
 using namespace replaymesh;
@@ -58,11 +59,11 @@ std::shared_ptr<const Layout> layout_of(const Shape& shape) {
   return std::make_shared<const Layout>(cells, columns, shape.rules);
 }
 
-// Writes random steps to a stage, and remembers them all.
+// Writes random steps to a write queue, and remembers them all.
 class Actor {
  public:
   explicit Actor(const Shape& shape)
-      : layout(layout_of(shape)), stage(layout, kStreams, 1 << 20), shape_(shape) {}
+      : layout(layout_of(shape)), queue(layout, kStreams, 1 << 20), shape_(shape) {}
 
   void step() {
     const u32 stream = random.next() % kStreams;
@@ -87,7 +88,7 @@ class Actor {
     }
     u8 mask[kStreams] = {};
     mask[stream] = 1;
-    stage.add({inputs, 1, nullptr, mask});
+    queue.add({inputs, 1, nullptr, mask});
   }
 
   // One column of the item that starts at the step with this number.
@@ -111,7 +112,7 @@ class Actor {
   }
 
   const std::shared_ptr<const Layout> layout;
-  Stage stage;
+  WriteQueue queue;
   Random random{1};
 
  private:
@@ -206,9 +207,9 @@ Packed<T> packed(const std::vector<T>& values) {
   return Packed<T>({reinterpret_cast<const u8*>(values.data()), values.size() * sizeof(T)});
 }
 
-ByteBuffer small_parcel(Actor& actor) {
-  while (actor.stage.item_count() < 4) actor.step();
-  return actor.stage.pack(4, SIZE_MAX, {}).first;
+ByteBuffer small_batch(Actor& actor) {
+  while (actor.queue.item_count() < 4) actor.step();
+  return actor.queue.pack(4, SIZE_MAX, {}).first;
 }
 
 // One byte changed, in a copy that ends where its memory ends.
@@ -220,7 +221,7 @@ Value damaged(Bytes bytes, size_t place, Random& random) {
 
 }  // namespace
 
-TEST(items_survive_any_cutting_into_parcels_blocks_and_tables) {
+TEST(items_survive_any_cutting_into_batchs_blocks_and_tables) {
   for (const Shape& shape : shapes()) {
     Actor actor(shape);
     Random& random = actor.random;
@@ -229,20 +230,20 @@ TEST(items_survive_any_cutting_into_parcels_blocks_and_tables) {
     size_t target = 0, delivered = 0;
     for (int round = 0; round < 250; ++round) {
       for (u64 steps = random.next() % 9; steps > 0; --steps) actor.step();
-      if (actor.stage.item_count() == 0) continue;
+      if (actor.queue.item_count() == 0) continue;
       const BlockLimits limits{static_cast<u32>(1 + random.next() % 12), 1 << 20};
-      const auto [parcel, count] =
-          actor.stage.pack(1 + random.next() % 12, random.next() % 9000, limits);
+      const auto [batch, count] =
+          actor.queue.pack(1 + random.next() % 12, random.next() % 9000, limits);
       Insertion insertion;
       insertion.max_items = random.next() % 10 ? count : count / 2;
       insertion.closes = random.next() % 10 == 0;
-      const size_t taken = tables[target]->insert(parcel.bytes(), insertion).value();
+      const size_t taken = tables[target]->insert(batch.bytes(), insertion).value();
       CHECK_EQ(taken, insertion.max_items);
-      actor.stage.settle(taken);
+      actor.queue.acknowledge(taken);
       delivered += taken;
       if (round % 5 == 0) check_items(actor, *tables[target]);
       if (insertion.closes || taken < count) {
-        actor.stage.forget_blocks();
+        actor.queue.forget_blocks();
         target = random.next() % 2;
       }
     }
@@ -264,11 +265,11 @@ TEST(an_export_and_a_replayed_log_give_the_same_items) {
     const auto replayed = new_table(actor, 15, Selection::kUniform);
     table->record_changes();
     for (int round = 0; round < 20; ++round) {
-      const ByteBuffer parcel = small_parcel(actor);
+      const ByteBuffer batch = small_batch(actor);
       Insertion insertion;
-      actor.stage.settle(insertion.max_items = table->insert(parcel.bytes(), {}).value());
+      actor.queue.acknowledge(insertion.max_items = table->insert(batch.bytes(), {}).value());
       const Changes changes = table->take_changes();
-      replayed->replay_insert(parcel.bytes(), insertion, packed(changes.added),
+      replayed->replay_insert(batch.bytes(), insertion, packed(changes.added),
                               changes.default_priority);
       replayed->replay_removal(packed(changes.removed));
     }
@@ -280,60 +281,60 @@ TEST(an_export_and_a_replayed_log_give_the_same_items) {
     const auto copy = new_table(actor, 15, Selection::kFifo);
     for (IdRange range; copy->size() < 15;) {
       const Export piece = table->export_items(range, 700, {3, 1 << 20}, false);
-      CHECK_EQ(copy->insert(piece.parcel.bytes(), {}).value(), piece.ids.size());
+      CHECK_EQ(copy->insert(piece.batch.bytes(), {}).value(), piece.ids.size());
       range.begin = piece.ids.at(piece.ids.size() - 1) + 1;
     }
     CHECK(check_items(actor, *copy) == numbers);
   }
 }
 
-TEST(a_parcel_that_continues_a_missing_block_is_not_taken) {
+TEST(a_batch_that_continues_a_missing_block_is_not_taken) {
   Actor actor(shapes()[2]);
   const auto table = new_table(actor, 99, Selection::kFifo);
-  while (actor.stage.item_count() < 30) actor.step();
-  actor.stage.settle(actor.stage.pack(20, SIZE_MAX, {}).second);
-  CHECK(!table->insert(small_parcel(actor).bytes(), {}));
+  while (actor.queue.item_count() < 30) actor.step();
+  actor.queue.acknowledge(actor.queue.pack(20, SIZE_MAX, {}).second);
+  CHECK(!table->insert(small_batch(actor).bytes(), {}));
   CHECK_EQ(table->size(), 0);
-  actor.stage.forget_blocks();
-  CHECK_EQ(table->insert(small_parcel(actor).bytes(), {}).value(), 4);
+  actor.queue.forget_blocks();
+  CHECK_EQ(table->insert(small_batch(actor).bytes(), {}).value(), 4);
   check_items(actor, *table);
 }
 
-TEST(a_parcel_of_the_wrong_length_changes_nothing) {
+TEST(a_batch_of_the_wrong_length_changes_nothing) {
   Actor actor(shapes()[3]);
   const auto table = new_table(actor, 99, Selection::kFifo);
-  ByteBuffer parcel = small_parcel(actor);
+  ByteBuffer batch = small_batch(actor);
   const size_t bytes_before = table->bytes();
-  for (size_t size = 0; size < parcel.size(); ++size) {
-    const Value cut(parcel.data(), parcel.data() + size);
+  for (size_t size = 0; size < batch.size(); ++size) {
+    const Value cut(batch.data(), batch.data() + size);
     CHECK_THROWS(Malformed, table->insert(cut, {}));
   }
-  parcel.append_value(u8{0});
-  CHECK_THROWS(Malformed, table->insert(parcel.bytes(), {}));
+  batch.append_value(u8{0});
+  CHECK_THROWS(Malformed, table->insert(batch.bytes(), {}));
   CHECK_EQ(table->size(), 0);
   CHECK_EQ(table->bytes(), bytes_before);
 }
 
-TEST(a_damaged_parcel_is_refused_whole_or_can_be_drawn_and_exported) {
+TEST(a_damaged_batch_is_refused_whole_or_can_be_drawn_and_exported) {
   size_t refused = 0, taken = 0;
   for (const Shape& shape : shapes()) {
     Actor actor(shape);
-    const ByteBuffer first = small_parcel(actor);
-    actor.stage.settle(4);
-    const ByteBuffer second = small_parcel(actor);
+    const ByteBuffer first = small_batch(actor);
+    actor.queue.acknowledge(4);
+    const ByteBuffer second = small_batch(actor);
     for (int attempt = 0; attempt < 150; ++attempt) {
       const auto table = new_table(actor, 99, Selection::kFifo);
       table->insert(first.bytes(), {});
       const size_t reach = attempt % 2 ? second.size() : std::min<size_t>(second.size(), 200);
-      const Value parcel = damaged(second.bytes(), actor.random.next() % reach, actor.random);
+      const Value batch = damaged(second.bytes(), actor.random.next() % reach, actor.random);
       try {
-        taken += table->insert(parcel, {}).has_value();
+        taken += table->insert(batch, {}).has_value();
       } catch (const Malformed&) {
         ++refused;
         CHECK_EQ(check_items(actor, *table).size(), 4);
       }
       const auto copy = new_table(actor, 99, Selection::kFifo);
-      copy->insert(table->export_items({}, SIZE_MAX, {}, false).parcel.bytes(), {});
+      copy->insert(table->export_items({}, SIZE_MAX, {}, false).batch.bytes(), {});
       CHECK_EQ(assemble(*actor.layout, excerpt_of_all(*table).bytes()).size(), copy->size());
     }
   }
@@ -345,7 +346,7 @@ TEST(a_damaged_excerpt_is_refused_or_stays_inside_its_arrays) {
   for (const Shape& shape : shapes()) {
     Actor actor(shape);
     const auto table = new_table(actor, 99, Selection::kFifo);
-    table->insert(small_parcel(actor).bytes(), {});
+    table->insert(small_batch(actor).bytes(), {});
     const ByteBuffer excerpt = excerpt_of_all(*table);
     for (int attempt = 0; attempt < 300; ++attempt) {
       const size_t place = actor.random.next() % excerpt.size();

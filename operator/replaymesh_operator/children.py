@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
-from replaymesh.core.config import DATA_PORT, HTTP_PORT, BufferConfig
-from replaymesh.core.spec import BufferSpec, Storage
-from replaymesh.net.credentials import ADDRESS_VARIABLE
+from replaymesh.model.config import DATA_PORT, HTTP_PORT, BufferConfig
+from replaymesh.model.settings.resource import BufferSpec, Storage
+from replaymesh.transport.credentials import ADDRESS_VARIABLE
 from replaymesh_operator import names
 from replaymesh_operator.membership import address
 from replaymesh_operator.names import Child, Json

@@ -9,9 +9,10 @@ from typing import Any
 import yaml
 
 from replaymesh import _manifest as manifest
-from replaymesh.core import settings, spec
-from replaymesh.core.config import MAX_TABLES
-from replaymesh.core.setting import Rule, Setting, camel_case
+from replaymesh.model.config import MAX_TABLES
+from replaymesh.model.settings import resource as spec
+from replaymesh.model.settings import table as settings
+from replaymesh.model.settings.declaration import Rule, Setting, camel_case
 from replaymesh_operator.names import REPLAY_BUFFER, Json
 
 _QUANTITY = {"x-kubernetes-int-or-string": True, "pattern": spec.QUANTITY_PATTERN, "maxLength": 32}

@@ -5,9 +5,9 @@ from __future__ import annotations
 import datetime
 from collections.abc import Iterable, Mapping
 
-from replaymesh.core.config import DATA_PORT
-from replaymesh.core.errors import Error
-from replaymesh.core.report import ShardReport
+from replaymesh.model.config import DATA_PORT
+from replaymesh.model.errors import Error
+from replaymesh.model.report import ShardReport
 from replaymesh_operator import names
 from replaymesh_operator.names import Json
 from replaymesh_operator.observed import (

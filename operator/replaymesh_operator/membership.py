@@ -12,9 +12,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Set
 
-from replaymesh.core.config import DATA_PORT, BufferConfig
-from replaymesh.core.report import ShardReport
-from replaymesh.core.spec import BufferSpec, parse_bytes
+from replaymesh.model.config import DATA_PORT, BufferConfig
+from replaymesh.model.report import ShardReport
+from replaymesh.model.settings.resource import BufferSpec, parse_bytes
 from replaymesh_operator import names
 from replaymesh_operator.observed import Observed, dig, digest, is_running, volume_owner
 from replaymesh_operator.problem import Problem, size_text

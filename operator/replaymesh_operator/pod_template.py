@@ -6,9 +6,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from replaymesh.core.config import DATA_PORT, HTTP_PORT
-from replaymesh.core.errors import InvalidInput
-from replaymesh.core.spec import BufferSpec, parse_bytes
+from replaymesh.model.config import DATA_PORT, HTTP_PORT
+from replaymesh.model.errors import InvalidInput
+from replaymesh.model.settings.resource import BufferSpec, parse_bytes
 from replaymesh_operator import names
 from replaymesh_operator.names import Json
 from replaymesh_operator.observed import Observed, dig, digest, missing_image

@@ -9,11 +9,11 @@ import dataclasses
 import logging
 import time
 
-from replaymesh.core.config import DATA_PORT, BufferConfig
-from replaymesh.core.errors import InvalidInput
-from replaymesh.core.report import ShardReport
-from replaymesh.core.spec import BufferSpec, spec_from_manifest
-from replaymesh.net.admin import ask_shards
+from replaymesh.model.config import DATA_PORT, BufferConfig
+from replaymesh.model.errors import InvalidInput
+from replaymesh.model.report import ShardReport
+from replaymesh.model.settings.resource import BufferSpec, spec_from_manifest
+from replaymesh.transport.requests import ask_shards
 from replaymesh_operator import diagnosis, names, status
 from replaymesh_operator.api import Api, ApiError
 from replaymesh_operator.children import may_restart, wanted_children

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 import zmq
 
-from replaymesh.core.spec import BufferSpec
-from replaymesh.net import credentials as variables
-from replaymesh.net.credentials import Credentials
+from replaymesh.model.settings.resource import BufferSpec
+from replaymesh.transport import credentials as variables
+from replaymesh.transport.credentials import Credentials
 from replaymesh_operator import names
 from replaymesh_operator.names import Json
 from replaymesh_operator.observed import Observed, dig

@@ -6,8 +6,8 @@ import dataclasses
 import datetime
 from collections.abc import Mapping
 
-from replaymesh.core.report import ShardReport
-from replaymesh.core.spec import BufferSpec
+from replaymesh.model.report import ShardReport
+from replaymesh.model.settings.resource import BufferSpec
 from replaymesh_operator import names
 from replaymesh_operator.children import owner_reference
 from replaymesh_operator.membership import Membership, address, endpoints

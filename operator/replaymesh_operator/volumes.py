@@ -6,7 +6,7 @@ from collections.abc import Set
 
 from kubernetes.utils.quantity import parse_quantity
 
-from replaymesh.core.spec import Storage, parse_bytes
+from replaymesh.model.settings.resource import Storage, parse_bytes
 from replaymesh_operator import names
 from replaymesh_operator.api import Api, ApiError
 from replaymesh_operator.children import owner_reference

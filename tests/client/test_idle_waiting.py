@@ -5,7 +5,7 @@ import time
 import pytest
 
 import replaymesh as rm
-from replaymesh.net.channel import ZmqChannel
+from replaymesh.transport.zeromq import ZmqChannel
 
 
 def cpu_share(wait):

@@ -7,9 +7,9 @@ import re
 import pytest
 
 import replaymesh as rm
-from replaymesh.core import settings
-from replaymesh.core.setting import camel_case
-from replaymesh.core.spec import SPEC_RULES, spec_from_manifest
+from replaymesh.model.settings import table as settings
+from replaymesh.model.settings.declaration import camel_case
+from replaymesh.model.settings.resource import SPEC_RULES, spec_from_manifest
 from tests.cluster.cluster import Refused, kubectl, manifest
 
 DRY = ("--dry-run=server", "-ojson")

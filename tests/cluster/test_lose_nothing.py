@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from replaymesh.core.settings import table_to_manifest
+from replaymesh.model.settings.table import table_to_manifest
 from tests.cluster.traffic import Traffic
 from tests.failures import crowd
 

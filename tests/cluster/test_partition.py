@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import replaymesh as rm
-from replaymesh.core import messages as m
+from replaymesh.protocol import messages as m
 from tests.failures.support import (
     Shard,
     Traffic,

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from replaymesh.core.wire import token_digest
+from replaymesh.protocol.wire import token_digest
 from tests.cluster.cluster import OPERATOR, SYSTEM, Refused, eventually, kubectl, operator_pods
 
 MARKER = "a recognisable observation"
@@ -26,9 +26,9 @@ def test_a_wrong_token_is_refused_and_a_clients_token_cannot_administer(buffers)
     config = buffer.namespace.get("configmap", "plain-config")["data"]["config.json"]
     printed = buffer.python(f"""
         import dataclasses, os
-        from replaymesh.core.config import BufferConfig
-        from replaymesh.net.admin import ask_shards
-        from replaymesh.net.credentials import Credentials
+        from replaymesh.model.config import BufferConfig
+        from replaymesh.transport.requests import ask_shards
+        from replaymesh.transport.credentials import Credentials
 
         try:
             len(rm.connect(token="wrong"))
@@ -45,8 +45,8 @@ def test_a_wrong_token_is_refused_and_a_clients_token_cannot_administer(buffers)
 def test_unknown_keys_are_refused(buffers):
     printed = buffers[True].python("""
         import os, zmq
-        from replaymesh.net.admin import ask_shards
-        from replaymesh.net.credentials import Credentials
+        from replaymesh.transport.requests import ask_shards
+        from replaymesh.transport.credentials import Credentials
 
         print(len(rm.connect()) >= 0)
         public, secret = (key.decode() for key in zmq.curve_keypair())

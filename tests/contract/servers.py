@@ -5,11 +5,11 @@ import dataclasses
 import itertools
 
 import replaymesh as rm
-from replaymesh.core.config import MAX_TABLES, BufferConfig
-from replaymesh.core.messages import Hello
-from replaymesh.net.addresses import join_address, split_address
-from replaymesh.net.admin import ask_any, ask_shards
-from replaymesh.net.credentials import Credentials
+from replaymesh.model.config import MAX_TABLES, BufferConfig
+from replaymesh.protocol.messages import Hello
+from replaymesh.transport.addresses import join_address, split_address
+from replaymesh.transport.credentials import Credentials
+from replaymesh.transport.requests import ask_any, ask_shards
 
 #: With these, an item's mass is its priority.
 PLAIN = {"alpha": 1, "epsilon": 0}

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
-from replaymesh.core.client import calls
+from replaymesh.protocol import calls
 from tests.contract.helpers import assert_times_out, eventually, fill, in_thread, still_waiting
 
 QUEUE = {"capacity": 3, "sampler": "fifo", "max_times_sampled": 1, "when_full": "block"}

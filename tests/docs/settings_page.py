@@ -3,8 +3,8 @@
 import dataclasses
 import re
 
-from replaymesh.core.setting import camel_case
-from replaymesh.core.settings import FIELD_RULES, MAX_AXES, TABLE_RULES, Field, Table
+from replaymesh.model.settings.declaration import camel_case
+from replaymesh.model.settings.table import FIELD_RULES, MAX_AXES, TABLE_RULES, Field, Table
 from tests.docs.pages import PAGES
 
 CUSTOM_VALUES = {

@@ -4,10 +4,13 @@ import re
 
 from replaymesh import _manifest, _serve, _supervisor
 from replaymesh.cli._text import size_text
-from replaymesh.core import config, messages, schema, settings, spec
-from replaymesh.core.client import switchboard, writer
-from replaymesh.core.shard import engine, table_requests, topics
-from replaymesh.core.shard.budget import Budget
+from replaymesh.engine import engine, table_requests, topics
+from replaymesh.model import config, schema
+from replaymesh.model.budget import Budget
+from replaymesh.model.settings import resource as spec
+from replaymesh.model.settings import table as settings
+from replaymesh.protocol import connections, messages
+from replaymesh.session import writer
 from tests.docs import settings_page
 from tests.docs.pages import ROOT, text_of
 from tests.release import surface
@@ -59,7 +62,7 @@ LIMITS = {
     "`num_envs`": writer.MAX_ENVS,
     "Bytes held back": writer.MAX_HELD_BYTES >> 20,
     "Items held back": writer.MAX_HELD_ITEMS,
-    "A silent shard": switchboard.PATIENCE_SECONDS,
+    "A silent shard": connections.PATIENCE_SECONDS,
     "An item of a use-limited": table_requests.LEASE_SECONDS,
     "`serve` waits": _serve._START_SECONDS,
     "`serve` kills": _supervisor._STOP_SECONDS,

@@ -1,8 +1,8 @@
 import pytest
 import zmq
 
-from replaymesh.core import messages as m
-from replaymesh.core import wire
+from replaymesh.protocol import messages as m
+from replaymesh.protocol import wire
 
 
 class RawClient:

@@ -4,7 +4,7 @@ import typing
 
 import msgspec
 
-from replaymesh.core import messages as m
+from replaymesh.protocol import messages as m
 
 _TEXTS = {"table": "replay", "topic": "policy", "origin": "writer"}
 

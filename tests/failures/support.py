@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 import replaymesh as rm
-from replaymesh.core.config import BufferConfig
-from replaymesh.net.admin import ask_any
-from replaymesh.net.credentials import Credentials
+from replaymesh.model.config import BufferConfig
+from replaymesh.transport.credentials import Credentials
+from replaymesh.transport.requests import ask_any
 
 UID = "failures"
 MIB = 1 << 20

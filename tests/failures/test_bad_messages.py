@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 import replaymesh as rm
-from replaymesh.core import messages as m
+from replaymesh.protocol import messages as m
 from tests.failures.examples import every_request
 from tests.failures.support import assert_each_number_once, numbered
 

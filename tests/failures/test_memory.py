@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
-from replaymesh.core import messages as m
+from replaymesh.protocol import messages as m
 from tests.failures import crowd
 from tests.failures.support import MIB, ask, eventually, frozen, memory_bytes
 

@@ -13,10 +13,10 @@ import pytest
 import zmq
 
 import replaymesh as rm
-from replaymesh.core import messages as m
-from replaymesh.core import wire
-from replaymesh.net import credentials as names
-from replaymesh.net.admin import ask_any
+from replaymesh.protocol import messages as m
+from replaymesh.protocol import wire
+from replaymesh.transport import credentials as names
+from replaymesh.transport.requests import ask_any
 from tests.failures.examples import every_request
 from tests.failures.support import Shard, ask, config_for, free_port, numbered
 
@@ -78,7 +78,7 @@ def test_every_kind_of_request_needs_the_token(plain, raw_client):
 def test_only_the_operator_may_configure_or_hand_over(plain, raw_client):
     client = raw_client(plain.address)
     refused = [r for r in every_request() if is_refused(client.ask(r, token=TOKEN))]
-    assert {type(request) for request in refused} == {m.Configure, m.Bequeath}
+    assert {type(request) for request in refused} == {m.Configure, m.Retire}
     move = m.Write("replay", 1, 99, 1, "move", 0, 1, True, False, 1)
     assert is_refused(client.ask(move, token=TOKEN))
     assert not is_refused(client.ask(move, token=ADMIN_TOKEN))

@@ -17,8 +17,8 @@ import atheris
 
 def _remember_parsed_configs():
     """Most inputs leave these texts alone, and checking them again would take most of the time."""
-    from replaymesh.core.config import BufferConfig
-    from replaymesh.core.schema import Schema
+    from replaymesh.model.config import BufferConfig
+    from replaymesh.model.schema import Schema
 
     for kind in (BufferConfig, Schema):
         kind.from_json = staticmethod(functools.lru_cache(64)(kind.from_json))
@@ -36,7 +36,7 @@ def _remember_parsed_configs():
 
 
 def main(name, extension, corpus, *flags):
-    spec = importlib.util.spec_from_file_location("replaymesh.core._store", extension)
+    spec = importlib.util.spec_from_file_location("replaymesh.model._store", extension)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
     target = importlib.import_module(f"tests.fuzz.{name}_target")

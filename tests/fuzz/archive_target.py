@@ -5,7 +5,7 @@ import struct
 import zlib
 
 from replaymesh import _archive
-from replaymesh.core.errors import InvalidInput, ProtocolError
+from replaymesh.model.errors import InvalidInput, ProtocolError
 from tests.fuzz import samples
 from tests.storage.embedded import clients_of, new_state
 

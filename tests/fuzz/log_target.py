@@ -13,8 +13,8 @@ from pathlib import Path
 import msgspec
 from xxhash import xxh3_64_intdigest as checksum
 
-from replaymesh.core.shard import journal as j
-from replaymesh.core.shard import recovery
+from replaymesh.engine import journal as j
+from replaymesh.engine import recovery
 from replaymesh_shard.storage import Storage, UnusableDirectory
 from replaymesh_shard.storage.records import Header, encode_header
 from tests.fuzz import samples

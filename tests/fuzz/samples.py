@@ -3,8 +3,8 @@
 import numpy as np
 
 import replaymesh as rm
-from replaymesh.core import _store
-from replaymesh.core.shard.budget import Budget
+from replaymesh.model import _store
+from replaymesh.model.budget import Budget
 from tests.storage.embedded import clients_of, config_of
 
 BUDGET = Budget(store_bytes=4 << 20, transit_bytes=1 << 20)
@@ -79,9 +79,9 @@ def check_readable(part):
     store, everything = part.store, (0, 2**63 - 1)
     ids = store.ids_in_order(*everything, 2**62)
     assert len(ids) // 8 == store.measure()[0]
-    parcel, exported = part.export(*everything, 4, 1 << 20)
+    batch, exported = part.export(*everything, 4, 1 << 20)
     assert exported == ids[: len(exported)]
     copy = _store.Table(part.layout.store, "uniform", "fifo", 0, _store.IdCounter(0), 0)
-    assert copy.insert(parcel, 0, 0, 2**62, True, 0.0) == len(exported) // 8
+    assert copy.insert(batch, 0, 0, 2**62, True, 0.0) == len(exported) // 8
     columns = part.layout.project(None).columns
     assert copy.get(copy.ids_in_order(*everything, 4), columns, 2**62) is not None

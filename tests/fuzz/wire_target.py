@@ -8,12 +8,12 @@ import struct
 
 import msgspec
 
-from replaymesh.core import messages as m
-from replaymesh.core import wire
-from replaymesh.core.errors import ProtocolError
-from replaymesh.core.shard import journal as j
-from replaymesh.core.shard import recovery
-from replaymesh.core.shard.engine import Engine
+from replaymesh.engine import journal as j
+from replaymesh.engine import recovery
+from replaymesh.engine.engine import Engine
+from replaymesh.model.errors import ProtocolError
+from replaymesh.protocol import messages as m
+from replaymesh.protocol import wire
 from tests.fuzz import samples
 from tests.storage.embedded import new_state
 
@@ -44,9 +44,13 @@ def seeds():
     state = new_shard(None)
     others = (
         *((m.Hello(), b""), (m.Inspect(), b""), (m.Summarize(), b""), (m.Recall(1, 1), b"")),
-        *((m.Bequeath(1), state.legacy()), (m.Reserve("queue", 1, 1 << 15), b"")),
+        *((m.Retire(1), state.legacy()), (m.Reserve("queue", 1, 1 << 15), b"")),
         *((m.Borrow("steps", 1.0), b""), (m.Refund("queue", 1, 1, 1), b"")),
-        *((m.Look("steps", 0), b""), (m.Fetch("news", 0, 9, True), b""), (m.Clear("steps"), b"")),
+        *(
+            (m.GetStatus("steps", 0), b""),
+            (m.Fetch("news", 0, 9, True), b""),
+            (m.Clear("steps"), b""),
+        ),
     )
     yield samples.join((msgspec.msgpack.encode(request), load) for request, load in others)
     yield wire.encode_request(1, _TO, m.Hello(), b"")[0]

@@ -1,7 +1,7 @@
 """Kubernetes objects and shard reports, cut down to what the operator's pure functions read."""
 
-from replaymesh.core.report import ShardReport
-from replaymesh.core.spec import spec_from_manifest
+from replaymesh.model.report import ShardReport
+from replaymesh.model.settings.resource import spec_from_manifest
 from replaymesh_operator.observed import Observed
 
 

@@ -74,7 +74,7 @@ def test_the_sdist_builds_a_wheel_that_works_with_no_extras(tmp_path):
     about = f"replaymesh-{rm.__version__}.dist-info"
     packages = {"replaymesh", "replaymesh_shard", "replaymesh_operator"}
     assert {name.split("/")[0] for name in names} == {about, *packages}
-    wanted = {"replaymesh/py.typed", "replaymesh/core/_store.pyi", f"{about}/licenses/LICENSE"}
+    wanted = {"replaymesh/py.typed", "replaymesh/model/_store.pyi", f"{about}/licenses/LICENSE"}
     assert wanted <= set(names)
     installation.output("pip", "install", wheel)
     installation.check_that_it_works()

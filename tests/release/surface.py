@@ -15,8 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import replaymesh as rm
 from replaymesh.cli import _main, _survey
-from replaymesh.core import report
-from replaymesh.net import credentials
+from replaymesh.model import report
+from replaymesh.transport import credentials
 from replaymesh_operator import metrics, names
 from tests.cli.command import free_ports, whole_scrape
 

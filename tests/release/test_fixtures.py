@@ -9,9 +9,10 @@ import pytest
 import zmq
 
 import replaymesh as rm
-from replaymesh.core import _store, wire
-from replaymesh.core import messages as m
-from replaymesh.core.values import decode_value
+from replaymesh.model import _store
+from replaymesh.model.values import decode_value
+from replaymesh.protocol import messages as m
+from replaymesh.protocol import wire
 from tests.release import sample
 from tests.release.sample import plain
 from tests.release.write_fixtures import FIXTURES, named

@@ -3,7 +3,7 @@
 import pytest
 
 import replaymesh as rm
-from replaymesh.core import wire
+from replaymesh.protocol import wire
 
 
 def test_both_sides_name_both_versions(monkeypatch, capfd):

@@ -12,7 +12,7 @@ import msgspec
 
 import replaymesh as rm
 from replaymesh import cli
-from replaymesh.core import wire
+from replaymesh.protocol import wire
 from tests.release import sample
 
 FIXTURES = Path(__file__).with_name("fixtures")

@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 
 import replaymesh as rm
-from replaymesh.core.client.session import Session
-from replaymesh.net.credentials import Credentials
+from replaymesh.session.session import Session
+from replaymesh.transport.credentials import Credentials
 from tests.simulation.shards import BUDGET, Cluster
 from tests.simulation.workloads import EPISODE_STEPS, WORKLOADS, episode_numbers
 from tests.simulation.world import Channel, World

@@ -6,15 +6,15 @@ import itertools
 
 import msgspec
 
-from replaymesh.core import messages as m
-from replaymesh.core import wire
-from replaymesh.core.config import BufferConfig
-from replaymesh.core.shard import journal, recovery
-from replaymesh.core.shard.budget import Budget
-from replaymesh.core.shard.engine import Engine
-from replaymesh.core.shard.peers import Peers
-from replaymesh.core.shard.state import ShardState
-from replaymesh.core.spec import BufferSpec
+from replaymesh.engine import journal, recovery
+from replaymesh.engine.engine import Engine
+from replaymesh.engine.peers import Peers
+from replaymesh.engine.state import ShardState
+from replaymesh.model.budget import Budget
+from replaymesh.model.config import BufferConfig
+from replaymesh.model.settings.resource import BufferSpec
+from replaymesh.protocol import messages as m
+from replaymesh.protocol import wire
 from replaymesh_operator.membership import Membership, next_step, replicas
 from tests.simulation.world import UID, Channel
 

@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from replaymesh.core.shard.receipts import Receipts
+from replaymesh.engine.dedup import Receipts
 from tests.simulation.scenario import Scenario
 
 SEEDS = range(*map(int, os.environ.get("REPLAYMESH_SEEDS", "216").split(":")))

@@ -7,7 +7,7 @@ import random
 
 from greenlet import getcurrent, greenlet
 
-from replaymesh.core import wire
+from replaymesh.protocol import wire
 
 UID = "simulated"
 _UNIX_START = 1_800_000_000.0

@@ -4,11 +4,11 @@ import random
 import time
 
 import replaymesh as rm
-from replaymesh._local import LocalChannel
-from replaymesh.core.client.session import Session
-from replaymesh.core.config import BufferConfig
-from replaymesh.core.shard.engine import Engine
-from replaymesh.core.shard.state import ShardState
+from replaymesh.engine.engine import Engine
+from replaymesh.engine.state import ShardState
+from replaymesh.model.config import BufferConfig
+from replaymesh.session.session import Session
+from replaymesh.transport.in_process import LocalChannel
 
 
 def config_of(*tables, uid="test", epoch=1):

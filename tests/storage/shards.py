@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from replaymesh.core.shard.budget import Budget
+from replaymesh.model.budget import Budget
 from replaymesh_shard.storage import Storage
 from tests.storage.embedded import clients_of, new_state
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
-from replaymesh.core.shard import journal as j
-from replaymesh.core.shard.budget import Budget
-from replaymesh_shard.storage.whereabouts import Whereabouts
+from replaymesh.engine import journal as j
+from replaymesh.model.budget import Budget
+from replaymesh_shard.storage.segment_index import SegmentIndex
 from tests.storage.embedded import config_of
 from tests.storage.shards import Shard, contents, disk_bytes, numbers_in, segments, steps
 
@@ -140,10 +140,10 @@ def test_what_could_not_be_synced_is_written_again(new_shard, tmp_path, monkeypa
     assert numbers_in(shard.after_kill().buffer) == list(range(100))
 
 
-def test_whereabouts_agree_with_a_plain_dict():
+def test_index_agree_with_a_plain_dict():
     draws = random.Random(0)
     for _ in range(200):
-        whereabouts, model, next_id, segment = Whereabouts(), {}, 0, 1
+        index, model, next_id, segment = SegmentIndex(), {}, 0, 1
         for _ in range(30):
             segment += draws.random() < 0.3
             if draws.random() < 0.5:
@@ -154,7 +154,7 @@ def test_whereabouts_agree_with_a_plain_dict():
             else:
                 entry = j.Copied("t", *sorted(draws.choices(range(next_id + 1), k=2)))
                 model |= {id_: segment for id_ in model if entry.begin <= id_ < entry.end}
-            whereabouts.note(entry, segment)
-        spans = whereabouts.spans["t"]
+            index.note(entry, segment)
+        spans = index.spans["t"]
         for id_, place in model.items():
             assert [span.segment for span in spans if span.begin <= id_ < span.end] == [place]

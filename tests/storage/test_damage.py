@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 import replaymesh as rm
-from replaymesh.core.shard import journal as j
+from replaymesh.engine import journal as j
 from replaymesh_shard.storage import UnusableDirectory
 from replaymesh_shard.storage.records import Header, SegmentReader, encode_header, encode_record
 from tests.storage.embedded import config_of
@@ -132,7 +132,7 @@ def test_steps_are_never_joined_across_a_lost_record(new_shard, tmp_path):
         shard.kill()
 
 
-@pytest.mark.parametrize("kind", [None, j.Began, j.Settled])
+@pytest.mark.parametrize("kind", [None, j.Began, j.SchemaFixed])
 def test_a_lost_header_config_or_schema_costs_no_item(new_shard, tmp_path, kind):
     shard = new_shard()
     write(shard, range(10))

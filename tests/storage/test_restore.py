@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
-from replaymesh.core.shard import journal as j
-from replaymesh.core.shard.state import Departure
+from replaymesh.engine import journal as j
+from replaymesh.engine.state import Departure
 from tests.storage.embedded import config_of
 from tests.storage.shards import Shard, contents, numbers_in, segments, steps
 
@@ -147,9 +147,9 @@ def test_a_hand_over_resumes_where_it_was(new_shard, tmp_path, torn_bytes):
     shard.buffer.extend(steps(range(10)))
     shard.buffer.flush()
     state, part = shard.state, shard.state.part("replay")
-    parcel, ids = part.export(0, 2**63, 6, 1 << 20)
+    batch, ids = part.export(0, 2**63, 6, 1 << 20)
     part.store.erase(ids)
-    state.log(j.Departed("replay", 6, part.take_removed()), parcel)
+    state.log(j.Departed("replay", 6, part.take_removed()), batch)
     state.log(j.Progressed(4, (1, 2, 3)))
     shard.storage.flush()
     shard.after_kill().kill()
@@ -157,7 +157,7 @@ def test_a_hand_over_resumes_where_it_was(new_shard, tmp_path, torn_bytes):
     last.write_bytes(last.read_bytes()[: -torn_bytes or None])
 
     shard = shard.start_again()
-    assert shard.state.departure == Departure("replay", bytes(parcel), 6, 4, (1, 2, 3))
+    assert shard.state.departure == Departure("replay", bytes(batch), 6, 4, (1, 2, 3))
     assert numbers_in(shard.buffer) == list(range(6, 10))
 
 

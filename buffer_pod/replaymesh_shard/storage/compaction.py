@@ -7,18 +7,18 @@ from __future__ import annotations
 
 import dataclasses
 
-from replaymesh.core.shard import recovery
-from replaymesh.core.shard.part import TablePart
-from replaymesh.core.shard.state import ShardState
+from replaymesh.engine import recovery
+from replaymesh.engine.part import TablePart
+from replaymesh.engine.state import ShardState
 from replaymesh_shard.storage.log import Log
-from replaymesh_shard.storage.whereabouts import Span, Whereabouts
+from replaymesh_shard.storage.segment_index import SegmentIndex, Span
 
 #: Copying starts when the log is this many times its live data. Everything may have to be copied
 #: before a byte is freed, and at this pace the log grows by a quarter of the live data meanwhile.
 _GROWTH = 1.75
 _BYTES_COPIED_PER_BYTE_LOGGED = 4
 _SLICE_BYTES = 128 << 10
-#: A parcel's item and state.
+#: A write batch's item and state.
 _COPY_BYTES_PER_ITEM = 48
 #: Every start adds a segment, so even empty ones must count for something.
 _BYTES_PER_SEGMENT = 16 << 10
@@ -62,14 +62,14 @@ def _items_sharing_a_step(part: TablePart) -> float:
 
 class Compactor:
     def __init__(
-        self, state: ShardState, log: Log, whereabouts: Whereabouts, segment_bytes: int
+        self, state: ShardState, log: Log, index: SegmentIndex, segment_bytes: int
     ) -> None:
         #: Segments up to this number are emptied however little that frees.
         self.rewrite_through = max((s.number for s in log.segments if s.is_damaged), default=0)
         self.copied_bytes = 0
         self._state = state
         self._log = log
-        self._whereabouts = whereabouts
+        self._index = index
         self._segment_bytes = segment_bytes
         self._max_slice_bytes = max(_SLICE_BYTES, min(segment_bytes, state.budget.transit_bytes))
         self._costs: dict[str, _CopyCost] = {}
@@ -91,15 +91,15 @@ class Compactor:
         if len(log.segments) < 2:
             return False
         oldest = log.segments[0]
-        if found := self._whereabouts.first_span(oldest.number):
+        if found := self._index.first_span(oldest.number):
             table, span = found
             if not self._has_live_items(table, span):
-                self._whereabouts.forget(table, span)
+                self._index.forget(table, span)
                 return True
             if room_bytes < _SLICE_BYTES or not self._is_due():
                 return False
             self._copy(table, span, logged * _BYTES_COPIED_PER_BYTE_LOGGED, room_bytes)
-        elif names := self._whereabouts.topics_in(oldest.number):
+        elif names := self._index.topics_in(oldest.number):
             sizes = [len(self._state.topics[name].value) for name in names]
             if room_bytes < sizes[0] or not (sum(sizes) < oldest.bytes // 8 or self._is_due()):
                 return False

@@ -10,7 +10,7 @@ import os
 import re
 from pathlib import Path
 
-from replaymesh.core.errors import Error
+from replaymesh.model.errors import Error
 from replaymesh_shard.storage.records import FORMAT_VERSION, Header, SegmentReader
 
 _SEGMENT_NAME = re.compile(r"([0-9]{12})\.log")

@@ -8,8 +8,8 @@ import os
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from replaymesh.core.messages import Payload
-from replaymesh.core.shard.journal import Entry
+from replaymesh.engine.journal import Entry
+from replaymesh.protocol.messages import Payload
 from replaymesh_shard.storage.directory import Directory
 from replaymesh_shard.storage.records import encode_header, encode_record
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import msgspec
 from xxhash import xxh3_64_intdigest as checksum
 
-from replaymesh.core.messages import Payload
-from replaymesh.core.shard.journal import Entry
+from replaymesh.engine.journal import Entry
+from replaymesh.protocol.messages import Payload
 
 FORMAT_VERSION = 1
 

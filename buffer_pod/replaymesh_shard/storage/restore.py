@@ -8,30 +8,30 @@ import os
 import time
 from collections.abc import Iterator
 
-from replaymesh.core import _store
-from replaymesh.core.config import BufferConfig
-from replaymesh.core.errors import InvalidInput, ProtocolError
-from replaymesh.core.shard import journal as j
-from replaymesh.core.shard import recovery
-from replaymesh.core.shard.state import ShardState
+from replaymesh.engine import journal as j
+from replaymesh.engine import recovery
+from replaymesh.engine.state import ShardState
+from replaymesh.model import _store
+from replaymesh.model.config import BufferConfig
+from replaymesh.model.errors import InvalidInput, ProtocolError
 from replaymesh_shard.storage.directory import Directory
 from replaymesh_shard.storage.log import Segment
 from replaymesh_shard.storage.records import Gap, Header, Record, SegmentReader
-from replaymesh_shard.storage.whereabouts import Whereabouts
+from replaymesh_shard.storage.segment_index import SegmentIndex
 
 _YIELD_SECONDS = 0.02
 _logger = logging.getLogger("replaymesh.storage")
 
 
 class Restore:
-    def __init__(self, directory: Directory, state: ShardState, whereabouts: Whereabouts) -> None:
+    def __init__(self, directory: Directory, state: ShardState, index: SegmentIndex) -> None:
         self.segments = [
             Segment(number, directory.segment(number).stat().st_size)
             for number in directory.segments()
         ]
         self._directory = directory
         self._state = state
-        self._whereabouts = whereabouts
+        self._index = index
         self._torn_at: int | None = None
         self._has_borrowed_schemas = False
 
@@ -100,7 +100,7 @@ class Restore:
             recovery.skip(self._state, found.entry)
             return str(error)
         if found.payload or type(found.entry) is j.Published:
-            self._whereabouts.note(found.entry, segment.number)
+            self._index.note(found.entry, segment.number)
         return None
 
     def _check_owner(self, began: j.Began) -> None:

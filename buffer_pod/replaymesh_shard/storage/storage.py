@@ -8,19 +8,19 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from replaymesh.core.config import BufferConfig
-from replaymesh.core.errors import InvalidInput
-from replaymesh.core.messages import NO_LIMIT, Payload
-from replaymesh.core.shard import recovery
-from replaymesh.core.shard.budget import Budget
-from replaymesh.core.shard.journal import Entry
-from replaymesh.core.shard.state import ShardState
+from replaymesh.engine import recovery
+from replaymesh.engine.journal import Entry
+from replaymesh.engine.state import ShardState
+from replaymesh.model.budget import Budget
+from replaymesh.model.config import BufferConfig
+from replaymesh.model.errors import InvalidInput
+from replaymesh.protocol.messages import NO_LIMIT, Payload
 from replaymesh_shard.storage.compaction import Compactor
 from replaymesh_shard.storage.directory import Directory, UnusableDirectory
 from replaymesh_shard.storage.log import Log
 from replaymesh_shard.storage.records import Header
 from replaymesh_shard.storage.restore import Restore
-from replaymesh_shard.storage.whereabouts import Whereabouts
+from replaymesh_shard.storage.segment_index import SegmentIndex
 
 _MIN_SEGMENT_BYTES = 256 << 10
 _MAX_SEGMENT_BYTES = 128 << 20
@@ -50,7 +50,7 @@ class Storage:
         self.segment_bytes = max(_MIN_SEGMENT_BYTES, fitting)
         # Pages that have yet to reach the disk count against a container's memory.
         self._max_unsynced_bytes = max(_MIN_UNSYNCED_LIMIT_BYTES, budget.transit_bytes)
-        self._whereabouts = Whereabouts()
+        self._index = SegmentIndex()
         self._log = Log(self._directory, [])
         self._state: ShardState | None = None
         self._compactor: Compactor | None = None
@@ -76,7 +76,7 @@ class Storage:
         """Rebuild `state`, which must be new. Yields the fraction done about every 20 ms."""
         path = self._directory.path
         try:
-            restore = Restore(self._directory, state, self._whereabouts)
+            restore = Restore(self._directory, state, self._index)
             yield from restore.replay()
             recovery.check_boot_config(state, boot_config)
             restore.drop_torn_tail()
@@ -88,7 +88,7 @@ class Storage:
             raise UnusableDirectory(f"{path} cannot be restored: {error}") from None
         self._log = Log(self._directory, restore.segments)
         self._state = state
-        self._compactor = Compactor(state, self._log, self._whereabouts, self.segment_bytes)
+        self._compactor = Compactor(state, self._log, self._index, self.segment_bytes)
         self._roll(state)
         recovery.finish_restore(state, boot_config)
         self.flush()
@@ -98,7 +98,7 @@ class Storage:
     def append(self, entry: Entry, payload: Payload = b"") -> None:
         log = self._log
         log.append(entry, payload)
-        self._whereabouts.note(entry, log.segments[-1].number)
+        self._index.note(entry, log.segments[-1].number)
         if log.appended - log.written > _MAX_GROUP_BYTES and log.write_error is None:
             self._largest_payload_bytes = max(self._largest_payload_bytes, len(payload))
             self.flush()
@@ -120,7 +120,7 @@ class Storage:
         return log.write_error is None
 
     def maintain(self, now: float) -> bool:
-        """Do a short slice of upkeep. Returns whether more is due at once."""
+        """Do a short slice of admin. Returns whether more is due at once."""
         state, compactor, log = self._state, self._compactor, self._log
         if state is None or compactor is None:
             return False

@@ -13,7 +13,7 @@ import replaymesh as rm
 from replaymesh import _archive
 from replaymesh.cli._survey import ask_config
 from replaymesh.cli._text import counted, printable, size_text
-from replaymesh.core.client.table_handle import TableHandle
+from replaymesh.session.table_handle import TableHandle
 
 _BAR_WIDTH = 30
 _REDRAW_SECONDS = 0.1

@@ -7,11 +7,11 @@ import dataclasses
 
 from replaymesh._manifest import read_manifest
 from replaymesh.cli._text import counted, printable, size_text
-from replaymesh.core.errors import InvalidInput
-from replaymesh.core.schema import FieldSpec, declared, infer_schema, twin_of
-from replaymesh.core.settings import Field, Table
-from replaymesh.core.shard.budget import Budget
-from replaymesh.core.spec import parse_bytes
+from replaymesh.model.budget import Budget
+from replaymesh.model.errors import InvalidInput
+from replaymesh.model.schema import FieldSpec, declared, infer_schema, twin_of
+from replaymesh.model.settings.resource import parse_bytes
+from replaymesh.model.settings.table import Field, Table
 
 _INDEX_BYTES_PER_ITEM = 26
 

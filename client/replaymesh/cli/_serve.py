@@ -15,7 +15,7 @@ from pathlib import Path
 import replaymesh as rm
 from replaymesh._manifest import read_manifest
 from replaymesh.cli._text import counted, printable
-from replaymesh.net.credentials import ADDRESS_VARIABLE, TOKEN_VARIABLE
+from replaymesh.transport.credentials import ADDRESS_VARIABLE, TOKEN_VARIABLE
 
 _HEADING = "# Written by replaymesh serve, and removed when it stops.\n"
 

@@ -19,8 +19,8 @@ from replaymesh.cli._survey import (
     take_reading,
 )
 from replaymesh.cli._text import columns, number_text, printable, size_text
-from replaymesh.core.errors import InvalidInput, Timeout
-from replaymesh.net.credentials import ADDRESS_VARIABLE
+from replaymesh.model.errors import InvalidInput, Timeout
+from replaymesh.transport.credentials import ADDRESS_VARIABLE
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 #: With more shards, the ready ones beyond these are only counted, so that all fits on a screen.

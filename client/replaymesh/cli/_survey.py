@@ -12,13 +12,13 @@ from collections.abc import Callable
 
 import msgspec
 
-from replaymesh.core import messages as m
-from replaymesh.core.config import BufferConfig
-from replaymesh.core.errors import ProtocolError
-from replaymesh.core.report import EVICTION_CAUSES, WAIT_REASONS, ShardReport, TableReport
-from replaymesh.core.settings import Table, draws_distinct
-from replaymesh.net.admin import ask_any
-from replaymesh.net.credentials import Credentials
+from replaymesh.model.config import BufferConfig
+from replaymesh.model.errors import ProtocolError
+from replaymesh.model.report import EVICTION_CAUSES, WAIT_REASONS, ShardReport, TableReport
+from replaymesh.model.settings.table import Table, draws_distinct
+from replaymesh.protocol import messages as m
+from replaymesh.transport.credentials import Credentials
+from replaymesh.transport.requests import ask_any
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,9 +14,9 @@ from replaymesh.collect._episodes import Episodes, assemble
 from replaymesh.collect._local import LocalProcesses, pickled_factory
 from replaymesh.collect._player import Factory
 from replaymesh.collect._protocol import check_queue
-from replaymesh.core.arrays import whole_number
-from replaymesh.core.client.calls import check_timeout
-from replaymesh.core.values import encode_value
+from replaymesh.model.arrays import whole_number
+from replaymesh.model.values import encode_value
+from replaymesh.protocol.calls import check_timeout
 
 MAX_WORKERS = 1024
 _MAX_COUNT = 2**62

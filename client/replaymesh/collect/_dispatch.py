@@ -23,7 +23,7 @@ import msgspec
 import replaymesh as rm
 from replaymesh.collect import _protocol as protocol
 from replaymesh.collect._local import LocalProcesses
-from replaymesh.core.values import decode_value
+from replaymesh.model.values import decode_value
 
 #: How often a worker may lose its process in one call, before it is taken to be the cause.
 MAX_LOSSES = 3

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import replaymesh as rm
-from replaymesh.core.arrays import as_array
+from replaymesh.model.arrays import as_array
 
 
 def map_leaves(function: Callable[..., Any], *values: Any) -> Any:

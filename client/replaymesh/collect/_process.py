@@ -24,7 +24,7 @@ import msgspec
 import replaymesh as rm
 from replaymesh.collect import _protocol as protocol
 from replaymesh.collect._player import Factory, Player
-from replaymesh.core.values import decode_value, encode_value
+from replaymesh.model.values import decode_value, encode_value
 
 _log = logging.getLogger("replaymesh.collect")
 _POLL_SECONDS = 0.5

@@ -1,0 +1,180 @@
+"""The shard's socket: who is let in, and how much may wait on its way out."""
+
+from __future__ import annotations
+
+import hmac
+import logging
+import time
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import zmq
+from zmq.utils import z85
+
+from replaymesh.model.budget import Budget
+from replaymesh.model.errors import Error, ProtocolError
+from replaymesh.protocol import messages as m
+from replaymesh.protocol import wire
+from replaymesh.transport import credentials as variables
+from replaymesh.transport.addresses import join_address
+
+log = logging.getLogger("replaymesh")
+
+#: A client that takes nothing for this long loses its connection, and the replies queued for it.
+_STUCK_CLIENT_MS = 30_000
+_COMPLAINT_SECONDS = 10.0
+#: Tracking a reply is slow, so one small reply stands for all those since the last that was.
+_TRACKED_EVERY_BYTES = 512 << 10
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+_DONTWAIT, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_Backend: Any = zmq.backend.Socket
+
+
+class Ticket(NamedTuple):
+    client: bytes
+    call: int
+    operation: type
+
+
+class Incoming(NamedTuple):
+    ticket: Ticket
+    #: A Failure if the message is turned away.
+    request: m.Request | m.Failure
+    payload: m.Payload
+    is_admin: bool
+
+
+class Listener:
+    def __init__(self, uid: str, ordinal: int, budget: Budget, secrets: Mapping[str, str]) -> None:
+        self._identity = (ordinal, wire.uid_digest(uid))
+        self._max_unsent_bytes = budget.transit_bytes
+        token, admin_token = map(
+            secrets.get, (variables.TOKEN_VARIABLE, variables.ADMIN_TOKEN_VARIABLE)
+        )
+        self._token = token and wire.token_digest(token)
+        self._admin_token = admin_token and wire.token_digest(admin_token)
+        #: What this shard presents to the others.
+        self.credentials = variables.Credentials.from_variables(secrets, admin_token)
+        #: Replies that ZeroMQ still holds: the client, and the bytes that each stands for.
+        self._unsent: list[tuple[zmq.MessageTracker, bytes, int]] = []
+        self._untracked_bytes = 0
+        self._complained_at = -_COMPLAINT_SECONDS
+
+        self._context: zmq.Context[Any] = zmq.Context()
+        self._router = router = self._context.socket(zmq.ROUTER)
+        router.linger, router.backlog = 500, 4096
+        router.maxmsgsize = budget.transit_bytes + wire.MAX_MESSAGE_BYTES
+        router.sndhwm, router.rcvhwm = 16_384, 256
+        router.tcp_maxrt = _STUCK_CLIENT_MS
+        router.tcp_keepalive, router.tcp_keepalive_idle, router.tcp_keepalive_intvl = 1, 60, 10
+        self._poller = zmq.Poller()
+        self._poller.register(router, zmq.POLLIN)
+        self._key_checks: zmq.Socket[bytes] | None = None
+        if secret_key := secrets.get(variables.SERVER_SECRET_KEY_VARIABLE):
+            router.curve_server, router.curve_secretkey = True, secret_key.encode()
+            # Without a handler, ZeroMQ would let in any client that knows the public key.
+            router.zap_domain = b"replaymesh"
+            self._key_checks = self._context.socket(zmq.REP)
+            self._key_checks.bind("inproc://zeromq.zap.01")
+            self._poller.register(self._key_checks, zmq.POLLIN)
+
+    def open(self, host: str, port: int, listener: int | None) -> None:
+        if listener is not None:
+            self._router.use_fd = listener
+        try:
+            # Where there is IPv6, "any address" takes both kinds.
+            self._router.ipv6 = ":" in host or (host == "0.0.0.0" and listener is None)
+            self._router.bind(f"tcp://{join_address('*' if host == '0.0.0.0' else host, port)}")
+        except zmq.ZMQError as error:
+            raise Error(f"cannot listen on {join_address(host, port)}: {error.strerror}") from None
+
+    def wait(self, seconds: float) -> None:
+        for ready, _ in self._poller.poll(int(seconds * 1000)):
+            if ready is not self._router:
+                self._check_key(ready)
+
+    def _check_key(self, checks: zmq.Socket[bytes]) -> None:
+        version, number, *_, key = checks.recv_multipart()
+        is_known = hmac.compare_digest(
+            z85.encode(key), (self.credentials.client_public_key or "").encode()
+        )
+        if not is_known:
+            self._complain("a client with an unknown key")
+        checks.send_multipart([version, number, b"200" if is_known else b"400", b"", b"", b""])
+
+    def receive(self) -> Incoming | None:
+        router = self._router
+        if not _Backend.get(router, _EVENTS) & _READABLE:
+            return None
+        client = _Backend.recv(router, _DONTWAIT)
+        frame = _Backend.recv(router, _DONTWAIT, False)
+        frames = [frame.buffer]
+        while frame.more:
+            frame = _Backend.recv(router, _DONTWAIT, False)
+            frames[2:] = [frame.buffer]  # a third is enough to tell that there are too many
+        call = 0
+        try:
+            call, ordinal, uid, token, message, payload = wire.open_request(frames)
+            is_admin = bool(self._admin_token and hmac.compare_digest(token, self._admin_token))
+            if ordinal != wire.ANY_SHARD and (ordinal, uid) != self._identity:
+                failure = m.Failure("elsewhere", "another shard has that address now")
+            elif self._token and not is_admin and not hmac.compare_digest(token, self._token):
+                failure = m.Failure("token", _explain_token(token))
+            else:
+                request = wire.decode_request(message)
+                return Incoming(Ticket(client, call, type(request)), request, payload, is_admin)
+        except ProtocolError as error:
+            failure = m.Failure("protocol", str(error))
+        self._complain(f"a request: {failure.message}")
+        return Incoming(Ticket(client, call, m.Failure), failure, b"", False)
+
+    def _complain(self, about: str) -> None:
+        if time.monotonic() - self._complained_at >= _COMPLAINT_SECONDS:
+            self._complained_at = time.monotonic()
+            log.warning("turned away %s", about)
+
+    def send(self, ticket: Ticket, reply: m.Reply, payload: m.Payload) -> None:
+        router = self._router
+        *leading, last = wire.encode_reply(ticket.call, reply, payload)
+        for frame in (ticket.client, *leading):
+            _Backend.send(router, frame, _MORE)
+        if leading and ticket.operation is m.Fetch:
+            # A topic's value is held anyway, once for all its readers.
+            _Backend.send(router, zmq.Frame(last, copy=False), _DONTWAIT, False)
+            return
+        self._untracked_bytes += len(last)
+        if not leading and self._untracked_bytes < _TRACKED_EVERY_BYTES:
+            _Backend.send(router, last, _DONTWAIT)
+            return
+        tracked = zmq.Frame(last, track=True, copy=False)
+        _Backend.send(router, tracked, _DONTWAIT, False)
+        assert tracked.tracker is not None
+        self._forget_sent()
+        self._unsent.append((tracked.tracker, ticket.client, self._untracked_bytes))
+        self._untracked_bytes = 0
+
+    def _forget_sent(self) -> None:
+        self._unsent = [entry for entry in self._unsent if not entry[0].done]
+
+    def has_room_for(self, client: bytes) -> bool:
+        """Whether to draw for this client now. One that reads slowly is the first to wait."""
+        if sum([size for _, _, size in self._unsent]) < self._max_unsent_bytes // 2:
+            return True
+        self._forget_sent()
+        held: Counter[bytes] = Counter()
+        for _, owner, size in self._unsent:
+            held[owner] += size
+        return held.total() < self._max_unsent_bytes // (2 if held[client] else 1)
+
+    def close(self) -> None:
+        if self._key_checks is not None:
+            self._key_checks.close(linger=0)
+        self._router.close()
+        self._context.term()
+
+
+def _explain_token(digest: bytes) -> str:
+    if digest == wire.token_digest(None):
+        return f"this buffer needs a token: pass token=, or set {variables.TOKEN_VARIABLE}"
+    return "the token is wrong for this buffer"

@@ -1,1 +1,0 @@
-"""Private. All that needs no socket, file or clock, so that a seeded test can run all of it."""

@@ -1,1 +1,0 @@
-"""What actors and learners do with shards, over a Channel that is passed in."""

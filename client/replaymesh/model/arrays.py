@@ -1,0 +1,152 @@
+"""Turning whatever users hand in into NumPy arrays, without changing a value in silence."""
+
+from __future__ import annotations
+
+import reprlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaymesh.model.errors import Error, InvalidInput
+
+_FLOAT_KINDS = "fV"  # NumPy files bfloat16 under "V"
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise Error("bfloat16 needs ml_dtypes: pip install 'replaymesh[bfloat16]'") from None
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
+
+
+def is_float(dtype_name: str) -> bool:
+    return "float" in dtype_name
+
+
+def describe(value: Any) -> str:
+    """A few words on a value, for an error message."""
+    if isinstance(value, np.ndarray) and value.ndim:
+        return f"{value.dtype.name}{list(value.shape)}"
+    if isinstance(value, np.ndarray | np.generic):
+        return f"{value.dtype.name} {value}"
+    if getattr(value, "shape", None) and hasattr(value, "dtype"):
+        return f"{value.dtype}{list(value.shape)}"
+    return f"{type(value).__name__} {reprlib.repr(value)}"
+
+
+def to_host(value: Any) -> NDArray[Any]:
+    """An array of numbers from an array, a scalar, a list, or a torch or JAX value."""
+    if type(value).__module__.startswith("numpy.ma") and np.ma.is_masked(value):
+        raise InvalidInput("masked values cannot be stored: fill them first")
+    try:
+        array = as_array(value)
+    except (ValueError, TypeError, RuntimeError, AttributeError) as error:
+        raise InvalidInput(f"{describe(value)} is not an array: {error}") from None
+    if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
+        raise InvalidInput(f"{describe(value)} is not made of numbers of at most 64 bits")
+    return array
+
+
+def as_array(value: Any) -> NDArray[Any]:
+    """`np.asarray`, also for what NumPy cannot read by itself."""
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu().resolve_conj().resolve_neg()
+        if str(tensor.dtype) == "torch.bfloat16":
+            return np.asarray(tensor.float().numpy(), dtype_named("bfloat16"))
+        return np.asarray(tensor.numpy())
+    try:
+        return np.asarray(value)
+    except (TypeError, RuntimeError):
+        if not isinstance(value, list):
+            raise
+        # NumPy cannot read tensors that have gradients, are bfloat16 or are on a device.
+        return np.asarray([as_array(each) for each in value])
+
+
+def cast(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """`array` as a C-contiguous `dtype`, if at most float precision is lost."""
+    source = array.dtype
+    if source == dtype or (source.kind != "V" and np.can_cast(source, dtype, "safe")):
+        return np.asarray(array, dtype, order="C")
+    if source.kind == "c" and dtype.kind != "c":
+        raise InvalidInput("complex numbers do not fit")
+    if source.kind == "V":
+        array = array.astype(np.float32)
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype, order="C")
+        if dtype.kind in _FLOAT_KINDS + "c":
+            fits = np.isfinite(result) | ~np.isfinite(array)
+        elif dtype.kind == "b":
+            fits = result == array
+        else:
+            limits = np.iinfo(dtype)
+            # As Python numbers, since 2**63 - 1 and 2.0**63 are equal as float64.
+            if (
+                array.size
+                and not limits.min <= array.min().item() <= array.max().item() <= limits.max
+            ):
+                fits = (array >= limits.min) & (array < limits.max)
+            else:
+                fits = result.astype(array.dtype) == array
+    if not fits.all():
+        raise InvalidInput(f"{array[~fits].flat[0]} does not fit")
+    return result
+
+
+def to_dtype(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """`to_host`, then `cast`."""
+    array = to_host(value)
+    # NumPy makes floats of a list that mixes kinds of numbers, which rounds large integers.
+    may_be_rounded = isinstance(value, list) and dtype.kind in "iu" and array.dtype == np.float64
+    if may_be_rounded and (np.abs(array) >= 2**53).any():
+        numbers = [cast(to_host(number), dtype) for number in np.array(value, object).flat]
+        return np.array(numbers, dtype).reshape(array.shape)
+    return cast(array, dtype)
+
+
+def one_per_step(name: str, values: Any, dtype: type, shape: tuple[int, ...]) -> NDArray[Any]:
+    """Priorities or a mask for steps with these leading axes. A single value serves for all."""
+    try:
+        array = cast(to_host(values), np.dtype(dtype))
+    except InvalidInput as error:
+        raise InvalidInput(f"{name}: {error}") from None
+    if array.shape in (shape, (*shape, 1)):
+        return array
+    if array.ndim == 0:
+        return np.full(shape, array)
+    raise InvalidInput(f"{name} must have the shape {list(shape)}, got {list(array.shape)}")
+
+
+def flat_ids(ids: Any) -> NDArray[np.int64]:
+    try:
+        array = to_host(ids)
+        if array.size and array.dtype.kind not in "iu":
+            raise InvalidInput(f"expected integers from batch.ids, got {describe(array)}")
+        flat = cast(array, np.dtype(np.int64)).reshape(-1)
+    except InvalidInput as error:
+        raise InvalidInput(f"ids: {error}") from None
+    if (flat < 0).any():
+        raise InvalidInput(f"the id at position {np.argmax(flat < 0)} is negative")
+    return flat
+
+
+def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise InvalidInput(f"{name} must be a whole number, got {describe(value)}")
+    if not lowest <= value <= highest:
+        raise InvalidInput(f"{name} must be from {lowest} to {highest}, got {value}")
+    return int(value)
+
+
+def real_number(name: str, value: Any) -> float:
+    if getattr(value, "shape", None) == ():  # as a schedule in NumPy, torch or JAX gives
+        value = value.item()
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not is_number or not 0 <= value <= 1000:
+        raise InvalidInput(f"{name} must be a number from 0 to 1000, got {describe(value)}")
+    return float(value)

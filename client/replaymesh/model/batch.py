@@ -1,0 +1,147 @@
+"""What a learner gets back."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from replaymesh.model.errors import InvalidInput
+
+
+class _NoSuchField(InvalidInput, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])  # a KeyError would put it in quotes
+
+
+class Ragged:
+    """Rows of different lengths, stored end to end in `values`."""
+
+    __slots__ = ("_ends", "lengths", "values")
+
+    def __init__(self, values: ArrayLike, lengths: ArrayLike) -> None:
+        self.values: NDArray[Any] = np.asarray(values)
+        given = np.asarray(lengths)
+        is_whole = given.dtype.kind in "iu" or given.size == 0
+        if self.values.ndim == 0 or given.ndim != 1 or not is_whole or (given < 0).any():
+            raise InvalidInput("a Ragged takes an array of values and a flat list of row lengths")
+        self.lengths: NDArray[np.int64] = given.astype(np.int64, copy=False)
+        if self.lengths.sum() != len(self.values):
+            raise InvalidInput(
+                f"the lengths add up to {self.lengths.sum()}, for {len(self.values)} values"
+            )
+        self._ends = np.cumsum(self.lengths)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @overload
+    def __getitem__(self, rows: int | np.integer[Any]) -> NDArray[Any]: ...
+    @overload
+    def __getitem__(self, rows: slice | list[int] | NDArray[Any]) -> Ragged: ...
+    def __getitem__(self, rows: Any) -> NDArray[Any] | Ragged:
+        """One row, or for a slice, a list of rows or a mask, a Ragged of those."""
+        ends, lengths = self._ends[rows], self.lengths[rows]
+        if ends.ndim == 0:
+            return self.values[ends - lengths : ends]
+        shifts = np.repeat(ends - np.cumsum(lengths), lengths)
+        return Ragged(self.values[shifts + np.arange(len(shifts))], lengths)
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        return (self[row] for row in range(len(self)))
+
+    def padded(self, fill: Any = 0) -> NDArray[Any]:
+        """An array of [rows, longest, ...], with `fill` after each row's end."""
+        return _pad(self.values, self.lengths, fill)
+
+    def __repr__(self) -> str:
+        return f"Ragged({len(self)} rows, {len(self.values)} values of {self.values.dtype})"
+
+
+def _places(lengths: NDArray[np.int64]) -> NDArray[np.bool_]:
+    return np.arange(lengths.max(initial=0)) < lengths[:, None]
+
+
+def _pad(values: NDArray[Any], lengths: NDArray[np.int64], fill: Any) -> NDArray[Any]:
+    places = _places(lengths)
+    padded = np.full(places.shape + values.shape[1:], fill, values.dtype)
+    padded[places] = values
+    return padded
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `function` to everything inside nested dicts and tuples."""
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, value) for key, value in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(map_leaves(function, value) for value in tree)
+    return function(tree)
+
+
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
+class Batch:
+    """Items, one in each row. The arrays are the caller's to keep and to change."""
+
+    #: The fields, nested as they were written.
+    data: dict[str, Any]
+    ids: NDArray[np.int64]
+    #: Importance weights, of which the largest is 1.
+    weights: NDArray[np.float32]
+    #: Each row's chance of being drawn.
+    probabilities: NDArray[np.float64]
+    priorities: NDArray[np.float64]
+    #: The items on all reachable shards.
+    table_size: int
+    #: For sequences: [batch, length], false on padding.
+    mask: NDArray[np.bool_] | None = None
+    #: For sequences and episodes: each one's number of steps.
+    lengths: NDArray[np.int64] | None = None
+
+    def __getitem__(self, field: str) -> Any:
+        try:
+            return self.data[field]
+        except KeyError:
+            raise _NoSuchField(
+                f"the batch has no field {field!r} at its top level, which has {list(self.data)}"
+            ) from None
+
+    def get(self, field: str, default: Any = None) -> Any:
+        return self.data.get(field, default)
+
+    def __contains__(self, field: object) -> bool:
+        return field in self.data
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.data)
+
+    def keys(self) -> KeysView[str]:
+        return self.data.keys()
+
+    def values(self) -> ValuesView[Any]:
+        return self.data.values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self.data.items()
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def padded(self) -> Batch:
+        """Episodes as sequences: [batch, time] with zeros after each end, and a `mask`."""
+        lengths = self.lengths
+        if lengths is None or self.mask is not None:
+            return self
+
+        def pad(leaf: Any) -> Any:
+            if isinstance(leaf, Ragged):
+                return Ragged(leaf.values, _pad(leaf.lengths, lengths, 0).ravel())
+            is_text = leaf.dtype == object and leaf.size > 0
+            return _pad(leaf, lengths, leaf.flat[0][:0] if is_text else 0)
+
+        return dataclasses.replace(self, data=map_leaves(pad, self.data), mask=_places(lengths))
+
+    def __repr__(self) -> str:
+        return f"Batch({len(self)} items: {', '.join(self.data)})"

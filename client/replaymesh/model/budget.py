@@ -1,0 +1,36 @@
+"""How a shard's memory limit is shared out."""
+
+from __future__ import annotations
+
+import dataclasses
+
+NO_LIMIT = 2**62
+
+#: The interpreter and its libraries, and 1,000 connections each with a small message under way.
+_FIXED_BYTES = 120 << 20
+_MAX_TRANSIT_BYTES = 1 << 30
+#: The rest is left for the allocator's gaps.
+_USABLE_SHARE = 0.85
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    #: For tables, with their indexes, and topics.
+    store_bytes: int
+    #: For requests on their way in, and as much again for replies on their way out. So this is
+    #: also the largest item, topic value, or share of a batch.
+    transit_bytes: int
+
+    @property
+    def comfortable_bytes(self) -> int:
+        """A process that is larger than this should give its free memory back to the system."""
+        return _FIXED_BYTES // 2 + self.store_bytes + self.transit_bytes
+
+    @staticmethod
+    def for_memory(memory_bytes: int) -> Budget:
+        spare = memory_bytes - _FIXED_BYTES
+        transit = min(spare // 8, _MAX_TRANSIT_BYTES)
+        return Budget(int((spare - 2 * transit) * _USABLE_SHARE), transit)
+
+
+UNLIMITED = Budget(NO_LIMIT, NO_LIMIT)

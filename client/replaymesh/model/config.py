@@ -1,0 +1,99 @@
+"""What every shard of a buffer must agree on: who the members are, and the tables."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+
+from replaymesh.model.errors import InvalidInput
+from replaymesh.model.settings.declaration import suggestion
+from replaymesh.model.settings.table import Table, table_from_manifest, table_to_manifest
+
+MAX_SHARDS = 256
+MAX_TABLES = 64
+DATA_PORT = 7450
+HTTP_PORT = 9450
+#: The exit code of a shard that can never start as it is, such as on another buffer's volume.
+EXIT_UNUSABLE = 3
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BufferConfig:
+    """One version of a buffer's membership and settings. The highest epoch wins everywhere."""
+
+    uid: str
+    epoch: int
+    #: How many shards take writes.
+    shards: int
+    #: "host:port" by ordinal. Entries past `shards` are leaving, and hand their items over.
+    #: An empty host stands for the host at which the client first reached the buffer.
+    endpoints: tuple[str, ...]
+    tables: tuple[Table, ...]
+    #: Whether an operator owns this config, so that only its credential may replace it.
+    managed: bool = False
+
+    def __post_init__(self) -> None:
+        check_tables(self.tables, self.shards)
+        if not self.shards <= len(self.endpoints) <= MAX_SHARDS:
+            raise InvalidInput(f"{len(self.endpoints)} endpoints do not suit {self.shards} shards")
+
+    def table(self, name: str | None) -> Table:
+        """The table of that name, or for None the only one."""
+        names = [table.name for table in self.tables]
+        if name is None and len(names) > 1:
+            raise InvalidInput(f"this buffer has several tables: pass table=, one of {names}")
+        if name is not None and name not in names:
+            raise InvalidInput(f"this buffer has no table {name!r}: {suggestion(name, names)}")
+        return self.tables[0 if name is None else names.index(name)]
+
+    def capacity_part(self, table: Table, ordinal: int) -> int:
+        """How many of the table's items belong on one shard."""
+        if ordinal >= self.shards:
+            return 0
+        return table.capacity // self.shards + (ordinal < table.capacity % self.shards)
+
+    def to_json(self) -> str:
+        return self._json
+
+    @functools.cached_property
+    def _json(self) -> str:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        tables = [table_to_manifest(table) for table in self.tables]
+        return json.dumps({**fields, "tables": tables}, sort_keys=True)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> BufferConfig:
+        try:
+            given = json.loads(text)
+            config = BufferConfig(
+                uid=str(given["uid"]),
+                epoch=int(given["epoch"]),
+                shards=given["shards"],
+                endpoints=tuple(map(str, given["endpoints"])),
+                tables=tuple(map(table_from_manifest, given["tables"])),
+                managed=bool(given["managed"]),
+            )
+        except InvalidInput:
+            raise
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+            raise InvalidInput(f"not a buffer's config: {error!r}") from None
+        if not 0 <= config.epoch < 2**62:
+            raise InvalidInput(f"not a buffer's config: its epoch is {config.epoch}")
+        return config
+
+
+def check_tables(tables: tuple[Table, ...], shards: int) -> None:
+    """Refuse a set of tables that cannot be spread over this many shards."""
+    if isinstance(shards, bool) or not isinstance(shards, int) or not 1 <= shards <= MAX_SHARDS:
+        raise InvalidInput(f"shards must be a whole number from 1 to {MAX_SHARDS}, got {shards!r}")
+    if not 1 <= len(tables) <= MAX_TABLES:
+        raise InvalidInput(f"a buffer has 1 to {MAX_TABLES} tables, got {len(tables)}")
+    names = [table.name for table in tables]
+    for table in tables:
+        if names.count(table.name) > 1:
+            raise InvalidInput(f"two tables are named {table.name!r}")
+        if table.capacity < shards:
+            raise InvalidInput(
+                f"table {table.name!r}: capacity is below shards, so a shard would hold nothing"
+            )

@@ -1,0 +1,29 @@
+"""Every error and warning that ReplayMesh raises."""
+
+
+class Error(Exception):
+    """The base of all ReplayMesh errors."""
+
+
+class InvalidInput(Error, ValueError):
+    """A step, setting, argument or file was refused. Nothing was changed."""
+
+
+class Timeout(Error, TimeoutError):
+    """A wait ran out of time. The message says what it was waiting for."""
+
+
+class Closed(Error):
+    """The buffer or writer was closed before or during the call."""
+
+
+class Unauthorized(Error):
+    """A shard refused the token."""
+
+
+class ProtocolError(Error):
+    """The other side sent something that this release cannot read."""
+
+
+class DataWarning(UserWarning):
+    """Data was dropped, evicted early or may be misread. It names the cause and the cure."""

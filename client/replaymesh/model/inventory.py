@@ -1,0 +1,26 @@
+"""What a shard last held, kept in a small JSON file apart from its log.
+
+It outlives the shard's data, so a shard that starts without that data can say how much went. And
+`serve` reads it to check that the data fits before it starts a shard.
+"""
+
+from __future__ import annotations
+
+import msgspec
+
+
+class TableInventory(msgspec.Struct, kw_only=True):
+    size: int
+    bytes: int
+    #: Items that have ever entered, written or handed over.
+    arrived: int
+    lost: int
+
+
+class Inventory(msgspec.Struct, kw_only=True):
+    ordinal: int
+    #: The shard's BufferConfig, as JSON.
+    config: str
+    #: Of tables and topics.
+    bytes: int
+    tables: dict[str, TableInventory]

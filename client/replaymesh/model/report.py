@@ -1,0 +1,57 @@
+"""A shard's account of itself: the source of `stats()`, the metrics and the resource's status."""
+
+from __future__ import annotations
+
+import msgspec
+
+EVICTION_CAUSES = ("capacity", "memory", "policy_lag")
+#: Writers wait for `ratio`, `full` or `memory`; samplers for `ratio` or `items`.
+WAIT_REASONS = ("writer_ratio", "writer_full", "writer_memory", "sampler_ratio", "sampler_items")
+
+
+class TableReport(msgspec.Struct, kw_only=True):
+    """One shard's part of one table."""
+
+    size: int
+    capacity: int
+    bytes: int
+    #: Of `bytes`, roughly those of steps that no item needs but whose block is still in use.
+    pinned_bytes: int
+    mass: float
+    inserted: int
+    sampled: int
+    #: By cause, as in EVICTION_CAUSES.
+    evicted: dict[str, int]
+    stale_updates: int
+    #: This shard's part of the replay ratio's debt.
+    balance: float
+    #: The sum, over all rows drawn, of the item's age in seconds; and the number of those rows.
+    drawn_age_seconds: float
+    drawn: int
+    #: Clients waiting now, and the seconds that they have waited so far, by WAIT_REASONS.
+    waiting: dict[str, int]
+    waited_seconds: dict[str, float]
+    #: Items handed to and taken from other shards.
+    moved_out: int
+    moved_in: int
+    #: Items that the shard once had, and lacked when it started.
+    lost: int = 0
+
+
+class ShardReport(msgspec.Struct, kw_only=True):
+    ordinal: int
+    #: The epoch of the config that the shard has applied.
+    epoch: int
+    bytes: int
+    budget_bytes: int
+    tables: dict[str, TableReport]
+    #: Each topic's version.
+    topics: dict[str, int]
+    #: While the log is being read back: the fraction done. The shard serves no data meanwhile.
+    restoring: float | None = None
+    #: Whether the shard still has items to hand over, after a change of the shard count.
+    moving: bool = False
+    #: Whether this is a leaving shard that has handed everything over, and may be removed.
+    drained: bool = False
+    #: Why the log takes no writes, such as a full disk.
+    storage_problem: str | None = None

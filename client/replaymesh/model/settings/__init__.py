@@ -1,0 +1,1 @@
+"""What users declare: `table` and `resource`, both written with the helpers in `declaration`."""

@@ -1,0 +1,151 @@
+"""A ReplayBuffer's `spec`. The CRD is generated from these declarations."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+from replaymesh.model.config import MAX_SHARDS, check_tables
+from replaymesh.model.errors import InvalidInput
+from replaymesh.model.settings.declaration import (
+    Rule,
+    check_rules,
+    check_settings,
+    keyword_arguments,
+    setting,
+)
+from replaymesh.model.settings.table import Table, table_from_manifest
+
+MIN_MEMORY = "192Mi"
+MAX_BYTES = 2**60
+#: Kubernetes quantities, less those that are slips when counting bytes: 512m is half a byte.
+QUANTITY_PATTERN = r"^([0-9]{1,19}(\.[0-9]{1,9})?)([KMGTP]i|[kMGTP])?$"
+_UNITS: dict[str | None, int] = {
+    None: 1,
+    **{unit: 1000**power for power, unit in enumerate("kMGTP", 1)},
+    **{unit + "i": 1024**power for power, unit in enumerate("KMGTP", 1)},
+}
+
+
+def parse_bytes(quantity: object, name: str = "memory") -> int:
+    """The bytes in a quantity such as "1Gi", "500M" or 1000000. `name` is for the message."""
+    count: Any = None
+    if isinstance(quantity, str) and (match := re.fullmatch(QUANTITY_PATTERN, quantity)):
+        count = math.ceil(Fraction(match[1]) * _UNITS[match[3]])
+    elif isinstance(quantity, numbers.Real) and not isinstance(quantity, bool):
+        count = quantity
+    if count is None or not 0 < count <= MAX_BYTES or count != int(count):
+        raise InvalidInput(
+            f"{name} must be a number of bytes or a quantity such as 512Mi, 4Gi or 500M,"
+            f" above 0 and at most 1024Pi; got {quantity!r}"
+        )
+    return int(count)
+
+
+def _quantity(name: str, quantity: object) -> str | int:
+    count = parse_bytes(quantity, name)
+    return quantity if isinstance(quantity, str) else count
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Storage:
+    """A volume for each shard."""
+
+    size: str | int = setting(
+        "custom", "Each shard's volume, such as 20Gi. It can grow if its storage class allows."
+    )
+    storage_class_name: str | None = setting(
+        "string",
+        "The volumes' storage class. Default: the cluster's.",
+        None,
+        pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$",
+        max_length=253,
+    )
+    when_deleted: str = setting(
+        "string",
+        "Whether the volumes outlive this resource.",
+        "Retain",
+        choices=("Retain", "Delete"),
+    )
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+        object.__setattr__(self, "size", _quantity("size", self.size))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BufferSpec:
+    """The shards to run, and the tables that they hold."""
+
+    shards: int = setting(
+        "integer",
+        "How many processes share the tables. Items are handed over when it changes.",
+        1,
+        minimum=1,
+        maximum=MAX_SHARDS,
+    )
+    memory: str | int = setting(
+        "custom",
+        f"Each shard's memory limit, at least {MIN_MEMORY}. The store's budget follows from it."
+        " Editing it restarts the shards one by one.",
+        "1Gi",
+    )
+    storage: Storage | None = setting(
+        "custom", "A volume for each shard. Without it, data lives in memory only.", None
+    )
+    encryption: bool = setting(
+        "boolean", "Encrypt traffic with ZeroMQ CURVE. A token is required either way.", False
+    )
+    suspend: bool = setting("boolean", "Run no pods, and keep the volumes. Needs storage.", False)
+    pod_template: Mapping[str, Any] = setting(
+        "custom",
+        "Merged over the generated pod template, whose container is named shard."
+        " Editing it restarts the shards one by one.",
+        {},
+    )
+    tables: tuple[Table, ...] = setting(
+        "custom", "The buffer's tables. More may be added later; none may be removed."
+    )
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+        object.__setattr__(self, "memory", _quantity("memory", self.memory))
+        if self.storage is not None and not isinstance(self.storage, Storage):
+            try:
+                storage = Storage(**keyword_arguments(Storage, self.storage, camel=True))
+            except InvalidInput as error:
+                raise InvalidInput(f"storage: {error}") from None
+            object.__setattr__(self, "storage", storage)
+        if not isinstance(self.pod_template, Mapping):
+            raise InvalidInput(f"podTemplate must be a mapping, got {self.pod_template!r}")
+        if not isinstance(self.tables, list | tuple):
+            raise InvalidInput("tables must be a list: in YAML, start each table with '- '")
+        tables = tuple(t if isinstance(t, Table) else table_from_manifest(t) for t in self.tables)
+        object.__setattr__(self, "tables", tables)
+        check_tables(tables, self.shards)
+        check_rules(self, SPEC_RULES)
+
+
+SPEC_RULES = (
+    Rule(
+        f"memory must be at least {MIN_MEMORY}, as a shard's own code takes much of that",
+        lambda spec: parse_bytes(spec.memory) >= parse_bytes(MIN_MEMORY),
+        f"type(self.memory) == int ? self.memory >= {parse_bytes(MIN_MEMORY)}"
+        f" : !quantity(self.memory).isLessThan(quantity('{MIN_MEMORY}'))",
+    ),
+    Rule(
+        "suspend needs storage, or the data would be lost",
+        lambda spec: not spec.suspend or spec.storage is not None,
+        "!self.suspend || has(self.storage)",
+    ),
+)
+
+
+def spec_from_manifest(spec: object) -> BufferSpec:
+    """Build the settings from a manifest's `spec`."""
+    return BufferSpec(**keyword_arguments(BufferSpec, spec, camel=True))

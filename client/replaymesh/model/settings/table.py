@@ -1,0 +1,365 @@
+"""A table's settings: snake_case in Python, camelCase in manifests and messages."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from replaymesh.model.errors import InvalidInput
+from replaymesh.model.settings.declaration import (
+    Rule,
+    Setting,
+    camel_case,
+    check_rules,
+    check_settings,
+    explains_arguments,
+    keyword_arguments,
+    setting,
+)
+
+MAX_FIELDS = 1024
+MAX_PATH_LENGTH = 512
+MAX_AXES = 16
+MAX_CAPACITY = 10**12
+SELECTORS = ("prioritized", "uniform", "fifo", "lifo", "highest", "lowest")
+DTYPES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "str", "bytes"),
+)
+_AXIS = Setting("integer", "The length of one axis.", minimum=0, maximum=2**31 - 1)
+
+
+@explains_arguments
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Field:
+    """Settings for the field at one dotted path, and for all fields nested under it."""
+
+    dtype: Any = setting(
+        "string", "The type of its elements. Default: the first step's.", None, choices=DTYPES
+    )
+    shape: tuple[int, ...] | None = setting(
+        "custom",
+        "The shape in one step; if ragged, without the varying axis. Default: the first step's.",
+        None,
+    )
+    stack: int | None = setting(
+        "integer",
+        "Written one frame at a time, returned as the last this many frames.",
+        None,
+        minimum=1,
+        maximum=1024,
+    )
+    ragged: bool = setting("boolean", "The first axis varies from step to step.", False)
+    optional: bool = setting("boolean", "Steps may leave it out, and then store zeros.", False)
+    at: str | None = setting(
+        "string", "first: a sequence returns its first step's only.", None, choices=("first",)
+    )
+    compress: bool | str = setting(
+        "custom", "Lossless compression: auto (image-like fields), true or false.", "auto"
+    )
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None and not isinstance(self.dtype, str):
+            name = getattr(self.dtype, "name", None) or getattr(self.dtype, "__name__", self.dtype)
+            object.__setattr__(self, "dtype", {"float": "float32", "int": "int64"}.get(name, name))
+        check_settings(self)
+        if self.shape is not None:
+            if not isinstance(self.shape, list | tuple) or len(self.shape) > MAX_AXES:
+                raise InvalidInput(
+                    f"shape must be a list of at most {MAX_AXES} lengths, got {self.shape!r}"
+                )
+            object.__setattr__(self, "shape", tuple(_AXIS.checked("shape", n) for n in self.shape))
+        if not isinstance(self.compress, bool) and self.compress != "auto":
+            raise InvalidInput(f"compress must be auto, true or false, got {self.compress!r}")
+        check_rules(self, FIELD_RULES)
+
+
+FIELD_RULES = (
+    Rule(
+        "stack needs frames of one size: it cannot be used with ragged",
+        lambda f: not (f.stack and f.ragged),
+        "!(has(self.stack) && self.ragged)",
+    ),
+    Rule(
+        "a str or bytes field takes no shape, stack or ragged",
+        lambda f: f.dtype not in ("str", "bytes") or not (f.shape or f.stack or f.ragged),
+        "!has(self.dtype) || !(self.dtype in ['str', 'bytes'])"
+        " || !((has(self.shape) && size(self.shape) > 0) || has(self.stack) || self.ragged)",
+    ),
+)
+
+
+@explains_arguments
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Table:
+    """Items with one schema and one set of rules."""
+
+    name: str = setting(
+        "string",
+        "What clients call the table.",
+        "replay",
+        pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$",
+        max_length=63,
+    )
+    capacity: int = setting(
+        "integer",
+        "Items in the whole buffer. Each shard holds an equal part.",
+        live=True,
+        minimum=1,
+        maximum=MAX_CAPACITY,
+    )
+    sampler: str = setting("string", "Which items are drawn.", "prioritized", choices=SELECTORS)
+    remover: str = setting(
+        "string", "Which item leaves when the table is full.", "fifo", choices=SELECTORS
+    )
+    when_full: str = setting(
+        "string", "evict makes room; block makes writers wait.", "evict", choices=("evict", "block")
+    )
+    alpha: float = setting(
+        "number",
+        "An item's mass is (abs(priority) + epsilon) ** alpha.",
+        0.6,
+        live=True,
+        minimum=0,
+        maximum=5,
+    )
+    epsilon: float = setting(
+        "number",
+        "Keeps items of priority 0 drawable: see alpha.",
+        1e-6,
+        live=True,
+        minimum=0,
+        maximum=10**9,
+    )
+    default_priority: str = setting(
+        "string",
+        "For an item written without a priority. max: the highest set on its shard, else 1."
+        " advantage: from lambda_return - value.",
+        "max",
+        choices=("max", "advantage"),
+    )
+    priority_decay: float = setting(
+        "number",
+        "Each draw multiplies the item's mass by this, until its priority is next set.",
+        1.0,
+        live=True,
+        minimum=0,
+        maximum=1,
+    )
+    max_times_sampled: int | None = setting(
+        "integer", "An item leaves after this many deliveries.", None, minimum=1, maximum=10**9
+    )
+    min_size: int = setting(
+        "integer",
+        "Sampling waits until the whole buffer has first held this many items.",
+        1,
+        live=True,
+        minimum=0,
+        maximum=MAX_CAPACITY,
+    )
+    samples_per_insert: float | None = setting(
+        "number",
+        "The replay ratio. Writers or samplers wait to keep it.",
+        None,
+        live=True,
+        minimum=0,
+        above_minimum=True,
+        maximum=10**9,
+    )
+    tolerance: float | None = setting(
+        "number",
+        "How many sampled items the ratio may be off by."
+        " Default: samplesPerInsert times a tenth of minSize, or times 100, and at least 1024.",
+        None,
+        live=True,
+        minimum=0,
+        maximum=10**15,
+    )
+    item: str = setting("string", "What is drawn.", "step", choices=("step", "sequence", "episode"))
+    n_step: int | None = setting(
+        "integer", "Return rewards summed over this many steps.", None, minimum=1, maximum=10_000
+    )
+    gamma: float = setting(
+        "number", "The discount for nStep and tdLambda.", 0.99, minimum=0, maximum=1
+    )
+    length: int | None = setting(
+        "integer", "The steps in a sequence item.", None, minimum=1, maximum=1_000_000
+    )
+    stride: int = setting(
+        "integer", "A sequence starts at every stride-th step.", 1, minimum=1, maximum=1_000_000
+    )
+    boundary: str = setting(
+        "string",
+        "At an episode's end, sequences are padded, dropped, or cross into the next.",
+        "pad",
+        choices=("pad", "drop", "cross"),
+    )
+    td_lambda: float | None = setting(
+        "number", "Sequences and episodes gain lambda_return.", None, minimum=0, maximum=1
+    )
+    max_policy_lag: int | None = setting(
+        "integer",
+        "Items leave once their policy_version is further than this behind policyTopic's.",
+        None,
+        live=True,
+        minimum=0,
+        maximum=10**15,
+    )
+    policy_topic: str = setting(
+        "string", "The topic that maxPolicyLag follows.", "policy", live=True, max_length=256
+    )
+    fields: Mapping[str, Any] = setting(
+        "custom", "Settings by dotted path. The first step decides what they leave open.", {}
+    )
+
+    def __post_init__(self) -> None:
+        try:
+            check_settings(self)
+            object.__setattr__(self, "fields", _checked_fields(self.fields))
+            check_rules(self, TABLE_RULES)
+        except InvalidInput as error:
+            raise InvalidInput(f"table {self.name!r}: {error}") from None
+
+
+TABLE_RULES = (
+    Rule(
+        "minSize is above capacity, so sampling could never start",
+        lambda t: t.min_size <= t.capacity,
+        "self.minSize <= self.capacity",
+    ),
+    Rule(
+        "whenFull: block needs maxTimesSampled, or no item would ever leave",
+        lambda t: t.when_full != "block" or t.max_times_sampled is not None,
+        "self.whenFull != 'block' || has(self.maxTimesSampled)",
+    ),
+    Rule(
+        "samplesPerInsert is above maxTimesSampled, so the ratio could never be reached",
+        lambda t: (t.samples_per_insert or 0) <= (t.max_times_sampled or float("inf")),
+        "!has(self.samplesPerInsert) || !has(self.maxTimesSampled)"
+        " || double(self.samplesPerInsert) <= double(self.maxTimesSampled)",
+    ),
+    Rule(
+        "tolerance needs samplesPerInsert",
+        lambda t: t.tolerance is None or t.samples_per_insert is not None,
+        "!has(self.tolerance) || has(self.samplesPerInsert)",
+    ),
+    Rule(
+        "nStep needs item: step; a sequence or an episode has tdLambda instead",
+        lambda t: t.n_step is None or t.item == "step",
+        "!has(self.nStep) || self.item == 'step'",
+    ),
+    Rule(
+        "item: sequence needs length",
+        lambda t: t.item != "sequence" or t.length is not None,
+        "self.item != 'sequence' || has(self.length)",
+    ),
+    Rule(
+        "length, stride and boundary need item: sequence",
+        lambda t: t.item == "sequence" or (t.length, t.stride, t.boundary) == (None, 1, "pad"),
+        "self.item == 'sequence'"
+        " || (!has(self.length) && self.stride == 1 && self.boundary == 'pad')",
+    ),
+    Rule(
+        "tdLambda needs item: sequence or item: episode",
+        lambda t: t.td_lambda is None or t.item != "step",
+        "!has(self.tdLambda) || self.item != 'step'",
+    ),
+    Rule(
+        "defaultPriority: advantage needs tdLambda",
+        lambda t: t.default_priority != "advantage" or t.td_lambda is not None,
+        "self.defaultPriority != 'advantage' || has(self.tdLambda)",
+    ),
+    Rule(
+        "priorityDecay needs sampler: prioritized",
+        lambda t: t.priority_decay == 1 or t.sampler == "prioritized",
+        "double(self.priorityDecay) == 1.0 || self.sampler == 'prioritized'",
+    ),
+    Rule(
+        "a field with at: first needs item: sequence",
+        lambda t: t.item == "sequence" or not any(f.at for f in t.fields.values()),
+        "self.item == 'sequence' || !has(self.fields)"
+        " || self.fields.all(path, !has(self.fields[path].at))",
+    ),
+)
+
+LIVE_SETTINGS = tuple(f.name for f in dataclasses.fields(Table) if f.metadata["setting"].live)
+
+
+def _checked_fields(fields: object) -> dict[str, Field]:
+    if not isinstance(fields, Mapping) or len(fields) > MAX_FIELDS:
+        raise InvalidInput(f"fields must map at most {MAX_FIELDS} dotted paths to their settings")
+    checked = {}
+    for path, field in fields.items():
+        if not isinstance(path, str) or not 0 < len(path) <= MAX_PATH_LENGTH:
+            raise InvalidInput(
+                f"a path in fields must be text of 1 to {MAX_PATH_LENGTH} characters, got {path!r}"
+            )
+        try:
+            if not isinstance(field, Field):
+                field = Field(**keyword_arguments(Field, field, camel=True))
+        except InvalidInput as error:
+            raise InvalidInput(f"field {path!r}: {error}") from None
+        checked[path] = field
+    return checked
+
+
+def table_from_manifest(entry: object) -> Table:
+    """Build a table from one entry of a manifest's `spec.tables`."""
+    try:
+        arguments = keyword_arguments(Table, entry, camel=True)
+    except InvalidInput as error:
+        name = entry.get("name", "replay") if isinstance(entry, Mapping) else "replay"
+        raise InvalidInput(f"table {name!r}: {error}") from None
+    return Table(**arguments)
+
+
+def table_to_manifest(table: Table) -> dict[str, Any]:
+    """The reverse of `table_from_manifest`, as JSON-ready values."""
+    entry = {camel_case(k): v for k, v in dataclasses.asdict(table).items() if v is not None}
+    entry["fields"] = {
+        path: {k: list(v) if k == "shape" else v for k, v in field.items() if v is not None}
+        for path, field in entry["fields"].items()
+    }
+    return entry
+
+
+def fixed_differences(old: Table, new: Table) -> list[str]:
+    """The settings, in camelCase, that differ although they cannot change live."""
+    names = (f.name for f in dataclasses.fields(Table) if f.name not in LIVE_SETTINGS)
+    return [camel_case(name) for name in names if getattr(old, name) != getattr(new, name)]
+
+
+def ratio_tolerance(table: Table) -> float:
+    """`tolerance`, with its default filled in."""
+    if table.tolerance is not None:
+        return table.tolerance
+    return max(1024.0, (table.samples_per_insert or 0.0) * max(100.0, table.min_size / 10))
+
+
+def is_ordered(table: Table) -> bool:
+    return table.sampler not in ("prioritized", "uniform")
+
+
+def draws_distinct(table: Table) -> bool:
+    """Whether a batch never holds an item twice."""
+    return table.max_times_sampled is not None or is_ordered(table)
+
+
+def block_items(table: Table, shards: int, streams: int) -> int:
+    """How many items a block should hold, from a writer with this many streams.
+
+    A block is freed only with its last item. So all of a writer's open blocks together must be a
+    small part of the shard, and blocks must be tiny where items do not leave in order.
+    """
+    uses_up_in_order = table.max_times_sampled is None or table.sampler == "fifo"
+    if table.remover != "fifo" or not uses_up_in_order:
+        return 1 if table.item == "episode" else 4
+    part = table.capacity // shards
+    most = 1024 if shards == 1 or part >= 2**20 else 256
+    return max(1 if table.item == "episode" else 8, min(most, part // (16 * streams)))
+
+
+def holds_writers_back(table: Table) -> bool:
+    """Whether a writer may have to wait for a sampler."""
+    return table.when_full == "block" or table.samples_per_insert is not None

@@ -1,0 +1,1 @@
+"""Private. Messages, connections to shards, and exactly-once delivery, over a given Channel."""

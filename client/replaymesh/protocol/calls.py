@@ -1,0 +1,83 @@
+"""A call to a shard, and a user's wait for such calls."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from replaymesh.model.errors import Error, InvalidInput, ProtocolError, Timeout, Unauthorized
+from replaymesh.protocol import messages as m
+
+log = logging.getLogger("replaymesh")
+
+_ERRORS = {"input": InvalidInput, "protocol": ProtocolError, "token": Unauthorized}
+_FIRST_LOG_SECONDS, _LOG_SECONDS = 10.0, 60.0
+
+#: Says what is being waited for.
+Why = Callable[[], str]
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Call:
+    shard: int
+    request: m.Request
+    #: The request's payload until it is sent; the answer's once there is one.
+    payload: m.Payload
+    extra_seconds: float
+    due_at: float
+    #: An `unavailable` Failure if the call was lost.
+    answer: Any = None
+    status: m.TableStatus | None = None
+    was_sent: bool = False
+    is_overdue: bool = False
+    then: Callable[[Call], None] | None = None
+
+    def is_lost(self) -> bool:
+        return type(self.answer) is m.Failure and self.answer.kind == "unavailable"
+
+    def error(self) -> Error | None:
+        if type(self.answer) is not m.Failure or self.is_lost():
+            return None
+        return _ERRORS.get(self.answer.kind, Error)(self.answer.message)
+
+    def succeeded(self) -> bool:
+        """False if there is no answer; raises if the answer is an error."""
+        if type(self.answer) is not m.Failure:
+            return self.answer is not None
+        if error := self.error():
+            raise error
+        return False
+
+
+@dataclasses.dataclass(slots=True)
+class Wait:
+    """One of the user's calls: until when it may wait, and what to say about why."""
+
+    deadline: float
+    log_at: float
+    why: Why
+
+    @staticmethod
+    def begin(now: float, timeout: float | None, why: Why) -> Wait:
+        seconds = math.inf if timeout is None else check_timeout(timeout)
+        return Wait(now + seconds, now + _FIRST_LOG_SECONDS, why)
+
+    def time_left(self, now: float, grace: float = 0.0, why: Why | None = None) -> float:
+        """Raises if there is none, and logs the reason now and then: `why`, or its own."""
+        if now >= self.deadline + grace:
+            raise Timeout((why or self.why)())
+        if now >= self.log_at:
+            self.log_at = now + _LOG_SECONDS
+            log.warning("waiting: %s", (why or self.why)())
+        return self.deadline + grace - now
+
+
+def check_timeout(timeout: Any) -> float:
+    is_number = type(timeout) in (int, float) or isinstance(timeout, numbers.Real)
+    if not is_number or not timeout >= 0:
+        raise InvalidInput(f"timeout must be None or a number of seconds from 0, got {timeout!r}")
+    return float(timeout)

@@ -1,0 +1,40 @@
+"""What a session needs of the world: a clock, and a way to reach shards that may fail."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from replaymesh.model.config import BufferConfig
+from replaymesh.protocol.messages import Payload, Reply, Request
+
+#: Shard, call number, reply and payload. A reply of None means that the connection was lost.
+Arrival = tuple[int, int, Reply | None, Payload]
+
+
+class Channel(Protocol):
+    """Only `block` and `wake` may be called without the session's lock."""
+
+    #: Whether the shard is in this process, so that `send` returns with the answer ready.
+    is_local: bool
+
+    def now(self) -> float:
+        """Seconds on a monotonic clock."""
+
+    def route(self, config: BufferConfig) -> None:
+        """Take note of who the members are."""
+
+    def send(self, shard: int, call: int, request: Request, payload: Payload) -> bool:
+        """Never waits. False means that there is no connection yet, and that nothing was sent."""
+
+    def receive(self) -> list[Arrival]:
+        """Never waits."""
+
+    def block(self, seconds: float) -> None:
+        """Wait until `receive` or `send` may get further, or `wake` is called."""
+
+    def wake(self) -> None: ...
+
+    def reset(self, shard: int) -> None:
+        """Drop the connection and whatever is queued on it. The next looks the address up anew."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,372 @@
+"""What clients and shards say to each other. Bulk data travels beside a message, as its payload.
+
+A message is encoded as an array: its tag, then its fields in order. So a later release may add
+fields with defaults at the end, and new tags, and nothing else. No request holds a list or a map,
+whose claimed length could make a decoder allocate.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from replaymesh.model.budget import NO_LIMIT as NO_LIMIT
+from replaymesh.model.report import ShardReport
+
+Payload = bytes | memoryview
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Version = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e300)]
+TopicName = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+
+#: Who writes: an actor; `load`, which adds no debt; or a shard that is handing items over.
+Origin = Literal["writer", "load", "move"]
+
+MAX_ROWS = 2**24
+#: A larger message needs a Reserve first.
+FREE_MESSAGE_BYTES = 16 << 10
+#: A request that waits on the shard is answered after this long, so silence always means trouble.
+PARK_SECONDS = 0.5
+
+
+class _Message(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+# --- About the shard ---
+
+
+class Hello(_Message, tag=1):
+    """Answered with Welcome."""
+
+
+class Configure(_Message, tag=2):
+    """Offer a BufferConfig, which is taken if its epoch is higher. Answered with Report."""
+
+    config: str
+    #: Compare-and-set: unless the shard has this epoch, or this very config, the answer is Refused.
+    replaces: Count | None = None
+
+
+class Inspect(_Message, tag=3):
+    """Answered with Report."""
+
+
+class Survey(_Message, tag=4):
+    """Ask one shard about all. The payload of the answer is JSON: a ShardReport or null each."""
+
+
+class Summarize(_Message, tag=5):
+    """Answered with Summary."""
+
+
+class Retire(_Message, tag=6):
+    """From a drained shard to shard 0, which takes over its receipts and counters: the payload."""
+
+    #: Makes a repeat count once.
+    key: Count
+
+
+# --- Writing ---
+
+
+class ProposeSchema(_Message, tag=10):
+    """Ask for a table's schema, proposing one in case it has none. Answered with SchemaIs."""
+
+    table: str
+    schema: str | None = None
+
+
+class Reserve(_Message, tag=11):
+    """Ask for room for a Write, or with no table for a Publish. Answered with Grant or Refused."""
+
+    table: str | None
+    lane: Count
+    bytes: Count
+    origin: Origin = "writer"
+    waits: bool = True
+    spills: bool = False
+    #: Debt that another shard has taken over: see Borrow.
+    rebate: Amount = 0.0
+
+
+class Write(_Message, tag=12):
+    """The payload is a write batch. Answered with Written, the same for each repeat."""
+
+    table: str
+    schema: Count
+    lane: Count
+    number: Count
+    origin: Origin
+    #: Which of the write batch's items to store: at most `count`, after the first `skip`.
+    skip: Count
+    count: Count
+    #: Whether the writer will not continue its blocks.
+    closes: bool
+    #: Whether another shard has room, so that this one should take only what fits without evicting.
+    spills: bool
+    epoch: Count
+    #: What the write batch lacks: its steps' streams and places, and its items' times of arrival.
+    provenance: bytes = b""
+    #: For loaded or moved items: a policy version that is known to have existed.
+    highest_version: Version | None = None
+
+
+class Recall(_Message, tag=13):
+    """What became of a Write? One that has not arrived never counts now. Answered with Written."""
+
+    lane: Count
+    number: Count
+
+
+class Borrow(_Message, tag=14):
+    """Ask a shard to take over some of another's replay debt. Answered with Lent."""
+
+    table: str
+    amount: Amount
+
+
+# --- Reading ---
+
+
+class GetStatus(_Message, tag=20):
+    """Ask for a table's status, which with `unless_changes` waits until it differs."""
+
+    table: str
+    unless_changes: Count | None = None
+    lacks_items: bool = False
+
+
+class Draw(_Message, tag=21):
+    """The payload is priority updates, applied first. Answered with Drawn or Refused."""
+
+    table: str
+    schema: Count
+    count: Annotated[int, msgspec.Meta(ge=0, le=MAX_ROWS)]
+    seed: Count
+    columns: bytes
+    #: The mass by which the learner split its batch, or 0 for no check.
+    assumed_mass: Amount
+    #: Rows to take off this shard's replay debt, wherever they come from.
+    charge: Count
+    #: The most that the whole buffer is known to have held, since this shard's `clears`-th clear.
+    proven_size: Count
+    clears: Count
+    lease: Count
+
+
+class Commit(_Message, tag=22):
+    """Count a lease's items as delivered. Answered with Done, or Refused if it has expired."""
+
+    table: str
+    lease: Count
+
+
+class Refund(_Message, tag=23):
+    """Undo a Draw whose rows nobody will see."""
+
+    table: str
+    count: Count
+    charge: Count
+    lease: Count
+
+
+class Update(_Message, tag=24):
+    """The payload is priority updates."""
+
+    table: str
+
+
+class Get(_Message, tag=25):
+    """The payload is ids. Answered with an excerpt, or Missing."""
+
+    table: str
+    schema: Count
+    columns: bytes
+
+
+class Scan(_Message, tag=26):
+    """The oldest items with ids in [begin, end): an excerpt, or with no `columns` a write batch.
+
+    Answered with Scanned. An `end` of 0 stands for the items that exist now.
+    """
+
+    table: str
+    schema: Count
+    columns: bytes | None
+    begin: Count
+    end: Count
+    count: Annotated[int, msgspec.Meta(ge=1, le=MAX_ROWS)]
+
+
+class Delete(_Message, tag=27):
+    """The payload is ids. Answered with Written, for how many were there."""
+
+    table: str
+
+
+class Clear(_Message, tag=28):
+    table: str
+
+
+# --- Topics ---
+
+
+class Publish(_Message, tag=30):
+    """The payload is the value. It replaces one with a lower stamp."""
+
+    topic: TopicName
+    stamp: Count
+    version: Version
+    highest_version: Version
+    lane: Count = 0
+
+
+class Fetch(_Message, tag=31):
+    """Answered with TopicIs and, if the value is later than `after`, up to `max_bytes` of it."""
+
+    topic: TopicName
+    after: Count
+    max_bytes: Count
+    waits: bool = False
+    #: To go on reading a value: its stamp, and how much has been read. If the shard no longer has
+    #: it, the answer is the beginning of the latest.
+    stamp: Count = 0
+    offset: Count = 0
+
+
+Request = (
+    Hello | Configure | Inspect | Survey | Summarize | Retire
+    | ProposeSchema | Reserve | Write | Recall | Borrow
+    | GetStatus | Draw | Commit | Refund | Update | Get | Scan | Delete | Clear
+    | Publish | Fetch
+)  # fmt: skip
+
+
+# --- Answers ---
+
+
+class Done(_Message, tag=100):
+    pass
+
+
+class Failure(_Message, tag=101):
+    """`elsewhere`: the request was meant for another shard. `unavailable`: try again later."""
+
+    kind: Literal["input", "protocol", "token", "elsewhere", "unavailable", "internal"]
+    message: str
+
+
+class Refused(_Message, tag=102):
+    """Not now. `reasons.parse` reads the reason."""
+
+    reason: str
+
+
+class Welcome(_Message, tag=103):
+    ordinal: Count
+    config: str
+    max_message_bytes: Count
+
+
+class Report(_Message, tag=104):
+    report: ShardReport
+
+
+class Summary(_Message, tag=105):
+    schemas: dict[str, str]
+    #: Each topic's stamp and size.
+    topics: dict[str, tuple[int, int]]
+
+
+class SchemaIs(_Message, tag=106):
+    schema: str | None
+
+
+class Grant(_Message, tag=107):
+    items: Count
+
+
+class Written(_Message, tag=108):
+    count: Count
+    #: Why the other items were not taken, as in Refused.
+    reason: str = ""
+    #: Of `count`, those that maxPolicyLag dropped on arrival.
+    dropped_for_lag: Count = 0
+
+
+class Lent(_Message, tag=109):
+    amount: Amount
+
+
+class Drawn(_Message, tag=113):
+    """The payload is an excerpt."""
+
+    #: Of the shard's items when these were drawn.
+    mass: Amount
+
+
+class Missing(_Message, tag=110):
+    position: Count
+
+
+class Scanned(_Message, tag=111):
+    count: Count
+    #: The range of ids that is left.
+    begin: Count
+    end: Count
+
+
+class TopicIs(_Message, tag=112):
+    #: 0 if nothing has been published.
+    stamp: Count
+    version: Version
+    highest_version: Version
+    bytes: Count
+
+
+Answer = (
+    Done | Failure | Refused | Welcome | Report | Summary | SchemaIs
+    | Grant | Written | Lent | Drawn | Missing | Scanned | TopicIs
+)  # fmt: skip
+
+
+class TableStatus(_Message):
+    """One shard's part of a table. It comes with every answer about that table."""
+
+    schema: Count
+    #: Rises with everything that a waiting sampler may care about.
+    changes: Count
+    size: Count
+    #: The items that could be drawn, and their total mass.
+    candidates: Count
+    mass: Amount
+    capacity: Count
+    #: Whether a write would evict nothing.
+    has_room: bool
+    #: The most that this shard has held, and that the buffer has, since the `clears`-th clear.
+    peak_size: Count
+    proven_size: Count
+    clears: Count
+    balance: float
+    blocks_writers: bool
+    is_moving: bool
+    #: How large a writer should let each block grow.
+    block_bytes: Count
+    evicted_for_lag: Count
+    evicted_for_memory: Count = 0
+    #: Whether memory, and not the capacity, keeps this shard from holding more items.
+    is_memory_bound: bool = False
+    #: The `memory` that would hold the capacity, once memory has been short. Otherwise 0.
+    needed_memory_bytes: Count = 0
+    #: Items that the shard once had, and lacked when it started.
+    lost: Count = 0
+
+
+class Reply(_Message):
+    epoch: Count
+    #: Differs after each restart of the shard.
+    incarnation: Count
+    answer: Answer
+    status: TableStatus | None = None

@@ -1,0 +1,99 @@
+"""Which shard gets an outbox's next write, and on what terms.
+
+Shards take turns, the emptiest first. After a refusal the others are tried in order, and only once
+enough have refused does a write wait at one, or make it evict.
+"""
+
+from __future__ import annotations
+
+import math
+
+from replaymesh.model.settings.table import block_items, holds_writers_back
+from replaymesh.protocol import messages as m
+from replaymesh.protocol.remote_table import RemoteTable
+
+#: How many shards are tried before the writer waits at one.
+SHARDS_TRIED = 8
+#: A writer hears from a shard only by writing to it, so it tries one that was handing over again.
+_MOVING_SECONDS = 0.5
+_PAUSE_SECONDS = 0.02
+
+
+class ShardChooser:
+    def __init__(self, table: RemoteTable, streams: int = 1, pinned: int | None = None) -> None:
+        self.shard = table.unique.randrange(table.connections.config.shards)
+        #: Why the last refusal came, and how many there have been since items were last taken.
+        self.reason = ""
+        self.refusals = 0
+        self._table, self._connections = table, table.connections
+        self._streams, self._pinned = streams, pinned
+        #: None once the turn is over.
+        self._items_this_turn: int | None = None
+        self._paused_until = 0.0
+
+    def open_shards(self) -> list[int]:
+        writable = self._connections.config.shards
+        shards = [shard for shard in self._connections.reachable if shard < writable]
+        return shards if self._pinned is None else [s for s in shards if s == self._pinned]
+
+    def is_paused(self) -> bool:
+        return self.refusals > 0 and self._connections.now() < self._paused_until
+
+    def choose(self, shards: list[int]) -> bool:
+        """Settle on one of `shards`, and return whether it is another than before."""
+        if self._items_this_turn is not None and self.shard in shards:
+            return False
+        previous = self.shard
+        in_turn = sorted(shards, key=lambda shard: (shard <= previous, shard))
+        self.shard = in_turn[0] if self.refusals else min(in_turn, key=self._fill)
+        self._items_this_turn = 0
+        return self.shard != previous
+
+    def terms(self, shards: list[int]) -> tuple[bool, bool]:
+        """Whether to wait at the shard, and whether it should take only what evicts nothing."""
+        if self.refusals >= min(len(shards), SHARDS_TRIED):
+            return True, False
+        # One that was handing items over has, or soon will have, room.
+        statuses = self._connections.statuses[self._table.name]
+        others = (shard for shard in shards if shard != self.shard)
+        return False, any(self._fill(s) < math.inf or statuses[s].is_moving for s in others)
+
+    def limits(self, items: int, shard_count: int) -> tuple[int, int]:
+        """How many items are left of this turn, and the most for one message."""
+        if shard_count == 1:
+            return m.NO_LIMIT, m.NO_LIMIT
+        settings = self._table.settings
+        turn = max(64, block_items(settings, shard_count, self._streams) * self._streams)
+        most = max(turn, -(-items // shard_count))
+        if not holds_writers_back(settings):
+            # In a small table, one shard must not get a run of items that evict each other.
+            quarter = max(1, settings.capacity // (4 * shard_count))
+            turn, most = min(turn, quarter), min(most, quarter)
+        return turn - (self._items_this_turn or 0), most
+
+    def end_turn(self) -> None:
+        self._items_this_turn = None
+
+    def note_taken(self, shard: int, count: int) -> None:
+        self.reason, self.refusals = "", 0
+        if self._items_this_turn is not None:
+            self._items_this_turn += count
+
+    def note_refusal(self, shard: int, reason: str, has_waited: bool) -> None:
+        self.reason = reason
+        self.refusals += 1
+        self.end_turn()
+        # Twice round and refused at once: asking again straight away would spin.
+        if not has_waited and self.refusals > 2 * len(self.open_shards()):
+            self._paused_until = self._connections.now() + _PAUSE_SECONDS
+
+    def _fill(self, shard: int) -> float:
+        """How full the shard was, or infinity if it had no room. An unknown one counts as empty."""
+        connections, name = self._connections, self._table.name
+        status = connections.statuses[name].get(shard)
+        if status is None:
+            return 0.0
+        if status.is_moving:
+            is_old = connections.now() > connections.status_times[name][shard] + _MOVING_SECONDS
+            return 0.0 if is_old else math.inf
+        return status.size / status.capacity if status.has_room else math.inf

@@ -1,0 +1,1 @@
+"""Private. What actors and learners do with shards: writing, sampling, topics and admin calls."""

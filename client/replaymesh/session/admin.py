@@ -1,0 +1,130 @@
+"""Admin calls on a table: counting, getting, deleting, clearing. All need the session's lock."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaymesh.model import _store
+from replaymesh.model.errors import InvalidInput
+from replaymesh.model.layout import Projection
+from replaymesh.protocol import messages as m
+from replaymesh.protocol.calls import Call, Wait
+from replaymesh.session.sampler import Fields
+from replaymesh.session.table_handle import TableHandle
+
+_IDS_PER_MESSAGE = 1 << 17
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """A table's numbers, over the shards that answered."""
+
+    size: int
+    capacity: int
+    bytes: int
+    inserted: int
+    sampled: int
+    evicted: int
+    stale_updates: int
+    #: How many shards answered.
+    shards: int
+    #: The same numbers for each of those, by ordinal.
+    per_shard: dict[int, Stats] = dataclasses.field(default_factory=dict, repr=False)
+
+
+def size(table: TableHandle, wait: Wait) -> int:
+    calls = table.session.ask_reachable(m.GetStatus(table.name), wait).values()
+    return sum(call.status.size for call in calls if call.status)
+
+
+def stats(table: TableHandle, wait: Wait) -> Stats:
+    table.send_updates()
+    per_shard = {}
+    for shard, call in table.session.ask_reachable(m.Inspect(), wait).items():
+        if part := call.answer.report.tables.get(table.name):
+            counters = (part.inserted, part.sampled, sum(part.evicted.values()), part.stale_updates)
+            per_shard[shard] = Stats(part.size, part.capacity, part.bytes, *counters, 1)
+    summed = [field.name for field in dataclasses.fields(Stats)][:-1]
+    totals = {name: sum(getattr(part, name) for part in per_shard.values()) for name in summed}
+    return Stats(**totals, per_shard=per_shard)
+
+
+def _owners(ids: NDArray[np.int64]) -> NDArray[np.int64]:
+    return ids >> _store.ID_COUNTER_BITS
+
+
+def get(
+    table: TableHandle, ids: NDArray[np.int64], fields: Fields, wait: Wait
+) -> tuple[Projection, _store.Replies, int]:
+    def refuse(position: Any) -> InvalidInput:
+        return InvalidInput(f"the id at position {position} names no item in table {table.name!r}")
+
+    session = table.session
+    table.send_updates()
+    layout = table.layout or table.find_layout(wait)
+    if layout is None:
+        raise refuse(0) if len(ids) else InvalidInput(f"table {table.name!r} has no fields yet")
+    projection = layout.project(fields)
+    shards, places = np.unique(_owners(ids), return_inverse=True)
+    request = m.Get(table.name, layout.fingerprint, projection.columns)
+    asked = {int(s): (request, ids[places == place].tobytes()) for place, s in enumerate(shards)}
+    calls = session.ask_each(asked, wait)
+    for place, shard in enumerate(asked):
+        answer = calls[shard].answer if shard in calls else m.Missing(0)
+        if isinstance(answer, m.Missing):
+            raise refuse(np.flatnonzero(places == place)[answer.position])
+    table_size, scale = size_and_scale(table, wait)
+    excerpts = [calls[shard].payload for shard in asked]
+    owners = places.astype(np.uint8).tobytes()
+    return (
+        projection,
+        _store.Replies(projection.store, excerpts, [scale] * len(asked), owners),
+        table_size,
+    )
+
+
+def size_and_scale(table: TableHandle, wait: Wait) -> tuple[int, float]:
+    """The table's size, and what turns an item's mass into the chance that a draw would give it."""
+    calls = table.session.ask_reachable(m.GetStatus(table.name), wait).values()
+    statuses = [call.status for call in calls if call.status]
+    mass = sum(status.mass for status in statuses)
+    return sum(status.size for status in statuses), 1 / mass if mass else 0.0
+
+
+def delete(table: TableHandle, ids: NDArray[np.int64], wait: Wait) -> int:
+    table.send_updates()
+    deleted = 0
+    for start in range(0, len(ids), _IDS_PER_MESSAGE):
+        piece = ids[start : start + _IDS_PER_MESSAGE]
+        owners, request = _owners(piece), m.Delete(table.name)
+        asked = {int(s): (request, piece[owners == s].tobytes()) for s in np.unique(owners)}
+        deleted += sum(call.answer.count for call in table.session.ask_each(asked, wait).values())
+    return deleted
+
+
+def ask_all(table: TableHandle, request: m.Request, wait: Wait) -> dict[int, Call]:
+    members = range(len(table.session.config.endpoints))
+    return table.session.ask_each(dict.fromkeys(members, (request, b"")), wait)
+
+
+def await_steady(table: TableHandle, wait: Wait) -> dict[int, m.TableStatus]:
+    """Wait until every shard answers and none is handing items over."""
+    session = table.session
+    table.send_updates()
+    while True:
+        epoch = session.config.epoch
+        session.ask_reachable(m.Hello(), wait)
+        calls = ask_all(table, m.GetStatus(table.name), wait)
+        statuses = {shard: call.status for shard, call in calls.items() if call.status}
+        if epoch == session.config.epoch and not any(s.is_moving for s in statuses.values()):
+            return statuses
+        session.pause(0.1, wait, lambda: "the shards are handing items over")
+
+
+def clear(table: TableHandle, wait: Wait) -> None:
+    await_steady(table, wait)
+    ask_all(table, m.Clear(table.name), wait)

@@ -1,0 +1,46 @@
+"""Why a sampler is waiting, in the user's terms."""
+
+from __future__ import annotations
+
+from replaymesh.model.settings.table import ratio_tolerance
+from replaymesh.session.table_handle import TableHandle
+
+
+def explain_wait(handle: TableHandle, obstacle: str, size: int) -> str:
+    session, settings = handle.session, handle.settings
+    known = session.statuses[settings.name]
+    statuses = [known[shard] for shard in session.reachable if shard in known]
+    if not statuses:
+        return session.describe_trouble()
+    held, candidates = sum(s.size for s in statuses), sum(s.candidates for s in statuses)
+    table = f"table {settings.name!r}"
+    if obstacle == "ratio":
+        why = (
+            f"samplers of {table} are ahead of the writers by more than the tolerance of"
+            f" {ratio_tolerance(settings):g} that samplesPerInsert allows"
+        )
+    elif obstacle == "min_size" and settings.min_size > 1:
+        why = f"{table} holds {held} of the {settings.min_size} items that minSize asks for"
+    elif not obstacle:
+        why = f"the shards have not answered a draw from {table}"
+    elif not held:
+        why = f"{table} is empty"
+    elif not candidates and not settings.max_times_sampled:
+        why = f"all {held} items of {table} have priority 0 or have decayed, so their mass is 0"
+    else:
+        why = f"{table} can give {candidates} of the {size} distinct items asked for"
+        if candidates < held:
+            why += f" ({held - candidates} more have mass 0 or are leased to a sampler)"
+    if not held and settings.item == "episode":
+        why += "; an item is an episode that has ended (terminated, truncated or done)"
+    elif not held and (span := settings.length or settings.n_step or 1) > 1:
+        why += f"; an item needs {span} steps"
+        why += ", or its episode's end" if settings.boundary == "pad" else ""
+    if dropped := sum(status.evicted_for_lag for status in statuses):
+        why += (
+            f"; maxPolicyLag has dropped {dropped} items whose policy_version was too far from"
+            f" the version of topic {settings.policy_topic!r}"
+        )
+    if len(session.reachable) < len(session.config.endpoints):
+        why += f"; {session.describe_trouble()}"
+    return why

@@ -1,0 +1,166 @@
+"""Keeps batches on their way while the learner works.
+
+No thread of its own is needed: replies arrive in the background, and a large batch is decoded by a
+C++ thread. Each `next` takes what is ready and sets more going.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections import deque
+
+from replaymesh.model import _store
+from replaymesh.model.settings.table import Table, draws_distinct
+from replaymesh.protocol.calls import Wait
+from replaymesh.session.sampler import Fields, Round, Sampler
+
+#: In batches. Prefetched batches miss the priority updates made meanwhile, so the depth grows only
+#: while the learner is kept waiting, and never past a small part of the table.
+_SHALLOWEST, MAX_DEPTH = 2, 128
+_MAX_TABLE_SHARE = 1 / 16
+_CALM_BATCHES = 64
+_MAX_ROUND_BYTES = 2 << 20
+_LARGE_BATCH_BYTES = 1 << 20
+
+
+def is_safe_to_prefetch(table: Table) -> bool:
+    """Whether drawing early changes nothing but how old the priorities are."""
+    return not draws_distinct(table) and table.max_policy_lag is None and table.priority_decay == 1
+
+
+@dataclasses.dataclass(slots=True)
+class _Pending:
+    round: Round
+    #: Set once the round has been answered.
+    replies: _store.Replies | None = None
+    delivered: int = 0
+
+
+class Prefetcher:
+    """All methods need the session's lock."""
+
+    def __init__(self, sampler: Sampler, size: int, fields: Fields, depth: int | None) -> None:
+        self._sampler, self._session = sampler, sampler.table.session
+        self._size, self._fields = size, fields
+        self._is_adaptive = depth is None
+        self._depth = depth or _SHALLOWEST
+        self._pending: deque[_Pending] = deque()
+        self._next_job: _store.BatchJob | None = None
+        self._batches_ahead = 0
+        self._calm_batches = 0
+        self._is_in_use = False
+        self._reply_bytes = _MAX_ROUND_BYTES
+        self._generation = sampler.generation
+
+    def next(self, wait: Wait) -> tuple[Round, _store.BatchJob]:
+        self._is_in_use = True
+        try:
+            return self._next(wait)
+        finally:
+            self._is_in_use = False
+
+    def discard_if_idle(self) -> None:
+        """For another thread than the learner's, which may be waiting inside `next`."""
+        if not self._is_in_use:
+            self.discard()
+
+    def _next(self, wait: Wait) -> tuple[Round, _store.BatchJob]:
+        if self._generation != self._sampler.generation:
+            self.discard()
+        job, self._next_job = self._next_job or self._await_batch(wait), None
+        pending = self._pending[0]
+        pending.delivered += 1
+        self._batches_ahead -= 1
+        if pending.delivered == pending.round.batches:
+            self._pending.popleft()
+        # This batch is in hand, so it is for the next call to wait for the shards.
+        with contextlib.suppress(TimeoutError):
+            self._top_up(wait)
+        if job.bytes >= _LARGE_BATCH_BYTES:
+            job.start()
+            self._decode_ahead(pending.round)
+        return pending.round, job
+
+    def discard(self) -> None:
+        """Give back everything that has not been handed over."""
+        for pending in self._pending:
+            self._sampler.undo(pending.round, pending.delivered)
+        self._pending.clear()
+        self._next_job = None
+        self._batches_ahead = 0
+        self._generation = self._sampler.generation
+
+    def _await_batch(self, wait: Wait) -> _store.BatchJob:
+        while True:
+            if not self._pending:
+                self._add(self._sampler.start(self._size, self._round_size(), self._fields, wait))
+            pending = self._pending[0]
+            if pending.replies is None:
+                self._session.advance()
+                has_to_wait = not self._session.have_ended(pending.round.calls)
+                self._conclude(pending, wait)
+                if pending.replies is not None:
+                    self._adapt(pending.round, has_to_wait)
+            if pending.replies is not None:
+                return pending.replies.next_batch(self._size)
+
+    def _conclude(self, pending: _Pending, wait: Wait) -> None:
+        try:
+            pending.replies = self._sampler.conclude(pending.round, self._size, wait)
+        finally:
+            if pending.replies is None:
+                self._pending.remove(pending)
+                self._batches_ahead -= pending.round.batches
+                # Its items are at the front of the queue again, so later rounds are out of order.
+                if self._sampler.table.settings.max_times_sampled:
+                    self.discard()
+        largest = max([len(call.payload) for call in pending.round.calls], default=0)
+        self._reply_bytes = 1 + largest // pending.round.batches
+
+    def _add(self, round: Round) -> None:
+        self._pending.append(_Pending(round))
+        self._batches_ahead += round.batches
+
+    def _round_size(self) -> int:
+        settings = self._sampler.table.settings
+        if draws_distinct(settings) or settings.samples_per_insert is not None:
+            return 1
+        most_bytes = min(_MAX_ROUND_BYTES, self._session.max_message_bytes // 4)
+        return max(1, min(self._depth // 2, most_bytes // self._reply_bytes))
+
+    def _top_up(self, wait: Wait) -> None:
+        while self._batches_ahead + self._depth // 2 <= self._depth > self._batches_ahead:
+            # However deep, few requests are under way, which bounds what a shard holds for us.
+            if self._is_adaptive and len(self._pending) >= 4:
+                return
+            round = self._sampler.try_start(self._size, self._round_size(), self._fields, wait)
+            if round is None:
+                return
+            self._add(round)
+
+    def _decode_ahead(self, current: Round) -> None:
+        """Start on the next batch, so that it is decoded while the learner works on this one."""
+        if self._sampler.table.settings.max_times_sampled or not self._pending:
+            return  # of a use-limited table, that would commit items which may never be taken
+        pending = self._pending[0]
+        if pending.replies is None:
+            self._session.advance()
+            is_late = any(call.answer is None for call in pending.round.calls)
+            self._adapt(current, has_to_wait=is_late)
+            if not is_late:
+                self._conclude(pending, self._session.begin_wait(None))
+        if pending.replies is not None:
+            self._next_job = pending.replies.next_batch(self._size)
+            self._next_job.start()
+
+    def _adapt(self, round: Round, has_to_wait: bool) -> None:
+        if not self._is_adaptive:
+            return
+        self._calm_batches = 0 if has_to_wait else self._calm_batches + round.batches
+        if has_to_wait:
+            self._depth *= 2
+        elif self._calm_batches >= max(_CALM_BATCHES, 8 * self._depth):
+            self._depth, self._calm_batches = self._depth // 2, 0
+        deepest = min(MAX_DEPTH, int(round.table_size * _MAX_TABLE_SHARE) // self._size)
+        self._depth = max(_SHALLOWEST, min(self._depth, deepest))

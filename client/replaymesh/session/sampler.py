@@ -1,0 +1,329 @@
+"""Draws batches from all shards as if they were one table.
+
+A round asks each shard for its share of the rows, by the masses last heard. A row's probability is
+that share times the item's part of its shard's mass as it was at the draw, so it is exact even if
+the shares were old. If any shard refuses or fails, the whole round is undone and drawn again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import random
+
+from replaymesh.model import _store
+from replaymesh.model.batch import Batch
+from replaymesh.model.errors import InvalidInput
+from replaymesh.model.layout import Projection
+from replaymesh.model.settings.table import draws_distinct, is_ordered, ratio_tolerance
+from replaymesh.protocol import messages as m
+from replaymesh.protocol.calls import Call, Wait
+from replaymesh.session.dealing import deal, seed_for
+from replaymesh.session.explanations import explain_wait
+from replaymesh.session.leases import Leases, Rows
+from replaymesh.session.table_handle import TableHandle
+
+_FRESH_SECONDS = 0.1
+_WATCHED_SHARE = 0.05
+
+Fields = tuple[str, ...] | None
+_Statuses = dict[int, m.TableStatus]
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Round:
+    projection: Projection
+    batches: int
+    #: Those that were asked for rows come first.
+    calls: list[Call]
+    #: For each of those: its part of the total mass.
+    shares: list[float]
+    #: For each row: which of those it comes from. Empty if there is only one.
+    owners: bytes
+    #: By shard, as last heard.
+    sizes: dict[int, int]
+    members: int
+    #: Shards' assumed masses, and how far one may be off before the round is undone.
+    watched: dict[int, float] = dataclasses.field(default_factory=dict)
+    mass_slack: float = math.inf
+    #: Known once the shards have answered.
+    table_size: int = 0
+
+
+class Sampler:
+    """All methods but `finish` need the session's lock."""
+
+    def __init__(self, table: TableHandle, draws: random.Random) -> None:
+        self.table = table
+        self.draws = draws
+        #: Rises when this client clears or deletes, which outdates what it has prefetched.
+        self.generation = 0
+        self._session = table.session
+        self._leases = Leases(table)
+        self._status_calls: dict[int, Call] = {}
+        self._reply_bytes_per_row = 0
+        self._checks_mass = True
+        self._obstacle = ""
+
+    def draw_one(
+        self, size: int, fields: Fields, wait: Wait
+    ) -> tuple[Projection, _store.BatchJob, int]:
+        """Draw a batch in lock-step. Returns it undecoded, with the table's size."""
+        while True:
+            round = self.start(size, 1, fields, wait)
+            if replies := self.conclude(round, size, wait):
+                return round.projection, replies.next_batch(size), round.table_size
+
+    def finish(self, projection: Projection, job: _store.BatchJob, beta: float, size: int) -> Batch:
+        return projection.finish(job, 0.0 if is_ordered(self.table.settings) else beta, size)
+
+    # --- Starting a round ---
+
+    def start(self, size: int, batches: int, fields: Fields, wait: Wait) -> Round:
+        """Wait until the table can give a batch, and ask for it."""
+        settings = self.table.settings
+        if size > settings.capacity and draws_distinct(settings):
+            raise InvalidInput(
+                f"table {settings.name!r} gives distinct items,"
+                f" so a batch of {size} is more than its capacity of {settings.capacity}"
+            )
+        if round := self.try_start(size, batches, fields, wait):
+            return round
+        # What stands in the way may be old news. However short the timeout, ask once.
+        self._ask_statuses(self._session.reachable, wait)
+        while (round := self.try_start(size, batches, fields, wait)) is None:
+            self._await_change(size, wait)
+        return round
+
+    def try_start(self, size: int, batches: int, fields: Fields, wait: Wait) -> Round | None:
+        statuses = self._fresh_statuses(wait)
+        layout = self.table.layout
+        for status in statuses.values():
+            if status.schema and (layout is None or layout.fingerprint != status.schema):
+                layout = self.table.find_layout(wait)
+                statuses = self._fresh_statuses(wait)
+                break
+        projection = None if layout is None else layout.project(fields)
+        if projection and self._leases.spare:
+            size -= min(size, self._leases.spare_rows(projection))
+        self._obstacle = self._find_obstacle(statuses, size)
+        if self._obstacle or projection is None:
+            return None
+        return self._ask(statuses, projection, size, batches)
+
+    def _fresh_statuses(self, wait: Wait) -> _Statuses:
+        session, name = self._session, self.table.name
+        while True:
+            known, times = session.statuses[name], session.status_times[name]
+            # A lone shard gets all the rows whatever its mass, and refuses them if it must.
+            if len(session.config.endpoints) == 1 and known and session.reachable:
+                return known
+            fresh_since = session.now() - _FRESH_SECONDS
+            stale = [s for s in session.reachable if times.get(s, fresh_since) <= fresh_since]
+            if stale:
+                self._ask_statuses(stale, wait)
+            known = session.statuses[name]
+            # A change of the membership meanwhile leaves some unknown.
+            if all(shard in known for shard in session.reachable):
+                return {shard: known[shard] for shard in session.reachable}
+            session.time_left(wait, grace=1.0)
+
+    def _ask_statuses(self, shards: list[int], wait: Wait) -> None:
+        self.table.send_updates()
+        calls = [self._session.post(shard, m.GetStatus(self.table.name)) for shard in shards]
+        self._session.await_answers(calls, wait)
+        for call in calls:
+            call.succeeded()
+
+    def _proven_size(self) -> int:
+        known = self._session.statuses[self.table.name].values()
+        return max(sum([s.peak_size for s in known]), *[s.proven_size for s in known], 0)
+
+    def _find_obstacle(self, statuses: _Statuses, size: int) -> str:
+        settings = self.table.settings
+        if not statuses:
+            return "shards"
+        if self._proven_size() < settings.min_size:
+            return "min_size"
+        candidates = sum([status.candidates for status in statuses.values()])
+        if candidates < (size if draws_distinct(settings) else 1):
+            return "items"
+        if settings.samples_per_insert is not None and size and self._creditor(statuses) is None:
+            return "ratio"
+        return ""
+
+    def _creditor(self, statuses: _Statuses) -> int | None:
+        """The shard whose replay debt a batch pays off: the one that has most."""
+        lowest = -ratio_tolerance(self.table.settings) / self._session.config.shards
+        willing = [
+            (status.balance, shard)
+            for shard, status in statuses.items()
+            if status.schema and (status.balance >= lowest or status.blocks_writers)
+        ]
+        return max(willing)[1] if willing else None
+
+    def _ask(self, statuses: _Statuses, projection: Projection, size: int, batches: int) -> Round:
+        session, table, settings = self._session, self.table, self.table.settings
+        seed = self.draws.getrandbits(62)
+        rows, shares, owners = deal(statuses, size, batches, seed, draws_distinct(settings))
+        sizes = {shard: status.size for shard, status in statuses.items()}
+        round = Round(projection, batches, [], shares, owners, sizes, len(session.config.endpoints))
+        creditor = self._creditor(statuses) if settings.samples_per_insert and size else None
+        if creditor is not None:
+            rows.setdefault(creditor, 0)
+        assumed_masses = self._plan_checks(round, statuses, size) if len(statuses) > 1 else {}
+        for shard in round.watched:
+            rows.setdefault(shard, 0)
+
+        proven, lease = self._proven_size(), table.new_key() if settings.max_times_sampled else 0
+        for shard, count in rows.items():
+            status = statuses[shard]
+            charge = size * batches if shard == creditor else 0
+            status.balance -= charge
+            draw = m.Draw(
+                table=table.name,
+                schema=projection.fingerprint,
+                count=count,
+                seed=seed_for(shard, seed),
+                columns=projection.columns,
+                assumed_mass=assumed_masses.get(shard, 0.0),
+                charge=charge,
+                proven_size=proven,
+                clears=status.clears,
+                lease=lease and lease + shard,
+            )
+            updates = table.updates.take(shard)
+            call = session.post(shard, draw, updates, count * self._reply_bytes_per_row)
+            round.calls.append(call)
+            if updates:
+                table.update_calls[shard] = call
+        return round
+
+    def _plan_checks(self, round: Round, statuses: _Statuses, size: int) -> dict[int, float]:
+        """Decide how the round notices masses that are far off. Returns those that shards check.
+
+        Whether a round stands must not depend on how its rows were dealt, or the draws would be
+        biased. So only a shard that is sure to get rows may refuse. The others are watched from
+        here, if there is a reason to ask them anyway.
+        """
+        table, settings = self.table, self.table.settings
+        total = sum([status.mass for status in statuses.values()])
+        # A draw that decays priorities cannot be undone.
+        checks = self._checks_mass and settings.priority_decay == 1 and not draws_distinct(settings)
+        times = self._session.status_times[table.name]
+        aging, updated = self._session.now() - _FRESH_SECONDS / 2, table.updates.shards()
+        assumed = {}
+        for shard, status in statuses.items():
+            if status.mass and status.mass * size >= total:
+                assumed[shard] = status.mass
+            elif not status.mass or shard in updated or times[shard] < aging:
+                round.watched[shard] = status.mass
+        round.mass_slack = _WATCHED_SHARE * total if checks else math.inf
+        return assumed if checks else {}
+
+    # --- Ending a round ---
+
+    def conclude(self, round: Round, size: int, wait: Wait) -> _store.Replies | None:
+        """Wait for the round's answers. None means that it was undone, and must be repeated."""
+        try:
+            self._session.await_answers(round.calls, wait)
+            rows = self._rows_of(round)
+        except BaseException:
+            self.undo(round)
+            raise
+        # Masses that swing wildly would have every round refused. The next one's are fresh anyway.
+        self._checks_mass = rows is not None
+        if rows is None:
+            self.undo(round)
+            self._session.time_left(wait, grace=1.0)
+            return None
+        round.table_size = sum(round.sizes.values())
+        if not self.table.settings.max_times_sampled:
+            excerpts, scales = [each.excerpt for each in rows], [each.scale for each in rows]
+            return _store.Replies(round.projection.store, excerpts, scales, round.owners)
+        replies = self._leases.commit(rows, round.projection, size, self.draws)
+        if replies is None:
+            self._refund_charge(round, size - self._leases.spare_rows(round.projection))
+        return replies
+
+    def _rows_of(self, round: Round) -> list[Rows] | None:
+        if round.members != len(self._session.config.endpoints):
+            return None
+        rows = []
+        for place, call in enumerate(round.calls):
+            draw: m.Draw = call.request  # type: ignore[assignment]
+            status = call.status
+            if not call.succeeded() or type(call.answer) is m.Refused or status is None:
+                if draw.count or draw.charge:
+                    return None
+                continue
+            if abs(status.mass - round.watched.get(call.shard, status.mass)) > round.mass_slack:
+                return None
+            round.sizes[call.shard] = status.size
+            if draw.count:
+                scale = round.shares[place] / call.answer.mass
+                rows.append(Rows(call.shard, draw.lease, call.payload, draw.count, scale))
+                self._reply_bytes_per_row = len(call.payload) // draw.count
+        return rows
+
+    def _refund_charge(self, round: Round, undelivered_rows: int) -> None:
+        for call in round.calls:
+            if isinstance(call.request, m.Draw) and call.request.charge:
+                charge = min(call.request.charge, undelivered_rows)
+                self._session.post(call.shard, m.Refund(self.table.name, 0, charge, 0))
+
+    def undo(self, round: Round, batches_used: int = 0) -> None:
+        """Give back what the round took, now or when its answers come."""
+        unused = round.batches - batches_used
+        unused_owners = round.owners[len(round.owners) // round.batches * batches_used :]
+
+        def refund(call: Call) -> None:
+            draw: m.Draw = call.request  # type: ignore[assignment]
+            if type(call.answer) is m.Drawn:
+                count = unused_owners.count(round.calls.index(call))
+                if not round.owners:
+                    count = draw.count // round.batches * unused
+                charge = draw.charge // round.batches * unused
+                self._session.post(call.shard, m.Refund(draw.table, count, charge, draw.lease))
+
+        for call in round.calls:
+            if call.answer is None:
+                call.then = refund
+            else:
+                refund(call)
+        self._session.schedule(_Unanswered(round.calls))
+
+    # --- Waiting ---
+
+    def _await_change(self, size: int, wait: Wait) -> None:
+        session, name = self._session, self.table.name
+        self.table.send_updates()
+        lacks_items = self._obstacle != "ratio"
+        asked = []
+        for shard in session.reachable:
+            call = self._status_calls.get(shard)
+            status = session.statuses[name].get(shard)
+            request = m.GetStatus(name, status.changes if status else None, lacks_items)
+            if call is None or call.answer is not None or call.request != request:
+                call = self._status_calls[shard] = session.post(shard, request)
+            asked.append(call)
+        members, spare = session.reachable, len(self._leases.spare)
+
+        def has_news() -> bool:
+            if session.reachable is not members or len(self._leases.spare) != spare:
+                return True
+            return any(call.succeeded() for call in asked)
+
+        wait.why = lambda: explain_wait(self.table, self._obstacle, size)
+        session.time_left(wait)
+        session.wait(has_news, wait)
+
+
+@dataclasses.dataclass(eq=False)
+class _Unanswered:
+    """Keeps the session going until these calls have ended, so that their refunds are sent."""
+
+    calls: list[Call]
+
+    def advance(self) -> bool:
+        return any(call.answer is None for call in self.calls)

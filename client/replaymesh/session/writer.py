@@ -1,0 +1,237 @@
+"""The actor's end: steps go into the C++ write queue, and an outbox sends its items."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from replaymesh.model import _store
+from replaymesh.model.arrays import one_per_step, whole_number
+from replaymesh.model.errors import Closed, Error, InvalidInput
+from replaymesh.model.layout import TableLayout
+from replaymesh.model.schema import infer_schema
+from replaymesh.model.settings.table import holds_writers_back, ratio_tolerance
+from replaymesh.model.steps import step_reader, time_length
+from replaymesh.protocol.calls import Wait, check_timeout
+from replaymesh.protocol.outbox import Outbox
+from replaymesh.session.table_handle import TableHandle
+
+MAX_ENVS = 1 << 20
+#: `add` waits while the writer holds back this much. One call may go beyond it.
+MAX_HELD_BYTES = 16 << 20
+MAX_HELD_ITEMS = 1 << 18
+#: A busy actor sends from its own thread, after this many more bytes.
+_SEND_BYTES = 256 << 10
+_NO_TIME_AXIS = -1
+_NOT_QUEUED = -1
+
+
+def close_after(error: type[BaseException] | None, close: Callable[..., None]) -> None:
+    """At the end of a `with`: neither keep Ctrl-C waiting, nor hide an error behind a second."""
+    if error is None:
+        close()
+    else:
+        with contextlib.suppress(Error):
+            close(timeout=0.25)
+
+
+class Writer:
+    """Writes one stream of steps for each environment. Get one from `Buffer.writer`."""
+
+    def __init__(
+        self, table: TableHandle, num_envs: int | None, shard: int | None, timeout: float | None
+    ) -> None:
+        if num_envs is not None:
+            num_envs = whole_number("num_envs", num_envs, 1, MAX_ENVS)
+        if shard is not None:
+            shard = whole_number("shard", shard, 0, table.session.config.shards - 1)
+        self._timeout = None if timeout is None else check_timeout(timeout)
+        self._table, self._session = table, table.session
+        self._num_envs, self._shard = num_envs, shard
+        self._env_axis = () if num_envs is None else (num_envs,)
+        self._delivery: Delivery | None = None
+        #: The write queue's `add` while all is well, so that the usual step costs one call.
+        self._queue_steps: Callable[[Any, Any, Any, int], int] = lambda *_: _NOT_QUEUED
+        self._refusal: Error | None = None
+
+    def add(self, step: Any, priority: Any = None, mask: Any = None) -> None:
+        """Store a copy of one step, or with `num_envs` one for each environment."""
+        if priority is not None and (self._env_axis or not isinstance(priority, float)):
+            priority = one_per_step("priority", priority, np.float64, self._env_axis)
+        if mask is not None:
+            mask = one_per_step("mask", mask, np.bool_, self._env_axis)
+        if outcome := self._queue_steps(step, priority, mask, _NO_TIME_AXIS):
+            self._attend(outcome, step, priority, mask, _NO_TIME_AXIS)
+
+    def extend(self, steps: Any, priorities: Any = None, mask: Any = None) -> None:
+        """Store consecutive steps: values are [time, ...], or with `num_envs` [time, env, ...]."""
+        times = time_length(steps, self._num_envs)
+        if times == 0:
+            return self._check_usable()  # no steps say nothing of the schema
+        shape = (times, *self._env_axis)
+        if priorities is not None:
+            priorities = one_per_step("priorities", priorities, np.float64, shape)
+        if mask is not None:
+            mask = one_per_step("mask", mask, np.bool_, shape)
+        if outcome := self._queue_steps(steps, priorities, mask, times):
+            self._attend(outcome, steps, priorities, mask, times)
+
+    def end_episode(self, mask: Any = None) -> None:
+        """Truncate the open episodes after their last step: all, or those where `mask` is true."""
+        if mask is not None:
+            mask = one_per_step("mask", mask, np.bool_, self._env_axis)
+        self._check_usable()
+        with self._session.lock:
+            if self._delivery is not None:
+                self._delivery.queue.end_episodes(mask)
+                self._session.schedule(self._delivery)
+
+    def flush(self, timeout: float | None = 60) -> None:
+        """Return once the shards hold every complete item. This ends no episode."""
+        self._check_usable()
+        with self._session.lock:
+            self._flush(self._session.begin_wait(timeout))
+
+    def close(self, timeout: float | None = 60) -> None:
+        """End the open episodes, or in an episode table discard them, and flush."""
+        with self._session.lock:
+            if self._finish() and not self._session.is_closed:
+                self._flush(self._session.begin_wait(timeout))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        close_after(kind, self.close)
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidInput(
+            "a writer cannot be pickled: pickle its buffer, and get a writer from it"
+        )
+
+    # --- For the buffer, with the session's lock ---
+
+    def _refuse_from_now(self, error: Error) -> None:
+        self._refusal = error
+        self._queue_steps = lambda *_: _NOT_QUEUED
+
+    def _disown(self, error: Error) -> None:
+        """In the child of a fork: what is queued is the parent's to deliver."""
+        self._refuse_from_now(error)
+        self._delivery = None
+
+    def _finish(self) -> bool:
+        """Take no more steps, and return whether any are still on their way."""
+        delivery = self._delivery
+        if self._refusal is None:
+            self._refuse_from_now(Closed("the writer is closed"))
+            if delivery is not None and not self._session.is_closed:
+                if self._table.settings.item != "episode":
+                    delivery.queue.end_episodes(None)
+                delivery.outbox.is_closing = True
+                self._session.schedule(delivery)
+                self._session.notify()
+        return delivery is not None and not delivery.outbox.is_empty()
+
+    def _flush(self, wait: Wait) -> None:
+        if self._delivery is not None:
+            self._delivery.wait_until(self._delivery.outbox.is_empty, wait)
+
+    def _catch_up(self, wait: Wait) -> None:
+        """Let the caller's next read see its writes, unless they wait for that very read."""
+        delivery = self._delivery
+        if delivery is not None and delivery.queue.held()[0]:
+            delivery.wait_until(
+                lambda: not delivery.queue.held()[0] or delivery.outbox.is_held_by_table(), wait
+            )
+
+    # --- Off the fast path ---
+
+    def _check_usable(self) -> None:
+        if self._refusal is not None:
+            raise type(self._refusal)(*self._refusal.args)
+
+    def _attend(self, outcome: int, *steps: Any) -> None:
+        session = self._session
+        if outcome == _NOT_QUEUED:
+            self._check_usable()
+        with session.lock:
+            wait = session.begin_wait(self._timeout)
+            if self._delivery is None:
+                outcome = self._queue_first(wait, *steps)
+            delivery = self._delivery
+            assert delivery is not None
+            while outcome in (_NOT_QUEUED, _store.NO_ROOM):
+                delivery.wait_until(lambda: self._refusal or not delivery.queue.held()[2], wait)
+                self._check_usable()
+                outcome = delivery.queue.add(*steps)
+            session.schedule(delivery)
+            # A lone step waits for company; a backlog is sent from here, with no thread switch.
+            if delivery.queue.held()[1] >= _SEND_BYTES:
+                session.advance()
+            delivery.queue.remind_after(_SEND_BYTES)
+
+    def _queue_first(self, wait: Wait, step: Any, priorities: Any, mask: Any, times: int) -> int:
+        table = self._table
+        layout = table.layout or table.find_layout(wait)
+        if layout is None:
+            leading_axes = len(self._env_axis) + (times != _NO_TIME_AXIS)
+            proposal = TableLayout(table.settings, infer_schema(table.settings, step, leading_axes))
+            if table.settings.max_policy_lag is not None and not proposal.has_policy_version:
+                raise InvalidInput("maxPolicyLag needs a field 'policy_version' in each step")
+            # A bad first step must not decide the schema, so it is tried out first.
+            self._new_queue(proposal).add(step, priorities, mask, times)
+            layout = table.agree_on_layout(proposal.schema, wait)
+        self._check_usable()
+        if self._delivery is None:
+            queue = self._new_queue(layout)
+            outbox = Outbox(table, layout, queue, streams=self._num_envs or 1, pinned=self._shard)
+            self._delivery = Delivery(table, queue, outbox)
+            self._queue_steps = queue.add
+        return _NOT_QUEUED
+
+    def _new_queue(self, layout: TableLayout) -> _store.WriteQueue:
+        # An item's write batch is a little larger than its values.
+        max_item_bytes = self._session.max_message_bytes * 3 // 4
+        return _store.WriteQueue(
+            layout.store, step_reader(layout.schema), self._num_envs, max_item_bytes
+        )
+
+
+class Delivery:
+    """A write queue with its outbox, as a task of the session. It outlives a dropped writer."""
+
+    def __init__(self, table: TableHandle, queue: _store.WriteQueue, outbox: Outbox) -> None:
+        self.queue, self.outbox = queue, outbox
+        self._table = table
+        self._limited_for: object = None
+        self._limit()
+
+    def _limit(self) -> None:
+        settings = self._limited_for = self._table.settings
+        items: float = MAX_HELD_ITEMS
+        if holds_writers_back(settings):
+            # What is held back here escapes the table's rule, so it is kept of the same order.
+            items = min(4096, settings.capacity)
+            if ratio := settings.samples_per_insert:
+                items = min(items, ratio_tolerance(settings) / ratio)
+        self.queue.limit(max(64, int(items)), MAX_HELD_BYTES)
+
+    def advance(self) -> bool:
+        if self._limited_for is not self._table.settings:
+            self._limit()
+        is_busy = self.outbox.advance()
+        if self.outbox.error is not None:
+            self.queue.limit(0, 0)  # so that the next `add` comes off the fast path, and raises
+            return False
+        return self.queue.remind_after(_SEND_BYTES) or is_busy
+
+    def wait_until(self, is_done: Callable[[], object], wait: Wait) -> None:
+        session, outbox = self._table.session, self.outbox
+        session.schedule(self)
+        session.wait(lambda: outbox.error or is_done(), wait, why=outbox.why_waiting)
+        if outbox.error:
+            raise outbox.error

@@ -1,0 +1,1 @@
+"""Private. How messages travel: over ZeroMQ, or by a function call within one process."""

@@ -1,0 +1,227 @@
+"""A session's connections: one ZeroMQ DEALER socket for each shard, opened when first needed.
+
+A socket takes a message only while it is connected, so nothing is ever queued for a shard's
+replacement, and a message that was refused is known not to have been sent. ZeroMQ's heartbeats
+stay off: the session has deadlines, which also notice a shard that is connected but stuck.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import selectors
+import socket
+import time
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import zmq
+
+from replaymesh.model.config import BufferConfig
+from replaymesh.model.errors import Error, ProtocolError
+from replaymesh.protocol import wire
+from replaymesh.protocol.channel import Arrival
+from replaymesh.protocol.messages import Payload, Request
+from replaymesh.transport.addresses import Lookup, join_address, split_address
+from replaymesh.transport.credentials import Credentials
+
+_MAX_SOCKETS = 65_536
+_LOOKUP_RETRY_SECONDS = 0.25
+#: On closing, what has been sent gets this long to leave.
+_LINGER_MS = 200
+# As plain integers, and past pyzmq's Python layer: this is done several times for each message.
+_EVENTS, _READABLE, _WRITABLE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.POLLOUT)
+_DONTWAIT, _SNDMORE = int(zmq.DONTWAIT), int(zmq.SNDMORE)
+_Backend: Any = zmq.backend.Socket
+
+_contexts: dict[int, zmq.Context[Any]] = {}
+
+
+def _context() -> zmq.Context[Any]:
+    """One for each process: one inherited through fork takes messages and never sends them."""
+    if os.getpid() not in _contexts:
+        _contexts[os.getpid()] = zmq.Context()
+        _contexts[os.getpid()].set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
+    return _contexts[os.getpid()]
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _Connection:
+    shard: int
+    socket: zmq.Socket[bytes]
+    descriptor: int
+    addressee: bytes
+    has_sent: bool = False
+
+
+class ZmqChannel:
+    is_local = False
+    now = staticmethod(time.monotonic)
+
+    def __init__(self, credentials: Credentials, contact: str | None = None) -> None:
+        """`contact` is the address at which the buffer was first reached."""
+        self._credentials, self._contact = credentials, contact
+        self._uid = ""
+        self._any_shard = False
+        self._addresses: dict[int, tuple[str, int]] = {}
+        self._lookups: dict[int, tuple[Lookup, float]] = {}
+        self._connections: dict[int, _Connection] = {}
+        #: A socket's descriptor signals only changes, and using the socket takes the signal away.
+        self._unchecked: set[_Connection] = set()
+        #: Payloads in use, and their frames. pyzmq swallows a Ctrl-C that comes while it frees a
+        #: frame, so they are freed in `receive`, during which the session holds Ctrl-C back.
+        self._lent: list[tuple[weakref.ref[Payload], object]] = []
+        self._selector = selectors.DefaultSelector()
+        self._wakeups = socket.socketpair()
+        for end in self._wakeups:
+            end.setblocking(False)
+        self._selector.register(self._wakeups[0], selectors.EVENT_READ)
+        self._close = weakref.finalize(
+            self, _close_all, os.getpid(), self._connections, self._selector, self._wakeups
+        )
+
+    def route(self, config: BufferConfig) -> None:
+        addresses = dict(enumerate(config.endpoints))
+        if self._contact is not None:
+            contact_host = split_address(self._contact)[0]
+            for shard, endpoint in addresses.items():
+                if endpoint.startswith(":"):
+                    addresses[shard] = join_address(contact_host, split_address(endpoint)[1])
+            # A lone shard is where it was found, which may be through a forwarded port.
+            if len(addresses) == 1 and contact_host in ("localhost", "127.0.0.1", "::1"):
+                addresses[0] = self._contact
+        self.route_to(addresses, config.uid)
+
+    def route_to(self, addresses: Mapping[int, str], uid: str | None) -> None:
+        """With no `uid`, whichever shard is at an address may answer."""
+        self._uid, self._any_shard = uid or "", uid is None
+        old, self._addresses = self._addresses, {s: split_address(a) for s, a in addresses.items()}
+        for shard, address in old.items():
+            if self._addresses.get(shard) != address:
+                self.reset(shard)
+
+    def _connect(self, shard: int) -> _Connection | None:
+        host, port = self._addresses[shard]
+        if shard not in self._lookups:
+            self._lookups[shard] = (Lookup(host or "127.0.0.1", self.wake), self.now())
+        lookup, started_at = self._lookups[shard]
+        if not lookup.addresses:
+            if lookup.addresses is not None and self.now() > started_at + _LOOKUP_RETRY_SECONDS:
+                del self._lookups[shard]
+            return None
+        del self._lookups[shard]
+
+        try:
+            dealer = _context().socket(zmq.DEALER)
+        except zmq.ZMQError as error:
+            raise Error(f"cannot open a socket for shard {shard}: {error}; see ulimit -n") from None
+        dealer.immediate, dealer.linger, dealer.ipv6 = True, 0, ":" in lookup.addresses[0]
+        dealer.sndhwm = dealer.rcvhwm = 0  # the session bounds what is under way
+        dealer.reconnect_ivl = 50
+        if (keys := self._credentials).server_public_key:
+            dealer.curve_serverkey = keys.server_public_key.encode()
+            dealer.curve_publickey = (keys.client_public_key or "").encode()
+            dealer.curve_secretkey = (keys.client_secret_key or "").encode()
+        dealer.connect(f"tcp://{join_address(lookup.addresses[0], port)}")
+        ordinal = wire.ANY_SHARD if self._any_shard else shard
+        addressee = wire.addressee(ordinal, self._uid, keys.token)
+        connection = self._connections[shard] = _Connection(shard, dealer, dealer.FD, addressee)
+        self._selector.register(connection.descriptor, selectors.EVENT_READ, connection)
+        return connection
+
+    def send(self, shard: int, call: int, request: Request, payload: Payload) -> bool:
+        connection = self._connections.get(shard) or self._connect(shard)
+        if connection is None:
+            return False
+        frames = wire.encode_request(call, connection.addressee, request, payload)
+        try:
+            _Backend.send(connection.socket, frames[0], _DONTWAIT | _SNDMORE * (len(frames) - 1))
+        except zmq.Again:
+            # While it is still connecting there is nothing to check, and `block` should sleep.
+            if connection.has_sent or _Backend.get(connection.socket, _EVENTS):
+                self._unchecked.add(connection)
+            return False
+        connection.has_sent = True
+        self._unchecked.add(connection)
+        if len(frames) == 2:
+            try:
+                # A payload is never changed once it is packed, so it needs no copy.
+                _Backend.send(connection.socket, frames[1], _DONTWAIT, False)
+            except BaseException as error:
+                self.reset(shard)  # or the next message would be glued to this one's first frame
+                if not isinstance(error, zmq.Again):
+                    raise
+        return True
+
+    def receive(self) -> list[Arrival]:
+        self._note_signals(0)
+        self._lent = [entry for entry in self._lent if entry[0]() is not None]
+        arrivals: list[Arrival] = []
+        while self._unchecked:
+            connection = self._unchecked.pop()
+            if self._connections.get(connection.shard) is connection:
+                self._drain(connection, arrivals)
+        return arrivals
+
+    def _drain(self, connection: _Connection, arrivals: list[Arrival]) -> None:
+        dealer = connection.socket
+        while (events := _Backend.get(dealer, _EVENTS)) & _READABLE:
+            frame = _Backend.recv(dealer, _DONTWAIT, False)
+            frames = [frame.buffer]
+            while frame.more:
+                frame = _Backend.recv(dealer, _DONTWAIT, False)
+                frames.append(frame.buffer)
+            try:
+                call, reply, payload = wire.decode_reply(frames)
+                payload = payload[:]  # a view of its own, which `frames` does not keep alive
+                arrivals.append((connection.shard, call, reply, payload))
+                self._lent.append((weakref.ref(payload), frames))
+            except wire.IncompatibleVersion:
+                raise
+            except ProtocolError:
+                events = 0
+                break
+        if connection.has_sent and not events & _WRITABLE:
+            arrivals.append((connection.shard, 0, None, b""))
+            self.reset(connection.shard)
+
+    def _note_signals(self, seconds: float) -> None:
+        for key, _ in self._selector.select(seconds):
+            if key.data is not None:
+                self._unchecked.add(key.data)
+            elif seconds:
+                with contextlib.suppress(BlockingIOError):
+                    self._wakeups[0].recv(4096)
+
+    def block(self, seconds: float) -> None:
+        if not self._unchecked:
+            self._note_signals(seconds)
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):
+            self._wakeups[1].send(b"!")
+
+    def reset(self, shard: int) -> None:
+        if connection := self._connections.pop(shard, None):
+            self._selector.unregister(connection.descriptor)
+            connection.socket.close()
+
+    def close(self) -> None:
+        self._lent.clear()
+        self._close()
+
+
+def _close_all(
+    pid: int,
+    connections: dict[int, _Connection],
+    selector: selectors.BaseSelector,
+    wakeups: tuple[socket.socket, ...],
+) -> None:
+    # The child of a fork must leave its parent's ZeroMQ sockets alone.
+    while connections and pid == os.getpid():
+        connections.popitem()[1].socket.close(linger=_LINGER_MS)
+    selector.close()
+    for end in wakeups:
+        end.close()

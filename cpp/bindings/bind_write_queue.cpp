@@ -1,0 +1,126 @@
+#include <mutex>
+
+#include "bindings/step_reader.hpp"
+
+namespace replaymesh::bindings {
+
+namespace {
+
+using namespace py::literals;
+
+enum Outcome { kQueued, kQueuedAndDue, kNoRoom };
+
+// The data of an optional array that Python has already given the right type and length.
+template <class T>
+const T* per_step(py::handle values, size_t count) {
+  if (values.is_none()) return nullptr;
+  if (!py::array_t<T, py::array::c_style>::check_(values)) throw py::type_error("wrong array type");
+  const auto array = py::reinterpret_borrow<py::array>(values);
+  if (static_cast<size_t>(array.size()) != count) throw py::value_error("wrong array length");
+  return static_cast<const T*>(array.data());
+}
+
+// A WriteQueue that an actor's thread fills while another thread sends. Whoever holds the mutex
+// never waits for the GIL, so waiting for the mutex with the GIL cannot deadlock.
+class SharedWriteQueue {
+ public:
+  SharedWriteQueue(std::shared_ptr<Layout> layout, StepReader reader, std::optional<u32> num_envs,
+                   size_t max_item_bytes)
+      : reader_(std::move(reader)),
+        num_envs_(num_envs),
+        queue_(std::move(layout), num_envs.value_or(1), max_item_bytes) {}
+
+  // `times` is the length of the time axis, or negative if there is none.
+  int add(py::handle step, py::handle priorities, py::handle mask, py::ssize_t times) {
+    LeadingAxes leading;
+    if (times >= 0) leading.lengths[leading.count++] = times;
+    if (num_envs_) leading.lengths[leading.count++] = *num_envs_;
+    const ReadStep read = reader_.read(step, leading);
+
+    StepsInput input{read.columns, times < 0 ? 1 : static_cast<size_t>(times)};
+    const size_t count = input.times * num_envs_.value_or(1);
+    const bool is_one_float = count == 1 && PyFloat_Check(priorities.ptr());
+    const double one = is_one_float ? PyFloat_AS_DOUBLE(priorities.ptr()) : 0;
+    input.priorities = is_one_float ? &one : per_step<double>(priorities, count);
+    input.mask = reinterpret_cast<const u8*>(per_step<bool>(mask, count));
+
+    const ReleaseGilFor copying(read.bytes);
+    const std::lock_guard lock(mutex_);
+    if (is_full()) return kNoRoom;
+    queue_.add(input);
+    return queue_.item_bytes() >= due_at_bytes_ ? kQueuedAndDue : kQueued;
+  }
+
+  void end_episodes(py::handle mask) {
+    const bool* chosen = per_step<bool>(mask, num_envs_.value_or(1));
+    const std::lock_guard lock(mutex_);
+    queue_.end_episodes(reinterpret_cast<const u8*>(chosen));
+  }
+
+  py::tuple pack(size_t max_items, size_t max_bytes, u32 block_items, size_t block_bytes) {
+    std::pair<ByteBuffer, size_t> packed;
+    {
+      const std::lock_guard lock(mutex_);
+      packed = queue_.pack(max_items, max_bytes, {block_items, block_bytes});
+    }
+    return py::make_tuple(to_memoryview(std::move(packed.first)), packed.second, py::bytes());
+  }
+  void forget_blocks() {
+    const std::lock_guard lock(mutex_);
+    queue_.forget_blocks();
+  }
+  void acknowledge(size_t count) {
+    const std::lock_guard lock(mutex_);
+    queue_.acknowledge(count);
+  }
+
+  std::tuple<size_t, size_t, bool> held() {
+    const std::lock_guard lock(mutex_);
+    return {queue_.item_count(), queue_.item_bytes(), is_full()};
+  }
+  void limit(size_t max_items, size_t max_bytes) {
+    const std::lock_guard lock(mutex_);
+    max_items_ = max_items;
+    max_bytes_ = max_bytes;
+  }
+  // In one step with the check, so that an item queued meanwhile cannot go unnoticed.
+  bool remind_after(size_t more_bytes) {
+    const std::lock_guard lock(mutex_);
+    const bool holds_items = queue_.item_count() > 0;
+    due_at_bytes_ = holds_items ? queue_.item_bytes() + more_bytes : 1;
+    return holds_items;
+  }
+
+ private:
+  bool is_full() const {
+    return queue_.item_count() >= max_items_ || queue_.item_bytes() >= max_bytes_;
+  }
+
+  StepReader reader_;
+  std::optional<u32> num_envs_;
+  std::mutex mutex_;
+  WriteQueue queue_;
+  size_t max_items_ = SIZE_MAX;
+  size_t max_bytes_ = SIZE_MAX;
+  size_t due_at_bytes_ = 1;
+};
+
+}  // namespace
+
+void bind_write_queue(py::module_& module) {
+  module.attr("NO_ROOM") = int{kNoRoom};
+  py::class_<StepReader>(module, "StepReader")
+      .def(py::init<py::handle, py::list, py::object, py::object>());
+  py::class_<SharedWriteQueue>(module, "WriteQueue")
+      .def(py::init<std::shared_ptr<Layout>, StepReader, std::optional<u32>, size_t>())
+      .def("add", &SharedWriteQueue::add)
+      .def("end_episodes", &SharedWriteQueue::end_episodes)
+      .def("pack", &SharedWriteQueue::pack)
+      .def("forget_blocks", &SharedWriteQueue::forget_blocks)
+      .def("acknowledge", &SharedWriteQueue::acknowledge)
+      .def("held", &SharedWriteQueue::held)
+      .def("limit", &SharedWriteQueue::limit)
+      .def("remind_after", &SharedWriteQueue::remind_after);
+}
+
+}  // namespace replaymesh::bindings

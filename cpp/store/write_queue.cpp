@@ -1,0 +1,271 @@
+#include "store/write_queue.hpp"
+
+#include <string>
+
+namespace replaymesh {
+
+namespace {
+
+// Keeps a tape well inside what its 32-bit rows and references can address.
+constexpr size_t kMaxStreamBytesPerCall = size_t{16} << 30;
+constexpr size_t kMaxStreamStepsPerCall = size_t{1} << 30;
+constexpr size_t kSpareBytes = 16 << 20;
+
+}  // namespace
+
+WriteQueue::WriteQueue(std::shared_ptr<const Layout> layout, u32 streams, size_t max_item_bytes)
+    : layout_(std::move(layout)),
+      max_item_bytes_(std::min(max_item_bytes, kMaxBlobBytes)),
+      spare_bytes_per_stream_(kSpareBytes / streams) {
+  streams_.reserve(streams);
+  for (u32 index = 0; index < streams; ++index) streams_.emplace_back(*layout_);
+  for (const Cell& cell : layout_->cells) has_variable_cells_ |= cell.storage == Storage::kVariable;
+}
+
+// Points `values_` at one step, and returns its size.
+size_t WriteQueue::select_values(const StepsInput& input, size_t index) {
+  size_t total = 1;
+  for (u32 column = 0; column < values_.size(); ++column) {
+    const auto [data, offsets] = input.columns[column];
+    const Cell& cell = layout_->cell_of(column);
+    if (cell.storage != Storage::kVariable) {
+      values_[column] = {data ? data + index * cell.bytes : zeros_.data(), cell.bytes};
+    } else if (data) {
+      values_[column] = {data + offsets[index], data + offsets[index + 1]};
+    } else {
+      values_[column] = {};
+    }
+    total += values_[column].size();
+  }
+  return total;
+}
+
+u8 WriteQueue::end_flags() const {
+  u8 flags = 0;
+  for (const Cell& cell : layout_->cells) {
+    if (cell.storage == Storage::kFlag && values_[cell.column][0]) flags |= cell.flag;
+  }
+  const auto done = layout_->rules.done;
+  if (done && read_number(layout_->cell_of(*done).number, values_[*done].data()) != 0) {
+    flags |= kTerminated;
+  }
+  return flags;
+}
+
+void WriteQueue::check(const StepsInput& input) {
+  const ItemRules& rules = layout_->rules;
+  const size_t stream_count = streams_.size();
+  const bool is_episode = rules.kind == ItemKind::kEpisode;
+  const bool has_position = input.times * stream_count > 1;
+  // Otherwise every step is as large as the first, and only its priority can be wrong.
+  const bool reads_values = has_variable_cells_ || is_episode || rules.advantage_priority;
+  size_t step_bytes = input.times ? select_values(input, 0) : 0;
+  for (size_t stream = 0; stream < stream_count; ++stream) {
+    size_t call_bytes = 0, episode_bytes = streams_[stream].bytes_since_item;
+    for (size_t index = stream; index < input.times * stream_count; index += stream_count) {
+      if (input.mask && !input.mask[index]) continue;
+      const auto refuse = [&](const std::string& what, const std::string& why) {
+        const std::string where = has_position ? " at position " + std::to_string(index) : "";
+        throw InvalidInput(what + where + " " + why);
+      };
+      if (input.priorities && !is_valid_priority(input.priorities[index])) {
+        refuse("the priority", describe_bad_priority(input.priorities[index]));
+      }
+      if (reads_values) step_bytes = select_values(input, index);
+      call_bytes += step_bytes;
+      episode_bytes += step_bytes;
+      const size_t item_bytes =
+          is_episode ? episode_bytes : step_bytes * (size_t{rules.span} + layout_->context_steps);
+      if (item_bytes > max_item_bytes_) {
+        refuse("the step", "makes an item of about " + std::to_string(item_bytes) +
+                               " bytes; the limit, which follows from a shard's memory, is " +
+                               std::to_string(max_item_bytes_));
+      }
+      if (is_episode && end_flags()) episode_bytes = 0;
+      if (!rules.advantage_priority) continue;
+      for (const auto column : {rules.reward, rules.value, rules.next_value}) {
+        if (!column) continue;
+        const NumberType type = layout_->cell_of(*column).number;
+        for (size_t offset = 0; offset < values_[*column].size(); offset += type.bytes) {
+          if (!is_valid_priority(read_number(type, values_[*column].data() + offset))) {
+            refuse("a reward or value", "is NaN or infinite, so its advantage is no priority");
+          }
+        }
+      }
+    }
+    if (call_bytes > kMaxStreamBytesPerCall || input.times > kMaxStreamStepsPerCall) {
+      throw InvalidInput("one call takes at most 16 GiB and 2**30 steps for each environment");
+    }
+  }
+}
+
+void WriteQueue::add(const StepsInput& input) {
+  values_.resize(input.columns.size());
+  for (u32 column = 0; column < values_.size(); ++column) {
+    const size_t bytes = layout_->cell_of(column).bytes;
+    if (!input.columns[column].data && bytes > zeros_.size()) zeros_.resize(bytes);
+  }
+  check(input);
+  size_t index = 0;
+  for (size_t time = 0; time < input.times; ++time) {
+    for (u32 stream = 0; stream < streams_.size(); ++stream, ++index) {
+      if (input.mask && !input.mask[index]) continue;
+      select_values(input, index);
+      add_step(stream, input.priorities ? input.priorities[index] : NAN);
+    }
+  }
+}
+
+void WriteQueue::add_step(u32 stream_index, double priority) {
+  const ItemRules& rules = layout_->rules;
+  Stream& stream = streams_[stream_index];
+  const u8 ends = end_flags();
+  const size_t bytes_before = stream.tape.bytes();
+  const u32 row = stream.tape.append(values_, ends | (stream.in_episode ? 0 : kEpisodeStart),
+                                     priority, encoded_);
+  stream.bytes_since_item += stream.tape.bytes() - bytes_before;
+
+  const bool starts_item =
+      rules.kind == ItemKind::kEpisode
+          ? !stream.in_episode
+          : rules.stride == 1 || (stream.step_count - stream.stride_origin) % rules.stride == 0;
+  const Start start{stream.tape.base() + row, stream.step_count++};
+  stream.in_episode = true;
+  if (starts_item && rules.span == 1) {
+    queue_item(stream_index, start.row);
+  } else if (starts_item) {
+    stream.starts.emplace_back() = start;
+  }
+  if (!stream.starts.empty() &&
+      stream.step_count - stream.starts.front().step_number == rules.span) {
+    complete_item(stream_index);
+  }
+  if (ends) finish_episode(stream_index);
+  if (stream.starts.empty()) stream.bytes_since_item = 0;
+  if (stream.unacknowledged_items == 0) trim_to_future_items(stream);
+}
+
+void WriteQueue::finish_episode(u32 stream_index) {
+  const ItemRules& rules = layout_->rules;
+  Stream& stream = streams_[stream_index];
+  stream.in_episode = false;
+  if (rules.kind != ItemKind::kSequence) {
+    while (!stream.starts.empty()) complete_item(stream_index);
+  } else if (rules.boundary != Boundary::kCross) {
+    const bool has_steps_in_no_item =
+        !stream.starts.empty() && stream.covered_steps < stream.step_count;
+    if (rules.boundary == Boundary::kPad && has_steps_in_no_item) complete_item(stream_index);
+    stream.starts.clear();
+    stream.stride_origin = stream.step_count;
+  }
+}
+
+void WriteQueue::end_episodes(const u8* mask) {
+  for (u32 index = 0; index < streams_.size(); ++index) {
+    if (!streams_[index].in_episode || (mask && !mask[index])) continue;
+    streams_[index].tape.mark_cut();
+    finish_episode(index);
+  }
+}
+
+// The oldest incomplete item has just been given its last step.
+void WriteQueue::complete_item(u32 stream_index) {
+  std::deque<Start>& starts = streams_[stream_index].starts;
+  queue_item(stream_index, starts.front().row);
+  starts.pop_front();
+}
+
+void WriteQueue::queue_item(u32 stream_index, u64 first_step) {
+  Stream& stream = streams_[stream_index];
+  const Rows rows = stream.tape.rows();
+  const auto first = static_cast<u32>(first_step - stream.tape.base());
+  const double priority = layout_->rules.kind == ItemKind::kStep
+                              ? stream.tape.priority(first)
+                              : mixed_priority(stream.tape, first);
+  const auto bytes =
+      static_cast<u32>(std::min(stream.bytes_since_item, kMaxBlobBytes) + sizeof(WrittenItem));
+  const u32 rows_before = first - context_start(*layout_, rows, first);
+  // In place: copying a struct that has just been put together stalls the processor.
+  items_.emplace_back() = {first_step,   rows_before, rows.count - first,
+                           stream_index, bytes,       priority};
+  item_bytes_ += bytes;
+  stream.bytes_since_item = 0;
+  stream.covered_steps = stream.step_count;
+  ++stream.unacknowledged_items;
+}
+
+// Of the priorities given with the item's steps, or else of their advantages, or else NaN.
+double WriteQueue::mixed_priority(const Tape& tape, u32 first_step) {
+  const Rows rows = tape.rows();
+  double highest = 0, sum = 0, count = 0;
+  const auto include = [&](double priority) {
+    if (std::isnan(priority)) return;
+    highest = std::max(highest, std::abs(priority));
+    sum += std::abs(priority);
+    ++count;
+  };
+  for (u32 row = first_step; row < rows.count; ++row) include(tape.priority(row));
+
+  if (count == 0 && layout_->rules.advantage_priority) {
+    steps_.clear();
+    for_each_step(*layout_, rows, first_step, [&](u32 row) { steps_.push_back(row); });
+    advantages_.assign(steps_.size(), 0);
+    const u32 elements = reward_elements(*layout_);
+    for (u32 element = 0; element < elements; ++element) {
+      for_each_lambda_return(*layout_, rows, steps_, element,
+                             [&](size_t position, double lambda_return, double value) {
+                               advantages_[position] += std::abs(lambda_return - value) / elements;
+                             });
+    }
+    for (double advantage : advantages_) include(advantage);
+  }
+  return count == 0 ? NAN : std::min(0.9 * highest + 0.1 * sum / count, kMaxPriority);
+}
+
+void WriteQueue::trim_to_future_items(Stream& stream) {
+  const Rows rows = stream.tape.rows();
+  // With no item begun, the last step stands in for the next one.
+  const u32 first = stream.starts.empty()
+                        ? rows.count - 2
+                        : static_cast<u32>(stream.starts.front().row - stream.tape.base());
+  // The row before may be the ghost at which the open block continues.
+  const u32 needed = context_start(*layout_, rows, first);
+  stream.tape.trim(needed - (needed > 0), spare_bytes_per_stream_);
+}
+
+std::pair<ByteBuffer, size_t> WriteQueue::pack(size_t max_items, size_t max_bytes,
+                                               BlockLimits limits) {
+  WriteBatchBuilder builder(*layout_, limits, max_bytes);
+  builder.expect(std::min({items_.size(), max_items, max_bytes / sizeof(WrittenItem)}));
+  for (const QueuedItem& item : items_) {
+    if (builder.item_count() == max_items) break;
+    Stream& stream = streams_[item.stream];
+    const auto first = static_cast<u32>(item.first_step - stream.tape.base());
+    const Extent extent{first - item.rows_before, first, first + item.rows_after};
+    const RowSource source{item.stream, stream.tape.rows(), stream.tape.base(), stream.cursor};
+    if (!builder.add(source, extent, item.priority)) break;
+  }
+  return {builder.finish(), builder.item_count()};
+}
+
+void WriteQueue::forget_blocks() {
+  for (Stream& stream : streams_) stream.cursor.is_open = false;
+}
+
+void WriteQueue::acknowledge(size_t count) {
+  for (count = std::min(count, items_.size()); count > 0; --count) {
+    const QueuedItem item = items_.front();
+    items_.pop_front();
+    item_bytes_ -= item.bytes;
+    Stream& stream = streams_[item.stream];
+    if (--stream.unacknowledged_items == 0) {
+      trim_to_future_items(stream);
+    } else if (count == 1 || items_.front().stream != item.stream) {
+      // Only after a stream's run of items, or rows that are about to go would be moved first.
+      const u64 needed = item.first_step - item.rows_before - stream.tape.base();
+      stream.tape.trim(static_cast<u32>(needed), spare_bytes_per_stream_);
+    }
+  }
+}
+
+}  // namespace replaymesh

@@ -1,0 +1,107 @@
+// A writer's side of the store: it takes steps, decides what the items are, and keeps them until
+// a shard has acknowledged them. Not thread-safe.
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "store/tape.hpp"
+#include "store/write_batch.hpp"
+
+namespace replaymesh {
+
+// One column's values for several steps, end to end.
+struct ColumnInput {
+  // Null for an optional field that is absent.
+  const u8* data = nullptr;
+  // For a variable cell: where each step's value starts in `data`, and where the last one ends.
+  const i64* offsets = nullptr;
+};
+
+// `times` steps of every stream, time-major.
+struct StepsInput {
+  std::span<const ColumnInput> columns;
+  size_t times = 1;
+  // Either may be null. Otherwise they have an entry for each step.
+  const double* priorities = nullptr;
+  const u8* mask = nullptr;
+};
+
+class WriteQueue {
+ public:
+  WriteQueue(std::shared_ptr<const Layout> layout, u32 streams, size_t max_item_bytes);
+
+  // Queues all the steps, or throws InvalidInput and queues none.
+  void add(const StepsInput& input);
+  // Truncates the open episodes of the streams in `mask`, or of all for null.
+  void end_episodes(const u8* mask);
+
+  // A write batch of the oldest items, and their number. It continues the blocks of the write batch
+  // before it, so unless that one was stored whole and this one goes the same way, forget_blocks()
+  // first.
+  std::pair<ByteBuffer, size_t> pack(size_t max_items, size_t max_bytes, BlockLimits limits);
+  void forget_blocks();
+  // Lets go of the oldest items.
+  void acknowledge(size_t count);
+
+  size_t item_count() const { return items_.size(); }
+  // Roughly the size of a write batch of all the items.
+  size_t item_bytes() const { return item_bytes_; }
+
+ private:
+  // Rows are numbered from the stream's beginning.
+  struct Start {
+    u64 row;
+    u64 step_number;
+  };
+  struct Stream {
+    explicit Stream(const Layout& layout) : tape(layout) {}
+    Stream(Stream&&) = default;
+    Tape tape;
+    BlockCursor cursor;
+    // The items that still lack steps.
+    std::deque<Start> starts;
+    u64 step_count = 0;
+    // step_count when the stride last began, and when an item was last completed.
+    u64 stride_origin = 0;
+    u64 covered_steps = 0;
+    bool in_episode = false;
+    size_t unacknowledged_items = 0;
+    size_t bytes_since_item = 0;
+  };
+  struct QueuedItem {
+    u64 first_step;
+    u32 rows_before;
+    u32 rows_after;
+    u32 stream;
+    u32 bytes;
+    double priority;
+  };
+
+  void check(const StepsInput& input);
+  size_t select_values(const StepsInput& input, size_t index);
+  u8 end_flags() const;
+  void add_step(u32 stream_index, double priority);
+  void finish_episode(u32 stream_index);
+  void complete_item(u32 stream_index);
+  void queue_item(u32 stream_index, u64 first_step);
+  double mixed_priority(const Tape& tape, u32 first_step);
+  void trim_to_future_items(Stream& stream);
+
+  std::shared_ptr<const Layout> layout_;
+  size_t max_item_bytes_;
+  size_t spare_bytes_per_stream_;
+  bool has_variable_cells_ = false;
+  std::vector<Stream> streams_;
+  std::deque<QueuedItem> items_;
+  size_t item_bytes_ = 0;
+
+  // Scratch space. `values_` holds the step in hand.
+  std::vector<Bytes> values_;
+  std::vector<u8> zeros_;
+  std::vector<u32> steps_;
+  std::vector<double> advantages_;
+  ByteBuffer encoded_;
+};
+
+}  // namespace replaymesh
