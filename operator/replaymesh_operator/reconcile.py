@@ -1,4 +1,4 @@
-"""One pass over one buffer: look, decide, record the decision, act, and report.
+"""One pass over one buffer: observe, decide, record the decision, act, and report.
 
 A pass depends on what is there now, never on what happened, so it may be repeated or cut short.
 """
@@ -11,6 +11,7 @@ import time
 
 from replaymesh.model.config import DATA_PORT, BufferConfig
 from replaymesh.model.errors import InvalidInput
+from replaymesh.model.membership import Membership, next_step, replicas
 from replaymesh.model.report import ShardReport
 from replaymesh.model.settings.resource import BufferSpec, spec_from_manifest
 from replaymesh.transport.requests import ask_shards
@@ -19,10 +20,8 @@ from replaymesh_operator.api import Api, ApiError
 from replaymesh_operator.children import may_restart, wanted_children
 from replaymesh_operator.diagnosis import Answers, worst
 from replaymesh_operator.membership import (
-    Membership,
-    next_step,
     recorded_membership,
-    replicas,
+    resize_problem,
     vacant_ordinals,
     versioned_config,
 )
@@ -50,7 +49,7 @@ _PAUSED = Problem("Paused", f"Nothing is changed until the annotation {names.PAU
 
 
 class Reconciler:
-    """Keeps one buffer as specified. What it remembers only saves requests, but for `_secrets`."""
+    """Keeps one buffer as specified. All that it keeps but `_secrets` is only a cache."""
 
     def __init__(self, api: Api, name: str, options: Options) -> None:
         self._api = api
@@ -128,7 +127,8 @@ class Reconciler:
         reports = _reports(answers)
         vacant = vacant_ordinals(observed, membership)
         existing = observed.pods.keys() | observed.claims.keys()
-        membership, resizing = next_step(membership, spec, reports, vacant, existing)
+        membership, obstacle = next_step(membership, spec, reports, vacant, existing)
+        resizing = None if obstacle is None else resize_problem(obstacle, spec)
         membership, config = versioned_config(observed, spec, membership, reports, time.time())
         # Recorded first, so that no epoch ever stands for two configs.
         self._write_status(observed, {"membership": dataclasses.asdict(membership)})
@@ -164,7 +164,7 @@ class Reconciler:
         return ask_shards(addresses, uid, credentials, config=config, timeout=ASK_SECONDS)
 
     def _apply(self, observed: Observed, child: Child, wanted: Json | None) -> None:
-        """Apply a child, unless neither it nor our wish for it has changed since the last time."""
+        """Apply a child, unless neither it nor its wanted form has changed since the last time."""
         found = observed.children.get(child)
         if wanted is None:
             if found is not None:

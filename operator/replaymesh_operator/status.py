@@ -6,11 +6,12 @@ import dataclasses
 import datetime
 from collections.abc import Mapping
 
+from replaymesh.model.membership import Membership
 from replaymesh.model.report import ShardReport
 from replaymesh.model.settings.resource import BufferSpec
 from replaymesh_operator import names
 from replaymesh_operator.children import owner_reference
-from replaymesh_operator.membership import Membership, address, endpoints
+from replaymesh_operator.membership import address, endpoints
 from replaymesh_operator.names import Json
 from replaymesh_operator.observed import Observed, dig, is_ready
 from replaymesh_operator.problem import Problem

@@ -6,11 +6,11 @@ from collections.abc import Set
 
 from kubernetes.utils.quantity import parse_quantity
 
+from replaymesh.model.membership import Membership
 from replaymesh.model.settings.resource import Storage, parse_bytes
 from replaymesh_operator import names
 from replaymesh_operator.api import Api, ApiError
 from replaymesh_operator.children import owner_reference
-from replaymesh_operator.membership import Membership
 from replaymesh_operator.names import VOLUME_CLAIM, Json
 from replaymesh_operator.observed import Observed, dig, is_deleted, is_owned_by
 from replaymesh_operator.problem import Problem

@@ -5,9 +5,10 @@ import dataclasses
 import pytest
 
 import replaymesh as rm
+from replaymesh.model.membership import Membership
 from replaymesh_operator import names
 from replaymesh_operator.children import wanted_children
-from replaymesh_operator.membership import Membership, versioned_config
+from replaymesh_operator.membership import versioned_config
 from replaymesh_operator.options import Options
 from replaymesh_operator.pod_template import check_override
 from replaymesh_operator.secret_values import secret_values

@@ -5,7 +5,9 @@ import random
 
 import pytest
 
-from replaymesh_operator.membership import Membership, next_step, replicas, versioned_config
+from replaymesh.model.inventory import TableInventory
+from replaymesh.model.membership import Membership, Silent, find_misfit, next_step, replicas
+from replaymesh_operator.membership import resize_problem, versioned_config
 from tests.operator.objects import observed, report, spec
 
 ITEMS = 60
@@ -81,23 +83,45 @@ def test_resizes_in_any_order_keep_every_item_and_end_as_asked():
 THREE = Membership(uid="u1", shards=3, members=3)
 
 
+def holding(ordinal, topic_bytes=0, **table_bytes):
+    tables = {
+        name: TableInventory(size=1, bytes=count, arrived=1, lost=0)
+        for name, count in table_bytes.items()
+    }
+    return report(ordinal, bytes=topic_bytes + sum(table_bytes.values()), tables=tables)
+
+
 @pytest.mark.parametrize(
     ("each", "storage", "advice"),
     [(600, None, None), (601, None, "Raise memory"), (600, {"size": 999}, "Raise storage.size")],
 )
 def test_a_scale_down_must_fit_with_a_tenth_to_spare(each, storage, advice):
-    reports = {o: report(o, bytes=each) for o in range(3)}
-    step, awaited = next_step(THREE, spec(shards=2, storage=storage), reports, set(), {0, 1, 2})
+    reports = {o: holding(o, replay=each) for o in range(3)}
+    wish = spec(shards=2, storage=storage)
+    step, obstacle = next_step(THREE, wish, reports, set(), {0, 1, 2})
     if advice:
+        awaited = resize_problem(obstacle, wish)
         assert (step, awaited.reason) == (THREE, "ScaleDownRefused") and advice in awaited.message
     else:
         assert (step.shards, step.members) == (2, 3)
 
 
+def test_topics_count_once_for_each_shard_that_stays():
+    assert not find_misfit(spec(shards=1), [holding(o, 400, replay=180) for o in range(3)], 1000)
+    assert find_misfit(spec(shards=1), [holding(o, 400, replay=181) for o in range(3)], 1000)
+
+
+def test_the_memory_reserved_for_an_empty_table_is_no_room_for_another():
+    two = spec(shards=1, tables=[{"capacity": 9}, {"name": "idle", "capacity": 9}])
+    assert not find_misfit(two, [holding(0, replay=787)], 1000)
+    assert find_misfit(two, [holding(0, replay=788)], 1000)
+
+
 def test_a_scale_down_waits_for_a_restoring_shard_but_not_for_a_vacant_one():
     reports = {0: report(0), 1: report(1), 2: report(2, restoring=0.5)}
     step, awaited = next_step(THREE, spec(shards=2), reports, set(), {0, 1, 2})
-    assert step == THREE and "shard 2" in awaited.message
+    assert (step, awaited) == (THREE, Silent(2))
+    assert "shard 2" in resize_problem(awaited, spec(shards=2)).message
     del reports[2]
     assert next_step(THREE, spec(shards=2), reports, {2}, {0, 1, 2})[0].shards == 2
 

@@ -1,8 +1,8 @@
 """Conditions and Events for states that a test cluster cannot easily be put in."""
 
 import replaymesh as rm
+from replaymesh.model.membership import Membership
 from replaymesh_operator import diagnosis, status
-from replaymesh_operator.membership import Membership
 from replaymesh_operator.problem import Problem
 from replaymesh_operator.status import Verdict
 from tests.operator.objects import observed, pod, report, spec

@@ -12,10 +12,10 @@ from replaymesh.engine.peers import Peers
 from replaymesh.engine.state import ShardState
 from replaymesh.model.budget import Budget
 from replaymesh.model.config import BufferConfig
+from replaymesh.model.membership import Membership, next_step, replicas
 from replaymesh.model.settings.resource import BufferSpec
 from replaymesh.protocol import messages as m
 from replaymesh.protocol import wire
-from replaymesh_operator.membership import Membership, next_step, replicas
 from tests.simulation.world import UID, Channel
 
 BUDGET = Budget.for_memory(256 << 20)
