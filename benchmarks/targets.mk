@@ -17,15 +17,8 @@ $(BENCH_WORK)/atari.npz: benchmarks/record_atari.py | .venv-atari/installed
 	.venv-atari/bin/python -m benchmarks.record_atari $@
 
 # The other commit's library, under the working tree's benchmarks.
-bench-base:
-	@commit=$$(git rev-parse --verify "$$BASE^{commit}") && \
-	if [ "$$(cat .venv-base/commit 2>/dev/null)" != $$commit ]; then \
-		rm -rf $(BENCH_WORK)/base .venv-base/commit && mkdir -p $(BENCH_WORK)/base && \
-		git archive $$commit | tar -x -C $(BENCH_WORK)/base && \
-		$(BIN)/python -m venv .venv-base && \
-		.venv-base/bin/pip install --quiet -c requirements-dev.txt $(BENCH_WORK)/base && \
-		echo $$commit > .venv-base/commit; \
-	fi
+bench-base: $(VENV)/tools
+	@$(INSTALL_COMMIT) "$$BASE" .venv-base
 
 # Unexpanded, so that a regular expression may hold $, quotes and spaces.
 bench: export BENCH_ONLY := $(value ONLY)
