@@ -7,7 +7,7 @@ import random
 
 from greenlet import getcurrent, greenlet
 
-from replaymesh.protocol import wire
+from replaymesh.protocol import channel, wire
 
 UID = "simulated"
 _UNIX_START = 1_800_000_000.0
@@ -104,9 +104,7 @@ class Connection:
             self.channel.world.after(0.002, self.channel.take, self, (0, None, b""))
 
 
-class Channel:
-    is_local = False
-
+class Channel(channel.Channel):
     def __init__(self, world, name, is_admin=False, on_arrival=None):
         self.world, self.name, self.is_admin, self.now = world, name, is_admin, world.now
         self._on_arrival = on_arrival or self.wake

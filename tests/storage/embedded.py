@@ -1,6 +1,7 @@
 """A real client on an engine in this process, so that a test can reach the shard's insides."""
 
 import random
+import threading
 import time
 
 import replaymesh as rm
@@ -24,6 +25,7 @@ class _Channel(LocalChannel):
     def __init__(self, state, after_request):
         self._engine = Engine(state, incarnation=0)
         self._tick_at = 0.0
+        self._woken = threading.Event()
         self._after_request = after_request
 
     def send(self, shard, call, request, payload):

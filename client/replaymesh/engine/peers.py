@@ -62,9 +62,9 @@ class Peers:
         for call in answered:
             if isinstance(call.answer, m.Summary):
                 self._compare(call.shard, call.answer)
-            elif isinstance(call.answer, m.TopicIs) and call.payload:
+            elif isinstance(call.answer, m.TopicIs) and call.reply_payload:
                 assert isinstance(call.request, m.Fetch)
-                self._take_topic(call.request.topic, call.answer, call.payload)
+                self._take_topic(call.request.topic, call.answer, call.reply_payload)
         self._fetch_wanted()
 
         others = [shard for shard in connections.reachable if shard != self._state.ordinal]

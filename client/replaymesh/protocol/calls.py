@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import logging
 import math
 import numbers
@@ -14,43 +15,73 @@ from replaymesh.protocol import messages as m
 
 log = logging.getLogger("replaymesh")
 
-_ERRORS = {"input": InvalidInput, "protocol": ProtocolError, "token": Unauthorized}
+
+class FailureKind(enum.StrEnum):
+    """The values of `Failure.kind`."""
+
+    INPUT = "input"
+    PROTOCOL = "protocol"
+    TOKEN = "token"
+    #: The request was meant for another shard.
+    ELSEWHERE = "elsewhere"
+    #: The shard cannot answer now, or the call was lost.
+    UNAVAILABLE = "unavailable"
+    #: The shard's own mistake. The request may have taken effect.
+    INTERNAL = "internal"
+
+
+_ERRORS: dict[str, type[Error]] = {
+    FailureKind.INPUT: InvalidInput,
+    FailureKind.PROTOCOL: ProtocolError,
+    FailureKind.TOKEN: Unauthorized,
+}
 _FIRST_LOG_SECONDS, _LOG_SECONDS = 10.0, 60.0
 
 #: Says what is being waited for.
 Why = Callable[[], str]
 
 
+def unavailable(why: str) -> m.Failure:
+    return m.Failure(FailureKind.UNAVAILABLE.value, why)
+
+
 @dataclasses.dataclass(slots=True, eq=False)
 class Call:
+    """Only `Connections` changes a call."""
+
     shard: int
     request: m.Request
-    #: The request's payload until it is sent; the answer's once there is one.
-    payload: m.Payload
+    #: Released once it has been sent.
+    request_payload: m.Payload
+    #: How much longer than usual the answer may take, because of the bytes that travel.
     extra_seconds: float
     due_at: float
+    number: int = 0
     #: An `unavailable` Failure if the call was lost.
     answer: Any = None
+    reply_payload: m.Payload = b""
     status: m.TableStatus | None = None
     was_sent: bool = False
     is_overdue: bool = False
-    then: Callable[[Call], None] | None = None
+    on_end: Callable[[Call], None] | None = None
 
     def is_lost(self) -> bool:
-        return type(self.answer) is m.Failure and self.answer.kind == "unavailable"
+        return type(self.answer) is m.Failure and self.answer.kind == FailureKind.UNAVAILABLE.value
 
     def error(self) -> Error | None:
-        if type(self.answer) is not m.Failure or self.is_lost():
-            return None
-        return _ERRORS.get(self.answer.kind, Error)(self.answer.message)
+        return self._new_error() if type(self.answer) is m.Failure and not self.is_lost() else None
 
     def succeeded(self) -> bool:
         """False if there is no answer; raises if the answer is an error."""
         if type(self.answer) is not m.Failure:
             return self.answer is not None
-        if error := self.error():
-            raise error
-        return False
+        if self.is_lost():
+            return False
+        # Not through a variable: the traceback would hold this frame, and the frame the error.
+        raise self._new_error()
+
+    def _new_error(self) -> Error:
+        return _ERRORS.get(self.answer.kind, Error)(self.answer.message)
 
 
 @dataclasses.dataclass(slots=True)

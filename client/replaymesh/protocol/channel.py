@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Protocol
 
 from replaymesh.model.config import BufferConfig
-from replaymesh.protocol.messages import Payload, Reply, Request
+from replaymesh.protocol.messages import FREE_MESSAGE_BYTES, Payload, Reply, Request
 
 #: Shard, call number, reply and payload. A reply of None means that the connection was lost.
 Arrival = tuple[int, int, Reply | None, Payload]
@@ -14,8 +14,14 @@ Arrival = tuple[int, int, Reply | None, Payload]
 class Channel(Protocol):
     """Only `block` and `wake` may be called without the session's lock."""
 
-    #: Whether the shard is in this process, so that `send` returns with the answer ready.
-    is_local: bool
+    # The defaults are those of a network.
+
+    #: A message of up to this many bytes needs no reservation.
+    free_bytes: int = FREE_MESSAGE_BYTES
+    #: Whether a shard can fall silent, or restart without what it held.
+    can_fail: bool = True
+    #: Whether `send` returns with the answer ready, unless the request waits on the shard.
+    answers_at_once: bool = False
 
     def now(self) -> float:
         """Seconds on a monotonic clock."""

@@ -9,13 +9,14 @@ import dataclasses
 import itertools
 import logging
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 from replaymesh.model.config import BufferConfig
 from replaymesh.protocol import messages as m
-from replaymesh.protocol.calls import Call
+from replaymesh.protocol.calls import Call, FailureKind, unavailable
 from replaymesh.protocol.channel import Channel
 
 log = logging.getLogger("replaymesh")
@@ -58,9 +59,8 @@ class Connections:
         #: By table and shard: the latest status, and a time no later than when it was true.
         self.statuses: defaultdict[str, dict[int, m.TableStatus]] = defaultdict(dict)
         self.status_times: defaultdict[str, dict[int, float]] = defaultdict(dict)
-        #: Called with a shard that has restarted.
-        self.on_restart: list[Callable[[int], None]] = []
 
+        self._restart_hooks: list[weakref.WeakMethod[Callable[[int], None]]] = []
         self._links: list[_Link] = []
         self._call_numbers = itertools.count(1)
         self._config_call: Call | None = None
@@ -71,6 +71,10 @@ class Connections:
 
     def notify(self) -> None:
         """Called when an answer has come, or a shard has gone or returned."""
+
+    def on_restart(self, method: Callable[[int], None]) -> None:
+        """Call it with each shard that restarts, for as long as its object lives."""
+        self._restart_hooks.append(weakref.WeakMethod(method))
 
     def exchange(self) -> None:
         """Take what has arrived, notice what has not, and send what is left to send."""
@@ -122,7 +126,7 @@ class Connections:
         elif (self.is_between_shards or not self.config.managed) and not (
             pending and pending.error()
         ):
-            # A shard that is behind hears of it from whoever knows, and may tell it.
+            # The shard has an older config. Under an operator, only shards may pass one on.
             self._config_call = self.post(shard, m.Configure(self.config.to_json()))
 
     # --- Calls ---
@@ -133,31 +137,33 @@ class Connections:
         """Send a request without waiting for its answer."""
         extra_seconds = (len(payload) + reply_bytes) * _SECONDS_PER_BYTE
         due_at = self.now() + PATIENCE_SECONDS + extra_seconds
-        call = Call(shard, request, payload, extra_seconds, due_at)
+        call = Call(shard, request, payload, extra_seconds, due_at, next(self._call_numbers))
         if shard >= len(self._links) or self.is_closed:
-            call.answer = m.Failure("unavailable", "has been removed")
+            call.answer = unavailable("has been removed")
             return call
-        link, number = self._links[shard], next(self._call_numbers)
+        link = self._links[shard]
         with self.atomically:
-            link.calls[number] = call
             if not link.has_backlog:
-                self._send(link, number, call)
-            # Sending can swallow the signal that another thread is waiting for.
-            if self.channel.is_local or self._is_polling:
+                self._send(link, call)
+            link.calls[call.number] = call
+            # Sending can consume the socket event that a polling thread is waiting for.
+            if self._is_polling or self.channel.answers_at_once:
                 self._receive()
         return call
 
-    def _send(self, link: _Link, number: int, call: Call) -> None:
-        call.was_sent = self.channel.send(call.shard, number, call.request, call.payload)
-        link.has_backlog = not call.was_sent
-        if call.was_sent:
-            call.payload = b""
+    def _send(self, link: _Link, call: Call) -> None:
+        if self.channel.send(call.shard, call.number, call.request, call.request_payload):
+            call.was_sent, call.request_payload = True, b""
+        else:
+            link.has_backlog = True
 
     def _send_backlog(self, link: _Link) -> None:
+        for call in link.calls.values():
+            if not call.was_sent:
+                self._send(link, call)
+                if not call.was_sent:
+                    return
         link.has_backlog = False
-        for number, call in link.calls.items():
-            if not call.was_sent and not link.has_backlog:
-                self._send(link, number, call)
 
     def is_mid_exchange(self) -> bool:
         """Whether a write is held up by a connection or a grant that is about to come."""
@@ -174,17 +180,24 @@ class Connections:
             not isinstance(call.request, m.GetStatus | m.Fetch | m.Reserve) for call in calls
         )
 
+    def when_ended(self, call: Call, action: Callable[[Call], None]) -> None:
+        """Run `action` once the call is answered or lost, which may be now."""
+        if call.answer is None:
+            call.on_end = action
+        else:
+            action(call)
+
     def withdraw(self, call: Call) -> None:
         """Make sure that a call which has not been sent never is."""
         if not call.was_sent and call.answer is None:
-            calls = self._links[call.shard].calls
-            del calls[next(number for number, other in calls.items() if other is call)]
-            self._finish(call, m.Failure("unavailable", "was not reached"), b"")
+            del self._links[call.shard].calls[call.number]
+            self._finish(call, unavailable("was not reached"), b"")
 
     def _finish(self, call: Call, answer: m.Answer, payload: m.Payload) -> None:
-        call.payload, call.answer = payload, answer
-        if call.then is not None:
-            call.then(call)
+        call.request_payload, call.reply_payload, call.answer = b"", payload, answer
+        if call.on_end is not None:
+            action, call.on_end = call.on_end, None
+            action(call)
 
     def _receive(self) -> None:
         arrivals = self.channel.receive()
@@ -203,11 +216,11 @@ class Connections:
         self, shard: int, number: int, reply: m.Reply, payload: m.Payload, not_before: float
     ) -> None:
         link, answer = self._links[shard], reply.answer
-        if type(answer) is m.Failure and answer.kind == "elsewhere":
+        if type(answer) is m.Failure and answer.kind == FailureKind.ELSEWHERE.value:
             return self._lose(shard, f"is not there: {answer.message}")
         call = link.calls.pop(number, None)
         link.heard_at = self._received_at
-        if type(answer) is m.Failure and answer.kind == "unavailable":
+        if type(answer) is m.Failure and answer.kind == FailureKind.UNAVAILABLE.value:
             self._set_trouble(shard, answer.message)
         elif link.trouble:
             self._set_trouble(shard, None)
@@ -228,8 +241,9 @@ class Connections:
             self._compare_epochs(shard, reply.epoch)
         if reply.incarnation != link.incarnation:
             has_restarted, link.incarnation = link.incarnation is not None, reply.incarnation
-            for hook in self.on_restart if has_restarted else ():
-                hook(shard)
+            for hook in self._restart_hooks if has_restarted else ():
+                if method := hook():
+                    method(shard)
         return None
 
     # --- Silence ---
@@ -249,7 +263,7 @@ class Connections:
         self.channel.reset(shard)
         calls, link.calls, link.has_backlog = link.calls, {}, False
         for call in calls.values():
-            self._finish(call, m.Failure("unavailable", trouble), b"")
+            self._finish(call, unavailable(trouble), b"")
 
     def _has_been_away(self, now: float) -> bool:
         return now - self._checked_at > PATIENCE_SECONDS / 2
@@ -260,7 +274,7 @@ class Connections:
         self._checked_at = now
         for shard, link in enumerate(self._links):
             overdue = [call for call in link.calls.values() if call.due_at < now]
-            if overdue and not has_been_away and not self.channel.is_local:
+            if overdue and not has_been_away and self.channel.can_fail:
                 self._handle_overdue(shard, link, overdue, now)
             if link.trouble and now >= link.probe_at and not link.calls:
                 link.probe_at = now + _PROBE_SECONDS

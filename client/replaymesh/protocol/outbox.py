@@ -3,71 +3,36 @@
 One write is under way at a time, so a busy shard gets fewer and larger ones. Each has a number in
 its lane. If its answer never comes, the write is *in doubt*: its items go nowhere else until that
 shard has said what became of it, while later items carry on to the other shards.
+`outbox_states.py` has the states and their transitions.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
 
 from replaymesh.model.errors import Error
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.settings.table import block_items, ratio_tolerance
 from replaymesh.protocol import messages as m
-from replaymesh.protocol.calls import Call
+from replaymesh.protocol import outbox_states as s
+from replaymesh.protocol import reasons
+from replaymesh.protocol.calls import FailureKind
 from replaymesh.protocol.connections import Connections
+from replaymesh.protocol.outbox_states import WriteInFlight as WriteInFlight
+from replaymesh.protocol.reasons import Reason
 from replaymesh.protocol.remote_table import RemoteTable
 from replaymesh.protocol.shard_chooser import SHARDS_TRIED, ShardChooser
+from replaymesh.protocol.sources import Packed, Source
+from replaymesh.protocol.sources import PackedItems as PackedItems
 
 _MAX_MESSAGE_BYTES = 4 << 20
 _FIRST_BLOCK_BYTES = 64 << 10
-_TABLE_RULES = ("ratio", "full", "memory")
+_RECALL_SECONDS = 0.25
+#: After this many internal errors with no item stored between them, the outbox fails.
+MAX_INTERNAL_ERRORS = 4
+_TABLE_RULES = (Reason.RATIO, Reason.FULL, Reason.MEMORY)
 #: These say only that the items must be sent again, and nothing against the shard.
-_RESEND_REASONS = ("closed", "recalled", "superseded", "")
-
-
-class Source(Protocol):
-    """Items in order. `_store.WriteQueue` is one."""
-
-    def held(self) -> tuple[int, int, bool]: ...
-    def pack(
-        self, max_items: int, max_bytes: int, block_items: int, block_bytes: int, /
-    ) -> tuple[m.Payload, int, bytes]:
-        """A write batch, its number of items, and its provenance."""
-
-    def forget_blocks(self) -> None: ...
-    def acknowledge(self, count: int, /) -> None: ...
-
-
-class PackedItems:
-    """A source of items that are already packed, in a write batch that stands alone."""
-
-    def __init__(
-        self,
-        data: m.Payload,
-        count: int,
-        provenance: bytes = b"",
-        *,
-        delivered: int = 0,
-        share: int = m.NO_LIMIT,
-        highest_version: int | None = None,
-    ) -> None:
-        self.data, self.count, self.provenance = data, count, provenance
-        self.delivered, self.highest_version = delivered, highest_version
-        #: The most that one write should take of it.
-        self.share = share
-
-    def held(self) -> tuple[int, int, bool]:
-        return self.count - self.delivered, len(self.data), False
-
-    def pack(self, *_: int) -> tuple[m.Payload, int, bytes]:
-        return self.data, min(self.share, self.count - self.delivered), self.provenance
-
-    def forget_blocks(self) -> None:
-        pass
-
-    def acknowledge(self, count: int, /) -> None:
-        self.delivered += count
+_RESEND_REASONS = (Reason.CLOSED, Reason.RECALLED, Reason.SUPERSEDED, Reason.NONE)
 
 
 def keeper_of(connections: Connections, shard: int) -> int:
@@ -81,16 +46,6 @@ def may_be_new(connections: Connections, shard: int, epoch: int | None) -> bool:
     Then it knows nothing of what its predecessor did, and shard 0 must be asked too.
     """
     return shard != 0 and epoch != connections.config.epoch
-
-
-class WriteInFlight(NamedTuple):
-    shard: int
-    lane: int
-    number: int
-    items: int
-    closes: bool = True
-    #: Of the config under which it was sent, if that is known.
-    epoch: int | None = None
 
 
 class Outbox:
@@ -109,123 +64,176 @@ class Outbox:
         in_doubt: WriteInFlight | None = None,
         before_write: Callable[[WriteInFlight], bool] | None = None,
     ) -> None:
-        #: Set once the items can never be delivered.
-        self.error: Error | None = None
         #: Delivered items that maxPolicyLag dropped on arrival.
         self.dropped_for_lag = 0
-        #: Whether the source will bring no more items, so that its blocks can be closed.
-        self.is_closing = isinstance(source, PackedItems)
         self._table, self._connections = table, table.connections
         self._layout, self._source, self._origin = layout, source, origin
         self._streams, self._pinned = streams, pinned
         self._chooser = chooser or ShardChooser(table, streams, pinned)
         self._before_write = before_write
+        self._is_source_complete = isinstance(source, PackedItems)
 
+        self._state: s.State = s.IDLE if in_doubt is None else s.InDoubt(in_doubt)
         #: By shard: the lane, and the number of its last write.
         self._lanes: dict[int, tuple[int, int]] = {}
-        self._call: Call | None = None
-        self._write = in_doubt
-        #: A write batch for the chooser's shard that has not been sent, and its number of items.
-        self._packed: tuple[m.Payload, int, bytes] | None = None
-        #: The items and bytes that the chooser's shard has made room for.
-        self._grant: tuple[int, int] | None = None
-        self._borrow_attempts = 0
+        #: A write batch for the chooser's shard that has not been sent.
+        self._packed: Packed | None = None
+        self._borrow_attempts = self._internal_errors = 0
         self._rebate = 0.0
-        #: Each looks after one write in doubt.
-        self._orphans: list[Outbox] = []
+        #: By shard: what it said of its storage, until it takes items again.
+        self._storage_problems: dict[int, str] = {}
+        #: Each delivers the items of one write that was in doubt.
+        self._set_aside: list[Outbox] = []
+
+    def _enter(self, state: s.State) -> None:
+        assert type(state) in s.TRANSITIONS[type(self._state)], (self._state, state)
+        self._state = state
 
     # --- What callers ask ---
 
+    @property
+    def error(self) -> Error | None:
+        """Why the delivery of some items has stopped."""
+        if type(self._state) is s.Failed:
+            return self._state.error
+        for outbox in self._set_aside:
+            if error := outbox.error:
+                return error
+        return None
+
+    def resume(self) -> None:
+        """Try again after an error, unless the same request would always fail."""
+        if type(self._state) is s.Failed and self._state.resumes_as is not None:
+            self._internal_errors = 0
+            self._enter(self._state.resumes_as)
+        for outbox in self._set_aside:
+            outbox.resume()
+
+    def expect_no_more(self) -> None:
+        """The source will bring no more items, so the last write can close its blocks."""
+        self._is_source_complete = True
+
+    def held_items(self) -> int:
+        """Those that no shard has acknowledged."""
+        return self._source.held()[0] + sum(outbox.held_items() for outbox in self._set_aside)
+
     def is_empty(self) -> bool:
-        return self._source.held()[0] == 0 and not self._orphans
+        return self._source.held()[0] == 0 and not self._set_aside
 
     def is_held_by_table(self) -> bool:
         """Whether the items wait for a sampler, which may be the very thread that asks."""
-        request = None if self._call is None else self._call.request
-        is_waiting = isinstance(request, m.Reserve) and request.waits
-        return is_waiting and self._chooser.reason in _TABLE_RULES
+        state = self._state
+        return type(state) is s.Reserving and state.waits and self._chooser.reason in _TABLE_RULES
 
     def why_waiting(self) -> str:
-        connections, settings = self._connections, self._table.settings
-        shard, reason = self._chooser.shard, self._chooser.reason
-        if self._orphans and self._source.held()[0] == 0:
-            return self._orphans[0].why_waiting()
-        if reason.startswith("storage: ") and shard in connections.reachable:
-            return f"shard {shard} cannot write to its {reason}"
-        if self._write is not None:
-            trouble = connections.describe_trouble([keeper_of(connections, self._write.shard)])
-            return f"a write may or may not have been stored: {trouble}"
+        connections, state, shard = self._connections, self._state, self._chooser.shard
+        if error := self.error:
+            return str(error)
+        if self._set_aside and not (self._source.held()[0] and self._open_shards()):
+            return self._set_aside[0].why_waiting()
+        if isinstance(state, s.Writing | s.InDoubt | s.Recalling):
+            keeper = keeper_of(connections, state.write.shard)
+            return f"a write may or may not have been stored: {self._describe_shard(keeper)}"
         if self._pinned is not None and self._pinned >= connections.config.shards:
             return f"the writer is pinned to shard {self._pinned}, which has left the buffer"
         if not self._chooser.open_shards():
             return connections.describe_trouble(None if self._pinned is None else [self._pinned])
-        table = f"table {settings.name!r}"
-        reasons = {
-            "ratio": f"writers to {table} are ahead of the samplers by more than the tolerance of"
-            f" {ratio_tolerance(settings):g} that samplesPerInsert allows",
-            "full": f"{table} is full, and whenFull: block waits for a sampler to make room",
-            "memory": f"{table} has filled the memory of shard {shard},"
-            " and whenFull: block waits for a sampler to make room",
-            "busy": f"shard {shard} has no room for more writes on their way",
-        }
-        return reasons.get(reason) or connections.describe_trouble([shard])
+        table = f"table {self._table.name!r}"
+        match self._chooser.reason:
+            case Reason.RATIO:
+                return (
+                    f"writers to {table} are ahead of the samplers by more than the tolerance of"
+                    f" {ratio_tolerance(self._table.settings):g} that samplesPerInsert allows"
+                )
+            case Reason.FULL:
+                return f"{table} is full, and whenFull: block waits for a sampler to make room"
+            case Reason.MEMORY:
+                return (
+                    f"{table} has filled the memory of shard {shard},"
+                    " and whenFull: block waits for a sampler to make room"
+                )
+            case Reason.BUSY:
+                return f"shard {shard} has no room for more writes on their way"
+        return self._describe_shard(shard)
+
+    def _describe_shard(self, shard: int) -> str:
+        if shard in self._storage_problems and shard in self._connections.reachable:
+            return f"shard {shard} cannot write to its storage: {self._storage_problems[shard]}"
+        return self._connections.describe_trouble([shard])
 
     def advance(self) -> bool:
-        if self._orphans:
-            self._orphans = [orphan for orphan in self._orphans if self._advance_orphan(orphan)]
-        while self.error is None:
-            if (call := self._call) is not None:
-                if call.answer is None and not (call.is_overdue and self._chooser.open_shards()):
-                    return True
-                self._call = None
-                self._conclude(call)
-            elif not self._begin():
-                return not self.is_empty()
-        return False
+        """Do what can be done without waiting. False once it is empty, or has an error."""
+        if self._set_aside:
+            self._set_aside = [each for each in self._set_aside if each.advance() or each.error]
+        try:
+            while self._step():
+                pass
+        except BaseException:
+            self._forget_packed()
+            raise
+        return not self.is_empty() and self.error is None
 
-    def _advance_orphan(self, orphan: Outbox) -> bool:
-        is_busy = orphan.advance()
-        self.error = self.error or orphan.error
-        return is_busy
+    def _step(self) -> bool:
+        """Returns whether a further step may be possible at once."""
+        state = self._state
+        if isinstance(state, (s.Idle, s.Granted)):
+            return self._start_write(state)
+        if isinstance(state, s.InDoubt):
+            return self._resolve_doubt(state)
+        if isinstance(state, s.Failed):
+            return False
+        call = state.call
+        if call.answer is None and not (call.is_overdue and self._chooser.open_shards()):
+            return False
+        self._enter(self._after_answer(state))
+        return True
 
     # --- Sending ---
 
-    def _begin(self) -> bool:
-        """Take the next step, if there is one to take."""
+    def _open_shards(self) -> list[int]:
+        """A shard with a write in doubt gets no other, which could only end in doubt too."""
+        shards = self._chooser.open_shards()
+        for outbox in self._set_aside:
+            if isinstance(outbox._state, s.InDoubt | s.Recalling):
+                shards = [shard for shard in shards if shard != outbox._state.write.shard]
+        return shards
+
+    def _start_write(self, state: s.Idle | s.Granted) -> bool:
         chooser = self._chooser
-        if chooser.is_paused():
-            return False
-        if self._write is not None:
-            return self._resolve_doubt(self._write)
         items, held_bytes, _ = self._source.held()
-        shards = chooser.open_shards() if items else None
+        shards = self._open_shards() if items and not chooser.is_paused() else None
         if not shards:
             return False
         if chooser.choose(shards):
-            self._start_afresh()
-        if self._grant is None and chooser.reason == "ratio" and self._borrow():
-            return True
-
+            self._forget_packed()
+            if type(state) is s.Granted:
+                self._enter(state := s.IDLE)
         waits, spills = chooser.terms(shards)
-        is_local = self._connections.channel.is_local
-        free_bytes = _MAX_MESSAGE_BYTES if is_local else m.FREE_MESSAGE_BYTES
-        if self._grant is None:
+
+        if isinstance(state, s.Granted):
+            room_items, room_bytes = state.items, state.bytes
+        elif chooser.reason == Reason.RATIO and self._borrow():
+            return True
+        else:
+            room_items, room_bytes = m.NO_LIMIT, self._connections.channel.free_bytes
             wanted_bytes = self._wanted_bytes(held_bytes)
-            if chooser.refusals or (wanted_bytes > free_bytes and not is_local):
+            if chooser.refusals or wanted_bytes > room_bytes:
                 self._reserve(max(wanted_bytes, m.FREE_MESSAGE_BYTES), waits, spills)
                 return True
 
-        granted_items, granted_bytes = self._grant or (m.NO_LIMIT, free_bytes)
         left_of_turn, most_items = chooser.limits(items, len(shards))
         if self._packed is None:
-            self._packed = self._pack(min(granted_items, most_items), granted_bytes)
-        batch, count, provenance = self._packed
-        if len(batch) > granted_bytes and not is_local:
-            self._grant = None  # A single item can be that large: ask again, for its true size.
+            max_bytes = min(room_bytes, _MAX_MESSAGE_BYTES)
+            self._packed = self._pack(min(room_items, most_items), max_bytes)
+        batch, count, _ = self._packed
+        if len(batch) > max(room_bytes, self._connections.channel.free_bytes):
+            # A single item can be that large: ask again, for its true size.
+            if type(state) is s.Granted:
+                self._enter(s.IDLE)
             return True
         ends_turn = count >= left_of_turn or isinstance(self._source, PackedItems)
-        closes = ends_turn or (self.is_closing and count == items)
-        if not self._send(batch, count, provenance, closes, spills):
+        closes = ends_turn or (self._is_source_complete and count == items)
+        if not self._send(self._packed, closes, spills):
             return False
         if ends_turn:
             chooser.end_turn()
@@ -243,27 +251,26 @@ class Outbox:
         shard, rebate, self._rebate = self._chooser.shard, self._rebate, 0.0
         lane = self._lane(shard)[0]
         request = m.Reserve(self._table.name, lane, size, self._origin, waits, spills, rebate)
-        self._call = self._connections.post(shard, request)
+        self._enter(s.Reserving(self._connections.post(shard, request), size, waits, rebate))
 
-    def _pack(self, max_items: int, max_bytes: int) -> tuple[m.Payload, int, bytes]:
+    def _pack(self, max_items: int, max_bytes: int) -> Packed:
         status = self._connections.statuses[self._table.name].get(self._chooser.shard)
         items = block_items(self._table.settings, self._connections.config.shards, self._streams)
         block_bytes = _FIRST_BLOCK_BYTES if status is None else status.block_bytes
         return self._source.pack(max_items, max_bytes, items, block_bytes)
 
-    def _start_afresh(self) -> None:
+    def _forget_packed(self) -> None:
         """The shard does not hold what was last packed, so the next batch must stand alone."""
         self._source.forget_blocks()
-        self._packed = self._grant = None
+        self._packed = None
 
     def _lane(self, shard: int) -> tuple[int, int]:
         if shard not in self._lanes:
             self._lanes[shard] = (self._table.new_key(), 0)
         return self._lanes[shard]
 
-    def _send(
-        self, batch: m.Payload, count: int, provenance: bytes, closes: bool, spills: bool
-    ) -> bool:
+    def _send(self, packed: Packed, closes: bool, spills: bool) -> bool:
+        batch, count, provenance = packed
         shard, epoch = self._chooser.shard, self._connections.config.epoch
         lane, last_number = self._lane(shard)
         write = WriteInFlight(shard, lane, last_number + 1, count, closes, epoch)
@@ -290,9 +297,9 @@ class Outbox:
             provenance=provenance,
             highest_version=version,
         )
-        self._lanes[shard] = (lane, write.number)
-        self._write, self._packed, self._grant = write, None, None
-        self._call = self._connections.post(shard, request, batch)
+        self._lanes[shard], self._packed = (lane, write.number), None
+        self._enter(s.InDoubt(write))
+        self._enter(s.Writing(self._connections.post(shard, request, batch), write))
         return True
 
     def _borrow(self) -> bool:
@@ -306,83 +313,110 @@ class Outbox:
         status = self._connections.statuses[self._table.name].get(home)
         amount = max(1.0, status.balance if status else 0.0)
         lender = lenders[(self._borrow_attempts + self._lane(home)[1]) % len(lenders)]
-        self._call = self._connections.post(lender, m.Borrow(self._table.name, amount))
+        self._enter(s.Borrowing(self._connections.post(lender, m.Borrow(self._table.name, amount))))
         return True
 
-    def _resolve_doubt(self, write: WriteInFlight) -> bool:
-        connections = self._connections
-        if (keeper := keeper_of(connections, write.shard)) in connections.reachable:
-            self._call = connections.post(keeper, m.Recall(write.lane, write.number))
+    def _resolve_doubt(self, state: s.InDoubt) -> bool:
+        connections, write = self._connections, state.write
+        keeper = keeper_of(connections, write.shard)
+        if keeper in connections.reachable and connections.now() >= state.retry_at:
+            call = connections.post(keeper, m.Recall(write.lane, write.number))
+            self._enter(s.Recalling(call, write))
             return True
-        if isinstance(self._source, PackedItems) or not self._chooser.open_shards():
+        if isinstance(self._source, PackedItems) or not set(self._open_shards()) - {keeper}:
             return False
-        self._start_afresh()
+        self._forget_packed()
         batch = PackedItems(*self._pack(write.items, m.NO_LIMIT))
-        self._orphans.append(
-            Outbox(self._table, self._layout, batch, pinned=self._pinned, in_doubt=write)
-        )
-        self._write = None
+        self._forget_packed()
+        outbox = Outbox(self._table, self._layout, batch, pinned=self._pinned, in_doubt=write)
+        outbox._state, outbox._storage_problems = state, self._storage_problems
+        self._set_aside.append(outbox)
         self._source.acknowledge(batch.count)
-        # A later write in this lane would replace the receipt that the orphan needs.
+        # A later write in this lane would replace the receipt that the other outbox needs.
         self._lanes = {shard: each for shard, each in self._lanes.items() if each[0] != write.lane}
+        self._enter(s.IDLE)
         return True
 
-    # --- Answers ---
+    # --- Answers. Each method returns the next state. ---
 
-    def _conclude(self, call: Call) -> None:
-        answer, request = call.answer, call.request
-        if isinstance(answer, m.Written) and self._write is not None:
-            self._conclude_write(self._write, call, answer)
-        elif isinstance(answer, m.Grant) and isinstance(request, m.Reserve):
-            self._grant = (answer.items, request.bytes)
-        elif isinstance(answer, m.Refused):
-            waits = isinstance(request, m.Reserve) and request.waits
-            self._note_refusal(call.shard, answer.reason, waits and answer.reason != "leaving")
+    def _after_answer(self, state: s.Asking) -> s.State:
+        call, answer = state.call, state.call.answer
+        if isinstance(state, (s.Writing, s.Recalling)):
+            if type(answer) is m.Written:
+                return self._after_written(state, answer)
+            if type(answer) is m.Refused:
+                # The shard could not log the write or its receipt, so a restart may undo either.
+                self._note_refusal(call.shard, answer.reason, has_waited=False)
+                return self._in_doubt_for_a_while(state.write)
+        elif type(answer) is m.Grant and isinstance(state, s.Reserving):
+            return s.Granted(answer.items, state.bytes)
+        elif type(answer) is m.Lent:
+            self._rebate = answer.amount
+            return s.IDLE
+        elif type(answer) is m.Refused:
+            waits = isinstance(state, s.Reserving) and state.waits
+            self._note_refusal(call.shard, answer.reason, waits)
             if waits:
                 self._borrow_attempts = 0
-        elif isinstance(answer, m.Lent):
-            self._rebate = answer.amount
-        elif error := call.error():
-            self.error = error
-        else:
-            self._give_up(call)
+            return s.IDLE
+        self._forget_packed()
+        error = call.error()
+        return self._after_loss(state) if error is None else self._after_error(state, error)
 
-    def _conclude_write(self, write: WriteInFlight, call: Call, answer: m.Written) -> None:
-        is_recalled = isinstance(call.request, m.Recall)
-        if (
-            is_recalled
-            and not answer.count
-            and may_be_new(self._connections, call.shard, write.epoch)
-        ):
-            self._write = write._replace(shard=0)
-            return
-        self._write = None
+    def _after_written(self, state: s.Writing | s.Recalling, answer: m.Written) -> s.State:
+        write, shard, is_recalled = state.write, state.call.shard, type(state) is s.Recalling
+        if is_recalled and not answer.count and may_be_new(self._connections, shard, write.epoch):
+            return s.InDoubt(write._replace(shard=0))
+        if write.closes or answer.count < write.items or is_recalled:
+            self._forget_packed()
+        if answer.count:
+            self._chooser.note_taken(shard, answer.count)
+            self._borrow_attempts = self._internal_errors = 0
+            self._storage_problems.pop(shard, None)
+        if answer.count < write.items and not is_recalled:
+            self._note_refusal(shard, answer.reason, has_waited=False)
+        # Last, since after an exception above the answer is handled again.
         self._source.acknowledge(answer.count)
         self.dropped_for_lag += answer.dropped_for_lag
-        if write.closes or answer.count < write.items or is_recalled:
-            self._start_afresh()
-        if answer.count:
-            self._chooser.note_taken(call.shard, answer.count)
-            self._borrow_attempts = 0
-        if answer.count < write.items and not is_recalled:
-            self._note_refusal(call.shard, answer.reason, False)
+        return s.IDLE
 
-    def _note_refusal(self, shard: int, reason: str, has_waited: bool) -> None:
-        if reason == "schema":
-            self._connections.post(
-                shard, m.ProposeSchema(self._table.name, self._layout.schema.to_json())
-            )
-        elif reason not in _RESEND_REASONS:
-            self._chooser.note_refusal(shard, reason, has_waited)
+    def _after_error(self, state: s.Asking, error: Error) -> s.State:
+        if state.call.answer.kind != FailureKind.INTERNAL:
+            return s.Failed(error, None)
+        # The shard's own mistake may have come after it stored the items, and may not recur.
+        self._chooser.note_refusal(state.call.shard, Reason.UNKNOWN, False)
+        self._internal_errors += 1
+        following: s.Idle | s.InDoubt = s.IDLE
+        if isinstance(state, s.Writing):
+            following = s.InDoubt(state.write)
+        elif isinstance(state, s.Recalling):
+            following = self._in_doubt_for_a_while(state.write)
+        is_persistent = self._internal_errors >= MAX_INTERNAL_ERRORS
+        return s.Failed(error, following) if is_persistent else following
 
-    def _give_up(self, call: Call) -> None:
-        connections = self._connections
+    def _after_loss(self, state: s.Asking) -> s.State:
+        connections, call = self._connections, state.call
         connections.withdraw(call)
-        if isinstance(call.request, m.Write) and not call.was_sent:
-            self._write = None
-        elif isinstance(call.request, m.Reserve) and not call.was_sent:
-            self._rebate += call.request.rebate
-        self._start_afresh()
         # Shards fail together when they share a node. Finding out one by one would add up.
         for shard in self._chooser.open_shards():
             connections.post(shard, m.GetStatus(self._table.name))
+        if isinstance(state, s.Recalling) or (isinstance(state, s.Writing) and call.was_sent):
+            return s.InDoubt(state.write)
+        if isinstance(state, s.Reserving) and not call.was_sent:
+            self._rebate += state.rebate
+        return s.IDLE
+
+    def _in_doubt_for_a_while(self, write: WriteInFlight) -> s.InDoubt:
+        return s.InDoubt(write, self._connections.now() + _RECALL_SECONDS)
+
+    def _note_refusal(self, shard: int, text: str, has_waited: bool) -> None:
+        reason, details = reasons.parse(text)
+        if reason is Reason.STORAGE:
+            self._storage_problems[shard] = details
+        if reason is Reason.SCHEMA:
+            schema = self._layout.schema.to_json()
+            self._connections.post(shard, m.ProposeSchema(self._table.name, schema))
+        elif reason not in _RESEND_REASONS:
+            # These two are answered at once, even to a request that would wait.
+            is_immediate = reason in (Reason.LEAVING, Reason.STORAGE)
+            self._chooser.note_refusal(shard, reason, has_waited and not is_immediate)

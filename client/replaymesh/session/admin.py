@@ -78,7 +78,7 @@ def get(
         if isinstance(answer, m.Missing):
             raise refuse(np.flatnonzero(places == place)[answer.position])
     table_size, scale = size_and_scale(table, wait)
-    excerpts = [calls[shard].payload for shard in asked]
+    excerpts = [calls[shard].reply_payload for shard in asked]
     owners = places.astype(np.uint8).tobytes()
     return (
         projection,

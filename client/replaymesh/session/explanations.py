@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+import enum
+
 from replaymesh.model.settings.table import ratio_tolerance
 from replaymesh.session.table_handle import TableHandle
 
 
-def explain_wait(handle: TableHandle, obstacle: str, size: int) -> str:
+class Obstacle(enum.Enum):
+    """What keeps a sampler from asking for a batch."""
+
+    NO_SHARD = enum.auto()
+    MIN_SIZE = enum.auto()
+    TOO_FEW_ITEMS = enum.auto()
+    RATIO = enum.auto()
+
+
+def explain_wait(handle: TableHandle, obstacle: Obstacle, size: int) -> str:
     session, settings = handle.session, handle.settings
     known = session.statuses[settings.name]
     statuses = [known[shard] for shard in session.reachable if shard in known]
@@ -14,15 +25,13 @@ def explain_wait(handle: TableHandle, obstacle: str, size: int) -> str:
         return session.describe_trouble()
     held, candidates = sum(s.size for s in statuses), sum(s.candidates for s in statuses)
     table = f"table {settings.name!r}"
-    if obstacle == "ratio":
+    if obstacle is Obstacle.RATIO:
         why = (
             f"samplers of {table} are ahead of the writers by more than the tolerance of"
             f" {ratio_tolerance(settings):g} that samplesPerInsert allows"
         )
-    elif obstacle == "min_size" and settings.min_size > 1:
+    elif obstacle is Obstacle.MIN_SIZE and settings.min_size > 1:
         why = f"{table} holds {held} of the {settings.min_size} items that minSize asks for"
-    elif not obstacle:
-        why = f"the shards have not answered a draw from {table}"
     elif not held:
         why = f"{table} is empty"
     elif not candidates and not settings.max_times_sampled:

@@ -115,7 +115,7 @@ class Prefetcher:
                 # Its items are at the front of the queue again, so later rounds are out of order.
                 if self._sampler.table.settings.max_times_sampled:
                     self.discard()
-        largest = max([len(call.payload) for call in pending.round.calls], default=0)
+        largest = max([len(call.reply_payload) for call in pending.round.calls], default=0)
         self._reply_bytes = 1 + largest // pending.round.batches
 
     def _add(self, round: Round) -> None:
@@ -135,7 +135,7 @@ class Prefetcher:
             if self._is_adaptive and len(self._pending) >= 4:
                 return
             round = self._sampler.try_start(self._size, self._round_size(), self._fields, wait)
-            if round is None:
+            if not isinstance(round, Round):
                 return
             self._add(round)
 

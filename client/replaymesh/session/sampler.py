@@ -19,7 +19,7 @@ from replaymesh.model.settings.table import draws_distinct, is_ordered, ratio_to
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait
 from replaymesh.session.dealing import deal, seed_for
-from replaymesh.session.explanations import explain_wait
+from replaymesh.session.explanations import Obstacle, explain_wait
 from replaymesh.session.leases import Leases, Rows
 from replaymesh.session.table_handle import TableHandle
 
@@ -63,7 +63,8 @@ class Sampler:
         self._status_calls: dict[int, Call] = {}
         self._reply_bytes_per_row = 0
         self._checks_mass = True
-        self._obstacle = ""
+        #: By shard: a status, and the rows charged since, which its balance does not yet show.
+        self._charged: dict[int, tuple[m.TableStatus, int]] = {}
 
     def draw_one(
         self, size: int, fields: Fields, wait: Wait
@@ -87,15 +88,15 @@ class Sampler:
                 f"table {settings.name!r} gives distinct items,"
                 f" so a batch of {size} is more than its capacity of {settings.capacity}"
             )
-        if round := self.try_start(size, batches, fields, wait):
+        if isinstance(round := self.try_start(size, batches, fields, wait), Round):
             return round
-        # What stands in the way may be old news. However short the timeout, ask once.
+        # The statuses may be out of date, so ask once however short the timeout is.
         self._ask_statuses(self._session.reachable, wait)
-        while (round := self.try_start(size, batches, fields, wait)) is None:
-            self._await_change(size, wait)
+        while isinstance(round := self.try_start(size, batches, fields, wait), Obstacle):
+            self._await_change(round, size, wait)
         return round
 
-    def try_start(self, size: int, batches: int, fields: Fields, wait: Wait) -> Round | None:
+    def try_start(self, size: int, batches: int, fields: Fields, wait: Wait) -> Round | Obstacle:
         statuses = self._fresh_statuses(wait)
         layout = self.table.layout
         for status in statuses.values():
@@ -106,9 +107,9 @@ class Sampler:
         projection = None if layout is None else layout.project(fields)
         if projection and self._leases.spare:
             size -= min(size, self._leases.spare_rows(projection))
-        self._obstacle = self._find_obstacle(statuses, size)
-        if self._obstacle or projection is None:
-            return None
+        obstacle = self._find_obstacle(statuses, size)
+        if obstacle or projection is None:
+            return obstacle or Obstacle.TOO_FEW_ITEMS
         return self._ask(statuses, projection, size, batches)
 
     def _fresh_statuses(self, wait: Wait) -> _Statuses:
@@ -139,28 +140,32 @@ class Sampler:
         known = self._session.statuses[self.table.name].values()
         return max(sum([s.peak_size for s in known]), *[s.proven_size for s in known], 0)
 
-    def _find_obstacle(self, statuses: _Statuses, size: int) -> str:
+    def _find_obstacle(self, statuses: _Statuses, size: int) -> Obstacle | None:
         settings = self.table.settings
         if not statuses:
-            return "shards"
+            return Obstacle.NO_SHARD
         if self._proven_size() < settings.min_size:
-            return "min_size"
+            return Obstacle.MIN_SIZE
         candidates = sum([status.candidates for status in statuses.values()])
         if candidates < (size if draws_distinct(settings) else 1):
-            return "items"
+            return Obstacle.TOO_FEW_ITEMS
         if settings.samples_per_insert is not None and size and self._creditor(statuses) is None:
-            return "ratio"
-        return ""
+            return Obstacle.RATIO
+        return None
 
     def _creditor(self, statuses: _Statuses) -> int | None:
         """The shard whose replay debt a batch pays off: the one that has most."""
         lowest = -ratio_tolerance(self.table.settings) / self._session.config.shards
-        willing = [
-            (status.balance, shard)
-            for shard, status in statuses.items()
-            if status.schema and (status.balance >= lowest or status.blocks_writers)
-        ]
+        willing = []
+        for shard, status in statuses.items():
+            balance = status.balance - self._charged_since(shard, status)
+            if status.schema and (balance >= lowest or status.blocks_writers):
+                willing.append((balance, shard))
         return max(willing)[1] if willing else None
+
+    def _charged_since(self, shard: int, status: m.TableStatus) -> int:
+        since, rows = self._charged.get(shard, (None, 0))
+        return rows if since is status else 0
 
     def _ask(self, statuses: _Statuses, projection: Projection, size: int, batches: int) -> Round:
         session, table, settings = self._session, self.table, self.table.settings
@@ -179,7 +184,8 @@ class Sampler:
         for shard, count in rows.items():
             status = statuses[shard]
             charge = size * batches if shard == creditor else 0
-            status.balance -= charge
+            if charge:
+                self._charged[shard] = (status, self._charged_since(shard, status) + charge)
             draw = m.Draw(
                 table=table.name,
                 schema=projection.fingerprint,
@@ -262,8 +268,8 @@ class Sampler:
             round.sizes[call.shard] = status.size
             if draw.count:
                 scale = round.shares[place] / call.answer.mass
-                rows.append(Rows(call.shard, draw.lease, call.payload, draw.count, scale))
-                self._reply_bytes_per_row = len(call.payload) // draw.count
+                rows.append(Rows(call.shard, draw.lease, call.reply_payload, draw.count, scale))
+                self._reply_bytes_per_row = len(call.reply_payload) // draw.count
         return rows
 
     def _refund_charge(self, round: Round, undelivered_rows: int) -> None:
@@ -287,18 +293,15 @@ class Sampler:
                 self._session.post(call.shard, m.Refund(draw.table, count, charge, draw.lease))
 
         for call in round.calls:
-            if call.answer is None:
-                call.then = refund
-            else:
-                refund(call)
+            self._session.when_ended(call, refund)
         self._session.schedule(_Unanswered(round.calls))
 
     # --- Waiting ---
 
-    def _await_change(self, size: int, wait: Wait) -> None:
+    def _await_change(self, obstacle: Obstacle, size: int, wait: Wait) -> None:
         session, name = self._session, self.table.name
         self.table.send_updates()
-        lacks_items = self._obstacle != "ratio"
+        lacks_items = obstacle is not Obstacle.RATIO
         asked = []
         for shard in session.reachable:
             call = self._status_calls.get(shard)
@@ -314,7 +317,7 @@ class Sampler:
                 return True
             return any(call.succeeded() for call in asked)
 
-        wait.why = lambda: explain_wait(self.table, self._obstacle, size)
+        wait.why = lambda: explain_wait(self.table, obstacle, size)
         session.time_left(wait)
         session.wait(has_news, wait)
 

@@ -68,5 +68,5 @@ class Scanner:
                 continue
             self._ranges[shard] = (call.answer.begin, call.answer.end)
             self._seen[shard] += call.answer.count
-            return call.payload, call.answer.count
+            return call.reply_payload, call.answer.count
         return None

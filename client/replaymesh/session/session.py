@@ -118,7 +118,7 @@ class Session(Connections):
         return wait.time_left(self.now(), grace, why)
 
     def _sleep(self, seconds: float) -> None:
-        if self._is_polling or self.channel.is_local:
+        if self._is_polling:
             self._followers += 1
             try:
                 self._changed.wait(seconds)

@@ -34,7 +34,7 @@ class TableHandle(RemoteTable):
         self._updates_since = 0.0
         #: By shard: the last call that carried updates.
         self.update_calls: dict[int, Call] = {}
-        session.on_restart.append(self.teach_schema)
+        session.on_restart(self.teach_schema)
 
     def before_write(self) -> None:
         # The default priority of new items must follow from the updates made before them.
@@ -76,8 +76,8 @@ class TableHandle(RemoteTable):
         queued = self.updates.add(ids, priorities)
         if queued is None:
             queued = self.updates.add(*_matched(ids, priorities)) or 0
-        # In-process they can wait for the next call, unless a sampler is waiting for them.
-        if not self.session.channel.is_local or self.session.has_waiters():
+        # Where sending takes no time they can wait for the next call, unless a sampler needs them.
+        if not self.session.channel.answers_at_once or self.session.has_waiters():
             self.session.schedule(self)
         if queued > _MAX_QUEUED_UPDATES:
             # The only wait that `update_priorities` has: it keeps what is under way bounded.

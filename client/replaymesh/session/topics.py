@@ -11,7 +11,9 @@ import numpy as np
 from replaymesh.model.errors import InvalidInput, ProtocolError
 from replaymesh.model.values import decode_value
 from replaymesh.protocol import messages as m
+from replaymesh.protocol import reasons
 from replaymesh.protocol.calls import Call, Wait, Why
+from replaymesh.protocol.reasons import Reason
 from replaymesh.session.session import EXCHANGE_GRACE_SECONDS, Session
 
 Download = tuple[m.TopicIs, m.Payload]
@@ -46,6 +48,11 @@ def stamp_of(after: Message | None) -> int:
     return 0 if after is None else after._stamp
 
 
+def _is_worth_repeating(refusal: str, is_taken_elsewhere: bool) -> bool:
+    reason = reasons.parse(refusal)[0]
+    return reason is Reason.BUSY or (reason is not Reason.LEAVING and not is_taken_elsewhere)
+
+
 class TopicClient:
     """All methods need the session's lock."""
 
@@ -57,7 +64,7 @@ class TopicClient:
         self._publishing: set[str] = set()
         #: What this client published last, for a lone shard that restarts with no storage.
         self._published: dict[str, tuple[m.Publish, bytes]] = {}
-        session.on_restart.append(self._publish_again)
+        session.on_restart(self._publish_again)
 
     def publish(self, topic: str, value: bytes, version: int | None, wait: Wait) -> int:
         # One at a time, so that two threads never count the same version.
@@ -70,7 +77,7 @@ class TopicClient:
         finally:
             self._publishing.discard(topic)
             self._session.notify()
-        if len(self._session.config.endpoints) == 1 and not self._session.channel.is_local:
+        if len(self._session.config.endpoints) == 1 and self._session.channel.can_fail:
             self._published[topic] = (request, value)
         return request.version
 
@@ -107,9 +114,7 @@ class TopicClient:
             is_taken = is_taken or m.Done() in answers.values()
             refused = {s: a.reason for s, a in answers.items() if isinstance(a, m.Refused)}
             shards = [
-                shard
-                for shard, reason in refused.items()
-                if reason == "busy" or (reason != "leaving" and not is_taken)
+                shard for shard, text in refused.items() if _is_worth_repeating(text, is_taken)
             ]
             if shards:
                 refusal = f"shard {shards[0]} cannot take the value yet ({refused[shards[0]]})"
@@ -142,8 +147,8 @@ class TopicClient:
     def _download(self, call: Call, first: m.Fetch, wait: Wait) -> Download | None:
         """In ranges, each of which shows that the shard is alive however many others read too."""
         about, received = call.answer, 0
-        if len(call.payload) == about.bytes:
-            return about, call.payload
+        if len(call.reply_payload) == about.bytes:
+            return about, call.reply_payload
         if about.bytes > self._session.max_message_bytes:
             raise ProtocolError(f"topic {first.topic!r} is said to have {about.bytes} bytes")
         value = np.empty(about.bytes, np.uint8).data
@@ -154,10 +159,10 @@ class TopicClient:
         while (
             call.succeeded()
             and call.answer == about
-            and 0 < len(call.payload) <= about.bytes - received
+            and 0 < len(call.reply_payload) <= about.bytes - received
         ):
-            value[received : received + len(call.payload)] = call.payload
-            received += len(call.payload)
+            value[received : received + len(call.reply_payload)] = call.reply_payload
+            received += len(call.reply_payload)
             if received == about.bytes:
                 return about, value
             rest = m.Fetch(first.topic, first.after, _RANGE_BYTES, False, about.stamp, received)

@@ -131,7 +131,7 @@ class Writer:
             if delivery is not None and not self._session.is_closed:
                 if self._table.settings.item != "episode":
                     delivery.queue.end_episodes(None)
-                delivery.outbox.is_closing = True
+                delivery.outbox.expect_no_more()
                 self._session.schedule(delivery)
                 self._session.notify()
         return delivery is not None and not delivery.outbox.is_empty()

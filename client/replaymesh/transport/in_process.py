@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+import threading
 import time
 
 from replaymesh.engine.engine import Engine
 from replaymesh.engine.state import ShardState
 from replaymesh.model import _store
-from replaymesh.model.budget import UNLIMITED
+from replaymesh.model.budget import NO_LIMIT, UNLIMITED
 from replaymesh.model.config import BufferConfig
 from replaymesh.model.layout import Projection
 from replaymesh.model.settings.table import draws_distinct
-from replaymesh.protocol.channel import Arrival
+from replaymesh.protocol.channel import Arrival, Channel
 from replaymesh.protocol.messages import Payload, Request
 from replaymesh.session.dealing import seed_for
 from replaymesh.session.sampler import Fields, Sampler
 
 
-class LocalChannel:
-    is_local = True
+class LocalChannel(Channel):
+    free_bytes, can_fail, answers_at_once = NO_LIMIT, False, True
     now = staticmethod(time.monotonic)
 
     def __init__(self, config: BufferConfig, seed: int) -> None:
         state = ShardState(config, 0, UNLIMITED, unix_time=time.time(), seed=seed)
         self._engine = Engine(state, incarnation=0)
         self._tick_at = 0.0
+        self._woken = threading.Event()
 
     def send(self, shard: int, call: int, request: Request, payload: Payload) -> bool:
         self._engine.handle(call, request, payload, time.monotonic())
@@ -65,15 +67,16 @@ class LocalChannel:
         self._engine.state.parts.clear()
         self._engine.state.topics.latest.clear()
 
-    # There is no connection to route, wait for or reset.
-
-    def route(self, config: BufferConfig) -> None:
-        pass
-
     def block(self, seconds: float) -> None:
-        pass
+        self._woken.wait(seconds)
+        self._woken.clear()
 
     def wake(self) -> None:
+        self._woken.set()
+
+    # There is no connection to route or reset.
+
+    def route(self, config: BufferConfig) -> None:
         pass
 
     def reset(self, shard: int) -> None:

@@ -40,7 +40,10 @@ def exchange(
             for shard, _, reply, payload in channel.receive():
                 if calls[shard].answer is None:
                     calls[shard].was_sent = reply is not None
-                    calls[shard].answer, calls[shard].payload = reply and reply.answer, payload
+                    calls[shard].answer, calls[shard].reply_payload = (
+                        reply and reply.answer,
+                        payload,
+                    )
             if (any if first_only else all)(call.answer is not None for call in calls.values()):
                 break
             # After receiving, which takes away the signal that a connection has become ready.
@@ -101,7 +104,7 @@ def ask_any(
         calls = exchange(addresses, None, credentials, request, min(left, seconds), first_only=True)
         for call in calls.values():
             if call.succeeded():
-                return call.answer, call.payload
+                return call.answer, call.reply_payload
         if calls:
             trouble = _explain(list(calls.values()), credentials)
         seconds = min(2 * seconds, 8 * _CONTACT_SECONDS)

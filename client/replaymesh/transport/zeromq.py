@@ -22,7 +22,7 @@ import zmq
 from replaymesh.model.config import BufferConfig
 from replaymesh.model.errors import Error, ProtocolError
 from replaymesh.protocol import wire
-from replaymesh.protocol.channel import Arrival
+from replaymesh.protocol.channel import Arrival, Channel
 from replaymesh.protocol.messages import Payload, Request
 from replaymesh.transport.addresses import Lookup, join_address, split_address
 from replaymesh.transport.credentials import Credentials
@@ -56,8 +56,7 @@ class _Connection:
     has_sent: bool = False
 
 
-class ZmqChannel:
-    is_local = False
+class ZmqChannel(Channel):
     now = staticmethod(time.monotonic)
 
     def __init__(self, credentials: Credentials, contact: str | None = None) -> None:
