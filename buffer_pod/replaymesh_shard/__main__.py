@@ -16,9 +16,12 @@ import signal
 import sys
 from pathlib import Path
 
+import msgspec
+
 from replaymesh.model.budget import Budget
 from replaymesh.model.config import DATA_PORT, EXIT_UNUSABLE, BufferConfig
 from replaymesh.model.errors import Error
+from replaymesh_shard.inventory_file import InventoryFile
 from replaymesh_shard.listener import Listener
 from replaymesh_shard.logs import log_as_json
 from replaymesh_shard.server import Server
@@ -39,6 +42,8 @@ def _parse_arguments() -> argparse.Namespace:
     add("--listener", type=int, help="an inherited socket to use in place of --port")
     add("--http-port", type=int, help="for /livez, /readyz and /metrics")
     add("--directory", type=Path, help="where to keep the log")
+    add("--inventory", type=Path, help="where to keep the inventory; by default beside the log")
+    add("--print-inventory", action="store_true", help="read the log, change nothing, and exit")
     add("--parent", type=int, help="stop once this process is no longer the parent")
     add("--termination-log", type=Path, default=Path("/dev/termination-log"))
     add("--log-level", default="info")
@@ -55,12 +60,20 @@ def _run(arguments: argparse.Namespace) -> None:
     # Storage and metrics are imported only if they are used, so that a shard starts sooner.
     storage = None
     if arguments.directory is not None:
-        from replaymesh_shard.storage import Storage
+        from replaymesh_shard.storage import Storage, read_inventory
 
+        if arguments.print_inventory:
+            found = read_inventory(arguments.directory, config, arguments.ordinal)
+            print(msgspec.json.encode(found).decode())
+            return
         storage = Storage(arguments.directory, config.uid, arguments.ordinal, budget)
     listener = Listener(config.uid, arguments.ordinal, budget, os.environ)
     listener.open(arguments.host, arguments.port, arguments.listener)
-    server = Server(config, arguments.ordinal, budget, listener, storage, arguments.parent)
+    path = arguments.inventory or (arguments.directory and arguments.directory / "inventory.json")
+    inventory = path and InventoryFile(path)
+    server = Server(
+        config, arguments.ordinal, budget, listener, storage, inventory, arguments.parent
+    )
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: server.stop())
     if arguments.http_port is not None:

@@ -1,4 +1,4 @@
-"""The shard's socket: who is let in, and how much may wait on its way out."""
+"""The shard's socket: who is let in, and how much has yet to leave. It is the shard's Outlet."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import hmac
 import logging
 import time
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 import zmq
 from zmq.utils import z85
 
+from replaymesh.engine.reply_gate import Ticket
+from replaymesh.engine.shard import Incoming
 from replaymesh.model.budget import Budget
 from replaymesh.model.errors import Error, ProtocolError
 from replaymesh.protocol import messages as m
@@ -31,24 +33,9 @@ _DONTWAIT, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _Backend: Any = zmq.backend.Socket
 
 
-class Ticket(NamedTuple):
-    client: bytes
-    call: int
-    operation: type
-
-
-class Incoming(NamedTuple):
-    ticket: Ticket
-    #: A Failure if the message is turned away.
-    request: m.Request | m.Failure
-    payload: m.Payload
-    is_admin: bool
-
-
 class Listener:
     def __init__(self, uid: str, ordinal: int, budget: Budget, secrets: Mapping[str, str]) -> None:
         self._identity = (ordinal, wire.uid_digest(uid))
-        self._max_unsent_bytes = budget.transit_bytes
         token, admin_token = map(
             secrets.get, (variables.TOKEN_VARIABLE, variables.ADMIN_TOKEN_VARIABLE)
         )
@@ -57,7 +44,7 @@ class Listener:
         #: What this shard presents to the others.
         self.credentials = variables.Credentials.from_variables(secrets, admin_token)
         #: Replies that ZeroMQ still holds: the client, and the bytes that each stands for.
-        self._unsent: list[tuple[zmq.MessageTracker, bytes, int]] = []
+        self._unsent: list[tuple[zmq.MessageTracker, Hashable, int]] = []
         self._untracked_bytes = 0
         self._complained_at = -_COMPLAINT_SECONDS
 
@@ -157,15 +144,15 @@ class Listener:
     def _forget_sent(self) -> None:
         self._unsent = [entry for entry in self._unsent if not entry[0].done]
 
-    def has_room_for(self, client: bytes) -> bool:
-        """Whether to draw for this client now. One that reads slowly is the first to wait."""
-        if sum([size for _, _, size in self._unsent]) < self._max_unsent_bytes // 2:
-            return True
+    def unsent_bytes(self) -> int:
+        return sum([size for _, _, size in self._unsent])
+
+    def unsent_by_client(self) -> Counter[Hashable]:
         self._forget_sent()
-        held: Counter[bytes] = Counter()
+        held: Counter[Hashable] = Counter()
         for _, owner, size in self._unsent:
             held[owner] += size
-        return held.total() < self._max_unsent_bytes // (2 if held[client] else 1)
+        return held
 
     def close(self) -> None:
         if self._key_checks is not None:

@@ -47,6 +47,7 @@ _TABLE_METRICS: list[tuple[Any, str, str, str | None, Callable[[TableReport], An
     # Not `sampled`, which goes down again when a prefetched batch is given back.
     (_Counter, "sampled_items", "Items drawn.", None, lambda t: t.drawn),
     (_Counter, "evicted_items", "Items evicted.", "cause", lambda t: t.evicted),
+    (_Gauge, "lost_items", "Items that were missing at the start.", None, lambda t: t.lost),
     (
         _Counter,
         "stale_updates",

@@ -19,6 +19,8 @@ def test_every_error_is_an_rm_error_and_what_python_users_expect():
     assert issubclass(rm.Timeout, TimeoutError)
     errors = [getattr(rm, name) for name in rm.__all__]
     errors = [kind for kind in errors if isinstance(kind, type) and issubclass(kind, Exception)]
+    errors.remove(rm.DataWarning)
+    assert issubclass(rm.DataWarning, UserWarning)
     assert len(errors) > 3 and all(issubclass(kind, rm.Error) for kind in errors)
 
 

@@ -4,7 +4,8 @@ import re
 
 from replaymesh import _manifest, _serve, _supervisor
 from replaymesh.cli._text import size_text
-from replaymesh.engine import engine, table_requests, topics
+from replaymesh.engine import apply, engine
+from replaymesh.engine.decide.settings import MAX_TOPICS
 from replaymesh.model import config, schema
 from replaymesh.model.budget import Budget
 from replaymesh.model.settings import resource as spec
@@ -48,7 +49,7 @@ def test_the_architecture_names_files_that_exist():
 LIMITS = {
     "Shards": config.MAX_SHARDS,
     "Tables": config.MAX_TABLES,
-    "Topics": topics.MAX_TOPICS,
+    "Topics": MAX_TOPICS,
     "Requests waiting": engine.MAX_WAITERS,
     "A resource's name": _manifest.MAX_NAME_LENGTH,
     "A manifest's size": _manifest.MAX_FILE_BYTES >> 20,
@@ -63,7 +64,7 @@ LIMITS = {
     "Bytes held back": writer.MAX_HELD_BYTES >> 20,
     "Items held back": writer.MAX_HELD_ITEMS,
     "A silent shard": connections.PATIENCE_SECONDS,
-    "An item of a use-limited": table_requests.LEASE_SECONDS,
+    "An item of a use-limited": apply.LEASE_SECONDS,
     "`serve` waits": _serve._START_SECONDS,
     "`serve` kills": _supervisor._STOP_SECONDS,
 }

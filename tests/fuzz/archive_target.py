@@ -53,6 +53,6 @@ def check(data):
         assert not any(part.layout for part in state.parts.values())
         return
     for name, part in state.parts.items():
-        samples.check_readable(part)
+        samples.check_readable(state, part)
         if part.size:
             assert sum(len(batch.ids) for batch in buffers[name].scan(4)) == part.size

@@ -14,7 +14,10 @@ import msgspec
 from xxhash import xxh3_64_intdigest as checksum
 
 from replaymesh.engine import journal as j
-from replaymesh.engine import recovery
+from replaymesh.engine import log_format_1
+from replaymesh.engine.checkpoints import Checkpoints
+from replaymesh.engine.decide.reads import export
+from replaymesh.engine.machine import run
 from replaymesh_shard.storage import Storage, UnusableDirectory
 from replaymesh_shard.storage.records import Header, encode_header
 from tests.fuzz import samples
@@ -29,18 +32,28 @@ def seeds():
     for table in samples.TABLES:
         journal = MemoryJournal()
         state = new_shard(journal)
-        recovery.begin_stretch(state)
+        checkpoints = Checkpoints(state, journal)
+        checkpoints.begin_segment()
         samples.exercise(samples.seeded_clients_of(state)[table.name])
         part = state.part(table.name)
-        recovery.save_priorities(state, part, 1024)
-        recovery.begin_stretch(state)
-        recovery.copy_forward(state, table.name, 0, 2**62, 400)
-        state.log(j.Departed(table.name, 1), part.export(0, 2**62, 1, 400)[0])
-        state.log(j.Progressed(0, (1, 2, 3)))
-        state.log(j.Inherited(7), state.legacy())
-        state.log(j.Cleared("steps" if table.name == "queue" else "queue", j.Ledger(clears=1)))
+        checkpoints.save_priorities(part, 1024)
+        checkpoints.begin_segment()
+        checkpoints.copy_items(table.name, 0, 2**62, 400)
+        run(state, _rare_changes(state, part), 0.0)
+        journal.append(log_format_1.Wrote(table.name, 1, 2))
+        journal.append(log_format_1.Departed(table.name, 1))
         yield samples.join(journal.records)
     yield _sealed(journal.records)
+
+
+def _rare_changes(state, part):
+    batch, ids = export(state, part, 0, 2**62, 1, 400)
+    yield j.Departed(part.name, 1, ids), batch
+    yield j.Progressed(0, (1, 2, 3))
+    yield j.StillDeparting(part.name, 1, 0, None), batch
+    yield j.TookBack(part.name, 1, 1, "storage", part.ledger, b"")
+    yield j.Inherited(7), state.accounts()
+    yield j.Cleared("steps" if part.name == "queue" else "queue", j.Ledger(clears=1))
 
 
 def _sealed(records):
@@ -86,7 +99,7 @@ def _start_and_stop(directory):
         while storage.maintain(100.0):
             pass
         for part in state.parts.values():
-            samples.check_readable(part)
+            samples.check_readable(state, part)
         parts = [part for part in state.parts.values() if part.size]
         return {part.name: part.store.ids_in_order(0, 2**63, 2**62) for part in parts}
     finally:

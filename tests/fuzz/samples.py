@@ -3,6 +3,7 @@
 import numpy as np
 
 import replaymesh as rm
+from replaymesh.engine.decide.reads import export
 from replaymesh.model import _store
 from replaymesh.model.budget import Budget
 from tests.storage.embedded import clients_of, config_of
@@ -72,14 +73,14 @@ def exercise(buffer):
     buffer.configure(alpha=0.5)
 
 
-def check_readable(part):
+def check_readable(state, part):
     """Whatever a table has let in, a learner can be sent and a log can hold."""
     if part.layout is None:
         return
     store, everything = part.store, (0, 2**63 - 1)
     ids = store.ids_in_order(*everything, 2**62)
     assert len(ids) // 8 == store.measure()[0]
-    batch, exported = part.export(*everything, 4, 1 << 20)
+    batch, exported = export(state, part, *everything, 4, 1 << 20)
     assert exported == ids[: len(exported)]
     copy = _store.Table(part.layout.store, "uniform", "fifo", 0, _store.IdCounter(0), 0)
     assert copy.insert(batch, 0, 0, 2**62, True, 0.0) == len(exported) // 8

@@ -8,9 +8,10 @@ import struct
 
 import msgspec
 
-from replaymesh.engine import journal as j
-from replaymesh.engine import recovery
+from replaymesh.engine import restore
+from replaymesh.engine.checkpoints import Checkpoints
 from replaymesh.engine.engine import Engine
+from replaymesh.engine.status import shard_report, table_status
 from replaymesh.model.errors import ProtocolError
 from replaymesh.protocol import messages as m
 from replaymesh.protocol import wire
@@ -18,11 +19,11 @@ from tests.fuzz import samples
 from tests.storage.embedded import new_state
 
 _TO = wire.addressee(0, samples.CONFIG.uid, None)
-decode_entry = msgspec.msgpack.Decoder(j.Entry).decode
+decode_entry = msgspec.msgpack.Decoder(restore.LoggedEntry).decode
 
 
 class MemoryJournal:
-    problem = None
+    problem, is_failing = None, False
 
     def __init__(self):
         self.records = []
@@ -44,7 +45,7 @@ def seeds():
     state = new_shard(None)
     others = (
         *((m.Hello(), b""), (m.Inspect(), b""), (m.Summarize(), b""), (m.Recall(1, 1), b"")),
-        *((m.Retire(1), state.legacy()), (m.Reserve("queue", 1, 1 << 15), b"")),
+        *((m.Retire(1), state.accounts()), (m.Reserve("queue", 1, 1 << 15), b"")),
         *((m.Borrow("steps", 1.0), b""), (m.Refund("queue", 1, 1, 1), b"")),
         *(
             (m.GetStatus("steps", 0), b""),
@@ -54,8 +55,10 @@ def seeds():
     )
     yield samples.join((msgspec.msgpack.encode(request), load) for request, load in others)
     yield wire.encode_request(1, _TO, m.Hello(), b"")[0]
-    for answer in (m.Report(state.report()), m.Summary({"a": "b"}, {"c": (1, 2)})):
-        yield wire.encode_reply(1, m.Reply(1, 1, answer, state.part("steps").status()), b"")[0]
+    for answer in (m.Report(shard_report(state)), m.Summary({"a": "b"}, {"c": (1, 2)})):
+        yield wire.encode_reply(
+            1, m.Reply(1, 1, answer, table_status(state, state.part("steps"))), b""
+        )[0]
 
 
 def _requests_about(table):
@@ -73,7 +76,7 @@ def check(data):
         wire.decode_reply([data])
     journal = MemoryJournal()
     engine = Engine(new_shard(journal), incarnation=0)
-    recovery.begin_stretch(engine.state)
+    Checkpoints(engine.state, journal).begin_segment()
     handled = []
     for call, frames in enumerate([[data], *map(_frames_of, samples.split(data))]):
         try:
@@ -91,10 +94,10 @@ def check(data):
     for call, reply, payload in engine.replies:
         assert wire.decode_reply(wire.encode_reply(call, reply, payload))[0] == call
     for part in engine.state.parts.values():
-        samples.check_readable(part)
+        samples.check_readable(engine.state, part)
     restored = new_shard(MemoryJournal())
     for encoded, payload in journal.records:
-        recovery.replay(restored, decode_entry(encoded), payload, 0.0)
+        restore.replay(restored, decode_entry(encoded), payload, 0.0)
     assert _contents(restored) == _contents(engine.state)
 
 

@@ -1,5 +1,6 @@
 """One seed's run: clients at work through a storm of faults, then a calm, then an audit."""
 
+import dataclasses
 import logging
 from collections import Counter
 
@@ -8,24 +9,26 @@ import numpy as np
 import replaymesh as rm
 from replaymesh.session.session import Session
 from replaymesh.transport.credentials import Credentials
-from tests.simulation.shards import BUDGET, Cluster
+from tests.simulation.cluster import BUDGET, Cluster
 from tests.simulation.workloads import EPISODE_STEPS, WORKLOADS, episode_numbers
-from tests.simulation.world import Channel, World
+from tests.simulation.world import Channel, Link, World
 
 STORM_SECONDS = 5.0
 #: Once faults stop, all must have finished by then. A lease alone may take 10 s to expire.
 RECOVERY_SECONDS = 30.0
 BATCH = 8
 MAX_SHARDS = 4
+#: Small enough that a few replies on a narrow link make draws wait.
+_TIGHT_BUDGET = dataclasses.replace(BUDGET, transit_bytes=64 << 10)
 _SHARD_NAMES = [f"shard {ordinal}" for ordinal in range(MAX_SHARDS)]
 
 
 class Client(rm.Buffer):
     """The real buffer, with the simulation's channel, clock and randomness."""
 
-    def __init__(self, world, name, config):
+    def __init__(self, world, name, cluster):
         self._world, self._remote = world, (name, Credentials())
-        session = Session(Channel(world, name), config, BUDGET.transit_bytes)
+        session = Session(Channel(world, name), cluster.config, cluster.budget.transit_bytes)
         self._attach(session, None, world.new_random())
         self._table.unique = world.new_random()
         self._topics._home, self._topics._unix_time = self._table.new_key(), world.unix_time
@@ -40,6 +43,14 @@ class Client(rm.Buffer):
         self._world.sleep(max(0.0, until - self._world.time))
 
 
+class _Failures(logging.Handler):
+    """A shard outlives its own bugs by logging them. Here they must end the run."""
+
+    def emit(self, record):
+        if record.exc_info:
+            raise record.exc_info[1]
+
+
 class Scenario:
     def __init__(self, seed):
         self.world = world = World(seed)
@@ -49,7 +60,8 @@ class Scenario:
         self.has_storage = self.random.random() < 0.8
         shards, is_managed = self.random.randint(1, MAX_SHARDS), self.random.random() < 0.5
         world.tell(f"seed {seed}: {kind}, {shards=}, storage={self.has_storage}, {is_managed=}")
-        self.cluster = Cluster(world, self.table, shards, self.has_storage, is_managed)
+        budget = self.random.choice([BUDGET, _TIGHT_BUDGET])
+        self.cluster = Cluster(world, self.table, shards, self.has_storage, is_managed, budget)
         self.clients = []
         self.is_calm = self.is_finishing = False
         self.offered, self.acknowledged, self.written_in_calm = set(), set(), set()
@@ -60,6 +72,7 @@ class Scenario:
 
     def run(self):
         logging.disable(logging.WARNING)
+        logging.getLogger("replaymesh").addHandler(failures := _Failures())
         try:
             self.world.run(self._direct)
         except Exception as error:
@@ -67,11 +80,12 @@ class Scenario:
             raise
         finally:
             logging.disable(logging.NOTSET)
+            logging.getLogger("replaymesh").removeHandler(failures)
         return self
 
     def _connect(self, name):
         self.clients.append(name)
-        return Client(self.world, name, self.cluster.config)
+        return Client(self.world, name, self.cluster)
 
     def _direct(self):
         world, random = self.world, self.random
@@ -112,7 +126,7 @@ class Scenario:
             world.loss = random.choice([0, 0, 0.005, 0.03])
             world.repetition, world.delay = random.choice([0, 0.1]), random.choice([0, 0.03])
             faults += [self._crash, self._crash, self._freeze, self._cut, self._cut]
-            faults += [self._fill_disk, self._kill_learner]
+            faults += [self._fill_disk, self._break_disk, self._narrow_a_link, self._kill_learner]
             faults += [self._replace_shards] * (self._resize in faults)
         for _ in range(random.randint(3, 10)):
             world.after(random.uniform(0, STORM_SECONDS), random.choice(faults))
@@ -172,8 +186,27 @@ class Scenario:
     def _fill_disk(self):
         if (process := self._some_process()) and (disk := process.state.journal):
             self.world.tell(f"{process.name} has a full disk")
-            disk.problem = "the disk is full"
-            self._for_a_while(setattr, disk, "problem", None)
+            disk.is_full = True
+            self._for_a_while(setattr, disk, "is_full", False)
+
+    def _break_disk(self):
+        if (process := self._some_process()) and (disk := process.state.journal):
+            self.world.tell(f"{process.name}'s flushes fail")
+            disk.is_broken = True
+            self._for_a_while(setattr, disk, "is_broken", False)
+            if self.random.random() < 0.3:
+                self._for_a_while(process.kill)
+
+    def _narrow_a_link(self):
+        """All clients come to share one link, or some of the shards do."""
+        some_shards = self.random.sample(_SHARD_NAMES, self.random.randint(1, 3))
+        nodes, rate = (
+            self.random.choice([self.clients, some_shards]),
+            self.random.choice([2e4, 2e5]),
+        )
+        self.world.tell(f"{nodes} share {rate:g} bytes a second")
+        self.world.links.append(link := Link(nodes, rate))
+        self._for_a_while(self.world.links.remove, link)
 
     def _kill_learner(self):
         self.world.tell("a learner dies")
@@ -275,7 +308,10 @@ class Scenario:
         client, cluster = self._connect("auditor"), self.cluster
         held = Counter(item for batch in client.scan(4096) for item in self.workload.check(batch))
         assert held.keys() <= self.offered
-        assert client.stats().evicted == 0, "items were evicted"
+        assert self.workload.evicts or client.stats().evicted == 0, "items were evicted"
+        for process in self.world.processes.values():
+            if disk := process.state.journal:
+                disk.check_against_live_state()
 
         has_forgotten = not self.has_storage and cluster.deaths > 0
         limit = self.table.max_times_sampled
@@ -290,7 +326,11 @@ class Scenario:
 
         promised = self.written_in_calm if has_forgotten else self.acknowledged
         gone = sorted(promised - held.keys())
-        if limit is None:
+        if self.workload.evicts:
+            assert has_forgotten or len(gone) <= client.stats().evicted, (
+                "more left than was counted"
+            )
+        elif limit is None:
             assert not gone, f"lost: {gone}"
         else:
             owed = sum(max(0, limit - self.deliveries[item]) for item in gone)

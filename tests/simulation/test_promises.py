@@ -28,7 +28,7 @@ def test_the_promises_hold_in_rare_orders_of_events(seed):
 
 @pytest.mark.parametrize("seed", [2, 5, 8])
 def test_a_seed_replays_exactly(seed):
-    first, second, other = (Scenario(each).run().world for each in (seed, seed, seed + 9))
+    first, second, other = (Scenario(each).run().world for each in (seed, seed, seed + 10))
     assert first.story == second.story
     assert first.trace.digest() == second.trace.digest() != other.trace.digest()
 
@@ -36,5 +36,5 @@ def test_a_seed_replays_exactly(seed):
 def test_the_simulation_notices_when_shards_forget_their_receipts(monkeypatch):
     monkeypatch.setattr(Receipts, "earlier_answer", lambda *_: None)
     with pytest.raises(AssertionError, match="stored twice"):
-        for seed in range(0, 180, 9):
+        for seed in range(0, 200, 10):
             Scenario(seed).run()

@@ -36,6 +36,8 @@ class Workload:
     padding_bytes: int = 8
     #: How many items to write before anything goes wrong.
     prefill: int = 0
+    #: Whether more is written than the table holds.
+    evicts: bool = False
 
     def steps(self, numbers):
         steps = {
@@ -85,4 +87,10 @@ WORKLOADS = {
     "reuse": Workload(rm.Table(capacity=_ROOMY, max_times_sampled=2)),
     "ratio": Workload(rm.Table(capacity=_ROOMY, min_size=12, samples_per_insert=1, tolerance=16)),
     "nearly-full": Workload(rm.Table(capacity=2000), prefill=1800),
+    "evicting": Workload(
+        rm.Table(
+            capacity=60, n_step=3, gamma=1, remover="lowest", priority_decay=0.9, fields=_STACK
+        ),
+        evicts=True,
+    ),
 }

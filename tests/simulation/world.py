@@ -4,6 +4,7 @@ import hashlib
 import heapq
 import itertools
 import random
+from collections import Counter
 
 from greenlet import getcurrent, greenlet
 
@@ -11,6 +12,19 @@ from replaymesh.protocol import channel, wire
 
 UID = "simulated"
 _UNIX_START = 1_800_000_000.0
+
+
+class Link:
+    """Carries one message at a time, for all the nodes behind it and in both directions."""
+
+    def __init__(self, nodes, bytes_per_second):
+        self.nodes, self._bytes_per_second = nodes, bytes_per_second
+        self._free_at = 0.0
+
+    def carry(self, size, ready_at):
+        """Returns when the message is through."""
+        self._free_at = max(self._free_at, ready_at) + size / self._bytes_per_second
+        return self._free_at
 
 
 class World:
@@ -25,7 +39,11 @@ class World:
         self.loss = self.repetition = self.delay = 0.0
         #: Pairs of node names, in both orders, between which nothing gets through.
         self.cuts = []
+        #: Narrow links. Between all other nodes, the size of a message does not matter.
+        self.links = []
         self.story = []
+        #: How often each reason for a refusal, and each kind of failure, was answered.
+        self.seen = Counter()
         #: Of every message and its time: two runs that agree on it were the same run.
         self.trace = hashlib.sha256()
         self._events = []
@@ -75,14 +93,20 @@ class World:
         return (one, other) in self.cuts
 
     def transmit(self, source, target, frames, deliver, *arguments):
+        """Returns when the message will have passed the narrow links on its way."""
         chance = self.random.random
         frames = [bytes(frame) for frame in frames]
-        self.trace.update(b"%f %d %b" % (self.time, sum(map(len, frames)), frames[0][:64]))
+        size, through_at = sum(map(len, frames)), self.time
+        self.trace.update(b"%f %d %b" % (self.time, size, frames[0][:64]))
         if self.is_cut(source, target) or chance() < self.loss:
-            return
+            return through_at
+        for link in self.links:
+            if (source in link.nodes) != (target in link.nodes):
+                through_at = link.carry(size, through_at)
         for _ in range(1 + (chance() < self.repetition)):
             seconds = 3 * chance() ** 2 if chance() < self.delay else 0.001
-            self.after(seconds, deliver, *arguments, frames)
+            self.after(through_at - self.time + seconds, deliver, *arguments, frames)
+        return through_at
 
 
 class Connection:
@@ -94,7 +118,9 @@ class Connection:
 
     def reply(self, call, reply, payload):
         frames = wire.encode_reply(call, reply, payload)
-        self.channel.world.transmit(self.process.name, self.channel.name, frames, self._arrive)
+        return self.channel.world.transmit(
+            self.process.name, self.channel.name, frames, self._arrive
+        )
 
     def _arrive(self, frames):
         self.channel.take(self, wire.decode_reply(frames))

@@ -5,8 +5,8 @@ import threading
 import time
 
 import replaymesh as rm
+from replaymesh.engine import machine
 from replaymesh.engine.engine import Engine
-from replaymesh.engine.state import ShardState
 from replaymesh.model.config import BufferConfig
 from replaymesh.session.session import Session
 from replaymesh.transport.in_process import LocalChannel
@@ -18,7 +18,7 @@ def config_of(*tables, uid="test", epoch=1):
 
 def new_state(config, budget, journal, ordinal=0, unix_time=None):
     unix_time = time.time() if unix_time is None else unix_time
-    return ShardState(config, ordinal, budget, unix_time=unix_time, seed=0, journal=journal)
+    return machine.new_state(config, ordinal, budget, unix_time=unix_time, seed=0, journal=journal)
 
 
 class _Channel(LocalChannel):

@@ -36,8 +36,8 @@ class Shard:
         self._skipped_seconds += after_seconds
         return self.storage.maintain(time.monotonic() + self._skipped_seconds)
 
-    def settle(self):
-        """Let upkeep run until it has nothing left to do."""
+    def finish_maintenance(self):
+        """Let maintenance run until it has nothing left to do."""
         calm_rounds = 0
         while calm_rounds < 3:
             is_busy = self.maintain(after_seconds=0.0 if calm_rounds == 0 else 1.0)

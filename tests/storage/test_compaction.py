@@ -49,7 +49,7 @@ def test_the_log_levels_off_at_twice_the_live_data(tmp_path, priorities_of):
     largest = turn_over(shard, priorities_of)
     limit = 2 * shard.buffer.stats().bytes + 3 * SEGMENT_BYTES
     assert largest < limit
-    shard.settle()
+    shard.finish_maintenance()
     assert shard.storage.bytes == disk_bytes(tmp_path) < limit
     before = contents(shard.buffer)
     assert contents(shard.after_kill().buffer) == before
@@ -60,7 +60,7 @@ def test_old_values_of_topics_go_and_a_rarely_published_one_stays(new_shard, tmp
     shard.buffer.publish("rare", "once")
     for version in range(200):
         shard.buffer.publish("policy", bytes([version]) * 50_000)
-    shard.settle()
+    shard.finish_maintenance()
     assert disk_bytes(tmp_path) < 700_000
     buffer = shard.after_kill().buffer
     assert buffer.fetch("rare").value == "once"
@@ -86,7 +86,7 @@ def test_copies_of_items_that_share_steps_still_share_them(tmp_path, streams, se
     before = shard.buffer.stats()
     while segments(tmp_path)[0].stem < "000000000004":
         shard.buffer.publish("policy", bytes(1 << 20))
-        shard.settle()
+        shard.finish_maintenance()
     after = shard.after_kill().buffer.stats()
     assert after.size == before.size
     assert after.bytes < 1.2 * before.bytes
@@ -98,7 +98,7 @@ def test_restarts_do_not_pile_up_files(new_shard, tmp_path):
     for _ in range(50):
         shard.buffer.flush()
         shard = shard.after_kill()
-        shard.settle()
+        shard.finish_maintenance()
     assert len(segments(tmp_path)) < 25
     assert numbers_in(shard.buffer) == list(range(10))
 
@@ -115,7 +115,7 @@ def test_nothing_is_deleted_and_writers_wait_while_the_disk_lags(new_shard, tmp_
     assert disk_bytes(tmp_path) < 33 << 20
     assert segments(tmp_path)[0].stem == "000000000001"
     has_caught_up.set()
-    shard.settle()
+    shard.finish_maintenance()
     shard.buffer.flush()
     assert disk_bytes(tmp_path) < 1 << 20
 
@@ -134,13 +134,13 @@ def test_what_could_not_be_synced_is_written_again(new_shard, tmp_path, monkeypa
         suspect = segments(tmp_path)[0]
     while suspect.exists():
         shard.maintain(after_seconds=0.1)
-    shard.settle()
+    shard.finish_maintenance()
     assert shard.storage.problem is None
     shard.buffer.flush()
     assert numbers_in(shard.after_kill().buffer) == list(range(100))
 
 
-def test_index_agree_with_a_plain_dict():
+def test_the_segment_index_agrees_with_a_plain_dict():
     draws = random.Random(0)
     for _ in range(200):
         index, model, next_id, segment = SegmentIndex(), {}, 0, 1
@@ -149,7 +149,8 @@ def test_index_agree_with_a_plain_dict():
             if draws.random() < 0.5:
                 first, count = next_id + draws.randrange(3), draws.randrange(1, 5)
                 next_id = first + count
-                entry = j.Wrote("t", 0, 0, added=j.ID_RUN.pack(first, count))
+                entry = j.Wrote("t", 0, 0, "writer", 0, count, True, 0)
+                entry.outcome = j.Outcome(0, added=j.ID_RUN.pack(first, count))
                 model |= dict.fromkeys(range(first, next_id), segment)
             else:
                 entry = j.Copied("t", *sorted(draws.choices(range(next_id + 1), k=2)))

@@ -88,7 +88,7 @@ def test_damage_costs_one_record_and_the_file_is_kept(new_shard, tmp_path, caplo
     shard = shard.start_again()
     assert numbers_in(shard.buffer) == expected
     assert f"{path} is damaged" in caplog.text
-    shard.settle()
+    shard.finish_maintenance()
     assert path.with_suffix(".damaged-1").read_bytes() == damaged
     caplog.clear()
     assert numbers_in(shard.after_kill().buffer) == expected
@@ -108,7 +108,7 @@ def test_a_kill_before_the_file_is_set_aside_loses_nothing_more(new_shard, tmp_p
             shard.maintain()
         shard.kill()
     shard = shard.start_again()
-    shard.settle()
+    shard.finish_maintenance()
     assert numbers_in(shard.buffer) == list(range(500, 3000))
     assert path.with_suffix(".damaged-1").read_bytes() == damaged
 
@@ -214,8 +214,8 @@ def test_another_shards_data_is_refused(new_shard, tmp_path, uid, ordinal, has_h
 
 
 def test_a_later_format_is_refused(new_shard, tmp_path):
-    (tmp_path / "000000000001.log").write_bytes(encode_header(Header("test", 0, version=2)))
-    with pytest.raises(UnusableDirectory, match="format 2"):
+    (tmp_path / "000000000001.log").write_bytes(encode_header(Header("test", 0, version=3)))
+    with pytest.raises(UnusableDirectory, match="format 3"):
         new_shard()
 
 

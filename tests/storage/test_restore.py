@@ -8,6 +8,8 @@ import pytest
 
 import replaymesh as rm
 from replaymesh.engine import journal as j
+from replaymesh.engine.decide import reads, resizing, settings
+from replaymesh.engine.machine import run
 from replaymesh.engine.state import Departure
 from tests.storage.embedded import config_of
 from tests.storage.shards import Shard, contents, numbers_in, segments, steps
@@ -26,7 +28,7 @@ def snapshot(shard):
         ids = part.store.ids_in_order(0, 2**63, 2**62) if part.layout else b""
         items[name] = ids and (contents(shard.tables[name]), part.store.states_of(ids))
     topics = {name: (*t[:3], bytes(t.value)) for name, t in shard.state.topics.latest.items()}
-    ledgers = shard.state.ledgers()
+    ledgers = {name: part.ledger for name, part in shard.state.parts.items()}
     return items, topics, ledgers, shard.state.config, sorted(shard.state.receipts.lanes())
 
 
@@ -104,7 +106,7 @@ def test_new_items_take_new_ids_even_if_the_clock_went_back(new_shard, tmp_path)
     used = max(contents(shard.buffer))
     shard.buffer.clear()
     shard = shard.after_kill()
-    shard.settle()
+    shard.finish_maintenance()
     shard.kill()
     assert len(segments(tmp_path)) == 1
     shard = Shard(tmp_path, shard.config, unix_time=1_767_225_600)
@@ -118,7 +120,8 @@ def test_the_later_of_the_logged_config_and_the_boot_config_stands(new_shard):
     added = rm.Table(name="added", capacity=5)
     first = dataclasses.replace(shard.config.tables[0], capacity=80)
     shard.buffer.flush()
-    shard.state.configure(dataclasses.replace(shard.config, epoch=5, tables=(first, added)))
+    later = dataclasses.replace(shard.config, epoch=5, tables=(first, added))
+    run(shard.state, settings.adopt(shard.state, later), 0.0)
     shard.storage.flush()
 
     shard = shard.after_kill()
@@ -147,10 +150,13 @@ def test_a_hand_over_resumes_where_it_was(new_shard, tmp_path, torn_bytes):
     shard.buffer.extend(steps(range(10)))
     shard.buffer.flush()
     state, part = shard.state, shard.state.part("replay")
-    batch, ids = part.export(0, 2**63, 6, 1 << 20)
-    part.store.erase(ids)
-    state.log(j.Departed("replay", 6, part.take_removed()), batch)
-    state.log(j.Progressed(4, (1, 2, 3)))
+    batch, ids = reads.export(state, part, 0, 2**63, 6, 1 << 20)
+
+    def depart():
+        yield j.Departed("replay", 6, ids), batch
+        yield from resizing.progress(4, (1, 2, 3))
+
+    run(state, depart(), 0.0)
     shard.storage.flush()
     shard.after_kill().kill()
     last = segments(tmp_path)[-1]
@@ -162,7 +168,7 @@ def test_a_hand_over_resumes_where_it_was(new_shard, tmp_path, torn_bytes):
 
 
 def test_a_restore_shows_its_progress(new_shard, monkeypatch):
-    monkeypatch.setattr("replaymesh_shard.storage.restore._YIELD_SECONDS", 0)
+    monkeypatch.setattr("replaymesh_shard.storage.replay._YIELD_SECONDS", 0)
     shard = new_shard()
     for start in range(0, 5000, 100):
         shard.buffer.extend(steps(range(start, start + 100)))

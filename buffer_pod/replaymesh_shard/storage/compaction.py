@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from replaymesh.engine import recovery
+from replaymesh.engine.checkpoints import Checkpoints, Copy
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
 from replaymesh_shard.storage.log import Log
@@ -37,7 +37,7 @@ class _CopyCost:
     bytes: float = 0.0
     items: float = 0.0
 
-    def learn(self, part: TablePart, copy: recovery.Copy) -> None:
+    def learn(self, part: TablePart, copy: Copy) -> None:
         self.bytes = 0.98 * self.bytes + copy.bytes
         self.items = 0.98 * self.items + copy.items
         if copy.bytes < self.slice_bytes // 2:
@@ -62,12 +62,18 @@ def _items_sharing_a_step(part: TablePart) -> float:
 
 class Compactor:
     def __init__(
-        self, state: ShardState, log: Log, index: SegmentIndex, segment_bytes: int
+        self,
+        state: ShardState,
+        checkpoints: Checkpoints,
+        log: Log,
+        index: SegmentIndex,
+        segment_bytes: int,
     ) -> None:
         #: Segments up to this number are emptied however little that frees.
         self.rewrite_through = max((s.number for s in log.segments if s.is_damaged), default=0)
         self.copied_bytes = 0
         self._state = state
+        self._checkpoints = checkpoints
         self._log = log
         self._index = index
         self._segment_bytes = segment_bytes
@@ -125,12 +131,12 @@ class Compactor:
     def _copy(self, table: str, span: Span, wanted_bytes: int, room_bytes: int) -> None:
         cost = self._costs.setdefault(table, _CopyCost(self._max_slice_bytes))
         limit = min(max(cost.slice_bytes, wanted_bytes), self._max_slice_bytes, room_bytes)
-        copy = recovery.copy_forward(self._state, table, span.begin, span.end, limit)
+        copy = self._checkpoints.copy_items(table, span.begin, span.end, limit)
         cost.learn(self._state.parts[table], copy)
 
     def _copy_topics(self, names: list[str]) -> None:
         until = self._log.appended + _SLICE_BYTES
         for name in names[:64]:
-            self._state.log_topic(name)
+            self._checkpoints.copy_topic(name)
             if self._log.appended >= until:
                 return

@@ -55,7 +55,7 @@ class Directory:
         if found.version > FORMAT_VERSION:
             raise UnusableDirectory(
                 f"{self.path} has a log of format {found.version}, and this release reads only"
-                f" format {FORMAT_VERSION}: run the later release that wrote it"
+                f" up to format {FORMAT_VERSION}: run the later release that wrote it"
             )
         if (found.uid, found.ordinal) != (self.owner.uid, self.owner.ordinal):
             raise UnusableDirectory(

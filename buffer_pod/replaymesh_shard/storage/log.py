@@ -8,7 +8,7 @@ import os
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from replaymesh.engine.journal import Entry
+from replaymesh.engine.journal import DurableEntry
 from replaymesh.protocol.messages import Payload
 from replaymesh_shard.storage.directory import Directory
 from replaymesh_shard.storage.records import encode_header, encode_record
@@ -51,6 +51,9 @@ class Log:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="replaymesh-sync")
         self._sync: Future[None] | None = None
         self._sync_at = 0.0
+        self._last_record_bytes = 0
+        #: A file's descriptor, and the length to cut it back to before anything more is written.
+        self._cut: tuple[int, int] | None = None
 
     @property
     def bytes(self) -> int:
@@ -66,7 +69,7 @@ class Log:
         self.segments.append(segment)
         self._add(segment, encode_header(self._directory.owner), b"")
 
-    def append(self, entry: Entry, payload: Payload) -> None:
+    def append(self, entry: DurableEntry, payload: Payload) -> None:
         segment = self.segments[-1]
         self._add(segment, encode_record(segment.bytes, entry, payload), payload)
 
@@ -74,14 +77,50 @@ class Log:
         if not segment.unwritten:
             self._unwritten.append(segment)
         segment.unwritten += (head, payload) if payload else (head,)
-        size = len(head) + len(payload)
+        size = self._last_record_bytes = len(head) + len(payload)
         segment.bytes += size
         self.needed_bytes += size
         self.appended += size
 
+    def retract(self) -> int:
+        """Drop the last record, which `write` has failed to finish. Returns its size."""
+        segment, size = self.segments[-1], self._last_record_bytes
+        unwritten = left = min(size, self.appended - self.written)
+        while left > 0:
+            left -= len(segment.unwritten.pop())
+        if not segment.unwritten:
+            self._unwritten.pop()
+        segment.bytes -= size
+        self.needed_bytes -= size
+        self.appended -= unwritten
+        # Until it is cut off, what was written of the record is a torn tail, which restores skip.
+        if unwritten < size and segment.descriptor is not None:
+            self._cut = (segment.descriptor, segment.bytes)
+        return size
+
+    def probe(self, size_bytes: int) -> OSError | None:
+        """What keeps the log from taking a record of this size, if anything."""
+        segment = self.segments[-1]
+        if not self.write() or segment.descriptor is None:
+            return self.write_error
+        # Restores take zeros for a torn tail.
+        self._cut, zeros = (segment.descriptor, segment.bytes), memoryview(bytes(size_bytes))
+        try:
+            while zeros:
+                zeros = zeros[os.write(segment.descriptor, zeros) :]
+        except OSError as error:
+            return error
+        finally:
+            self.write()
+        return None
+
     def write(self) -> bool:
         """Hand everything to the kernel. After a failure, a later call goes on from that byte."""
         try:
+            if self._cut is not None:
+                os.ftruncate(*self._cut)
+                os.lseek(*self._cut, os.SEEK_SET)
+                self._cut = None
             while self._unwritten:
                 self._write_segment(self._unwritten[0])
                 self._unwritten.popleft()

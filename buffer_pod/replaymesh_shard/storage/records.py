@@ -11,10 +11,11 @@ from typing import NamedTuple
 import msgspec
 from xxhash import xxh3_64_intdigest as checksum
 
-from replaymesh.engine.journal import Entry
+from replaymesh.engine.journal import DurableEntry
+from replaymesh.engine.restore import LoggedEntry
 from replaymesh.protocol.messages import Payload
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 #: Magic, version, ordinal, the uid's length; then the uid and a checksum. This layout is the same
 #: in every version, so that a later one is never taken for damage.
@@ -29,7 +30,7 @@ _MARKER = b"\xf7RM\xe9"
 _SEARCH_BYTES = 1 << 20
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Entry).decode
+_decode = msgspec.msgpack.Decoder(LoggedEntry).decode
 
 
 class Header(NamedTuple):
@@ -40,7 +41,7 @@ class Header(NamedTuple):
 
 class Record(NamedTuple):
     offset: int
-    entry: Entry
+    entry: LoggedEntry
     #: Valid until the next record is read. None if it is damaged.
     payload: memoryview | None
 
@@ -60,7 +61,7 @@ def encode_header(header: Header) -> bytes:
     return data + _CHECK.pack(checksum(data) & _CHECK_MASK)
 
 
-def encode_record(offset: int, entry: Entry, payload: Payload) -> bytes:
+def encode_record(offset: int, entry: DurableEntry, payload: Payload) -> bytes:
     """What goes before the payload.
 
     Its checksum depends on `offset`, so a record inside some user's data is not taken for one.
@@ -156,11 +157,11 @@ class SegmentReader:
         return bool(magic == _MAGIC and self.size < _HEADER.size + uid_bytes + _CHECK.size)
 
 
-def _read_entry(encoded: bytes, check: int) -> Entry | None:
+def _read_entry(encoded: bytes, check: int) -> LoggedEntry | None:
     if checksum(encoded) & _CHECK_MASK != check:
         return None
     try:
-        entry: Entry = _decode(encoded)
+        entry: LoggedEntry = _decode(encoded)
     except (ValueError, RecursionError, msgspec.DecodeError):
         return None
     return entry

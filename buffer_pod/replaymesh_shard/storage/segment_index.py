@@ -28,9 +28,9 @@ class SegmentIndex:
         #: In order of segment.
         self.topics: dict[str, int] = {}
 
-    def note(self, entry: j.Entry, segment: int) -> None:
-        if type(entry) is j.Wrote:
-            for first, count in j.ID_RUN.iter_unpack(entry.added):
+    def note(self, entry: j.DurableEntry, segment: int) -> None:
+        if type(entry) is j.Wrote and entry.outcome is not None:
+            for first, count in j.ID_RUN.iter_unpack(entry.outcome.added):
                 if first != j.NO_ID:
                     self._assign(entry.table, first, first + count, segment)
         elif type(entry) is j.Copied:

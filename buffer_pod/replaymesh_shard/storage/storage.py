@@ -1,4 +1,4 @@
-"""A shard's journal on disk, and the upkeep that the shard's loop gives it between requests."""
+"""A shard's journal on disk, and the maintenance that it gets between requests."""
 
 from __future__ import annotations
 
@@ -8,23 +8,24 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from replaymesh.engine import recovery
-from replaymesh.engine.journal import Entry
+from replaymesh.engine import restore
+from replaymesh.engine.checkpoints import Checkpoints
+from replaymesh.engine.journal import DurableEntry
 from replaymesh.engine.state import ShardState
 from replaymesh.model.budget import Budget
 from replaymesh.model.config import BufferConfig
-from replaymesh.model.errors import InvalidInput
+from replaymesh.model.inventory import Inventory
 from replaymesh.protocol.messages import NO_LIMIT, Payload
 from replaymesh_shard.storage.compaction import Compactor
-from replaymesh_shard.storage.directory import Directory, UnusableDirectory
+from replaymesh_shard.storage.directory import Directory
 from replaymesh_shard.storage.log import Log
 from replaymesh_shard.storage.records import Header
-from replaymesh_shard.storage.restore import Restore
+from replaymesh_shard.storage.replay import Replay, explaining_failures
 from replaymesh_shard.storage.segment_index import SegmentIndex
 
 _MIN_SEGMENT_BYTES = 256 << 10
 _MAX_SEGMENT_BYTES = 128 << 20
-_MAX_RESERVE_BYTES = 4 << 20
+_MAX_RESERVE_BYTES = _MAX_PROBE_BYTES = 4 << 20
 #: Appends are written at once past this, so that a full disk is noticed before many more come.
 _MAX_GROUP_BYTES = 256 << 10
 _MIN_UNSYNCED_LIMIT_BYTES = 32 << 20
@@ -59,6 +60,8 @@ class Storage:
         self._roll_at_bytes = 0
         self._free_bytes = NO_LIMIT
         self._is_full = False
+        #: Why the last write was retracted, and its size. Smaller records may still succeed.
+        self._refusal: tuple[OSError, int] | None = None
         self._largest_payload_bytes = 0
         self._space_checked_at_position = 0
         self._check_space_at = self._compact_at = 0.0
@@ -72,30 +75,32 @@ class Storage:
         """The size of the log."""
         return self._log.bytes
 
-    def restore(self, state: ShardState, boot_config: BufferConfig) -> Iterator[float]:
+    @property
+    def is_failing(self) -> bool:
+        return self._log.write_error is not None
+
+    def restore(
+        self, state: ShardState, boot_config: BufferConfig, last: Inventory | None = None
+    ) -> Iterator[float]:
         """Rebuild `state`, which must be new. Yields the fraction done about every 20 ms."""
-        path = self._directory.path
-        try:
-            restore = Restore(self._directory, state, self._index)
-            yield from restore.replay()
-            recovery.check_boot_config(state, boot_config)
-            restore.drop_torn_tail()
-        except InvalidInput as error:
-            raise UnusableDirectory(
-                f"{path} holds data that does not suit these tables: {error}"
-            ) from None
-        except OSError as error:
-            raise UnusableDirectory(f"{path} cannot be restored: {error}") from None
-        self._log = Log(self._directory, restore.segments)
-        self._state = state
-        self._compactor = Compactor(state, self._log, self._index, self.segment_bytes)
-        self._roll(state)
-        recovery.finish_restore(state, boot_config)
+        with explaining_failures(self._directory.path):
+            replay = Replay(self._directory, state, self._index)
+            yield from replay.run()
+            restore.check_boot_config(state, boot_config)
+            replay.drop_torn_tail()
+        restore.count_losses(state, last)
+        self._log = Log(self._directory, replay.segments)
+        self._state, self._checkpoints = state, Checkpoints(state, self)
+        self._compactor = Compactor(
+            state, self._checkpoints, self._log, self._index, self.segment_bytes
+        )
+        self._roll()
+        restore.finish(state, boot_config, time.monotonic())
         self.flush()
         self._check_space()
         yield 1.0
 
-    def append(self, entry: Entry, payload: Payload = b"") -> None:
+    def append(self, entry: DurableEntry, payload: Payload = b"") -> None:
         log = self._log
         log.append(entry, payload)
         self._index.note(entry, log.segments[-1].number)
@@ -119,8 +124,13 @@ class Storage:
             self._find_problem()
         return log.write_error is None
 
+    def retract(self) -> None:
+        error = self._log.write_error
+        assert error is not None
+        self._refusal = (error, min(self._log.retract(), _MAX_PROBE_BYTES))
+
     def maintain(self, now: float) -> bool:
-        """Do a short slice of admin. Returns whether more is due at once."""
+        """Do a short slice of maintenance. Returns whether more is due at once."""
         state, compactor, log = self._state, self._compactor, self._log
         if state is None or compactor is None:
             return False
@@ -128,9 +138,10 @@ class Storage:
         log.sync_in_background(now)
         if had_sync_error and log.sync_error is None:
             # The kernel may have dropped the pages that it could not write.
-            self._rewrite_log(state, compactor)
+            self._rewrite_log(compactor)
         if now >= self._check_space_at:
             self._check_space_at = now + _SPACE_CHECK_SECONDS
+            self._probe()
             self._check_space()
             self._squeeze(state, compactor)
         elif self.problem:
@@ -138,7 +149,7 @@ class Storage:
         if log.write_error is not None:
             return False
         if log.segments[-1].bytes >= self._roll_at_bytes:
-            self._roll(state)
+            self._roll()
         has_more = self._save_priorities(state, now)
         if now >= self._compact_at:
             if compactor.step(self._room_for_copies()):
@@ -155,16 +166,18 @@ class Storage:
         if state := self._state:
             # Twice, as the first may only finish a sweep that was under way.
             for part in [*state.parts.values()] * 2:
-                while self.flush() and not recovery.save_priorities(state, part, 16 * _SWEEP_SLOTS):
+                while self.flush() and not self._checkpoints.save_priorities(
+                    part, 16 * _SWEEP_SLOTS
+                ):
                     pass
         self._state = None
         self._log.close()
         self._directory.release_reserve()
         self._directory.close()
 
-    def _roll(self, state: ShardState) -> None:
+    def _roll(self) -> None:
         self._log.begin_segment()
-        recovery.begin_stretch(state)
+        self._checkpoints.begin_segment()
         # What opens a segment may be large, and must not be all that it holds.
         self._roll_at_bytes = max(self.segment_bytes, 4 * self._log.segments[-1].bytes)
         self._compact_at = 0.0
@@ -180,7 +193,7 @@ class Storage:
         lateness = (now - self._sweep_began_at) / _SWEEP_SECONDS
         until = time.perf_counter() + _SLICE_SECONDS * (1 + 100 * min(1.0, lateness) ** 2)
         while self._unswept and time.perf_counter() < until:
-            if recovery.save_priorities(state, state.parts[self._unswept[-1]], _SWEEP_SLOTS):
+            if self._checkpoints.save_priorities(state.parts[self._unswept[-1]], _SWEEP_SLOTS):
                 self._unswept.pop()
         return bool(self._unswept)
 
@@ -197,6 +210,14 @@ class Storage:
         written_since = log.appended - self._space_checked_at_position
         return (self._free_bytes - written_since) // 2
 
+    def _probe(self) -> None:
+        """Writers are let in again only once a write like the retracted one would succeed."""
+        # On a full disk, the probe itself would take the room that deliveries need.
+        if self._refusal is not None and not self._is_full:
+            size_bytes = self._refusal[1]
+            error = self._log.probe(size_bytes)
+            self._refusal = (error, size_bytes) if error else None
+
     def _check_space(self) -> None:
         log, directory = self._log, self._directory
         if log.write_error is not None:
@@ -207,15 +228,15 @@ class Storage:
         self._space_checked_at_position = log.written
         self._is_full = self._free_bytes < self._headroom_bytes()
         reserve_bytes = min(self.segment_bytes // 2, _MAX_RESERVE_BYTES)
-        if self._free_bytes < reserve_bytes // 2:
-            directory.release_reserve()
-        elif self._free_bytes > self._headroom_bytes() + reserve_bytes and not log.write_error:
+        # It is given up only when a write fails, or whoever is filling the disk would take it.
+        if self._free_bytes > self._headroom_bytes() + reserve_bytes and not log.write_error:
             directory.hold_reserve(reserve_bytes)
         self._find_problem()
 
     def _find_problem(self) -> None:
         log, path = self._log, self._directory.path
-        error, problem = log.write_error or log.sync_error, None
+        error = log.write_error or log.sync_error or (self._refusal and self._refusal[0])
+        problem = None
         if self._is_full or (error and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
             problem = f"the disk of {path} is full: enlarge it, or lower the tables' capacity"
         elif error:
@@ -244,8 +265,8 @@ class Storage:
                 return
         if self._room_for_copies() > self.segment_bytes // 4:
             self._at_last_squeeze = (logged, items)
-            self._rewrite_log(state, compactor)
+            self._rewrite_log(compactor)
 
-    def _rewrite_log(self, state: ShardState, compactor: Compactor) -> None:
+    def _rewrite_log(self, compactor: Compactor) -> None:
         compactor.rewrite_through = self._log.segments[-1].number
-        self._roll(state)
+        self._roll()

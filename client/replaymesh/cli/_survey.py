@@ -56,6 +56,8 @@ class TableSummary(msgspec.Struct, kw_only=True):
     sampled_age_seconds: float | None
     evicted: dict[str, int]
     stale_updates: int
+    #: Items that shards once had, and lacked when they started.
+    lost: int
     waiting: dict[str, int]
     #: Sentences for people, whose wording may change.
     notes: list[str]
@@ -145,9 +147,15 @@ def _table(table: Table, before: Reading, after: Reading) -> TableSummary:
         sampled_age_seconds=growth(lambda part: part.drawn_age_seconds) / drawn if drawn else None,
         evicted={cause: sum(part.evicted[cause] for part in parts) for cause in EVICTION_CAUSES},
         stale_updates=sum(part.stale_updates for part in parts),
+        lost=sum(part.lost for part in parts),
         waiting={reason: waiting_for(reason) for reason in WAIT_REASONS},
         notes=[],
     )
+    summary.notes += [
+        f"shard {ordinal} has lost {part.lost:,} items: it started without them"
+        for ordinal, part in new.items()
+        if part.lost
+    ]
     summary.notes += _waits(table, summary, mass=sum(part.mass for part in parts))
     if growth(lambda part: part.evicted["memory"]):
         summary.notes.append("items leave for lack of memory: raise memory or shards")

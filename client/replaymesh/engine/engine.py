@@ -1,137 +1,196 @@
-"""Answers requests. It has no socket and no clock: its host brings both, one request at a time."""
+"""Answers requests: it finds the decision for each, runs it, and keeps those that must wait.
+
+It has no socket and no clock. Its host brings both, one request at a time.
+"""
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
+from types import GeneratorType
 from typing import Any
 
-from replaymesh.engine import journal as j
-from replaymesh.engine.intake import Intake
-from replaymesh.engine.part import TablePart, Waiter
+from replaymesh.engine.decide import draws, reads, removals, resizing, settings, writes
+from replaymesh.engine.grants import Grants
+from replaymesh.engine.machine import run
+from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
-from replaymesh.engine.table_requests import HANDLERS, Outcome, expire_leases
-from replaymesh.model.config import BufferConfig
+from replaymesh.engine.status import changes, shard_report, table_status
+from replaymesh.engine.topics import Downloads
+from replaymesh.engine.waiters import TableWaiters, Waiter
+from replaymesh.model import _store
 from replaymesh.model.errors import InvalidInput, ProtocolError, Unauthorized
 from replaymesh.protocol import messages as m
+from replaymesh.protocol.reasons import Reason
 
 MAX_WAITERS = 16_384
 _EXPIRY_SECONDS = 0.1
-_READING_SECONDS = 2.0
+_DOWNLOAD_SECONDS = 2.0
 _DONE = m.Done()
+
+#: Each takes the state, the table's part, the request, its payload and the time.
+_TABLE_DECISIONS: dict[type, Callable[..., Any]] = {
+    m.ProposeSchema: settings.propose_schema,
+    m.Write: writes.write,
+    m.Borrow: writes.borrow,
+    m.Update: draws.update,
+    m.Draw: draws.draw,
+    m.Commit: draws.commit,
+    m.Refund: draws.refund,
+    m.Get: reads.get,
+    m.Scan: reads.scan,
+    m.Delete: removals.delete,
+    m.Clear: removals.clear,
+}
 
 
 class Engine:
     def __init__(self, state: ShardState, incarnation: int) -> None:
         self.state = state
         self.incarnation = incarnation
-        #: (ticket, reply, payload), for the host to send once the journal is flushed.
+        #: (ticket, reply, payload), for the host to take.
         self.replies: list[tuple[Any, m.Reply, m.Payload]] = []
-        self._intake = Intake(state)
-        self._now = self._expire_at = 0.0
-        self._waiting_publishers: deque[Waiter] = deque()
-        self._waiting_readers: list[Waiter] = []
+        self._grants = Grants(state.budget.transit_bytes)
+        self._downloads = Downloads(state.topics, state.budget.transit_bytes)
+        self._publishers = TableWaiters()
+        self._readers: deque[Waiter] = deque()
         self._waiter_count = 0
+        self._topic_changes = state.topics.changes
+        self._now = self._expire_at = 0.0
 
     def handle(
         self, ticket: Any, request: Any, payload: m.Payload, now: float, is_admin: bool = False
     ) -> None:
         """`ticket` comes back with the reply, which may take up to PARK_SECONDS and a `tick`."""
-        self._now = now
-        part = None
-        outcome: Any
+        self._now, state, part = now, self.state, None
         try:
             if (table := getattr(request, "table", None)) is not None:
-                part = self.state.part(table)
-            if part is not None and (handler := HANDLERS.get(type(request))):
-                outcome = handler(self.state, part, request, payload, now)
-            else:
-                outcome = self._dispatch(part, request, payload, is_admin)
+                part = state.part(table)
+            if state.config.managed and not is_admin:
+                _check_rights(request)
+            result = self._decide(part, request, payload)
+            if type(result) is GeneratorType:
+                result = run(state, result, now)
         except InvalidInput as error:
-            outcome = m.Failure("input", str(error))
+            result = m.Failure("input", str(error))
         except ProtocolError as error:
-            outcome = m.Failure("protocol", str(error))
+            result = m.Failure("protocol", str(error))
         except Unauthorized as error:
-            outcome = m.Failure("token", str(error))
+            result = m.Failure("token", str(error))
 
-        if type(outcome) is tuple:
-            self._answer(ticket, part, *outcome)
-        elif type(outcome) is str:
-            self._park(Waiter(ticket, request, now, outcome), part)
+        if type(result) is tuple:
+            self._answer(ticket, part, *result)
+        elif isinstance(result, str):
+            self._park(Waiter(ticket, request, now, result), part)
         else:
-            self._answer(ticket, part, outcome)
-        if self._waiter_count:
+            self._answer(ticket, part, result)
+        if self._waiter_count or self._topic_changes != state.topics.changes:
             self._wake()
 
+    def draw_in_place(
+        self, draw: m.Draw, updates: _store.UpdateQueue, projection: _store.Projection, now: float
+    ) -> tuple[_store.BatchJob, int] | None:
+        """A Draw whose rows go straight into a batch, with the table's size. None if it is refused.
+
+        For a table without leases, on a shard in the caller's own process.
+        """
+        state = self.state
+        part = state.parts[draw.table]
+        result = run(state, draws.draw(state, part, draw, updates.take(0), now, projection), now)
+        if self._waiter_count:
+            self._now = now
+            self._wake()
+        return (result[1], part.size) if type(result) is tuple else None
+
     def tick(self, now: float) -> None:
-        """Call every few tens of milliseconds, and after changing `state` directly."""
-        self._now = now
+        """Call every few tens of milliseconds, and after running a decision on `state`."""
+        self._now, state = now, self.state
         if now >= self._expire_at:
             self._expire_at = now + _EXPIRY_SECONDS
-            self._intake.expire(now)
-            self.state.topics.forget_replaced(unless_read_since=now - _READING_SECONDS)
-            for part in self.state.parts.values():
-                expire_leases(part, now)
-        if self._waiter_count:
+            self._grants.expire(now)
+            self._downloads.forget_replaced(unless_read_since=now - _DOWNLOAD_SECONDS)
+            for part in state.parts.values():
+                run(state, writes.close_idle_lanes(part, now), now)
+                run(state, draws.expire_leases(part, now), now)
+        if self._waiter_count or self._topic_changes != state.topics.changes:
             self._wake()
 
     @property
     def has_waiters(self) -> bool:
         return self._waiter_count > 0
 
-    def _dispatch(
-        self, part: TablePart | None, request: m.Request, payload: m.Payload, is_admin: bool
-    ) -> Outcome:
-        state = self.state
-        if state.config.managed and not is_admin and (action := _operator_action(request)):
-            raise Unauthorized(f"only the operator may {action}")
+    def _decide(self, part: TablePart | None, request: Any, payload: m.Payload) -> Any:
+        """An answer, one with a payload, a reason to wait, or a Decision that ends in one."""
+        state, kind = self.state, type(request)
+        if kind in (m.Write, m.Recall, m.Publish):
+            self._grants.withdraw(request.lane)
+        if decide := _TABLE_DECISIONS.get(kind):
+            return decide(state, part, request, payload, self._now)
         match request:
-            case m.Write() if part is not None:
-                return self._intake.write(part, request, payload, self._now)
+            case m.GetStatus() if part is not None:
+                if request.unless_changes != changes(part):
+                    return _DONE
+                return Reason.ITEMS if request.lacks_items else Reason.RATIO
             case m.Reserve():
                 return self._reserve(part, request)
             case m.Fetch():
-                is_news = state.topics[request.topic].stamp > request.after
-                if request.waits and not is_news:
-                    return "topic"
-                return state.topics.read(request, self._now)
+                if request.waits and state.topics[request.topic].stamp <= request.after:
+                    return Reason.NONE
+                return self._downloads.read(request, self._now)
             case m.Publish():
-                answer = self._intake.publish(request, payload)
-                self.wake_readers(request.topic)
-                return answer
+                return settings.publish(state, request, payload)
             case m.Recall():
-                return self._intake.recall(request)
+                return writes.recall(state, request)
+            case m.Configure():
+                return settings.configure(state, request)
+            case m.Retire():
+                return resizing.inherit(request, payload)
             case m.Hello():
                 return m.Welcome(state.ordinal, state.config.to_json(), state.budget.transit_bytes)
             case m.Inspect():
-                return m.Report(state.report())
-            case m.Configure():
-                state.configure(BufferConfig.from_json(request.config))
-                return m.Report(state.report())
+                return m.Report(shard_report(state))
             case m.Summarize():
                 topics = state.topics.latest.items()
                 return m.Summary(state.schemas(), {n: (t.stamp, len(t.value)) for n, t in topics})
-            case m.Retire():
-                state.inherit(request.key, payload)
-                state.log(j.Inherited(request.key), payload)
-                return _DONE
-        raise ProtocolError(f"this shard cannot answer {type(request).__name__}")
-
-    def _reserve(self, part: TablePart | None, request: m.Reserve) -> Outcome:
-        self._intake.prepare(part, request)
-        queue = self._waiting_publishers if part is None else part.waiting_writers
-        if queue and request.waits:
-            return queue[0].reason
-        answer = self._intake.try_to_reserve(part, request, self._now)
-        if request.waits and isinstance(answer, m.Refused) and _is_worth_waiting(answer):
-            return answer.reason
-        return answer
+        raise ProtocolError(f"this shard cannot answer {kind.__name__}")
 
     def _answer(
         self, ticket: Any, part: TablePart | None, answer: m.Answer, payload: m.Payload = b""
     ) -> None:
-        status = None if part is None else part.status()
-        reply = m.Reply(self.state.config.epoch, self.incarnation, answer, status)
+        state = self.state
+        status = None if part is None else table_status(state, part)
+        reply = m.Reply(state.config.epoch, self.incarnation, answer, status)
         self.replies.append((ticket, reply, payload))
+
+    # --- Reserving room ---
+
+    def _reserve(self, part: TablePart | None, request: m.Reserve) -> m.Answer | str:
+        limit = self.state.budget.transit_bytes
+        if request.bytes > limit:
+            raise InvalidInput(
+                f"a message of {request.bytes} bytes is above the limit of {limit},"
+                " which follows from a shard's memory"
+            )
+        self._grants.withdraw(request.lane)
+        if part is not None and request.rebate:
+            run(self.state, writes.rebate(part, request.rebate), self._now)
+        queue = (self._publishers if part is None else part.waiters).writers
+        if queue and request.waits:
+            return queue[0].reason
+        answer = self._try_to_reserve(part, request)
+        if request.waits and isinstance(answer, m.Refused) and _is_worth_waiting(answer):
+            return answer.reason
+        return answer
+
+    def _try_to_reserve(self, part: TablePart | None, request: m.Reserve) -> m.Grant | m.Refused:
+        state, size = self.state, request.bytes
+        decision = writes.room(state, part, size, request.origin, request.spills)
+        items, reason = run(state, decision, self._now)
+        if items == 0:
+            return m.Refused(reason)
+        if size > m.FREE_MESSAGE_BYTES and not self._grants.reserve(request.lane, size, self._now):
+            return m.Refused(Reason.BUSY)
+        return m.Grant(items)
 
     # --- Waiting ---
 
@@ -141,70 +200,73 @@ class Engine:
             return
         self._waiter_count += 1
         if isinstance(waiter.request, m.Fetch):
-            self._waiting_readers.append(waiter)
-        elif part is None:
-            self._waiting_publishers.append(waiter)
-        elif isinstance(waiter.request, m.GetStatus):
-            part.waiting_samplers.append(waiter)
+            self._readers.append(waiter)
         else:
-            part.waiting_writers.append(waiter)
-            part.changes += waiter.reason in ("full", "memory")
+            (self._publishers if part is None else part.waiters).add(waiter)
 
     def _release(self, waiter: Waiter, part: TablePart | None, *outcome: Any) -> None:
         self._waiter_count -= 1
-        if part is not None:
-            part.waited_seconds[part.wait_reason(waiter)] += self._now - waiter.since
         self._answer(waiter.ticket, part, *outcome)
 
     def _wake(self) -> None:
-        parked_before = self._now - m.PARK_SECONDS
-        self._wake_writers(None, self._waiting_publishers, parked_before)
+        now = self._now
+        parked_before = now - m.PARK_SECONDS
+        self._wake_writers(None, self._publishers, parked_before)
         for part in self.state.parts.values():
-            self._wake_writers(part, part.waiting_writers, parked_before)
+            waiters = part.waiters
+            self._wake_writers(part, waiters, parked_before)
             # All wait on the same count of changes, or they would have been answered.
-            samplers = part.waiting_samplers
-            while samplers and (
-                samplers[0].request.unless_changes != part.changes
-                or samplers[0].since <= parked_before
+            while waiters.samplers and (
+                waiters.samplers[0].request.unless_changes != changes(part)
+                or waiters.samplers[0].since <= parked_before
             ):
-                self._release(samplers.pop(0), part, _DONE)
-        readers = self._waiting_readers
-        while readers and readers[0].since <= parked_before:
-            reader = readers.pop(0)
-            self._release(reader, None, *self.state.topics.read(reader.request, self._now))
+                self._release(waiters.pop(waiters.samplers, now), part, _DONE)
+        self._wake_readers(parked_before)
 
-    def _wake_writers(self, part: TablePart | None, queue: deque[Waiter], before: float) -> None:
-        while queue:
-            waiter = queue[0]
-            answer = self._intake.try_to_reserve(part, waiter.request, self._now)
+    def _wake_writers(self, part: TablePart | None, waiters: TableWaiters, before: float) -> None:
+        while waiters.writers:
+            waiter = waiters.writers[0]
+            answer = self._try_to_reserve(part, waiter.request)
             if (
                 isinstance(answer, m.Refused)
                 and _is_worth_waiting(answer)
                 and waiter.since > before
             ):
-                waiter.reason = answer.reason
+                waiters.change_reason(waiter, answer.reason)
                 return
-            self._release(queue.popleft(), part, answer)
-            # One write may close the gate again, and its arrival wakes the next writer.
-            if isinstance(answer, m.Grant) and waiter.reason in ("ratio", "full", "memory"):
+            self._release(waiters.pop(waiters.writers, self._now), part, answer)
+            # One write may use the room up again, and its arrival wakes the next writer.
+            is_for_table = waiter.reason in (Reason.RATIO, Reason.FULL, Reason.MEMORY)
+            if isinstance(answer, m.Grant) and is_for_table:
                 return
 
-    def wake_readers(self, topic: str) -> None:
-        stamp = self.state.topics[topic].stamp
-        readers, self._waiting_readers = self._waiting_readers, []
-        for reader in readers:
-            if reader.request.topic == topic and reader.request.after < stamp:
-                self._release(reader, None, *self.state.topics.read(reader.request, self._now))
-            else:
-                self._waiting_readers.append(reader)
+    def _wake_readers(self, parked_before: float) -> None:
+        topics, readers = self.state.topics, self._readers
+        due = []
+        if self._topic_changes != topics.changes:
+            self._topic_changes = topics.changes
+            self._downloads.forget_replaced()
+            for _ in range(len(readers)):
+                fetch = readers[0].request
+                if fetch.after < topics[fetch.topic].stamp:
+                    due.append(readers.popleft())
+                else:
+                    readers.rotate(-1)
+        while readers and readers[0].since <= parked_before:
+            due.append(readers.popleft())
+        for reader in due:
+            self._release(reader, None, *self._downloads.read(reader.request, self._now))
 
 
-def _operator_action(request: m.Request) -> str | None:
+def _check_rights(request: m.Request) -> None:
+    """Of a client of a buffer that an operator runs."""
     if isinstance(request, m.Configure):
-        return "change this buffer's settings: edit its ReplayBuffer"
-    is_move = isinstance(request, m.Write) and request.origin == "move"
-    return "hand a shard's items over" if is_move or isinstance(request, m.Retire) else None
+        raise Unauthorized(
+            "only the operator may change this buffer's settings: edit its ReplayBuffer"
+        )
+    if isinstance(request, m.Retire) or (isinstance(request, m.Write) and request.origin == "move"):
+        raise Unauthorized("only the operator may hand a shard's items over")
 
 
 def _is_worth_waiting(refusal: m.Refused) -> bool:
-    return refusal.reason not in ("leaving", "spill")
+    return refusal.reason not in (Reason.LEAVING, Reason.WOULD_EVICT)

@@ -1,7 +1,10 @@
-"""What an engine records so that it can be rebuilt. The shard process keeps it in a log.
+"""Every change that a shard's state can undergo, and the journal that keeps the durable ones.
 
-Each entry is one atomic change. The encoding follows the rule in `messages`: fields may be added
-at the end, with defaults.
+`decide` makes entries and `apply` carries them out, both live and on restore. Where the store has
+a choice, such as which items to evict, a new entry has no `outcome`: applying it lets the store
+choose and fills the outcome in. A logged entry has one, and applying it repeats that choice.
+
+The encoding follows the rule in `messages`: fields may be added at the end, with defaults.
 """
 
 from __future__ import annotations
@@ -11,7 +14,8 @@ from typing import Protocol
 
 import msgspec
 
-from replaymesh.protocol.messages import Count, Origin, Payload, Version
+from replaymesh.model import _store
+from replaymesh.protocol.messages import Count, Draw, Origin, Payload, Version
 
 #: Consecutive ids: the first, and how many.
 ID_RUN = struct.Struct("<QQ")
@@ -19,11 +23,11 @@ ID_RUN = struct.Struct("<QQ")
 NO_ID = 2**63
 
 
-class _Entry(msgspec.Struct, array_like=True):
+class Record(msgspec.Struct, array_like=True, gc=False):
     pass
 
 
-class Ledger(_Entry):
+class Ledger(Record):
     """The numbers of one shard's part of a table that do not follow from its items."""
 
     inserted: Count = 0
@@ -41,22 +45,49 @@ class Ledger(_Entry):
     #: After a resize: the size to get down to by handing items over, and the limit until then.
     shed_to: Count | None = None
     limit_while_shedding: Count = 0
+    #: How many items there should be. A restore that finds fewer has lost the rest.
+    size: Count = 0
+    #: Items that have ever entered this very part. Unlike `inserted`, it never changes shards.
+    arrived: Count = 0
+    #: A policy version that loaded items show to have existed.
+    highest_version: Version | None = None
 
 
-class Legacy(_Entry):
-    """What outlives a shard's items. It is stored as JSON."""
+class Accounts(Record):
+    """What outlives a shard's items. It is stored, and sent to shard 0, as JSON."""
 
     #: Each lane with the number of its last write, and how many of that write's items were taken.
     lanes: list[tuple[Count, Count, Count]]
-    #: Leases that were committed, and bequests that were accepted.
+    #: The keys of other requests that must count only once.
     finished: list[Count]
     ledgers: dict[str, Ledger]
 
 
-class Began(_Entry, tag=1):
-    """Opens a stretch that needs no earlier one, except for older items and topics.
+class Outcome(Record):
+    """What the store made of an entry."""
 
-    The payload is a Legacy.
+    #: The table's size afterwards.
+    size: Count
+    evicted_for_capacity: Count = 0
+    evicted_for_memory: Count = 0
+    evicted_for_lag: Count = 0
+    #: Both are packed ID_RUNs, and are empty on a shard that has no journal.
+    added: bytes = b""
+    removed: bytes = b""
+    default_priority: float = 1.0
+
+
+# --- Durable entries. Tags 4 and 9 belong to `log_format_1`. ---
+
+
+class Durable(Record):
+    pass
+
+
+class Began(Durable, tag=1):
+    """Opens a segment, which needs no earlier one except for older items and topics.
+
+    The payload is the Accounts.
     """
 
     config: str
@@ -64,34 +95,99 @@ class Began(_Entry, tag=1):
     next_id: Count
 
 
-class Configured(_Entry, tag=2):
+class Configured(Durable, tag=2):
     config: str
     ledgers: dict[str, Ledger]
 
 
-class SchemaFixed(_Entry, tag=3):
+class SchemaFixed(Durable, tag=3):
     table: str
     schema: str
 
 
-class Wrote(_Entry, tag=4):
-    """The payload is the write batch as it arrived, or nothing for a write that was turned away."""
+class Wrote(Durable, tag=12):
+    """The payload is the write batch as it arrived."""
 
     table: str
     lane: Count
     number: Count
-    count: Count = 0
-    origin: Origin = "writer"
-    skip: Count = 0
-    closes: bool = False
-    #: Both are packed ID_RUNs.
-    added: bytes = b""
+    origin: Origin
+    #: Which of the batch's items are stored: at most `count`, after the first `skip`.
+    skip: Count
+    count: Count
+    closes: bool
+    #: The table's share of the memory.
+    max_bytes: Count
+    #: Why the rest of the items are not stored.
+    reason: str = ""
+    outcome: Outcome | None = None
+
+
+class TurnedAway(Durable, tag=13):
+    """A write's items will be sent again, so a late copy of it must not be stored."""
+
+    lane: Count
+    number: Count
+    reason: str = ""
+
+
+class TookBack(Durable, tag=14):
+    """Stands in the journal for a Wrote that could not be flushed. Its evictions remain."""
+
+    table: str
+    lane: Count
+    number: Count
+    reason: str
+    ledger: Ledger
+    #: The write's items and those that it evicted, as packed ID_RUNs.
+    removed: bytes
+
+
+class Enforced(Durable, tag=15):
+    """The table is brought within its settings, its topic's version, and `max_bytes`."""
+
+    table: str
+    max_bytes: Count
+    outcome: Outcome | None = None
+
+
+class Delivered(Durable, tag=16):
+    """A lease's items count as sampled."""
+
+    table: str
+    lease: Count
+    count: Count
+    debt: float
+    outcome: Outcome | None = None
+    #: The new states of the items that stay. They are filled in with the outcome.
+    states: bytes = b""
+
+
+class Deleted(Durable, tag=17):
+    table: str
+    #: Dropped once there is an outcome.
+    ids: bytes = b""
+    outcome: Outcome | None = None
+
+
+class Changed(Durable, tag=6):
+    """A new ledger. The payload is items' new states, if any."""
+
+    table: str
+    ledger: Ledger
+    #: Only format 1 removes items this way.
     removed: bytes = b""
-    default_priority: float = 1.0
+    #: A request that must count only once, or 0.
+    key: Count = 0
 
 
-class Copied(_Entry, tag=5):
-    """Live items written again, so that an old stretch can go. The payload is a write batch."""
+class Cleared(Durable, tag=7):
+    table: str
+    ledger: Ledger
+
+
+class Copied(Durable, tag=5):
+    """Live items written again, so that an old segment can go. The payload is a write batch."""
 
     table: str
     #: It has every item that was live with an id in [begin, end).
@@ -99,21 +195,7 @@ class Copied(_Entry, tag=5):
     end: Count
 
 
-class Changed(_Entry, tag=6):
-    """Removals, counters and a committed lease, if any. The payload is items' new states."""
-
-    table: str
-    ledger: Ledger
-    removed: bytes = b""
-    lease: Count = 0
-
-
-class Cleared(_Entry, tag=7):
-    table: str
-    ledger: Ledger
-
-
-class Published(_Entry, tag=8):
+class Published(Durable, tag=8):
     """The payload is the value."""
 
     topic: str
@@ -122,15 +204,26 @@ class Published(_Entry, tag=8):
     highest_version: Version
 
 
-class Departed(_Entry, tag=9):
-    """Items were taken out to be handed over. The payload is their write batch."""
+class Departed(Durable, tag=18):
+    """Items leave their table, to be handed over. The payload is their write batch."""
 
     table: str
     count: Count
-    removed: bytes = b""
+    #: Dropped once there is an outcome.
+    ids: bytes = b""
+    outcome: Outcome | None = None
 
 
-class Progressed(_Entry, tag=10):
+class StillDeparting(Durable, tag=19):
+    """Repeats a hand-over that is under way, for a new segment. The payload is its write batch."""
+
+    table: str
+    count: Count
+    delivered: Count
+    write: tuple[Count, Count, Count] | None
+
+
+class Progressed(Durable, tag=10):
     """How many of the departed items have arrived, and the write that is under way, if any."""
 
     delivered: Count
@@ -138,27 +231,103 @@ class Progressed(_Entry, tag=10):
     write: tuple[Count, Count, Count] | None
 
 
-class Inherited(_Entry, tag=11):
-    """The payload is a leaving shard's Legacy."""
+class Inherited(Durable, tag=11):
+    """The payload is a retiring shard's Accounts."""
 
-    bequest: Count
+    key: Count
+
+
+DurableEntry = (
+    Began | Configured | SchemaFixed | Wrote | TurnedAway | TookBack | Enforced | Delivered
+    | Deleted | Changed | Cleared | Copied | Published | Departed | StillDeparting | Progressed
+    | Inherited
+)  # fmt: skip
+
+
+# --- Volatile entries. They are too frequent to log: checkpoints save what matters of them. ---
+
+
+class Updated(Record):
+    """The payload is priority updates."""
+
+    table: str
+
+
+class Drew(Record):
+    """Applying it returns the rows: an excerpt, or with `into` a batch. None if too large."""
+
+    table: str
+    draw: Draw
+    into: _store.Projection | None = None
+
+
+class Refunded(Record):
+    """Rows that nobody will see are uncounted, and their lease ends."""
+
+    table: str
+    count: int
+    lease: int
+
+
+class DebtChanged(Record):
+    table: str
+    amount: float
+
+
+class SizeProven(Record):
+    """The whole buffer is known to have held this many items."""
+
+    table: str
+    size: int
+
+
+class Trimmed(Record):
+    """Memory that no item needs is freed, down to `max_bytes` if there is that much."""
+
+    table: str
+    max_bytes: int
+
+
+class ClosedBlocks(Record):
+    """One lane's open blocks, or all, can no longer be continued."""
+
+    table: str
+    lane: int | None = None
+
+
+class FoundMissing(Record):
+    """The shard has started without this many of the items that it once had."""
+
+    table: str
+    count: int
+
+
+class Retired(Record):
+    """Shard 0 has taken over this drained shard's accounts, under the config of this epoch."""
+
+    epoch: int
 
 
 Entry = (
-    Began | Configured | SchemaFixed | Wrote | Copied | Changed | Cleared
-    | Published | Departed | Progressed | Inherited
+    DurableEntry | Updated | Drew | Refunded | DebtChanged | SizeProven | Trimmed | ClosedBlocks
+    | FoundMissing | Retired
 )  # fmt: skip
 
 
 class Journal(Protocol):
-    """No reply may leave until every entry appended before it has been flushed."""
-
     @property
     def problem(self) -> str | None:
-        """Why writers should wait, such as a full disk."""
+        """Why writers should wait, such as a disk that is nearly full."""
 
-    def append(self, entry: Entry, payload: Payload = b"") -> None:
-        """Must not fail: keep the entry if it cannot be written yet."""
+    @property
+    def is_failing(self) -> bool:
+        """Whether the last flush failed. Then there is also a `problem`."""
+
+    def append(self, entry: DurableEntry, payload: Payload = b"") -> None:
+        """Never fails: an entry that cannot be written yet is kept."""
 
     def flush(self) -> bool:
         """Whether every entry would now survive the process being killed."""
+
+    def retract(self) -> None:
+        """Drop the last entry, right after a flush has failed. No restore will ever see it."""

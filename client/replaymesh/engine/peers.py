@@ -1,4 +1,4 @@
-"""A shard's dealings with the others. It catches up on what it missed, and hands items over.
+"""A shard's calls to the others, by which it catches up on what it missed and hands items over.
 
 Every second it asks the next shard for a summary, and takes a later config, a schema that it lacks
 and newer topic values. That is how a shard that restarts with no storage learns them again.
@@ -9,8 +9,10 @@ from __future__ import annotations
 import logging
 import random
 
-from replaymesh.engine.engine import Engine
+from replaymesh.engine.decide import settings
 from replaymesh.engine.handover import Handover
+from replaymesh.engine.machine import Decision, run
+from replaymesh.engine.state import ShardState
 from replaymesh.engine.topics import Topic
 from replaymesh.model.errors import Error
 from replaymesh.protocol import messages as m
@@ -27,8 +29,8 @@ _FETCH_BYTES_AT_ONCE = 8 << 20
 
 
 class Peers:
-    def __init__(self, engine: Engine, channel: Channel, unique: random.Random) -> None:
-        self._engine, self._state = engine, engine.state
+    def __init__(self, state: ShardState, channel: Channel, unique: random.Random) -> None:
+        self._state = state
         self.connections = Connections(
             channel, self._state.config, self._state.budget.transit_bytes
         )
@@ -41,19 +43,21 @@ class Peers:
         self._wanted: dict[str, tuple[int, int, int]] = {}
         self._wanted_last_time: dict[str, int] = {}
 
-    def advance(self) -> bool:
+    def advance(self, now: float) -> bool:
         """Never waits. Returns whether it should be called again very soon."""
         connections, state = self.connections, self._state
+        connections.adopt(state.config)
+        connections.exchange()
+        self._run(settings.adopt(state, connections.config))
+        self._catch_up()
+        return self._handover.advance(now) or bool(self._wanted)
+
+    def _run(self, decision: Decision[None]) -> None:
+        """What a peer offers may not suit this shard, which must not stop the rest of the work."""
         try:
-            connections.adopt(state.config)
-            connections.exchange()
-            state.configure(connections.config)
-            self._catch_up()
-            is_moving = self._handover.advance()
+            run(self._state, decision, self.connections.now())
         except Error as error:
             log.error("cannot follow the other shards: %s", error)
-            return False
-        return is_moving or bool(self._wanted)
 
     def _catch_up(self) -> None:
         connections = self.connections
@@ -78,7 +82,7 @@ class Peers:
     def _compare(self, peer: int, summary: m.Summary) -> None:
         state = self._state
         for table in summary.schemas.keys() & state.parts.keys():
-            state.settle(state.parts[table], summary.schemas[table])
+            self._run(settings.fix_schema(state, state.parts[table], summary.schemas[table]))
         behind = {
             name: each
             for name, each in summary.topics.items()
@@ -104,5 +108,5 @@ class Peers:
                 room -= size + m.FREE_MESSAGE_BYTES
 
     def _take_topic(self, name: str, about: m.TopicIs, value: m.Payload) -> None:
-        self._state.publish(name, Topic(about.stamp, about.version, about.highest_version, value))
-        self._engine.wake_readers(name)
+        topic = Topic(about.stamp, about.version, about.highest_version, value)
+        self._run(settings.take_topic(self._state, name, topic))

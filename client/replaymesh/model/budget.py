@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 NO_LIMIT = 2**62
 
@@ -31,6 +32,13 @@ class Budget:
         spare = memory_bytes - _FIXED_BYTES
         transit = min(spare // 8, _MAX_TRANSIT_BYTES)
         return Budget(int((spare - 2 * transit) * _USABLE_SHARE), transit)
+
+    @staticmethod
+    def memory_for(store_bytes: float) -> int:
+        """The reverse of `for_memory`: the least memory that leaves this much for the store."""
+        usable = store_bytes / _USABLE_SHARE
+        spare = min(usable / (1 - 2 / 8), usable + 2 * _MAX_TRANSIT_BYTES)
+        return min(_FIXED_BYTES + math.ceil(spare) + 8, NO_LIMIT)
 
 
 UNLIMITED = Budget(NO_LIMIT, NO_LIMIT)

@@ -23,4 +23,5 @@ class Inventory(msgspec.Struct, kw_only=True):
     config: str
     #: Of tables and topics.
     bytes: int
+    budget_bytes: int = 0
     tables: dict[str, TableInventory]

@@ -355,6 +355,7 @@ class TableStatus(_Message):
     #: How large a writer should let each block grow.
     block_bytes: Count
     evicted_for_lag: Count
+    #: Since the shard started.
     evicted_for_memory: Count = 0
     #: Whether memory, and not the capacity, keeps this shard from holding more items.
     is_memory_bound: bool = False
@@ -362,6 +363,8 @@ class TableStatus(_Message):
     needed_memory_bytes: Count = 0
     #: Items that the shard once had, and lacked when it started.
     lost: Count = 0
+    #: Why a use-limited table offers no items: its shard could not log their delivery.
+    storage_problem: str = ""
 
 
 class Reply(_Message):

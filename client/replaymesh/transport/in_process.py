@@ -6,14 +6,14 @@ import threading
 import time
 
 from replaymesh.engine.engine import Engine
-from replaymesh.engine.state import ShardState
+from replaymesh.engine.machine import new_state
 from replaymesh.model import _store
 from replaymesh.model.budget import NO_LIMIT, UNLIMITED
 from replaymesh.model.config import BufferConfig
 from replaymesh.model.layout import Projection
 from replaymesh.model.settings.table import draws_distinct
 from replaymesh.protocol.channel import Arrival, Channel
-from replaymesh.protocol.messages import Payload, Request
+from replaymesh.protocol.messages import Draw, Payload, Request
 from replaymesh.session.dealing import seed_for
 from replaymesh.session.sampler import Fields, Sampler
 
@@ -23,7 +23,7 @@ class LocalChannel(Channel):
     now = staticmethod(time.monotonic)
 
     def __init__(self, config: BufferConfig, seed: int) -> None:
-        state = ShardState(config, 0, UNLIMITED, unix_time=time.time(), seed=seed)
+        state = new_state(config, 0, UNLIMITED, unix_time=time.time(), seed=seed)
         self._engine = Engine(state, incarnation=0)
         self._tick_at = 0.0
         self._woken = threading.Event()
@@ -54,14 +54,10 @@ class LocalChannel(Channel):
         if draws_distinct(settings) or settings.samples_per_insert or settings.priority_decay != 1:
             return None
         projection, seed = layout.project(fields), seed_for(0, sampler.draws.getrandbits(62))
-        job = _store.draw_batch(
-            part.store, table.updates, projection.store, size, seed, time.monotonic()
-        )
-        part.measure()
-        if job is None:
-            return None
-        part.ledger.sampled += size
-        return projection, job, part.size
+        head = (table.name, layout.fingerprint, size, seed, b"")
+        draw = Draw(*head, 0.0, 0, 0, part.ledger.clears, 0)
+        drawn = self._engine.draw_in_place(draw, table.updates, projection.store, time.monotonic())
+        return drawn and (projection, *drawn)
 
     def close(self) -> None:
         self._engine.state.parts.clear()

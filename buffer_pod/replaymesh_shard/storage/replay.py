@@ -7,14 +7,20 @@ import logging
 import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
 
 from replaymesh.engine import journal as j
-from replaymesh.engine import recovery
+from replaymesh.engine import restore, status
+from replaymesh.engine.machine import new_state
 from replaymesh.engine.state import ShardState
 from replaymesh.model import _store
+from replaymesh.model.budget import UNLIMITED
 from replaymesh.model.config import BufferConfig
 from replaymesh.model.errors import InvalidInput, ProtocolError
-from replaymesh_shard.storage.directory import Directory
+from replaymesh.model.inventory import Inventory
+from replaymesh_shard.storage.directory import Directory, UnusableDirectory
 from replaymesh_shard.storage.log import Segment
 from replaymesh_shard.storage.records import Gap, Header, Record, SegmentReader
 from replaymesh_shard.storage.segment_index import SegmentIndex
@@ -23,7 +29,30 @@ _YIELD_SECONDS = 0.02
 _logger = logging.getLogger("replaymesh.storage")
 
 
-class Restore:
+def read_inventory(path: Path, boot_config: BufferConfig, ordinal: int) -> Inventory:
+    """What a shard would start with, were its memory unlimited. No segment is changed."""
+    state = new_state(boot_config, ordinal, UNLIMITED, unix_time=time.time(), seed=0)
+    directory = Directory(path, Header(boot_config.uid, ordinal))
+    with contextlib.closing(directory), explaining_failures(path):
+        for _ in Replay(directory, state, SegmentIndex()).run():
+            pass
+        restore.check_boot_config(state, boot_config)
+    return msgspec.structs.replace(status.inventory(state), budget_bytes=0)
+
+
+@contextlib.contextmanager
+def explaining_failures(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInput as error:
+        raise UnusableDirectory(
+            f"{path} holds data that does not suit these tables: {error}"
+        ) from None
+    except OSError as error:
+        raise UnusableDirectory(f"{path} cannot be restored: {error}") from None
+
+
+class Replay:
     def __init__(self, directory: Directory, state: ShardState, index: SegmentIndex) -> None:
         self.segments = [
             Segment(number, directory.segment(number).stat().st_size)
@@ -35,7 +64,7 @@ class Restore:
         self._torn_at: int | None = None
         self._has_borrowed_schemas = False
 
-    def replay(self) -> Iterator[float]:
+    def run(self) -> Iterator[float]:
         """Yields the fraction that is done, every so often. It changes no file."""
         total, done = max(1, sum(segment.bytes for segment in self.segments)), 0
         yield_at = 0.0
@@ -88,19 +117,20 @@ class Restore:
                 self._torn_at = found.offset
                 return None
             self._borrow_schemas()
-            recovery.skip(self._state, None)
+            restore.skip(self._state, None)
             return f"{found.length} bytes make no record"
         try:
             if type(found.entry) is j.Began:
                 self._check_owner(found.entry)
             if found.payload is None:
                 raise ProtocolError("a checksum is wrong")
-            recovery.replay(self._state, found.entry, found.payload, time.monotonic())
+            entry = restore.upgrade(self._state, found.entry)
+            restore.replay(self._state, entry, found.payload, time.monotonic())
         except (InvalidInput, ProtocolError) as error:
-            recovery.skip(self._state, found.entry)
+            restore.skip(self._state, found.entry)
             return str(error)
-        if found.payload or type(found.entry) is j.Published:
-            self._index.note(found.entry, segment.number)
+        if found.payload or type(entry) is j.Published:
+            self._index.note(entry, segment.number)
         return None
 
     def _check_owner(self, began: j.Began) -> None:
@@ -121,5 +151,5 @@ class Restore:
                 first = next(iter(SegmentReader(file)), None)
                 if isinstance(first, Record) and isinstance(first.entry, j.Began):
                     self._check_owner(first.entry)
-                    recovery.replay_tables(self._state, first.entry)
+                    restore.replay(self._state, first.entry, b"", 0.0)
                     return

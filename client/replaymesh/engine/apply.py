@@ -1,0 +1,433 @@
+"""The only code that changes a shard's state. It runs the same way live and on restore.
+
+A new kind of change needs an entry in `journal`, a function here, and a decision that yields it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from replaymesh.engine import journal as j
+from replaymesh.engine import rate_limiter
+from replaymesh.engine.part import Lease, TablePart
+from replaymesh.engine.state import Departure, ShardState, read_accounts
+from replaymesh.engine.topics import Topic
+from replaymesh.model import _store
+from replaymesh.model.config import BufferConfig
+from replaymesh.model.errors import ProtocolError
+from replaymesh.model.layout import TableLayout
+from replaymesh.model.schema import Schema
+from replaymesh.model.settings.table import fixed_differences
+from replaymesh.protocol.messages import NO_LIMIT, Payload, Written
+
+LEASE_SECONDS = 10.0
+_ALL_VERSIONS = (-(2**63), 2**63 - 1)
+_UPDATE_BYTES = 16
+_NO_UPDATES = _store.UpdateQueue()
+#: What a retiring shard's ledger adds to shard 0's.
+_INHERITED_COUNTERS = (
+    *("inserted", "sampled", "stale_updates", "debt"),
+    *("evicted_for_capacity", "evicted_for_memory", "evicted_for_lag"),
+)
+
+
+def apply(state: ShardState, entry: Any, payload: Payload, now: float) -> Any:
+    """Raises an Error, and changes nothing, if the entry or its payload makes no sense here.
+
+    Returns what the entry's own function does. False means no effect, and nothing to log.
+    """
+    change_table = _TABLE_CHANGES.get(type(entry))
+    if change_table is None:
+        return _SHARD_CHANGES[type(entry)](state, entry, payload)
+    part = state.part(entry.table)
+    try:
+        return change_table(state, part, entry, payload, now)
+    finally:
+        part.changes += 1
+        if (store := part.table) is not None:
+            part.size, part.candidates, part.mass, part.bytes, part.open_blocks = store.measure()
+
+
+# --- Outcomes ---
+
+
+def _take_outcome(state: ShardState, part: TablePart) -> j.Outcome:
+    """What the store has done since it was last asked."""
+    store = part.store
+    capacity, memory, lag, *_ = store.take_counters()
+    part.evicted_for_memory_since_start += memory
+    if state.journal is None:
+        return j.Outcome(store.measure()[0], capacity, memory, lag)
+    return j.Outcome(store.measure()[0], capacity, memory, lag, *store.take_changes())
+
+
+def _remove(part: TablePart, id_runs: bytes) -> None:
+    """Repeat logged removals. The store must not report them as new ones."""
+    part.store.replay_removal(id_runs)
+    part.store.take_changes()
+
+
+def _count(part: TablePart, outcome: j.Outcome) -> None:
+    ledger = part.ledger
+    ledger.size = outcome.size
+    ledger.evicted_for_capacity += outcome.evicted_for_capacity
+    ledger.evicted_for_memory += outcome.evicted_for_memory
+    ledger.evicted_for_lag += outcome.evicted_for_lag
+
+
+# --- Items come ---
+
+
+def _wrote(state: ShardState, part: TablePart, entry: j.Wrote, batch: Payload, now: float) -> bool:
+    """False if the write continues a block that has been closed. Then nothing has changed."""
+    store, place = part.store, (entry.lane, entry.skip, entry.count, entry.closes, now)
+    if (outcome := entry.outcome) is not None:
+        store.replay_insert(batch, *place, outcome.added, outcome.default_priority)
+        _remove(part, outcome.removed)
+    else:
+        first_id = store.next_id()
+        try:
+            count = store.insert(batch, *place)
+        except MemoryError:
+            # The writer will send these items again, so none of them may stay.
+            store.erase(store.ids_in_order(first_id, j.NO_ID, NO_LIMIT))
+            store.close_lane(entry.lane)
+            _take_outcome(state, part)
+            raise
+        if count is None:
+            return False
+        if store.measure()[3] > entry.max_bytes:
+            store.shrink_to(entry.max_bytes, part.settings.when_full == "evict")
+        entry.count, entry.outcome = count, _take_outcome(state, part)
+    account_for_write(state, part, entry)
+    part.open_lanes.pop(entry.lane, None)
+    if not entry.closes:
+        part.open_lanes[entry.lane] = now
+    return True
+
+
+def account_for_write(state: ShardState, part: TablePart, entry: j.Wrote) -> None:
+    """All that a write changes outside the store."""
+    ledger, count, outcome = part.ledger, entry.count, entry.outcome
+    if outcome is None:
+        raise ProtocolError("a logged write lacks its outcome")
+    peak_size = max(ledger.peak_size, outcome.size)
+    if entry.origin == "move":
+        ledger.moved_in += count
+        # Passing these on too could go round in circles, between shards that all shed.
+        if ledger.shed_to is not None:
+            ledger.shed_to = min(part.capacity, ledger.shed_to + count)
+    else:
+        ledger.inserted += count
+        if entry.origin == "writer":
+            ledger.debt += rate_limiter.debt_for(part, count, peak_size)
+    ledger.peak_size = peak_size
+    ledger.arrived += count
+    _count(part, outcome)
+    answer = Written(count, entry.reason, outcome.evicted_for_lag)
+    state.receipts.note_write(entry.lane, entry.number, answer)
+
+
+def _turned_away(state: ShardState, entry: j.TurnedAway, _: Payload) -> None:
+    state.receipts.note_write(entry.lane, entry.number, Written(0, entry.reason))
+
+
+def _took_back(state: ShardState, part: TablePart, entry: j.TookBack, *_: object) -> None:
+    _remove(part, entry.removed)
+    part.store.close_lane(entry.lane)
+    part.ledger = entry.ledger
+    state.receipts.note_write(entry.lane, entry.number, Written(0, entry.reason))
+
+
+def _copied(_: ShardState, part: TablePart, entry: j.Copied, batch: Payload, now: float) -> None:
+    part.store.replay_export(batch, now)
+    part.store.take_changes()
+
+
+# --- Items go ---
+
+
+def _enforced(state: ShardState, part: TablePart, entry: j.Enforced, *_: object) -> None:
+    store, settings = part.store, part.settings
+    if entry.outcome is not None:
+        _remove(part, entry.outcome.removed)
+    else:
+        # The store gets its limits only here. On restore it has none, and so evicts nothing itself.
+        mass_rule = (settings.alpha, settings.epsilon, settings.priority_decay)
+        store.configure(_item_limit(part), *mass_rule, *_allowed_versions(state, part))
+        if store.measure()[3] > entry.max_bytes:
+            store.shrink_to(entry.max_bytes, settings.when_full == "evict")
+        entry.outcome = _take_outcome(state, part)
+    _count(part, entry.outcome)
+
+
+def _item_limit(part: TablePart) -> int:
+    if part.settings.when_full == "block" or not part.is_member:
+        return NO_LIMIT
+    is_shedding = part.ledger.shed_to is not None
+    return max(part.capacity, part.ledger.limit_while_shedding * is_shedding)
+
+
+def _allowed_versions(state: ShardState, part: TablePart) -> tuple[int, int]:
+    lag, policy = part.settings.max_policy_lag, state.topics[part.settings.policy_topic]
+    if lag is None or policy.stamp == 0:
+        return _ALL_VERSIONS
+    loaded = part.ledger.highest_version
+    highest = policy.highest_version if loaded is None else max(loaded, policy.highest_version)
+    # Without a roll-back, an item is ahead only because its writer heard of a version first.
+    return policy.version - lag, policy.version if policy.version < highest else _ALL_VERSIONS[1]
+
+
+def _deleted(state: ShardState, part: TablePart, entry: j.Deleted, *_: object) -> None:
+    if entry.outcome is not None:
+        _remove(part, entry.outcome.removed)
+    else:
+        part.store.erase(entry.ids)
+        entry.ids, entry.outcome = b"", _take_outcome(state, part)
+    _count(part, entry.outcome)
+
+
+def _cleared(state: ShardState, part: TablePart, entry: j.Cleared, *_: object) -> None:
+    part.ledger = entry.ledger
+    _replace_store(state, part)
+
+
+def _departed(
+    state: ShardState, part: TablePart, entry: j.Departed, batch: Payload, _: float
+) -> None:
+    if entry.outcome is not None:
+        _remove(part, entry.outcome.removed)
+    else:
+        part.store.erase(entry.ids)
+        entry.ids, entry.outcome = b"", _take_outcome(state, part)
+    _count(part, entry.outcome)
+    part.ledger.moved_out += entry.count
+    part.ledger.peak_size = max(0, part.ledger.peak_size - entry.count)
+    state.departure = Departure(part.name, bytes(batch), entry.count)
+
+
+def _still_departing(state: ShardState, entry: j.StillDeparting, batch: Payload) -> None:
+    table = state.part(entry.table).name
+    state.departure = Departure(table, bytes(batch), entry.count, entry.delivered, entry.write)
+
+
+def _progressed(state: ShardState, entry: j.Progressed, _: Payload) -> None:
+    if state.departure is None:
+        raise ProtocolError("the log has the progress of a hand-over, but not its items")
+    departure = state.departure._replace(delivered=entry.delivered, write=entry.write)
+    state.departure = departure if departure.delivered < departure.items else None
+
+
+# --- Learners ---
+
+
+def _updated(_: ShardState, part: TablePart, entry: j.Updated, updates: Payload, __: float) -> None:
+    if part.table is None:
+        part.ledger.stale_updates += len(updates) // _UPDATE_BYTES
+    else:
+        part.table.update(updates)
+        part.ledger.stale_updates += part.table.take_counters()[3]
+
+
+def _drew(state: ShardState, part: TablePart, entry: j.Drew, _: Payload, now: float) -> Any:
+    store, draw, leased = part.store, entry.draw, b""
+    rows: memoryview | _store.BatchJob | None
+    if entry.into is None:
+        limit = state.budget.transit_bytes
+        rows, leased = store.draw(draw.count, draw.seed, draw.columns, limit, now)
+    else:
+        rows = _store.draw_batch(store, _NO_UPDATES, entry.into, draw.count, draw.seed, now)
+    if rows is None:
+        return None
+    part.drawn += draw.count
+    part.drawn_age_seconds += store.take_counters()[5]
+    part.ledger.debt -= draw.charge
+    if leased:
+        part.leases[draw.lease] = Lease(leased, now + LEASE_SECONDS)
+    else:
+        part.ledger.sampled += draw.count
+    return rows
+
+
+def _delivered(state: ShardState, part: TablePart, entry: j.Delivered, *_: object) -> None:
+    store = part.store
+    if entry.outcome is not None:
+        store.replay_states(entry.states)
+        _remove(part, entry.outcome.removed)
+    elif lease := part.leases.pop(entry.lease, None):
+        store.end_lease(lease.ids, True)
+        entry.outcome = _take_outcome(state, part)
+        entry.states = b"" if state.journal is None else store.states_of(lease.ids)
+    else:
+        raise ProtocolError("a delivery names no lease")
+    _count(part, entry.outcome)
+    part.ledger.sampled += entry.count
+    part.ledger.debt = entry.debt
+    state.receipts.note_finished(entry.lease)
+
+
+def _refunded(_: ShardState, part: TablePart, entry: j.Refunded, *__: object) -> None:
+    part.ledger.sampled -= min(entry.count, part.ledger.sampled)
+    if lease := part.leases.pop(entry.lease, None):
+        part.store.end_lease(lease.ids, False)
+
+
+def _debt_changed(_: ShardState, part: TablePart, entry: j.DebtChanged, *__: object) -> None:
+    part.ledger.debt += entry.amount
+
+
+def _size_proven(_: ShardState, part: TablePart, entry: j.SizeProven, *__: object) -> None:
+    part.ledger.proven_size = entry.size
+
+
+def _changed(
+    state: ShardState, part: TablePart, entry: j.Changed, states: Payload, _: float
+) -> None:
+    if entry.removed or states:
+        part.store.replay_states(states)
+        _remove(part, entry.removed)
+    part.ledger = entry.ledger
+    if entry.key:
+        state.receipts.note_finished(entry.key)
+
+
+# --- Memory ---
+
+
+def _trimmed(_: ShardState, part: TablePart, entry: j.Trimmed, *__: object) -> None:
+    part.store.shrink_to(entry.max_bytes, False)
+
+
+def _closed_blocks(_: ShardState, part: TablePart, entry: j.ClosedBlocks, *__: object) -> None:
+    if part.table is None:
+        return
+    if entry.lane is None:
+        part.table.close_blocks()
+        part.open_lanes.clear()
+    else:
+        part.table.close_lane(entry.lane)
+        part.open_lanes.pop(entry.lane, None)
+
+
+def _found_missing(_: ShardState, part: TablePart, entry: j.FoundMissing, *__: object) -> None:
+    part.lost, part.ledger.size = entry.count, part.size
+
+
+# --- Config, schemas and topics ---
+
+
+def _configured(state: ShardState, entry: j.Configured, _: Payload) -> None:
+    config = BufferConfig.from_json(entry.config)
+    names = {table.name for table in config.tables}
+    # After damage to the log, a later config may have been taken ahead of its turn.
+    if all(name in names for name, part in state.parts.items() if part.layout):
+        adopt_config(state, config)
+    for table, ledger in entry.ledgers.items():
+        state.part(table).ledger = ledger
+
+
+def adopt_config(state: ShardState, config: BufferConfig) -> None:
+    tables = {table.name: table for table in config.tables}
+    for name, part in state.parts.items():
+        if part.layout and fixed_differences(part.settings, tables[name]):
+            raise ProtocolError(f"the log changes the fixed settings of table {name!r}")
+    state.config = config
+    # On restore, the tables so far are the boot config's, and may differ in any way.
+    state.parts = {name: state.parts.get(name) or TablePart(tables[name]) for name in tables}
+    for name, part in state.parts.items():
+        part.settings, part.shards = tables[name], config.shards
+        part.capacity = config.capacity_part(part.settings, state.ordinal)
+        part.is_member = state.ordinal < config.shards
+        part.changes += 1
+
+
+def _schema_fixed(state: ShardState, part: TablePart, entry: j.SchemaFixed, *_: object) -> None:
+    if part.layout is None:
+        part.layout = TableLayout(part.settings, Schema.from_json(entry.schema))
+        part.fingerprint = part.layout.fingerprint
+        _replace_store(state, part)
+
+
+def _replace_store(state: ShardState, part: TablePart) -> None:
+    if part.layout is None:
+        return
+    settings = part.settings
+    selection = (settings.sampler, settings.remover, settings.max_times_sampled or 0)
+    part.table = _store.Table(part.layout.store, *selection, state.ids, state.seed)
+    if state.journal is not None:
+        part.table.record_changes()
+    part.leases.clear()
+    part.open_lanes.clear()
+
+
+def _published(state: ShardState, entry: j.Published, value: Payload) -> None:
+    state.topics.put(entry.topic, Topic(entry.stamp, entry.version, entry.highest_version, value))
+
+
+def _began(state: ShardState, entry: j.Began, accounts: Payload) -> None:
+    """With no payload, only what later entries cannot be read without."""
+    _configured(state, j.Configured(entry.config, {}), b"")
+    for table, schema in entry.schemas.items():
+        apply(state, j.SchemaFixed(table, schema), b"", 0.0)
+    for table in state.parts:
+        apply(state, j.ClosedBlocks(table), b"", 0.0)
+    state.ids.next = max(state.ids.next, entry.next_id)
+    if accounts:
+        saved = read_accounts(accounts)
+        state.receipts.merge(saved.lanes, saved.finished)
+        for table, ledger in saved.ledgers.items():
+            state.part(table).ledger = ledger
+
+
+# --- Leaving ---
+
+
+def _inherited(state: ShardState, entry: j.Inherited, accounts: Payload) -> None:
+    """The receipts may grow between repeats, but the counters are added only once."""
+    theirs = read_accounts(accounts)
+    state.receipts.merge(theirs.lanes, theirs.finished)
+    if state.receipts.has_finished(entry.key):
+        return
+    state.receipts.note_finished(entry.key)
+    for name in theirs.ledgers.keys() & state.parts.keys():
+        mine, other = state.parts[name].ledger, theirs.ledgers[name]
+        for counter in _INHERITED_COUNTERS:
+            setattr(mine, counter, getattr(mine, counter) + getattr(other, counter))
+        mine.proven_size = max(mine.proven_size, other.proven_size)
+
+
+def _retired(state: ShardState, entry: j.Retired, _: Payload) -> None:
+    state.retired_at = entry.epoch
+
+
+_TABLE_CHANGES: dict[type, Callable[..., Any]] = {
+    j.Wrote: _wrote,
+    j.TookBack: _took_back,
+    j.Copied: _copied,
+    j.Enforced: _enforced,
+    j.Deleted: _deleted,
+    j.Cleared: _cleared,
+    j.Departed: _departed,
+    j.Updated: _updated,
+    j.Drew: _drew,
+    j.Delivered: _delivered,
+    j.Refunded: _refunded,
+    j.DebtChanged: _debt_changed,
+    j.SizeProven: _size_proven,
+    j.Changed: _changed,
+    j.Trimmed: _trimmed,
+    j.ClosedBlocks: _closed_blocks,
+    j.FoundMissing: _found_missing,
+    j.SchemaFixed: _schema_fixed,
+}
+_SHARD_CHANGES: dict[type, Callable[..., None]] = {
+    j.Began: _began,
+    j.Configured: _configured,
+    j.TurnedAway: _turned_away,
+    j.StillDeparting: _still_departing,
+    j.Progressed: _progressed,
+    j.Published: _published,
+    j.Inherited: _inherited,
+    j.Retired: _retired,
+}

@@ -1,0 +1,115 @@
+"""Whether a draw is served, and what becomes of its lease."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from replaymesh.engine import journal as j
+from replaymesh.engine import rate_limiter
+from replaymesh.engine.machine import Decision
+from replaymesh.engine.part import TablePart
+from replaymesh.engine.state import ShardState
+from replaymesh.engine.status import why_undeliverable
+from replaymesh.model import _store
+from replaymesh.model.errors import InvalidInput
+from replaymesh.model.settings.table import draws_distinct
+from replaymesh.protocol import messages as m
+from replaymesh.protocol.reasons import Reason
+
+#: A draw is refused if the mass by which its batch was split is off by more than this factor.
+_MASS_SLACK = 1.1
+_SCRATCH_BYTES_PER_ROW = 80
+_DONE = m.Done()
+
+
+def update(
+    _: ShardState, part: TablePart, request: m.Update, updates: m.Payload, __: float
+) -> Decision[m.Answer]:
+    yield j.Updated(part.name), updates
+    return _DONE
+
+
+def draw(
+    state: ShardState,
+    part: TablePart,
+    request: m.Draw,
+    updates: m.Payload,
+    _: float,
+    into: _store.Projection | None = None,
+) -> Decision[m.Answer | tuple[m.Answer, Any]]:
+    """The rows come as an excerpt, or with `into` as a batch."""
+    if updates:
+        yield j.Updated(part.name), updates
+    if not (request.count or request.charge):
+        return _DONE
+    ledger = part.ledger
+    if request.schema != part.fingerprint or request.clears != ledger.clears:
+        return m.Refused(Reason.CHANGED)
+    if (proven := max(ledger.peak_size, request.proven_size)) > ledger.proven_size:
+        yield j.SizeProven(part.name, proven)
+    if reason := _refusal(state, part, request):
+        return m.Refused(reason)
+    mass, rows = part.mass, None
+    if request.count <= most_rows(state):
+        rows = yield j.Drew(part.name, request, into)
+    if rows is None:
+        raise too_large(state, request.count)
+    return m.Drawn(mass), rows
+
+
+def _refusal(state: ShardState, part: TablePart, request: m.Draw) -> str | None:
+    settings, assumed = part.settings, request.assumed_mass
+    needed = request.count if draws_distinct(settings) else min(request.count, 1)
+    if part.ledger.proven_size < settings.min_size or part.candidates < needed:
+        return Reason.ITEMS
+    if assumed and not assumed / _MASS_SLACK <= part.mass <= assumed * _MASS_SLACK:
+        return Reason.MASS
+    if request.charge and not rate_limiter.may_sample(part):
+        return Reason.RATIO
+    if settings.max_times_sampled is None:
+        return None
+    if request.lease in part.leases or state.receipts.has_finished(request.lease):
+        return Reason.REPEATED
+    if request.count and (problem := why_undeliverable(state, part)):
+        return Reason.STORAGE.because(problem)
+    return None
+
+
+def most_rows(state: ShardState) -> int:
+    """A row takes memory to gather before its size is known."""
+    return state.budget.transit_bytes // _SCRATCH_BYTES_PER_ROW
+
+
+def too_large(state: ShardState, count: int) -> InvalidInput:
+    return InvalidInput(
+        f"{count} items from one shard take more than {state.budget.transit_bytes} bytes,"
+        " the limit that follows from its memory: ask for fewer items or fields"
+    )
+
+
+def commit(state: ShardState, part: TablePart, request: m.Commit, *_: object) -> Decision[m.Answer]:
+    lease = part.leases.get(request.lease)
+    if lease is None:
+        return _DONE if state.receipts.has_finished(request.lease) else m.Refused(Reason.EXPIRED)
+    if problem := why_undeliverable(state, part):
+        yield j.Refunded(part.name, 0, request.lease)
+        return m.Refused(Reason.STORAGE.because(problem))
+    yield j.Delivered(part.name, request.lease, len(lease.ids) // 8, part.ledger.debt)
+    return _DONE
+
+
+def refund(_: ShardState, part: TablePart, request: m.Refund, *__: object) -> Decision[m.Answer]:
+    if request.charge:
+        yield j.DebtChanged(part.name, request.charge)
+    # Leased rows are counted only when they are committed.
+    is_counted = part.settings.max_times_sampled is None
+    yield j.Refunded(part.name, request.count * is_counted, request.lease)
+    return _DONE
+
+
+def expire_leases(part: TablePart, now: float) -> Decision[None]:
+    while part.leases:
+        key, lease = next(iter(part.leases.items()))
+        if lease.expires_at >= now:
+            return
+        yield j.Refunded(part.name, 0, key)

@@ -1,0 +1,73 @@
+"""When a reply may leave: not before the journal has what it promises, nor beyond a byte limit."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
+
+from replaymesh.engine.journal import Journal
+from replaymesh.protocol import messages as m
+
+#: Their answers promise that a change is in the journal. A Write needs no place here: one that
+#: cannot be flushed is taken back before it is answered.
+_DURABLE = (m.Commit, m.Publish, m.Delete, m.Clear, m.Retire, m.Configure)
+
+
+class Ticket(NamedTuple):
+    """Where a reply goes."""
+
+    client: Hashable
+    call: int
+    operation: type
+
+
+class Outlet(Protocol):
+    """The host's way of sending replies."""
+
+    def send(self, ticket: Ticket, reply: m.Reply, payload: m.Payload) -> None:
+        """Never waits."""
+
+    def unsent_bytes(self) -> int:
+        """At least the bytes that have been handed to `send` and have not left. It is cheap."""
+
+    def unsent_by_client(self) -> Counter[Hashable]:
+        """The same, up to date and for each client."""
+
+
+class ReplyGate:
+    def __init__(self, outlet: Outlet, journal: Journal | None, max_unsent_bytes: int) -> None:
+        self._outlet, self._journal = outlet, journal
+        self._max_unsent_bytes = max_unsent_bytes
+        #: Replies that wait for the journal, oldest first, with when each was made.
+        self._held: deque[tuple[Ticket, m.Reply, m.Payload, float]] = deque()
+
+    def send(self, replies: list[tuple[Ticket | None, m.Reply, m.Payload]], now: float) -> None:
+        """Flush the journal, and send whatever may leave: these replies, and held ones."""
+        journal, outlet = self._journal, self._outlet
+        is_flushed = journal is None or journal.flush()
+        while self._held and (is_flushed or now >= self._held[0][3] + m.PARK_SECONDS):
+            ticket, reply, payload, _ = self._held.popleft()
+            if not is_flushed:
+                # Silence would look like a dead shard. The client asks again, and can say why.
+                why = f"cannot write to its storage: {journal and journal.problem}"
+                reply, payload = m.Reply(0, reply.incarnation, m.Failure("unavailable", why)), b""
+            outlet.send(ticket, reply, payload)
+        for to, reply, payload in replies:
+            if to is None:
+                continue
+            if is_flushed or not _promises_a_change(to, reply):
+                outlet.send(to, reply, payload)
+            else:
+                self._held.append((to, reply, payload, now))
+
+    def has_room_for(self, client: Hashable) -> bool:
+        """Whether to make a large reply for this client now. One that reads slowly waits first."""
+        if self._outlet.unsent_bytes() < self._max_unsent_bytes // 2:
+            return True
+        unsent = self._outlet.unsent_by_client()
+        return unsent.total() < self._max_unsent_bytes // (2 if unsent[client] else 1)
+
+
+def _promises_a_change(ticket: Ticket, reply: m.Reply) -> bool:
+    return ticket.operation in _DURABLE and not isinstance(reply.answer, m.Refused | m.Failure)

@@ -1,0 +1,96 @@
+"""Rebuilding a shard's state from its journal, and finding out what the journal lacked.
+
+A host calls `replay` for each entry, or `skip` for one that is damaged. Then it calls
+`check_boot_config`, `count_losses`, `Checkpoints.begin_segment` and `finish`, in that order.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+
+from replaymesh.engine import journal as j
+from replaymesh.engine import log_format_1
+from replaymesh.engine.apply import account_for_write, apply
+from replaymesh.engine.decide import settings
+from replaymesh.engine.machine import run
+from replaymesh.engine.state import ShardState
+from replaymesh.model.config import MAX_TABLES, BufferConfig
+from replaymesh.model.errors import InvalidInput, ProtocolError
+from replaymesh.model.inventory import Inventory
+from replaymesh.protocol.messages import Payload
+
+log = logging.getLogger("replaymesh")
+
+#: An entry as a log of any format has it.
+LoggedEntry = j.DurableEntry | log_format_1.Entry
+
+
+def upgrade(state: ShardState, entry: LoggedEntry) -> j.DurableEntry:
+    return log_format_1.upgrade(state, entry) if isinstance(entry, log_format_1.Entry) else entry
+
+
+def replay(state: ShardState, entry: j.DurableEntry, payload: Payload, now: float) -> None:
+    """Raises an Error if the entry makes no sense here. `payload` may be overwritten afterwards."""
+    if getattr(entry, "outcome", True) is None:
+        raise ProtocolError("a logged change lacks its outcome")
+    apply(state, entry, bytes(payload) if type(entry) is j.Published else payload, now)
+
+
+def skip(state: ShardState, entry: LoggedEntry | None) -> None:
+    """Make the best of an entry that cannot be replayed, or with None of some that are lost.
+
+    Blocks that it may have begun anew are closed, so that no later write continues a wrong one.
+    """
+    with contextlib.suppress(InvalidInput, ProtocolError):
+        match known := entry and upgrade(state, entry):
+            case None:
+                for table in state.parts:
+                    apply(state, j.ClosedBlocks(table), b"", 0.0)
+            case j.Began() | j.Changed():
+                apply(state, known, b"", 0.0)
+            case j.Wrote(outcome=j.Outcome() as outcome):
+                part = state.part(known.table)
+                account_for_write(state, part, known)
+                apply(state, j.ClosedBlocks(part.name, known.lane), b"", 0.0)
+                apply(state, j.Deleted(part.name, outcome=_removals_of(outcome)), b"", 0.0)
+
+
+def _removals_of(outcome: j.Outcome) -> j.Outcome:
+    return j.Outcome(outcome.size, removed=outcome.removed)
+
+
+def check_boot_config(state: ShardState, boot_config: BufferConfig) -> None:
+    """Raise InvalidInput if it contradicts what was replayed. An older one may lack tables."""
+    if boot_config.epoch <= state.config.epoch:
+        names = {table.name for table in boot_config.tables}
+        later = [table for table in state.config.tables if table.name not in names]
+        tables = (*boot_config.tables, *later)[-MAX_TABLES:]
+        boot_config = dataclasses.replace(boot_config, tables=tables, shards=1)
+    settings.check_successor(state.config, boot_config)
+
+
+def count_losses(state: ShardState, last: Inventory | None) -> None:
+    """Compare what was restored with the journal's own count, and with the last inventory.
+
+    The count shows items whose entries are missing. The inventory shows a missing end of the
+    journal, or that there is none.
+    """
+    for name, part in state.parts.items():
+        missing = max(0, part.ledger.size - part.size)
+        earlier = 0
+        if last is not None and (known := last.tables.get(name)):
+            if (unlogged := known.arrived - part.ledger.arrived) > 0:
+                missing = min(missing + unlogged, known.size)
+            earlier = known.lost
+        if missing:
+            cause = "it has no storage" if state.journal is None else "parts of its log are missing"
+            log.error("table %r has lost %d items on this shard: %s", name, missing, cause)
+        apply(state, j.FoundMissing(name, missing + earlier), b"", 0.0)
+
+
+def finish(state: ShardState, boot_config: BufferConfig, now: float) -> None:
+    """Of the logged config and `boot_config`, the one with the higher epoch stands."""
+    run(state, settings.adopt(state, boot_config), now)
+    run(state, settings.enforce_all(state), now)

@@ -1,0 +1,71 @@
+"""Requests that wait on the shard until something changes, or at most PARK_SECONDS."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import deque
+from typing import Any
+
+from replaymesh.model.report import WAIT_REASONS
+from replaymesh.protocol import messages as m
+from replaymesh.protocol.reasons import Reason, parse
+
+#: A writer that waits for one of these goes on only once a sampler has made room.
+BLOCKING_REASONS = (Reason.FULL, Reason.MEMORY)
+
+
+@dataclasses.dataclass(slots=True)
+class Waiter:
+    ticket: Any
+    request: Any
+    since: float
+    #: As it would go on the wire.
+    reason: str
+
+    @property
+    def label(self) -> str:
+        """One of WAIT_REASONS."""
+        if isinstance(self.request, m.GetStatus):
+            return f"sampler_{self.reason}"
+        reason = parse(self.reason)[0]
+        return f"writer_{reason if reason in (Reason.RATIO, Reason.FULL) else Reason.MEMORY}"
+
+
+class TableWaiters:
+    """Writers and samplers each wait in the order in which they came."""
+
+    def __init__(self) -> None:
+        self.writers: deque[Waiter] = deque()
+        self.samplers: deque[Waiter] = deque()
+        #: By label: how many wait now, and how long those that have gone waited.
+        self.counts = dict.fromkeys(WAIT_REASONS, 0)
+        self.seconds = dict.fromkeys(WAIT_REASONS, 0.0)
+        #: Rises when a writer is blocked, which lets samplers run ahead of the replay ratio.
+        self.changes = 0
+
+    def add(self, waiter: Waiter) -> None:
+        queue = self.samplers if isinstance(waiter.request, m.GetStatus) else self.writers
+        queue.append(waiter)
+        self.counts[waiter.label] += 1
+        self.changes += waiter.reason in BLOCKING_REASONS
+
+    def pop(self, queue: deque[Waiter], now: float) -> Waiter:
+        waiter = queue.popleft()
+        self.counts[waiter.label] -= 1
+        self.seconds[waiter.label] += now - waiter.since
+        return waiter
+
+    def change_reason(self, waiter: Waiter, reason: str) -> None:
+        if reason != waiter.reason:
+            self.counts[waiter.label] -= 1
+            waiter.reason = reason
+            self.counts[waiter.label] += 1
+
+    def blocks_writers(self) -> bool:
+        return bool(self.writers) and self.writers[0].reason in BLOCKING_REASONS
+
+    def lacks_memory(self) -> bool:
+        return bool(self.writers) and self.writers[0].reason == Reason.MEMORY
+
+    def lacks_items(self) -> bool:
+        return self.counts["sampler_items"] > 0
