@@ -33,6 +33,7 @@ EXPECTED = Manifest(
         storage=Storage(size="20Gi"),
         tables=(rm.Table(capacity=10**6, epsilon=1e-6, n_step=3, fields={"obs": {"stack": 4}}),),
     ),
+    has_shards=True,
 )
 JOB = "apiVersion: batch/v1\nkind: Job\nmetadata: {name: learner}\n"
 ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(

@@ -35,6 +35,8 @@ _BOOLEAN_WORDS = re.compile(r"[yYnN]|[yY]es|YES|[nN]o|NO|[oO]n|ON|[oO]ff|OFF")
 class Manifest:
     name: str
     spec: BufferSpec
+    #: Whether `spec.shards` is written in the file, rather than the default.
+    has_shards: bool = False
 
 
 def read_manifest(path: str | os.PathLike[str]) -> Manifest:
@@ -173,4 +175,5 @@ def _manifest(resource: dict[Any, Any]) -> Manifest:
         raise InvalidInput(f"{NAME_MESSAGE}; got {name!r}")
     if resource.get("spec") is None:
         raise InvalidInput("spec is required")
-    return Manifest(name, spec_from_manifest(resource["spec"]))
+    spec = spec_from_manifest(resource["spec"])
+    return Manifest(name, spec, has_shards=resource["spec"].get("shards") is not None)

@@ -6,31 +6,30 @@ import dataclasses
 import os
 import secrets
 import socket
+import threading
 import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import zmq
 
 from replaymesh._buffer import Buffer, _connect
+from replaymesh._data_directory import DataDirectory
 from replaymesh._paths import checked_path
+from replaymesh._resize import Resizer
+from replaymesh._restart import Start, plan_start
 from replaymesh._supervisor import Placement, Supervisor
 from replaymesh.model.arrays import whole_number
 from replaymesh.model.config import MAX_SHARDS, BufferConfig
-from replaymesh.model.errors import Error, InvalidInput
-from replaymesh.model.report import ShardReport
+from replaymesh.model.errors import DataWarning, InvalidInput, Timeout
 from replaymesh.model.settings.resource import BufferSpec, parse_bytes
 from replaymesh.model.settings.table import Table
-from replaymesh.protocol.calls import Wait
+from replaymesh.protocol.calls import check_timeout
 from replaymesh.transport import credentials as variables
 from replaymesh.transport.addresses import join_address
 from replaymesh.transport.credentials import Credentials
-from replaymesh.transport.requests import ask_shards
-
-_START_SECONDS = 120.0
-_ASK_SECONDS = 0.25
-_FULLEST_AFTER_SCALING = 0.9
 
 
 def serve(
@@ -47,14 +46,16 @@ def serve(
     """Start shard processes for these tables, or for the manifest at this path.
 
     `shards` and `memory` default to the manifest's, or to 1 and "1Gi". With `directory`, the data
-    outlives the processes. Shard i listens on `port` + i, and has metrics on `metrics_port` + i.
+    outlives the processes, and a count that is given nowhere is the directory's own. Shard i
+    listens on `port` + i, and has metrics on `metrics_port` + i.
     """
-    name = "local"
+    name, has_shards = "local", shards is not None
     if isinstance(tables, str | os.PathLike):
         from replaymesh._manifest import read_manifest
 
         manifest = read_manifest(checked_path(tables))
-        name, spec = manifest.name, manifest.spec
+        name, has_shards = manifest.name, has_shards or manifest.has_shards
+        spec = dataclasses.replace(manifest.spec, storage=None, suspend=False)
     else:
         listed = [tables] if isinstance(tables, Table) else tables
         if not isinstance(listed, Sequence) or not all(isinstance(t, Table) for t in listed):
@@ -68,19 +69,17 @@ def serve(
         whole_number(what, first, 0, 65536 - spec.shards)
     # A buffer that can come back, with its data or at its address, must be known again by clients.
     uid = name if directory is not None or port else f"{name}-{secrets.token_hex(8)}"
-    placement = Placement(
-        host,
-        port,
-        metrics_port,
-        None if directory is None else Path(checked_path(directory)).absolute(),
-    )
-    return Server(spec, uid, token, placement)
+    files = None if directory is None else DataDirectory(Path(checked_path(directory)).absolute())
+    return Server(spec, has_shards, uid, token, Placement(host, port, metrics_port, files))
 
 
 class Server:
     """Running shards. They are restarted if they die, and end with this process."""
 
-    def __init__(self, spec: BufferSpec, uid: str, token: str | None, placement: Placement) -> None:
+    def __init__(
+        self, spec: BufferSpec, has_shards: bool, uid: str, token: str | None, placement: Placement
+    ) -> None:
+        self._resizing = threading.Lock()
         self._secrets = _make_secrets(token, spec.encryption)
         self._credentials = Credentials.from_variables(self._secrets)
         self._shards = Supervisor(placement, parse_bytes(spec.memory), self._secrets)
@@ -88,19 +87,26 @@ class Server:
             raise InvalidInput(
                 f"{placement.host} can be reached from other machines, so set a token"
             )
-        # Shards that an earlier, larger run left data for are started too, to hand it over.
-        count = max(spec.shards, self._shards.count_on_disk())
+        start, directory = Start(spec, spec.shards), placement.directory
+        if directory is not None:
+            start = plan_start(directory, uid, spec, spec.shards if has_shards else None)
+        _warn(start.warnings)
         try:
-            self._config = BufferConfig(
+            self._shards.set_count(start.members)
+            config = BufferConfig(
                 uid=uid,
-                epoch=time.time_ns() // 1000,
-                shards=spec.shards,
-                endpoints=self._shards.listen(count),
-                tables=spec.tables,
+                # By the clock, so that it also passes the config that a client has kept.
+                epoch=max(start.epoch + 1, time.time_ns() // 1000),
+                shards=start.spec.shards,
+                endpoints=self._shards.endpoints(),
+                tables=start.spec.tables,
             )
-            self._shards.start(self._config)
-            self._await(lambda reports: all(r.restoring is None for r in reports), _START_SECONDS)
-            self._remove_leaving(None)
+            self._shards.start(config)
+            self._resizer = Resizer(self._shards, self._credentials, start.spec, config)
+            _warn(start.losses(self._resizer.await_start()))
+            self._resizer.resize(config.shards, None)
+            if directory is not None:
+                directory.remove_leftovers(config.shards)
         except BaseException:
             self.close()
             raise
@@ -127,69 +133,21 @@ class Server:
         self, table: str | None = None, seed: int | None = None, timeout: float | None = 60
     ) -> Buffer:
         """`rm.connect`, with this server's address, token and keys."""
-        return _connect(self._shards.local_addresses()[0], self._credentials, table, seed, timeout)
+        return _connect(self._shards.addresses()[0], self._credentials, table, seed, timeout)
 
     def scale(self, shards: int, timeout: float | None = None) -> None:
-        """Change the number of shards, and return once the items have been handed over."""
-        with self.connect(self._config.tables[0].name) as buffer:
-            live = buffer._session.config  # with whatever `configure` has changed
-        count = max(whole_number("shards", shards, 1, MAX_SHARDS), len(live.endpoints))
-        dataclasses.replace(live, shards=shards, endpoints=("",) * count)  # checks the tables
-        reports = self._await(lambda _: True, timeout)
-        used, room = sum(report.bytes for report in reports), shards * reports[0].budget_bytes
-        if shards < live.shards and used > room * _FULLEST_AFTER_SCALING:
-            raise InvalidInput(f"the {used} bytes held would not fit into {shards} shards' memory")
-        self._config = live
-        endpoints = self._shards.listen(count)
-        self._shards.start(live)
-        self._await(lambda _: True, _START_SECONDS)
-        self._move_on(shards=shards, endpoints=endpoints)
-        self._remove_leaving(timeout)
+        """Change the number of shards, and return once the items have been handed over.
 
-    def _move_on(self, **changes: Any) -> None:
-        epoch = max(self._config.epoch + 1, time.time_ns() // 1000)
-        self._config = dataclasses.replace(self._config, epoch=epoch, **changes)
-        self._shards.start(self._config)
-
-    def _remove_leaving(self, timeout: float | None) -> None:
-        count, epoch = self._config.shards, self._config.epoch
-
-        def is_steady(reports: list[ShardReport]) -> bool:
-            is_still = all(report.epoch >= epoch and not report.moving for report in reports)
-            return is_still and all(report.drained for report in reports[count:])
-
-        self._await(is_steady, timeout)
-        if len(self._config.endpoints) > count:
-            self._move_on(endpoints=self._config.endpoints[:count])
-            self._await(lambda reports: all(r.epoch > epoch for r in reports), timeout)
-            self._shards.remove_from(count)
-
-    def _await(
-        self, is_done: Callable[[list[ShardReport]], bool], timeout: float | None
-    ) -> list[ShardReport]:
-        """The timeout runs only while no shard is restoring."""
-        why = ""
-        wait = Wait.begin(time.monotonic(), timeout, lambda: why)
-        while True:
-            self._shards.check_health()
-            addresses, config = self._shards.local_addresses(), self._config
-            answers = ask_shards(
-                addresses, config.uid, self._credentials, config=config, timeout=_ASK_SECONDS
-            )
-            reports = [answer for answer in answers.values() if isinstance(answer, ShardReport)]
-            if len(reports) == len(answers) and is_done(reports):
-                return reports
-            errors = [str(answer) for answer in answers.values() if isinstance(answer, Error)]
-            restoring = [
-                f"shard {report.ordinal} has read {report.restoring:.0%} of its log"
-                for report in reports
-                if report.restoring is not None
-            ]
-            if restoring and timeout is not None:
-                wait.deadline = time.monotonic() + timeout + _ASK_SECONDS
-            why = "; ".join(errors + restoring) or "the shards are still handing items over"
-            wait.time_left(time.monotonic())
-            time.sleep(0.02)
+        Calls from several threads take turns. After a timeout, the next call takes over.
+        """
+        shards = whole_number("shards", shards, 1, MAX_SHARDS)
+        seconds = -1 if timeout is None else min(check_timeout(timeout), threading.TIMEOUT_MAX)
+        if not self._resizing.acquire(timeout=seconds):
+            raise Timeout("another call of scale is still under way")
+        try:
+            self._resizer.resize(shards, timeout)
+        finally:
+            self._resizing.release()
 
     def close(self) -> None:
         """Stop the shards. Without a directory, their data is gone."""
@@ -203,6 +161,11 @@ class Server:
 
     def __repr__(self) -> str:
         return f"Server(at {self.address})" if self.pids else "Server(closed)"
+
+
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        warnings.warn(message, DataWarning, stacklevel=4)  # at the caller of `serve`
 
 
 def _make_secrets(token: str | None, encryption: bool) -> dict[str, str]:

@@ -15,9 +15,11 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
-from replaymesh.model.config import EXIT_UNUSABLE, MAX_SHARDS, BufferConfig
+from replaymesh._data_directory import DataDirectory, latest_config
+from replaymesh.model.config import EXIT_UNUSABLE, BufferConfig
 from replaymesh.model.errors import Closed, Error, InvalidInput
 from replaymesh.transport.addresses import join_address
 
@@ -35,16 +37,26 @@ class Placement:
     host: str
     port: int
     metrics_port: int | None
-    directory: Path | None
+    directory: DataDirectory | None
 
 
 @dataclasses.dataclass
 class _Shard:
-    #: Held here and lent to each process in turn, so that nothing else can take the port.
+    #: Each process inherits it, so the port stays taken between restarts.
     listener: socket.socket
     process: subprocess.Popen[bytes] | None = None
     started_at: float = 0.0
     failed_starts: int = 0
+
+
+def shard_command(flags: Mapping[str, object]) -> list[str]:
+    flags = {**flags, "parent": os.getpid(), "log-level": "warning"}
+    arguments = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+    return [sys.executable, "-P", "-m", "replaymesh_shard", *arguments]
+
+
+def shard_environment() -> dict[str, str]:
+    return {k: v for k, v in os.environ.items() if not k.startswith("REPLAYMESH_")}
 
 
 class Supervisor:
@@ -55,45 +67,67 @@ class Supervisor:
             raise InvalidInput(f"the host {placement.host!r} cannot be looked up") from None
         self.host = ipaddress.ip_address(found[0][4][0])
         self._placement, self._memory_bytes = placement, memory_bytes
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("REPLAYMESH_")}
-        self._environment = inherited | secrets
+        self._environment = shard_environment() | secrets
         self._shards: list[_Shard] = []
         self._scratch: Path | None = None
+        self._config: BufferConfig | None = None
         self._lock = threading.Lock()
         self._is_closed = threading.Event()
         self._owner = os.getpid()
 
-    def _directory_of(self, ordinal: int) -> Path | None:
-        return self._placement.directory and self._placement.directory / f"shard-{ordinal}"
+    def _files(self) -> DataDirectory:
+        """Shards without storage have inventories too, which last as long as the server."""
+        assert self._scratch is not None
+        return self._placement.directory or DataDirectory(self._scratch)
 
-    def count_on_disk(self) -> int:
-        directories = map(self._directory_of, range(MAX_SHARDS))
-        return max(
-            (n + 1 for n, path in enumerate(directories) if path and path.exists()), default=0
-        )
+    def set_count(self, count: int) -> None:
+        """Take ports for more shards, or stop the later ones and delete their files.
 
-    def listen(self, count: int) -> tuple[str, ...]:
-        """Take ports for this many shards, and return their endpoints."""
-        family = socket.AF_INET6 if self.host.version == 6 else socket.AF_INET
+        Those must hold no items, and no longer be members.
+        """
         with self._lock:
-            for ordinal in range(len(self._shards), count):
-                address = (str(self.host), self._placement.port and self._placement.port + ordinal)
-                try:
-                    listener = socket.create_server(address, family=family, backlog=4096)
-                except OSError as error:
-                    reason = os.strerror(error.errno or 0)
-                    raise Error(f"cannot listen on {join_address(*address)}: {reason}") from None
-                listener.setblocking(False)
-                self._shards.append(_Shard(listener))
+            self._check_open()
+            added: list[_Shard] = []
+            try:
+                for ordinal in range(len(self._shards), count):
+                    added.append(_Shard(self._listen(ordinal)))
+            except Error:
+                _stop(added)
+                raise
+            leaving, self._shards = self._shards[count:], self._shards[:count] + added
+        _stop(leaving)
+        for ordinal in reversed(range(count, count + len(leaving))):
+            self._files().remove(ordinal)
+
+    def _listen(self, ordinal: int) -> socket.socket:
+        family = socket.AF_INET6 if self.host.version == 6 else socket.AF_INET
+        address = (str(self.host), self._placement.port and self._placement.port + ordinal)
+        if max(address[1], (self._placement.metrics_port or 0) + ordinal) > 65535:
+            raise InvalidInput(f"shard {ordinal} would need a port above 65535: use lower ports")
+        try:
+            listener = socket.create_server(address, family=family, backlog=4096)
+        except OSError as error:
+            reason = os.strerror(error.errno or 0)
+            raise Error(f"cannot listen on {join_address(*address)}: {reason}") from None
+        listener.setblocking(False)
+        return listener
+
+    def _check_open(self) -> None:
+        if self._is_closed.is_set():
+            raise Closed("the server is closed")
+
+    def ports(self) -> list[int]:
+        with self._lock:
+            self._check_open()
+            return [shard.listener.getsockname()[1] for shard in self._shards]
+
+    def endpoints(self) -> tuple[str, ...]:
+        """As the config lists them."""
         host = "" if self.host.is_unspecified else str(self.host)
         return tuple(join_address(host, port) for port in self.ports())
 
-    def ports(self) -> list[int]:
-        if self._is_closed.is_set():
-            raise Closed("the server is closed")
-        return [shard.listener.getsockname()[1] for shard in self._shards]
-
-    def local_addresses(self) -> dict[int, str]:
+    def addresses(self) -> dict[int, str]:
+        """At which this process reaches the shards."""
         loopback = "::1" if self.host.version == 6 else "127.0.0.1"
         host = loopback if self.host.is_unspecified else str(self.host)
         return {ordinal: join_address(host, port) for ordinal, port in enumerate(self.ports())}
@@ -103,21 +137,30 @@ class Supervisor:
             return [shard.process.pid for shard in self._shards if shard.process]
 
     def start(self, config: BufferConfig) -> None:
-        """Start the shards that are not running. From now on, all boot with `config`."""
+        """Start the shards that are not running. None will boot with an older config."""
         with self._lock:
+            self._check_open()
             if self._scratch is None:
                 self._scratch = Path(tempfile.mkdtemp(prefix="replaymesh-"))
                 threading.Thread(target=self._watch, name="replaymesh-serve", daemon=True).start()
                 atexit.register(self.close)
-            (self._scratch / "next.json").write_text(config.to_json())
-            (self._scratch / "next.json").replace(self._scratch / "config.json")
+            self._write_boot_config(config)
             for ordinal, shard in enumerate(self._shards):
                 if shard.process is None:
                     self._spawn(ordinal, shard)
 
+    def _write_boot_config(self, known: BufferConfig) -> None:
+        """Clients change the config without this process, so it is read from the inventories."""
+        assert self._scratch is not None
+        inventories = self._files().read_inventories(known.uid)
+        latest = latest_config(list(inventories.values())) or known
+        self._config = latest if latest.epoch > known.epoch else known
+        (self._scratch / "next.json").write_text(self._config.to_json())
+        (self._scratch / "next.json").replace(self._scratch / "config.json")
+
     def _spawn(self, ordinal: int, shard: _Shard) -> None:
         assert self._scratch is not None
-        metrics_port = self._placement.metrics_port
+        metrics_port, directory = self._placement.metrics_port, self._placement.directory
         flags = {
             "config": self._scratch / "config.json",
             "ordinal": ordinal,
@@ -125,16 +168,14 @@ class Supervisor:
             "host": self.host,
             "listener": shard.listener.fileno(),
             "http-port": metrics_port and metrics_port + ordinal,
-            "directory": self._directory_of(ordinal),
-            "parent": self._owner,
+            "directory": directory and directory.log_path(ordinal),
+            "inventory": self._files().inventory_path(ordinal),
             "termination-log": self._scratch / f"exit-{ordinal}",
-            "log-level": "warning",
         }
-        arguments = [f"--{name}={value}" for name, value in flags.items() if value is not None]
         shard.started_at = time.monotonic()
         # In a group of its own: Ctrl-C reaches only this process, which stops them in order.
         shard.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "replaymesh_shard", *arguments],
+            shard_command(flags),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             env=self._environment,
@@ -157,6 +198,11 @@ class Supervisor:
         has_failed = code > 0 and lived < _FAILED_START_SECONDS
         shard.failed_starts = shard.failed_starts + 1 if has_failed else 0
         log.warning("shard %d ended with status %d, and is started again", ordinal, code)
+        assert self._config is not None
+        try:
+            self._write_boot_config(self._config)
+        except OSError as error:
+            log.warning("shard %d boots with an older config: %s", ordinal, error)
         self._spawn(ordinal, shard)
 
     def check_health(self) -> None:
@@ -165,17 +211,9 @@ class Supervisor:
                 code = shard.process and shard.process.poll()
                 if code == EXIT_UNUSABLE and self._scratch:
                     raise InvalidInput((self._scratch / f"exit-{ordinal}").read_text())
-                if shard.failed_starts >= _MAX_FAILED_STARTS:
+                is_young = time.monotonic() - shard.started_at < _FAILED_START_SECONDS
+                if shard.failed_starts >= _MAX_FAILED_STARTS and is_young:
                     raise Error(f"shard {ordinal} cannot start: see its messages on standard error")
-
-    def remove_from(self, count: int) -> None:
-        """Stop the later shards, which have handed everything over, and delete their data."""
-        with self._lock:
-            leaving, self._shards = self._shards[count:], self._shards[:count]
-        _stop(leaving)
-        for ordinal in reversed(range(count, count + len(leaving))):
-            if directory := self._directory_of(ordinal):
-                shutil.rmtree(directory)
 
     def close(self) -> None:
         if os.getpid() != self._owner:

@@ -44,6 +44,10 @@ def test_data_outlives_ctrl_c_and_sigterm_and_a_change_of_the_shard_count(file, 
         stop(process, signal.SIGINT)
     with serving(file, "--directory", directory) as process:
         with rm.connect(process.address) as buffer:
+            assert buffer.stats().shards == 2
+        stop(process, signal.SIGINT)
+    with serving(file, "--shards", 1, "--directory", directory) as process:
+        with rm.connect(process.address) as buffer:
             assert buffer.stats().shards == 1
             assert sorted(x for batch in buffer.scan() for x in batch["x"]) == [0] * 5 + [1] * 5
         stop(process, signal.SIGTERM)

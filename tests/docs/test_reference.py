@@ -2,7 +2,7 @@
 
 import re
 
-from replaymesh import _manifest, _serve, _supervisor
+from replaymesh import _manifest, _resize, _supervisor
 from replaymesh.cli._text import size_text
 from replaymesh.engine import apply, engine
 from replaymesh.engine.decide.settings import MAX_TOPICS
@@ -65,7 +65,7 @@ LIMITS = {
     "Items held back": writer.MAX_HELD_ITEMS,
     "A silent shard": connections.PATIENCE_SECONDS,
     "An item of a use-limited": apply.LEASE_SECONDS,
-    "`serve` waits": _serve._START_SECONDS,
+    "`serve` waits": _resize.START_SECONDS,
     "`serve` kills": _supervisor._STOP_SECONDS,
 }
 

@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -60,7 +61,12 @@ def build_parser() -> argparse.ArgumentParser:
         "Prints its address. The token comes from REPLAYMESH_TOKEN, and is optional on loopback.",
     )
     serve.add_argument("file", metavar="FILE", help="a YAML file with one ReplayBuffer")
-    serve.add_argument("--shards", type=int, metavar="N", help="instead of spec.shards")
+    serve.add_argument(
+        "--shards",
+        type=int,
+        metavar="N",
+        help="default: spec.shards, or else the directory's count, or 1",
+    )
     serve.add_argument("--host", default="127.0.0.1", help="where to listen (default: %(default)s)")
     serve.add_argument(
         "--port", type=int, default=0, help="shard i listens on PORT + i (default: free ports)"
@@ -131,6 +137,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments or ["--help"])
     prefix = f"replaymesh {options.command}"
     logging.basicConfig(format=f"{prefix}: %(message)s")
+    warnings.formatwarning = lambda text, *_, **__: f"{prefix}: warning: {printable(str(text))}\n"
     _interrupt_on_signals()
     try:
         options.run(options)
@@ -139,7 +146,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"{prefix}: interrupted", file=sys.stderr)
         return _EXIT_INTERRUPTED
     except BrokenPipeError:
-        # The reader has seen enough, as `head` does. Python would complain when it flushes.
+        # The reader has closed the pipe, as `head` does. The flush at exit would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (rm.Error, OSError) as error:
         print(f"{prefix}: {printable(str(error))}", file=sys.stderr)
@@ -148,7 +155,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _interrupt_on_signals() -> None:
-    """The first signal raises KeyboardInterrupt. Later ones must not cut the tidying up short."""
+    """The first signal raises KeyboardInterrupt. Later ones are ignored, to let cleanup end."""
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
         numbers.append(signal.SIGHUP)

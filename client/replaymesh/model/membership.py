@@ -69,6 +69,12 @@ class Misfit:
     held_bytes: int
     room_bytes: int
 
+    def explain(self, spec: BufferSpec) -> str:
+        return (
+            f"the {self.held_bytes:,} bytes held would not fit into {spec.shards} shards'"
+            f" {self.setting}, which has room for {self.room_bytes:,}, so nothing was changed"
+        )
+
 
 Obstacle = Awaiting | Silent | Misfit
 
