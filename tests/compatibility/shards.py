@@ -6,6 +6,7 @@ The wire and the log are read here as docs/formats.md describes them, with no re
 import hashlib
 import json
 import os
+import signal
 import socket
 import struct
 import subprocess
@@ -19,7 +20,7 @@ from tests.compatibility.sides import environment
 
 UID = "pong"
 HELLO, CONFIGURE, INSPECT, FAILURE, REPORT = 1, 2, 3, 101, 104
-COPIED, DEPARTED, PROGRESSED = 5, 9, 10
+WROTE, COPIED, DEPARTED, PROGRESSED = 4, 5, 9, 10
 _ANY_SHARD = 0xFFFF
 
 
@@ -102,6 +103,15 @@ class Shards:
         process = self.processes.pop(ordinal)
         process.terminate()
         assert process.wait(60) == 0
+
+    def freeze(self, ordinals):
+        for ordinal in ordinals:
+            self.processes[ordinal].send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, self.processes[ordinal].pid, os.WSTOPPED)
+
+    def thaw(self):
+        for process in self.processes.values():
+            process.send_signal(signal.SIGCONT)
 
     def kill_all(self):
         for process in self.processes.values():

@@ -8,4 +8,4 @@ $(INSTALL_RELEASES): install-release-%: $(VENV)/tools
 	@$(INSTALL_COMMIT) $* .venv-release-$*
 
 test-compatibility: install $(INSTALL_RELEASES)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/compatibility
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --timeout 300 tests/compatibility

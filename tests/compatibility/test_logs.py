@@ -1,15 +1,14 @@
 """The working tree opens a release's logs as that release does, and goes on with them."""
 
-import os
 import shutil
-import signal
+import time
 
 import pytest
 
 from tests.cli.command import eventually
 from tests.compatibility import actions, kinds
 from tests.compatibility.checks import assert_among, assert_same, numbers
-from tests.compatibility.shards import COPIED, DEPARTED, PROGRESSED, Shards, log_entries
+from tests.compatibility.shards import COPIED, DEPARTED, PROGRESSED, WROTE, Shards, log_entries
 
 TABLES = kinds.TABLES
 
@@ -53,7 +52,7 @@ def assert_opens_alike(old, new, folder, shards, tables=TABLES, memory=None):
     return items, counters
 
 
-def assert_goes_on(new, folder, shards, before, written):
+def assert_goes_on(new, folder, shards, before):
     """Writes that evict, a resize, and a restart on a log that both releases have written to."""
     path, directory = kinds.manifest(folder, TABLES), folder / "data"
     with (
@@ -62,7 +61,7 @@ def assert_goes_on(new, folder, shards, before, written):
     ):
         buffers.each(actions.write_few, 2000)
         after = buffers.each(actions.scan)
-        assert_among({n: [i for i in after[n] if i.number < 2000] for n in after}, written)
+        assert_among({n: [i for i in after[n] if i.number < 2000] for n in after}, before)
         assert_oldest_went_first(before, after, shards)
         server.scale(2 if shards != 2 else 1)
         resized, counters = buffers.each(actions.scan), buffers.each(actions.counters)
@@ -90,7 +89,7 @@ def assert_oldest_went_first(before, after, shards):
 
 
 @pytest.mark.parametrize(("first", "shards"), [(1, 1), (3, 3), (1, 2), (3, 2)])
-def test_after_a_clean_stop(old, new, written, tmp_path, first, shards):
+def test_after_a_clean_stop(old, new, tmp_path, first, shards):
     """With a finished resize from `first` shards, if that is another number."""
     with (
         old.rm.serve(kinds.manifest(tmp_path, TABLES), first, None, tmp_path / "data") as server,
@@ -103,22 +102,25 @@ def test_after_a_clean_stop(old, new, written, tmp_path, first, shards):
     items, restored_counters = assert_opens_alike(old, new, tmp_path, shards)
     assert_same(items, before, ids=True)
     assert restored_counters == counters
-    assert_goes_on(new, tmp_path, shards, before, written)
+    assert_goes_on(new, tmp_path, shards, before)
 
 
 @pytest.mark.parametrize("shards", [1, 3])
-def test_after_a_kill(old, new, written, tmp_path, shards):
+def test_after_a_kill(old, new, tmp_path, shards):
     with Shards(tmp_path, TABLES, shards) as running:
         running.start_all(*[old] * shards)
         with old.run(actions.connect, running.address, list(TABLES)) as buffers:
             live_through_everything(buffers)
+            # Last, so that their counts are in no later entry, and a restore must work them out.
+            for name in TABLES.keys() - kinds.QUEUES:
+                old.run(actions.write_few, buffers.of(name), 1500)
             before = buffers.each(actions.scan)
         running.kill_all()
     items, _ = assert_opens_alike(old, new, tmp_path, shards)
     # A kill may lose the last priority updates, but no item.
     assert {n: numbers(items[n]) for n in items} == {n: numbers(before[n]) for n in before}
-    assert_among(items, written)
-    assert_goes_on(new, tmp_path, shards, items, written)
+    assert_among(items, before)
+    assert_goes_on(new, tmp_path, shards, items)
 
 
 def test_after_compaction(old, new, tmp_path):
@@ -136,8 +138,32 @@ def test_after_compaction(old, new, tmp_path):
     assert_same({name: items[name] for name in TABLES}, before, ids=True)
 
 
+def freeze_with_a_write_in_doubt(running, giver, has_arrived):
+    """Stop all shards, well into a hand-over, while the giver waits to hear of its last write."""
+    takers = [ordinal for ordinal in running.processes if ordinal != giver]
+
+    def entries(ordinal, *tags):
+        return [e for e in log_entries(running.directory / f"shard-{ordinal}") if e[0] in tags]
+
+    def try_once():
+        running.thaw()
+        time.sleep(0.005)
+        # Whoever runs longer gets to take the write, or to send another that is not taken.
+        for group in ([giver], takers) if has_arrived else (takers, [giver]):
+            running.freeze(group)
+            time.sleep(0.01)
+        moves = entries(giver, DEPARTED, PROGRESSED)
+        if len(moves) < 30 or moves[-1][0] != PROGRESSED or moves[-1][2] is None:
+            return False
+        taker, *write = moves[-1][2]
+        return has_arrived == any(entry[2:4] == write for entry in entries(taker, WROTE))
+
+    eventually(try_once, seconds=120)
+
+
+@pytest.mark.parametrize("has_arrived", [True, False], ids=["arrived", "not-arrived"])
 @pytest.mark.parametrize(("first", "shards"), [(3, 2), (1, 2)], ids=["down", "up"])
-def test_after_a_kill_in_the_middle_of_a_hand_over(old, new, tmp_path, first, shards):
+def test_after_a_kill_in_the_middle_of_a_hand_over(old, new, tmp_path, first, shards, has_arrived):
     path, directory = kinds.manifest(tmp_path, TABLES), tmp_path / "data"
     with (
         old.rm.serve(path, first, directory=directory) as server,
@@ -146,22 +172,11 @@ def test_after_a_kill_in_the_middle_of_a_hand_over(old, new, tmp_path, first, sh
         live_through_everything(buffers)
         before, counters = buffers.each(actions.scan), buffers.each(actions.counters)
 
-    count, giver = max(first, shards), first - 1
+    count = max(first, shards)
     with Shards(tmp_path, TABLES, count, members=shards) as running:
-
-        def is_stopped_with_a_write_in_doubt():
-            running.processes[giver].send_signal(signal.SIGSTOP)
-            os.waitid(os.P_PID, running.processes[giver].pid, os.WSTOPPED)
-            entries = log_entries(directory / f"shard-{giver}")
-            moves = [entry for entry in entries if entry[0] in (DEPARTED, PROGRESSED)]
-            if len(moves) > 30 and moves[-1][0] == PROGRESSED and moves[-1][2] is not None:
-                return True
-            running.processes[giver].send_signal(signal.SIGCONT)
-            return False
-
         for ordinal in range(count):
             running.start(ordinal, old)
-        eventually(is_stopped_with_a_write_in_doubt)
+        freeze_with_a_write_in_doubt(running, first - 1, has_arrived)
 
     with (
         new.rm.serve(path, shards, directory=directory) as server,
