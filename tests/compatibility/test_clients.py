@@ -97,11 +97,16 @@ def test_live_settings_topics_and_waits(pair, tmp_path):
         server.connect("policy-lag") as native,
     ):
         buffer = buffers.of("policy-lag")
-        client.run(actions.write, buffer, 0)
+        # Pinned, since a free writer may put so few items on one shard.
+        for shard in (0, 1):
+            with buffer.writer(shard=shard) as writer:
+                for number in range(30 * shard, 30 * shard + 30):
+                    writer.add(kinds.step("policy-lag", number))
         assert buffer.poll("policy") is None
         assert client.run(actions.publish, buffer, "policy", 11) == 11
         assert shards.run(actions.fetch, native, "policy") == actions.published(11)
-        eventually(lambda: all(n % 3 < 2 for n in numbers(client.run(actions.scan, buffer))))
+        eventually(lambda: client.run(len, buffer) == 40)
+        assert numbers(client.run(actions.scan, buffer)) == [n for n in range(60) if n % 3 < 2]
         seen = buffer.fetch("policy")
         assert shards.run(actions.publish, native, "policy", 10) == 10
         assert client.run(actions.fetch, buffer, "policy", seen) == actions.published(10)
