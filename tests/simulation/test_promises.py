@@ -4,25 +4,20 @@ REPLAYMESH_SEEDS=5000 runs more seeds, and REPLAYMESH_SEEDS=41:42 replays seed 4
 """
 
 import os
+from collections import Counter
 
 import pytest
 
+from replaymesh.engine.decide import resizing
 from replaymesh.engine.dedup import Receipts
 from tests.simulation.scenario import Scenario
+from tests.simulation.workloads import WORKLOADS
 
 SEEDS = range(*map(int, os.environ.get("REPLAYMESH_SEEDS", "216").split(":")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_promises_hold(seed):
-    Scenario(seed).run()
-
-
-@pytest.mark.parametrize("seed", [391, 527, 603, 634, 989, 1443, 1884, 1943, 2012, 6971])
-def test_the_promises_hold_in_rare_orders_of_events(seed):
-    """A writer in doubt at a removed shard; a publish that only a leaving shard hears; two shards
-    that shed to each other; a write to a full shard while the others hand over; a shard that
-    restarts believing itself alone, with the operator away."""
     Scenario(seed).run()
 
 
@@ -38,3 +33,26 @@ def test_the_simulation_notices_when_shards_forget_their_receipts(monkeypatch):
     with pytest.raises(AssertionError, match="stored twice"):
         for seed in range(0, 200, 10):
             Scenario(seed).run()
+
+
+def test_the_simulation_notices_a_change_that_bypasses_the_journal(monkeypatch):
+    monkeypatch.setattr(resizing, "enforce", lambda state, part: _forget_shedding(part))
+    with pytest.raises(AssertionError, match="the replayed state differs"):
+        for seed in range(100):
+            Scenario(seed).run()
+
+
+def _forget_shedding(part):
+    part.ledger.shed_to = None
+    return ()
+
+
+def test_the_seeds_reach_the_rare_paths():
+    seen, retractions = Counter(), 0
+    for seed in range(1, 300, len(WORKLOADS)):
+        scenario = Scenario(seed).run()
+        seen += scenario.world.seen
+        retractions += sum(disk.retractions for disk in scenario.cluster.disks.values() if disk)
+        if retractions and seen["busy"] and seen["storage: the disk is broken"]:
+            return
+    pytest.fail(f"{retractions} writes were taken back, and the refusals were {seen}")

@@ -1,6 +1,6 @@
 """Which shard gets an outbox's next write, and on what terms.
 
-Shards take turns, the emptiest first. After a refusal the others are tried in order, and only once
+Shards take turns, the emptiest first. After a refusal the others are tried, and only once
 enough have refused does a write wait at one, or make it evict.
 """
 
@@ -25,6 +25,7 @@ class ShardChooser:
         #: Why the last refusal came, and how many there have been since items were last taken.
         self.reason = ""
         self.refusals = 0
+        self._refusers: set[int] = set()
         self._table, self._connections = table, table.connections
         self._streams, self._pinned = streams, pinned
         #: None once the turn is over.
@@ -45,7 +46,8 @@ class ShardChooser:
             return False
         previous = self.shard
         in_turn = sorted(shards, key=lambda shard: (shard <= previous, shard))
-        self.shard = in_turn[0] if self.refusals else min(in_turn, key=self._fill)
+        untried = [shard for shard in in_turn if shard not in self._refusers]
+        self.shard = min(untried, key=self._fill) if untried else in_turn[0]
         self._items_this_turn = 0
         return self.shard != previous
 
@@ -76,12 +78,14 @@ class ShardChooser:
 
     def note_taken(self, shard: int, count: int) -> None:
         self.reason, self.refusals = "", 0
+        self._refusers.clear()
         if self._items_this_turn is not None:
             self._items_this_turn += count
 
     def note_refusal(self, shard: int, reason: str, has_waited: bool) -> None:
         self.reason = reason
         self.refusals += 1
+        self._refusers.add(shard)
         self.end_turn()
         # Twice round and refused at once: asking again straight away would spin.
         if not has_waited and self.refusals > 2 * len(self.open_shards()):

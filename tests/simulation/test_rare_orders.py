@@ -1,0 +1,115 @@
+"""Orders of events that random seeds seldom hit, each arranged by hand."""
+
+import pytest
+
+import replaymesh as rm
+from tests.failures.support import assert_each_number_once, numbered
+from tests.simulation.cluster import Cluster
+from tests.simulation.scenario import Client
+from tests.simulation.world import World
+
+
+class Scene:
+    def __init__(self, shards, has_storage=True, **settings):
+        self.world = World(0)
+        table = rm.Table(**{"capacity": 10_000, **settings})
+        self.cluster = Cluster(self.world, table, shards, has_storage, is_managed=True)
+
+    def connect(self, name="client"):
+        return Client(self.world, name, self.cluster)
+
+    def cut(self, one, other):
+        self.world.cuts += [(one, other), (other, one)]
+
+    def until(self, is_done):
+        deadline = self.world.time + 30
+        while not is_done():
+            assert self.world.time < deadline
+            self.world.sleep(0.01)
+
+    def resize(self, shards):
+        self.cluster.scale(shards)
+        self.until(lambda: self.cluster.is_steady)
+
+    def fill(self, *sizes):
+        client = self.connect("filler")
+        for shard, size in enumerate(sizes):
+            with client.writer(shard=shard) as writer:
+                writer.extend(numbered(sum(sizes[:shard]), size))
+
+    def part(self, shard):
+        return self.world.processes[shard].state.parts["replay"]
+
+
+def arranged(shards, **settings):
+    def decorate(script):
+        def test():
+            scene = Scene(shards, **settings)
+            scene.world.run(lambda: script(scene))
+
+        return test
+
+    return decorate
+
+
+@arranged(shards=2)
+def test_a_write_in_doubt_at_a_shard_that_is_removed_and_added_again(scene):
+    client = scene.connect()
+    writer = client.writer(shard=1)
+    writer.extend(numbered(0, 5))
+    writer.flush()
+    scene.world.cuts.append(("shard 1", "client"))
+    writer.extend(numbered(5, 5))
+    with pytest.raises(rm.Timeout):
+        writer.flush(timeout=0.2)
+    scene.resize(1)
+    scene.resize(2)
+    scene.world.cuts.clear()
+    writer.flush()
+    assert_each_number_once(client, 10)
+
+
+@arranged(shards=2)
+def test_a_publish_that_only_a_leaving_shard_hears_is_not_acknowledged(scene):
+    client = scene.connect()
+    scene.cut("shard 0", "shard 1")
+    scene.cluster.scale(1)
+    scene.until(scene.world.processes[1].state.is_leaving)
+    scene.cut("shard 0", "client")
+    with pytest.raises(rm.Timeout):
+        client.publish("policy", "weights", timeout=1.4)
+
+
+@arranged(shards=2)
+def test_a_leaving_shard_stays_until_shard_0_has_its_topics(scene):
+    client = scene.connect()
+    scene.cut("shard 0", "shard 1")
+    scene.cut("shard 0", "client")
+    client.publish("policy", "weights")
+    scene.cluster.scale(1)
+    scene.until(scene.world.processes[1].state.is_leaving)
+    scene.world.cuts.clear()
+    scene.until(lambda: scene.cluster.is_steady)
+    assert scene.connect("reader").poll("policy").value == "weights"
+
+
+@arranged(shards=2)
+def test_two_shards_that_can_reach_only_each_other_do_not_shed_in_circles(scene):
+    scene.fill(300, 300)
+    scene.cut("shard 0", "shard 2")
+    scene.cut("shard 1", "shard 2")
+    scene.resize(3)
+    assert scene.part(0).ledger.moved_out + scene.part(1).ledger.moved_out <= 200
+    scene.world.cuts.clear()
+    assert_each_number_once(scene.connect(), 600)
+
+
+@arranged(shards=1, has_storage=False)
+def test_a_shard_that_restarts_believing_itself_alone_is_told_otherwise(scene):
+    alone = scene.cluster.config
+    scene.resize(2)
+    later, scene.cluster.config = scene.cluster.config, alone
+    scene.world.processes[0].kill()
+    scene.until(lambda: 0 in scene.world.processes)
+    assert scene.world.processes[0].state.config == alone
+    scene.until(lambda: scene.world.processes[0].state.config == later)
