@@ -23,10 +23,12 @@ TRANSIT_BYTES = 1 << 20
 class Host:
     """The shard's Outlet, whose replies stay unsent for as long as the test says."""
 
-    def __init__(self):
+    def __init__(self, config=CONFIG, ordinal=0):
         self.disk, self.answers, self.unsent = Disk(random.Random(0)), [], Counter()
         budget = Budget(8 << 20, TRANSIT_BYTES)
-        self.disk.state = new_state(CONFIG, 0, budget, unix_time=2e9, seed=0, journal=self.disk)
+        self.disk.state = new_state(
+            config, ordinal, budget, unix_time=2e9, seed=0, journal=self.disk
+        )
         self.shard = Shard(self.disk.state, self, incarnation=1)
         self.shard.start(Channel(World(0), "shard 0"), random.Random(0))
 
@@ -96,3 +98,9 @@ def test_a_config_replaces_only_the_one_that_its_author_saw():
     assert [type(answer) for answer in host.ask(first) + host.ask(first)] == [m.Report] * 2
     assert host.ask(rival) == [m.Refused("epoch")]
     assert host.shard.state.config.tables[0].capacity == 5
+
+
+def test_a_leaving_shard_serves_a_topic_but_does_not_acknowledge_it():
+    host = Host(dataclasses.replace(CONFIG, endpoints=("", "")), ordinal=1)
+    assert host.ask(m.Publish("policy", 5, 1, 1)) == [m.Refused("leaving")]
+    assert host.ask(m.Fetch("policy", 0, 0))[0].stamp == 5

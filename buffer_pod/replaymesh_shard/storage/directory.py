@@ -22,15 +22,20 @@ class UnusableDirectory(Error):
 
 
 class Directory:
-    def __init__(self, path: Path, owner: Header) -> None:
+    def __init__(self, path: Path, owner: Header, *, only_reads: bool = False) -> None:
         self.path = path
         self.owner = owner
         self._has_reserve = False
+        lock = path / "lock"
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
-                raise UnusableDirectory(f"{path} is not writable by user {os.geteuid()}")
-            self._lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o660)
+            if only_reads:
+                # With no lock file, no shard is running here, and none is made.
+                self._lock = os.open(lock if lock.exists() else path, os.O_RDONLY)
+            else:
+                path.mkdir(parents=True, exist_ok=True)
+                if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+                    raise UnusableDirectory(f"{path} is not writable by user {os.geteuid()}")
+                self._lock = os.open(lock, os.O_RDWR | os.O_CREAT, 0o660)
         except OSError as error:
             raise UnusableDirectory(f"{path} is not writable: {error.strerror}") from None
         try:

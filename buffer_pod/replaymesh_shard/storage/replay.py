@@ -30,9 +30,9 @@ _logger = logging.getLogger("replaymesh.storage")
 
 
 def read_inventory(path: Path, boot_config: BufferConfig, ordinal: int) -> Inventory:
-    """What a shard would start with, were its memory unlimited. No segment is changed."""
+    """What a shard would start with, were its memory unlimited. No file is changed."""
     state = new_state(boot_config, ordinal, UNLIMITED, unix_time=time.time(), seed=0)
-    directory = Directory(path, Header(boot_config.uid, ordinal))
+    directory = Directory(path, Header(boot_config.uid, ordinal), only_reads=True)
     with contextlib.closing(directory), explaining_failures(path):
         for _ in Replay(directory, state, SegmentIndex()).run():
             pass

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
-from replaymesh.model.budget import Budget
+from replaymesh.model.budget import RESERVED_SHARE, Budget
 
-#: The reserves together are a quarter of the memory.
-_RESERVES_PER_TABLE = 4
 #: With less free memory than this, about two writes, a table counts as full.
 _HEADROOM_BYTES = 8 << 20
 #: For the headroom, and for the error in scaling a table's present size up to its capacity.
@@ -23,7 +21,7 @@ def allowance(state: ShardState, part: TablePart) -> int:
     available = state.budget.store_bytes - state.topics.bytes
     if len(state.parts) == 1:
         return available
-    reserve = available // (_RESERVES_PER_TABLE * len(state.parts))
+    reserve = int(available * RESERVED_SHARE) // len(state.parts)
     for other in state.parts.values():
         if other is not part:
             claim = other.bytes
@@ -53,6 +51,6 @@ def needed_for_capacity(state: ShardState, part: TablePart) -> int:
     tables = len(state.parts)
     own = part.bytes * max(part.capacity, part.size) / part.size
     others = sum([other.bytes for other in state.parts.values()]) - part.bytes
-    unreserved = 1 - (tables - 1) / (_RESERVES_PER_TABLE * tables)
+    unreserved = 1 - RESERVED_SHARE * (tables - 1) / tables
     store_bytes = (own * _ESTIMATE_MARGIN + others) / unreserved + state.topics.bytes
     return Budget.memory_for(store_bytes)

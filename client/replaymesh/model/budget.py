@@ -12,6 +12,8 @@ _FIXED_BYTES = 120 << 20
 _MAX_TRANSIT_BYTES = 1 << 30
 #: The rest is left for the allocator's gaps.
 _USABLE_SHARE = 0.85
+#: This share of the store's budget is reserved for the tables in equal parts, used or not.
+RESERVED_SHARE = 0.25
 
 
 @dataclasses.dataclass(frozen=True)

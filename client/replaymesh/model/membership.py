@@ -14,14 +14,13 @@ import enum
 from collections import Counter
 from collections.abc import Collection, Mapping, Set
 
+from replaymesh.model.budget import RESERVED_SHARE
 from replaymesh.model.inventory import Inventory
 from replaymesh.model.report import ShardReport
 from replaymesh.model.settings.resource import BufferSpec, parse_bytes
 
 #: Shards fill unevenly, and evict at their budget, so a scale-down leaves this much spare.
 SCALE_DOWN_MARGIN = 0.1
-#: This share of a shard's budget is reserved for its tables in equal parts, used or not.
-_RESERVED_SHARE = 0.25
 
 #: What a running shard holds, or a stopped one.
 Holding = ShardReport | Inventory
@@ -147,7 +146,7 @@ def find_misfit(
         table_bytes.update(own)
         topic_bytes = max(topic_bytes, holding.bytes - sum(own.values()))
     held = table_bytes.total()
-    reserve = spec.shards * (budget_bytes - topic_bytes) * _RESERVED_SHARE / len(table_bytes)
+    reserve = spec.shards * (budget_bytes - topic_bytes) * RESERVED_SHARE / len(table_bytes)
     unused_reserves = sum(max(0.0, reserve - each) for each in table_bytes.values())
     rooms = {"memory": spec.shards * (budget_bytes - topic_bytes) - unused_reserves}
     if spec.storage:
