@@ -1,87 +1,140 @@
-"""Moves a session's writes and updates along while none of the user's threads does."""
+"""Moves a session's writes and updates along while none of the user's threads does, and at exit."""
 
 from __future__ import annotations
 
-import logging
+import atexit
+import math
+import os
+import sys
 import threading
 import time
+import weakref
 
-from replaymesh.model.errors import Error
+from replaymesh.protocol.calls import Wait
+from replaymesh.session.closing import Ending
 from replaymesh.session.session import Session
 
-log = logging.getLogger("replaymesh")
-
+_THREAD_NAME = "replaymesh-io"
 #: Long enough to gather several steps into a message. With an actor that never lets go of the GIL
 #: it takes up to 30 ms more to send them.
 _TICK_SECONDS = 0.015
 _QUICK_TICK_SECONDS = 0.003
+_RETRY_SECONDS = 0.25
 _IDLE_SECONDS = 1.0
 #: At exit, what is still on its way gets this long.
-_LAST_CHANCE_SECONDS = 5.0
+EXIT_SECONDS = 5.0
 
 
 class Background:
-    """A thread that exists only while there is work. It is no daemon, so that exit waits for it."""
+    """A thread that exists only while there is work, and keeps the session alive for that long.
+
+    It is no daemon, so that exit waits for it. That also holds in a child of `multiprocessing`,
+    which runs no `atexit` functions.
+    """
 
     def __init__(self, session: Session) -> None:
-        self._session = session
-        self._is_running = False
+        self._session = weakref.ref(session)
+        self._process = os.getpid()
+        self._is_running = self._is_finishing = False
         #: Clear while a waiting thread of the user's drives the session.
         self._is_needed = threading.Event()
         session.on_work = self._start
+        _exit.backgrounds.add(self)
 
     def _start(self) -> None:
         if not self._is_needed.is_set():
             self._is_needed.set()
-        if not self._is_running:
+        if self._is_running or self._is_finishing or (session := self._session()) is None:
+            return
+        if _exit.has_run and threading.current_thread() is threading.main_thread():
+            # An `atexit` function that runs after ours. Nothing later could deliver this.
+            return self._finish(session, time.monotonic() + EXIT_SECONDS)
+        _exit.threadless.add(session)
+        if not _is_program_ending():
             try:
-                threading.Thread(target=self._run, name="replaymesh-io", daemon=False).start()
+                threading.Thread(
+                    target=self._run, args=(session,), name=_THREAD_NAME, daemon=False
+                ).start()
             except RuntimeError:
-                return  # the interpreter is shutting down
+                return  # out of threads, or the interpreter is shutting down
             self._is_running = True
+            _exit.threadless.discard(session)
 
-    def _run(self) -> None:
-        session = self._session
-        worked_at = main_seen_at = time.monotonic()
-        pause = _TICK_SECONDS
+    def _run(self, session: Session) -> None:
+        worked_at, pause = time.monotonic(), _TICK_SECONDS
         while True:
             self._is_needed.wait(_IDLE_SECONDS / 2)
             time.sleep(pause)
-            now = time.monotonic()
-            if threading.main_thread().is_alive():
-                main_seen_at = now
+            now, is_ending = time.monotonic(), _is_program_ending()
             with session.lock:
-                if session.has_work() and now < main_seen_at + _LAST_CHANCE_SECONDS:
-                    worked_at = now
-                    pause = self._advance()
-                elif now > worked_at + _IDLE_SECONDS or now > main_seen_at or session.is_closed:
-                    if session.has_work() and not _others_live():
-                        log.warning(
-                            "exiting with items undelivered: %s", session.describe_trouble()
-                        )
-                    elif session.has_work():
-                        main_seen_at = now
-                        continue
+                if session.has_work() and not is_ending:
+                    worked_at, pause = now, self._advance(session)
+                elif is_ending or session.is_closed or now > worked_at + _IDLE_SECONDS:
                     self._is_running = False
+                    if is_ending:
+                        self._finish(session, now + EXIT_SECONDS)
                     return
 
-    def _advance(self) -> float:
+    def _advance(self, session: Session) -> float:
         """Returns how long to pause."""
-        session = self._session
         if session.has_waiters():
             self._is_needed.clear()
             return _TICK_SECONDS
-        try:
-            session.advance()
-        except Error as error:
-            log.error("%s", error)
-            return _IDLE_SECONDS
+        if not session.try_to_advance():
+            return _RETRY_SECONDS
         return _QUICK_TICK_SECONDS if session.is_mid_exchange() else _TICK_SECONDS
 
+    def _finish(self, session: Session, deadline: float) -> None:
+        """Deliver what the program leaves behind, and report the rest. Needs the lock."""
+        if session.is_closed:
+            return
+        self._is_finishing, ending = True, Ending(session)
+        try:
+            if session.has_work():
+                ending.deliver(Wait(deadline, math.inf, session.describe_trouble))
+        finally:
+            self._is_finishing = False
+            messages, loss = session.notices.pending, ending.conclude()
+            session.drop_tasks()
+            if loss is not None:
+                messages.append(f"the program's exit {loss.message}")
+            # No call of the user's is left to warn in, and logging may go elsewhere or have ended.
+            while messages:
+                print(f"replaymesh: {messages.popleft()}", file=sys.stderr, flush=True)
 
-def _others_live() -> bool:
-    """Whether the program goes on in other threads, after its main thread has ended."""
-    return any(
-        thread.is_alive() and not thread.daemon and thread.name != "replaymesh-io"
+    def finish_at_exit(self, deadline: float) -> None:
+        # The child of a fork must not send what its parent holds.
+        if (session := self._session()) is not None and self._process == os.getpid():
+            with session.lock:
+                # The thread is still at it only if Ctrl-C has ended Python's wait for it.
+                self._finish(session, 0.0 if self._is_finishing else deadline)
+
+
+class _Exit:
+    """For work that comes after Python has waited for its threads, as from `atexit` functions."""
+
+    def __init__(self) -> None:
+        self.backgrounds: weakref.WeakSet[Background] = weakref.WeakSet()
+        #: Sessions with work and no thread, which nothing else may keep alive.
+        self.threadless: set[Session] = set()
+        self.has_run = False
+        atexit.register(self._run)
+
+    def _run(self) -> None:
+        self.has_run = True
+        deadline = time.monotonic() + EXIT_SECONDS
+        for background in list(self.backgrounds):
+            try:
+                background.finish_at_exit(deadline)
+            except KeyboardInterrupt:
+                deadline = 0.0  # the other sessions still report what they drop
+
+
+_exit = _Exit()
+
+
+def _is_program_ending() -> bool:
+    return not threading.main_thread().is_alive() and not any(
+        thread.is_alive() and not thread.daemon and thread.name != _THREAD_NAME
         for thread in threading.enumerate()
     )

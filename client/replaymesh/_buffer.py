@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
-import math
 import os
 import random
 import time
@@ -13,9 +12,8 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Self
 
-from replaymesh import _archive, _fork
+from replaymesh import _archive, _fork, _interrupts
 from replaymesh._background import Background
-from replaymesh._interrupts import Uninterrupted
 from replaymesh.model import _store
 from replaymesh.model.arrays import describe, flat_ids, real_number, whole_number
 from replaymesh.model.batch import Batch
@@ -26,7 +24,8 @@ from replaymesh.model.settings.table import Table, table_from_manifest, table_to
 from replaymesh.model.values import encode_value
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Wait, check_timeout
-from replaymesh.session import admin
+from replaymesh.session import admin, notices
+from replaymesh.session.closing import Ending
 from replaymesh.session.configure import configure
 from replaymesh.session.prefetch import MAX_DEPTH, Prefetcher, is_safe_to_prefetch
 from replaymesh.session.sampler import Fields, Sampler
@@ -34,7 +33,7 @@ from replaymesh.session.scanner import Scanner
 from replaymesh.session.session import Session
 from replaymesh.session.table_handle import TableHandle
 from replaymesh.session.topics import Message, TopicClient, check_topic, message_in, stamp_of
-from replaymesh.session.writer import Writer, close_after
+from replaymesh.session.writer import CLOSE_SECONDS, INTERRUPTED_CLOSE_SECONDS, Writer
 from replaymesh.session.writer_group import WriterGroup
 from replaymesh.transport.credentials import ADDRESS_VARIABLE, Credentials
 from replaymesh.transport.in_process import LocalChannel
@@ -54,6 +53,8 @@ class Buffer:
     It takes a `Table`, or that class's settings by name. Several threads may share one.
     """
 
+    _local: LocalChannel | None = None
+
     def __init__(
         self, table: Table | None = None, /, *, seed: int | None = None, **settings: Any
     ) -> None:
@@ -69,8 +70,8 @@ class Buffer:
         self._attach(Session(channel, config, m.NO_LIMIT), table.name, draws)
 
     def _attach(self, session: Session, table: str | None, draws: random.Random) -> None:
+        _interrupts.install()
         self._session = session
-        session.atomically = Uninterrupted()
         self._local = session.channel if isinstance(session.channel, LocalChannel) else None
         self._table = TableHandle(session, table, random.Random())
         self._sampler = Sampler(self._table, draws)
@@ -121,22 +122,23 @@ class Buffer:
         (self._this_thread.writer or self._new_thread_writer()).end_episode()
 
     def _new_thread_writer(self) -> Writer:
-        writer = self.writer()
+        self._check_writable()
         with self._session.lock:
-            self._writers.give_to_this_thread(writer)
-        return writer
+            self._session.begin_wait(None)
+            return self._writers.of_this_thread()
 
     def flush(self, timeout: _Timeout = 60) -> None:
         """Return once the shards have what `add`, `extend` and `update_priorities` were given."""
         with self._session.lock:
-            wait = self._session.begin_wait(timeout)
+            wait = self._session.begin_wait(timeout, warns=True)
             self._writers.flush_threads(wait)
             self._table.flush_updates(wait)
+            self._session.issue_warnings()
 
-    def _begin(self, timeout: _Timeout) -> Wait:
+    def _begin(self, timeout: _Timeout, warns: bool = False) -> Wait:
         """Start a call that must see this thread's writes, or in-process everyone's."""
         session = self._session
-        wait = session.begin_wait(timeout)
+        wait = session.begin_wait(timeout, None, warns)
         if self._remote is not None:
             session.await_returning_shards(wait)
         elif session.has_work():
@@ -163,7 +165,7 @@ class Buffer:
 
     def _sample(self, size: int, beta: float, fields: Fields, timeout: _Timeout) -> Batch:
         with self._session.lock:
-            wait = self._begin(timeout)
+            wait = self._begin(timeout, warns=True)
             drawn = self._local.draw_at_once(self._sampler, size, fields) if self._local else None
             projection, job, table_size = drawn or self._sampler.draw_one(size, fields, wait)
         return self._sampler.finish(projection, job, beta, table_size)
@@ -207,7 +209,7 @@ class Buffer:
                     yield self._sample(size, each_beta, fields, timeout)
                     continue
                 with session.lock:
-                    round, job = prefetcher.next(self._begin(timeout))
+                    round, job = prefetcher.next(self._begin(timeout, warns=True))
                 yield sampler.finish(round.projection, job, each_beta, round.table_size)
                 del round, job  # so that the learner alone decides when the arrays are freed
         finally:
@@ -326,36 +328,61 @@ class Buffer:
     # --- Ending and copying ---
 
     def close(self, timeout: _Timeout = 10) -> None:
-        """Close all writers, deliver what they hold, and end the waits of other threads."""
-        session = self._session
-        with session.lock:
-            if session.is_closed or session.closer is not None:
-                return
-            try:
-                wait = session.begin_wait(timeout)
-                for prefetcher in list(self._prefetchers):
-                    prefetcher.discard_if_idle()
-                self._writers.finish_all()
-                if self._remote is not None:
-                    self._deliver_before_closing(wait)
-            finally:
-                session.close()
-                _store.release_idle_arrays()
+        """Close all writers, deliver what they hold, and end the waits of other threads.
 
-    def _deliver_before_closing(self, wait: Wait) -> None:
-        session = self._session
-        session.end_other_waits()
-        self._writers.deliver_all(wait)
-        with contextlib.suppress(TimeoutError):
-            self._table.send_updates()
-            brief = Wait(min(wait.deadline, session.now() + 0.5), math.inf, wait.why)
-            session.wait(lambda: not session.has_work() and not session.has_calls(), brief)
+        If items cannot be delivered in time they are dropped, and the error says how many.
+        """
+        self._close(timeout, may_raise=True)
+
+    def _close(self, timeout: _Timeout, may_raise: bool) -> None:
+        session, loss, during = self._session, None, f"closing table {self._table.name!r}"
+        try:
+            with session.lock:
+                if session.is_closed or session.closer is not None:
+                    return
+                wait, ending = session.begin_wait(timeout), None
+                try:
+                    self._stop_using()
+                    # In-process the table itself ends here, so there is nowhere to deliver to.
+                    if self._remote is not None:
+                        session.end_other_waits()
+                        ending = Ending(session)
+                        ending.deliver(wait)
+                finally:
+                    loss = ending.conclude() if ending else None
+                    session.close()
+                    _store.release_idle_arrays()
+        except BaseException:
+            if loss is not None:
+                notices.warn(f"{during} {loss.message}")
+            raise
+        if loss is not None:
+            if may_raise and loss.kind is not None:
+                raise loss.kind(f"{during} {loss.message}")
+            notices.warn(f"{during} {loss.message}")
+        session.notices.issue()
+
+    def _stop_using(self) -> None:
+        """Set going whatever the shards must still get, or get back."""
+        for prefetcher in list(self._prefetchers):
+            prefetcher.discard_if_idle()
+        self._writers.finish_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        close_after(kind, self.close)
+        if kind is None:
+            return self.close()
+        is_interrupted = issubclass(kind, KeyboardInterrupt)
+        # An error from closing would hide the one that is on its way.
+        self._close(INTERRUPTED_CLOSE_SECONDS if is_interrupted else CLOSE_SECONDS, may_raise=False)
+
+    def __del__(self) -> None:
+        if self._local is not None:
+            with self._session.lock:
+                self._session.hold_tasks_weakly()
+            _store.release_idle_arrays()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._remote is not None:
@@ -375,9 +402,10 @@ class Buffer:
         """An in-process buffer stays readable in the child, so it must not be half changed."""
         if self._remote is not None:
             return None
-        self._session.lock.acquire()
-        self._session.advance()
-        return self._session.lock.release
+        lock = self._session.lock
+        lock.acquire()
+        self._session.try_to_advance()
+        return lambda: lock.__exit__(None, None, None)
 
     def _after_fork(self) -> None:
         session, refusal = self._session, Error(_FORKED)
@@ -396,7 +424,9 @@ class Buffer:
     def _open(self, config: BufferConfig, limit: int, table: str | None, seed: int | None) -> None:
         assert self._remote is not None
         address, credentials = self._remote
-        session = Session(ZmqChannel(credentials, address), config, limit)
+        channel = ZmqChannel(credentials, address)
+        channel.stay_open_at_exit()
+        session = Session(channel, config, limit)
         Background(session)
         self._attach(session, table, _random(seed))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import weakref
@@ -34,9 +35,11 @@ def _before() -> None:
 
 
 def _in_parent() -> None:
-    while _to_undo:
-        _to_undo.pop()()
-    _lock.release()
+    # Releasing a session runs the signal handlers that it has deferred, which may raise.
+    with contextlib.ExitStack() as stack:
+        while _to_undo:
+            stack.callback(_to_undo.pop())
+        _lock.release()
 
 
 def _in_child() -> None:

@@ -1,43 +1,74 @@
-"""Holds Ctrl-C back for the few microseconds in which it could leave a message half handled.
+"""Routes the program's signal handlers through `session.lock`, which defers them during a call.
 
-Otherwise, interrupting a training loop in a notebook could store a write twice or lose its answer.
-Waits are never inside such a stretch, so Ctrl-C still ends them at once.
+Swapping the handlers on each call would cost two system calls for each. Instead each is wrapped
+once. `signal.signal` and `signal.getsignal` both go through the module `_signal`, whose two
+functions are replaced so that later handlers are wrapped too, and the program sees only its own.
 """
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at ten times the cost
-import threading
+import _signal  # type: ignore[import-not-found]
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from replaymesh.session import lock
+
+_set_handler, _get_handler = _signal.signal, _signal.getsignal
+#: More than any platform's `struct sigaction`.
+_SIGACTION_BYTES = 512
+_NOT_A_SIGNAL = 0
 
 
-class Uninterrupted:
-    """A re-entrant context manager, for use under one lock."""
+class _Deferring:
+    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
+        self.handler = handler
 
-    def __init__(self) -> None:
-        self._depth = 0
-        self._is_holding = self._was_interrupted = False
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        lock.run_or_defer(number, functools.partial(self.handler, number, frame))
 
-    def __enter__(self) -> None:
-        # A handler of the program's own is left alone. Only the main thread is ever interrupted.
-        if (
-            not self._depth
-            and _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler
-            and threading.get_ident() == threading.main_thread().ident
-        ):
-            _signal.signal(_signal.SIGINT, self._note)
-            self._is_holding = True
-        self._depth += 1
 
-    def _note(self, *_: object) -> None:
-        self._was_interrupted = True
+def _unwrapped(handler: Any) -> Any:
+    return handler.handler if type(handler) is _Deferring else handler
 
-    def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-        if self._is_holding and not self._depth:
-            self._is_holding = False
-            try:
-                _signal.signal(_signal.SIGINT, _signal.default_int_handler)
-                if self._was_interrupted:
-                    raise KeyboardInterrupt
-            finally:
-                self._was_interrupted = False
+
+@functools.wraps(_set_handler)
+def _signal_wrapping(number: int, handler: Any, /) -> Any:
+    return _unwrapped(_set_handler(number, _Deferring(handler) if callable(handler) else handler))
+
+
+@functools.wraps(_get_handler)
+def _getsignal_unwrapping(number: int, /) -> Any:
+    return _unwrapped(_get_handler(number))
+
+
+@functools.cache
+def install() -> None:
+    """Call before using a session. Only the first call does anything."""
+    _signal.signal, _signal.getsignal = _signal_wrapping, _getsignal_unwrapping
+    os.register_at_fork(after_in_child=_after_fork)
+    # Only the main thread may set handlers. If this is another, that one does it in its first call.
+    lock.run_or_defer(_NOT_A_SIGNAL, _wrap_existing_handlers)
+
+
+def _after_fork() -> None:
+    lock.forget_deferred()
+    lock.run_or_defer(_NOT_A_SIGNAL, _wrap_existing_handlers)
+
+
+def _wrap_existing_handlers() -> None:
+    for number in range(1, _signal.NSIG):
+        handler = _get_handler(number)
+        if callable(handler) and type(handler) is not _Deferring:
+            # Setting a handler resets the kernel's side too: asyncio's SA_RESTART, or the C handler
+            # that faulthandler has put in front.
+            sigaction, saved = (
+                ctypes.CDLL(None).sigaction,
+                ctypes.create_string_buffer(_SIGACTION_BYTES),
+            )
+            sigaction(number, None, saved)
+            _set_handler(number, _Deferring(handler))
+            sigaction(number, saved, None)

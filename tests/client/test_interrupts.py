@@ -1,12 +1,21 @@
-"""Ctrl-C at any moment of a training loop leaves the buffer whole and usable."""
+"""Ctrl-C or a signal handler, at any moment of a loop, leaves the buffer whole and usable."""
 
+import contextlib
+import itertools
 import os
+import pickle
 import random
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
 import pytest
+
+import replaymesh as rm
+from tests.contract.helpers import column
+from tests.failures.support import frozen
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +47,198 @@ def test_interrupted_loops_store_every_step_once(new_buffer):
     assert len(stored) == len(set(stored))
     assert set(certain) <= set(stored)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+class Interruption(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def fast_timer(handler):
+    """SIGPROF comes each millisecond of CPU time, and runs `handler` once for each `arm()`."""
+    is_armed = False
+
+    def handle(*_):
+        nonlocal is_armed
+        if is_armed:
+            is_armed = False
+            handler()
+
+    def arm():
+        nonlocal is_armed
+        is_armed = True
+
+    before = signal.signal(signal.SIGPROF, handle)
+    signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
+    try:
+        yield arm
+    finally:
+        is_armed = False
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, before)
+
+
+@pytest.mark.parametrize("raises", [False, True], ids=["returns", "raises"])
+def test_a_handler_may_use_the_buffer_at_any_moment_of_a_loop(any_buffer, tmp_path, raises):
+    buffer = any_buffer(capacity=1_000_000)
+    buffer.add({"number": 0})
+    numbers, certain, runs = itertools.count(1), [0], []
+
+    def add():
+        buffer.add({"number": (number := next(numbers))})
+        certain.append(number)
+
+    def save():
+        buffer.save(tmp_path / "archive", timeout=20)
+        with rm.Buffer(capacity=1_000_000) as copy:
+            copy.load(tmp_path / "archive")
+            assert len(copy) >= len(certain)
+
+    uses = [add, lambda: buffer.flush(20), lambda: buffer.sample(4, timeout=20), buffer.stats] * 5
+    uses += [save, lambda: pickle.dumps(buffer)]
+
+    def handler():
+        uses[len(runs) % len(uses)]()
+        runs.append(1)
+        if raises:
+            raise Interruption
+
+    with fast_timer(handler) as arm:
+        while len(runs) < 5 * len(uses):
+            with contextlib.suppress(Interruption):
+                runs_before = len(runs)
+                arm()
+                while len(runs) == runs_before:
+                    add()
+                    batch = buffer.sample(4, timeout=20)
+                    buffer.update_priorities(batch.ids, np.ones(4))
+
+    stored = column(buffer, "number")
+    assert len(stored) == len(set(stored))
+    assert set(certain) <= set(stored)
+
+
+def signal_soon(number):
+    threading.Timer(0.05, os.kill, (os.getpid(), number)).start()
+
+
+@pytest.fixture
+def on_sigusr1():
+    before = signal.getsignal(signal.SIGUSR1)
+    yield lambda action: signal.signal(signal.SIGUSR1, lambda *_: action())
+    signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_handler_runs_during_a_wait_and_can_end_it(new_buffer, on_sigusr1):
+    buffer = new_buffer(capacity=10)
+    on_sigusr1(lambda: (buffer.add({"x": 5}), buffer.flush(20)))
+    signal_soon(signal.SIGUSR1)
+    assert buffer.sample(1, timeout=20)["x"] == [5]
+
+    on_sigusr1(buffer.close)
+    signal_soon(signal.SIGUSR1)
+    with pytest.raises(rm.Closed):
+        buffer.fetch("nothing", timeout=20)
+
+
+def test_a_handler_may_publish_the_topic_that_is_being_published(on_sigusr1):
+    with rm.serve([rm.Table(capacity=10)]) as server, server.connect() as buffer:
+        versions = [buffer.publish("policy", 0)]
+
+        def publish():
+            os.kill(server.pids[0], signal.SIGCONT)
+            versions.append(buffer.publish("policy", 1, timeout=10))
+
+        on_sigusr1(publish)
+        with frozen(*server.pids):
+            signal_soon(signal.SIGUSR1)
+            versions.append(buffer.publish("policy", 2))
+        assert sorted(versions) == [1, 2, 3]
+        assert buffer.fetch("policy").version == 3
+
+
+def test_an_exception_of_one_handler_does_not_swallow_another_signal(on_sigusr1):
+    buffer, ran = rm.Buffer(capacity=10), []
+    on_sigusr1(lambda: ran.append(1))
+    with pytest.raises(KeyboardInterrupt), buffer._session.lock:
+        signal.raise_signal(signal.SIGUSR1)
+        signal.raise_signal(signal.SIGINT)
+        ran.append(0)
+    assert ran == [0, 1]
+
+
+CHECKPOINTING = """
+import signal, sys, threading, replaymesh as rm
+path, *place = sys.argv[1:]
+def checkpoint(*_):
+    buffer.save(path, timeout=20)
+    print(added)
+    sys.exit(0)
+signal.signal(signal.SIGTERM, checkpoint)
+made = []
+maker = threading.Thread(
+    target=lambda: made.append(rm.connect(*place) if place else rm.Buffer(capacity=10**6))
+)
+maker.start(), maker.join()
+with made[0] as buffer:
+    for added in range(10**6):
+        buffer.add({"x": added})
+        buffer.sample(4)
+        if added == 50:
+            print(flush=True)
+"""
+
+
+def test_a_sigterm_handler_from_before_the_buffer_saves_and_exits(any_buffer, tmp_path):
+    buffer = any_buffer(capacity=10**6)
+    place = [buffer.address, buffer.settings.name] if buffer.address else []
+    command = [sys.executable, "-c", CHECKPOINTING, tmp_path / "archive", *place]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
+        job.stdout.readline()
+        job.terminate()
+        added, errors = job.communicate(timeout=60)
+    assert (job.returncode, errors) == (0, b"")
+    buffer.load(tmp_path / "archive")
+    stored = sorted(column(buffer, "x"))
+    assert stored in (list(range(int(added))), list(range(int(added) + 1)))
+
+
+UNSURPRISED = """
+import asyncio, faulthandler, signal, sys, replaymesh as rm
+ran = []
+def early(number, frame):
+    ran.append((number, frame.f_code.co_name))
+def late(*_):
+    pass
+signal.signal(signal.SIGUSR1, early)
+faulthandler.register(signal.SIGUSR1, chain=True)
+buffer = rm.Buffer(capacity=10)
+
+assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+assert signal.getsignal(signal.SIGUSR1) is early
+signal.raise_signal(signal.SIGUSR1)
+assert ran == [(signal.SIGUSR1, "<module>")]
+assert signal.signal(signal.SIGUSR1, late) is early
+assert signal.signal(signal.SIGUSR1, signal.SIG_IGN) is late
+assert signal.getsignal(signal.SIGUSR1) is signal.SIG_IGN
+
+async def main():
+    arrived = asyncio.Queue()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, arrived.put_nowait, 1)
+    with buffer._session.lock:
+        signal.raise_signal(signal.SIGTERM)
+    await asyncio.sleep(0.05)
+    assert arrived.qsize() == 1
+    signal.raise_signal(signal.SIGINT)
+    try:
+        await asyncio.sleep(20)
+    except asyncio.CancelledError:
+        print("cancelled")
+asyncio.run(main())
+"""
+
+
+def test_the_program_sees_its_own_handlers_and_asyncio_and_faulthandler_keep_theirs():
+    ended = subprocess.run([sys.executable, "-c", UNSURPRISED], capture_output=True, timeout=60)
+    assert (ended.returncode, ended.stdout) == (0, b"cancelled\n"), ended.stderr
+    assert b"most recent call first" in ended.stderr

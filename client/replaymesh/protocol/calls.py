@@ -91,11 +91,13 @@ class Wait:
     deadline: float
     log_at: float
     why: Why
+    #: Whether the call issues DataWarnings. They may be raised, so only while that loses nothing.
+    warns: bool = False
 
     @staticmethod
-    def begin(now: float, timeout: float | None, why: Why) -> Wait:
+    def begin(now: float, timeout: float | None, why: Why, warns: bool = False) -> Wait:
         seconds = math.inf if timeout is None else check_timeout(timeout)
-        return Wait(now + seconds, now + _FIRST_LOG_SECONDS, why)
+        return Wait(now + seconds, now + _FIRST_LOG_SECONDS, why, warns)
 
     def time_left(self, now: float, grace: float = 0.0, why: Why | None = None) -> float:
         """Raises if there is none, and logs the reason now and then: `why`, or its own."""

@@ -12,7 +12,6 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
 
 from replaymesh.model.config import BufferConfig
 from replaymesh.protocol import messages as m
@@ -52,8 +51,6 @@ class Connections:
         self.is_closed = False
         #: A shard's own calls carry the operator's credential, and their trouble is not logged.
         self.is_between_shards = False
-        #: Entered round each stretch that must not be left half done.
-        self.atomically: AbstractContextManager[None] = nullcontext()
         #: The shards that are answering, those that are leaving included.
         self.reachable: list[int] = []
         #: By table and shard: the latest status, and a time no later than when it was true.
@@ -71,6 +68,9 @@ class Connections:
 
     def notify(self) -> None:
         """Called when an answer has come, or a shard has gone or returned."""
+
+    def note_shortfall(self, table: str, shard: int) -> None:
+        """Called when a shard's status says that it lacks memory, or has lost items."""
 
     def on_restart(self, method: Callable[[int], None]) -> None:
         """Call it with each shard that restarts, for as long as its object lives."""
@@ -142,13 +142,12 @@ class Connections:
             call.answer = unavailable("has been removed")
             return call
         link = self._links[shard]
-        with self.atomically:
-            if not link.has_backlog:
-                self._send(link, call)
-            link.calls[call.number] = call
-            # Sending can consume the socket event that a polling thread is waiting for.
-            if self._is_polling or self.channel.answers_at_once:
-                self._receive()
+        if not link.has_backlog:
+            self._send(link, call)
+        link.calls[call.number] = call
+        # Sending can consume the socket event that a polling thread is waiting for.
+        if self._is_polling or self.channel.answers_at_once:
+            self._receive()
         return call
 
     def _send(self, link: _Link, call: Call) -> None:
@@ -229,11 +228,13 @@ class Connections:
             if reply.epoch > self.config.epoch:
                 self.adopt(BufferConfig.from_json(answer.config))
         if call is not None:
-            if reply.status is not None and shard < len(self._links):
-                table = call.request.table  # type: ignore[union-attr]
+            if (status := reply.status) is not None and shard < len(self._links):
+                table: str = call.request.table  # type: ignore[union-attr, assignment]
                 asked_at = call.due_at - PATIENCE_SECONDS - call.extra_seconds
-                call.status = self.statuses[table][shard] = reply.status  # type: ignore[index]
-                self.status_times[table][shard] = max(asked_at, not_before)  # type: ignore[index]
+                call.status = self.statuses[table][shard] = status
+                self.status_times[table][shard] = max(asked_at, not_before)
+                if status.is_memory_bound or status.needed_memory_bytes or status.lost:
+                    self.note_shortfall(table, shard)
             self._finish(call, answer, payload)
         if type(answer) is m.Failure:
             return None

@@ -22,6 +22,7 @@ from replaymesh.protocol.outbox_states import WriteInFlight as WriteInFlight
 from replaymesh.protocol.reasons import Reason
 from replaymesh.protocol.remote_table import RemoteTable
 from replaymesh.protocol.shard_chooser import SHARDS_TRIED, ShardChooser
+from replaymesh.protocol.shortage import memory_cure
 from replaymesh.protocol.sources import Packed, Source
 from replaymesh.protocol.sources import PackedItems as PackedItems
 
@@ -148,9 +149,12 @@ class Outbox:
             case Reason.FULL:
                 return f"{table} is full, and whenFull: block waits for a sampler to make room"
             case Reason.MEMORY:
+                cure = memory_cure(
+                    self._table.settings, connections.statuses[self._table.name].values()
+                )
                 return (
                     f"{table} has filled the memory of shard {shard},"
-                    " and whenFull: block waits for a sampler to make room"
+                    f" and whenFull: block waits for a sampler to make room; {cure}"
                 )
             case Reason.BUSY:
                 return f"shard {shard} has no room for more writes on their way"

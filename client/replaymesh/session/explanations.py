@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import enum
 
-from replaymesh.model.settings.table import ratio_tolerance
+from replaymesh.model.settings.table import draws_distinct, ratio_tolerance
+from replaymesh.protocol.shortage import memory_cure
+from replaymesh.session.notices import Cause
+from replaymesh.session.status_notices import items_that_fit
 from replaymesh.session.table_handle import TableHandle
 
 
@@ -15,6 +18,20 @@ class Obstacle(enum.Enum):
     MIN_SIZE = enum.auto()
     TOO_FEW_ITEMS = enum.auto()
     RATIO = enum.auto()
+
+
+def check_batch_fits(handle: TableHandle, size: int) -> None:
+    """Add a notice if memory holds fewer items than a batch of distinct ones needs."""
+    session, settings = handle.session, handle.settings
+    fitting = items_that_fit(session, handle.name)
+    if fitting is not None and fitting < size and draws_distinct(settings):
+        cure = memory_cure(settings, session.statuses[handle.name].values())
+        session.notices.add(
+            Cause.BATCH_BEYOND_MEMORY,
+            handle.name,
+            f"table {handle.name!r} cannot give a batch of {size} distinct items, as the shards'"
+            f" memory is full at {fitting}: {cure}",
+        )
 
 
 def explain_wait(handle: TableHandle, obstacle: Obstacle, size: int) -> str:
@@ -45,6 +62,9 @@ def explain_wait(handle: TableHandle, obstacle: Obstacle, size: int) -> str:
     elif not held and (span := settings.length or settings.n_step or 1) > 1:
         why += f"; an item needs {span} steps"
         why += ", or its episode's end" if settings.boundary == "pad" else ""
+    lacks_items = obstacle is Obstacle.MIN_SIZE or (draws_distinct(settings) and held < size)
+    if lacks_items and any(status.is_memory_bound for status in statuses):
+        why += f"; memory keeps it from holding more: {memory_cure(settings, statuses)}"
     if dropped := sum(status.evicted_for_lag for status in statuses):
         why += (
             f"; maxPolicyLag has dropped {dropped} items whose policy_version was too far from"

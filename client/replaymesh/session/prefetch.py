@@ -74,7 +74,8 @@ class Prefetcher:
         self._batches_ahead -= 1
         if pending.delivered == pending.round.batches:
             self._pending.popleft()
-        # This batch is in hand, so it is for the next call to wait for the shards.
+        # An exception would now lose this batch, so warnings and timeouts are left to the next.
+        wait.warns = False
         with contextlib.suppress(TimeoutError):
             self._top_up(wait)
         if job.bytes >= _LARGE_BATCH_BYTES:

@@ -19,8 +19,9 @@ from replaymesh.model.settings.table import draws_distinct, is_ordered, ratio_to
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait
 from replaymesh.session.dealing import deal, seed_for
-from replaymesh.session.explanations import Obstacle, explain_wait
+from replaymesh.session.explanations import Obstacle, check_batch_fits, explain_wait
 from replaymesh.session.leases import Leases, Rows
+from replaymesh.session.status_notices import proven_size
 from replaymesh.session.table_handle import TableHandle
 
 _FRESH_SECONDS = 0.1
@@ -137,8 +138,7 @@ class Sampler:
             call.succeeded()
 
     def _proven_size(self) -> int:
-        known = self._session.statuses[self.table.name].values()
-        return max(sum([s.peak_size for s in known]), *[s.proven_size for s in known], 0)
+        return proven_size(self._session.statuses[self.table.name].values())
 
     def _find_obstacle(self, statuses: _Statuses, size: int) -> Obstacle | None:
         settings = self.table.settings
@@ -202,7 +202,7 @@ class Sampler:
             call = session.post(shard, draw, updates, count * self._reply_bytes_per_row)
             round.calls.append(call)
             if updates:
-                table.update_calls[shard] = call
+                table.note_carrier(call, updates)
         return round
 
     def _plan_checks(self, round: Round, statuses: _Statuses, size: int) -> dict[int, float]:
@@ -233,6 +233,13 @@ class Sampler:
         """Wait for the round's answers. None means that it was undone, and must be repeated."""
         try:
             self._session.await_answers(round.calls, wait)
+            # A warning may be raised, and a draw that decays priorities cannot be undone.
+            if (
+                self._session.notices.pending
+                and wait.warns
+                and self.table.settings.priority_decay == 1
+            ):
+                self._session.issue_warnings()
             rows = self._rows_of(round)
         except BaseException:
             self.undo(round)
@@ -317,6 +324,10 @@ class Sampler:
                 return True
             return any(call.succeeded() for call in asked)
 
+        if obstacle is Obstacle.TOO_FEW_ITEMS:
+            check_batch_fits(self.table, size)
+        if wait.warns:
+            session.issue_warnings()
         wait.why = lambda: explain_wait(self.table, obstacle, size)
         session.time_left(wait)
         session.wait(has_news, wait)

@@ -6,8 +6,10 @@ itself and for the others, so an answer needs no hand-over between threads.
 
 from __future__ import annotations
 
+import logging
 import threading
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Protocol
 
 from replaymesh.model.config import BufferConfig
@@ -16,6 +18,11 @@ from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait, Why
 from replaymesh.protocol.channel import Channel
 from replaymesh.protocol.connections import CHECK_SECONDS, Connections
+from replaymesh.session.lock import SessionLock
+from replaymesh.session.notices import Notices
+from replaymesh.session.status_notices import check_status
+
+log = logging.getLogger("replaymesh")
 
 #: However short a timeout is, an exchange that is under way gets this long to finish.
 EXCHANGE_GRACE_SECONDS = 0.5
@@ -33,23 +40,25 @@ class Session(Connections):
         self.on_work: Callable[[], None] | None = None
         #: The thread that is closing the session.
         self.closer: int | None = None
-        self._tasks: dict[Task, None] = {}
+        self.notices = Notices()
+        self._tasks: MutableMapping[Task, None] = {}
+        self._logged_errors: set[type[Exception]] = set()
         self._is_advancing = False
         self.renew_lock()
         super().__init__(channel, config, max_message_bytes)
 
     def renew_lock(self) -> None:
         """Also for the child of a fork, where the threads that held it are gone."""
-        self.lock = threading.RLock()
-        self._changed = threading.Condition(self.lock)
+        self.lock = SessionLock()
+        #: A held lock for each thread that sleeps while another polls. Releasing it wakes that one.
+        self._followers: set[threading.Lock] = set()
         self._is_polling = False
-        self._followers = 0
 
     # --- Making progress ---
 
     def schedule(self, task: Task) -> None:
         """Have `task` advanced, by whichever thread drives the session, until it has finished."""
-        if task not in self._tasks:
+        if task not in self._tasks and not self.is_closed:
             self._tasks[task] = None
             if self.on_work is not None:
                 self.on_work()
@@ -58,16 +67,23 @@ class Session(Connections):
     def tasks(self) -> list[Task]:
         return list(self._tasks)
 
+    def drop_tasks(self) -> None:
+        self._tasks.clear()
+
+    def hold_tasks_weakly(self) -> None:
+        """For when nobody can read what they deliver. Tasks refer to the session: a cycle."""
+        self._tasks = weakref.WeakKeyDictionary(self._tasks)
+
     def has_work(self) -> bool:
         return bool(self._tasks) and not self.is_closed
 
     def has_waiters(self) -> bool:
-        return self._followers > 0 or self._is_polling
+        return bool(self._followers) or self._is_polling
 
     def notify(self) -> None:
-        """Have the waiting threads look again."""
-        if self._followers:
-            self._changed.notify_all()
+        """Have the waiting threads check again."""
+        while self._followers:
+            self._followers.pop().release()
         if self._is_polling:
             self.channel.wake()
 
@@ -75,22 +91,54 @@ class Session(Connections):
         """Do whatever can be done without waiting."""
         if self.is_closed or self._is_advancing:
             return
-        with self.atomically:
-            self._is_advancing = True
-            try:
-                self.exchange()
-                for task in list(self._tasks):
-                    if not task.advance():
-                        del self._tasks[task]
-            finally:
-                self._is_advancing = False
+        self._is_advancing = True
+        try:
+            self.exchange()
+            for task in list(self._tasks):
+                try:
+                    is_busy = task.advance()
+                except Exception:
+                    # To the back, so that a task which keeps failing does not stop the others.
+                    self._tasks[task] = self._tasks.pop(task)
+                    raise
+                if not is_busy:
+                    del self._tasks[task]
+        finally:
+            self._is_advancing = False
+
+    def try_to_advance(self) -> bool:
+        """For callers that cannot raise. An error that persists is raised by the next wait."""
+        try:
+            self.advance()
+        except Exception as error:
+            if type(error) not in self._logged_errors:
+                self._logged_errors.add(type(error))
+                log.exception("sending to the shards failed, and will be tried again")
+            return False
+        return True
+
+    # --- Warnings ---
+
+    def note_shortfall(self, table: str, shard: int) -> None:
+        for settings in self.config.tables:
+            if settings.name == table:
+                check_status(self.notices, self, settings, shard)
+
+    def issue_warnings(self) -> None:
+        """Like a wait, this lets other threads in, and may raise."""
+        if self.notices.pending:
+            self.lock.run_unlocked(self.notices.issue)
 
     # --- Waiting. The caller holds the lock, exactly once. ---
 
-    def begin_wait(self, timeout: float | None, why: Why | None = None) -> Wait:
+    def begin_wait(
+        self, timeout: float | None, why: Why | None = None, warns: bool = False
+    ) -> Wait:
+        if warns and self.notices.pending:
+            self.issue_warnings()
         if self.is_closed or self.closer is not None:
             raise Closed("the buffer is closed")
-        return Wait.begin(self.now(), timeout, why or self.describe_trouble)
+        return Wait.begin(self.now(), timeout, why or self.describe_trouble, warns)
 
     def wait(
         self, is_done: Callable[[], object], wait: Wait, grace: float = 0.0, why: Why | None = None
@@ -101,8 +149,13 @@ class Session(Connections):
                 self.advance()
                 if is_done():
                     return
+                if wait.warns and self.notices.pending:
+                    self.issue_warnings()
+                    if is_done():
+                        return
                 has_slept = True
                 self._sleep(min(CHECK_SECONDS, self.time_left(wait, grace, why)))
+                self.lock.run_deferred_handlers()
         finally:
             if has_slept and self._tasks and self.on_work is not None:
                 self.on_work()
@@ -119,18 +172,16 @@ class Session(Connections):
 
     def _sleep(self, seconds: float) -> None:
         if self._is_polling:
-            self._followers += 1
-            try:
-                self._changed.wait(seconds)
-            finally:
-                self._followers -= 1
+            follower = threading.Lock()
+            follower.acquire()
+            self._followers.add(follower)
+            self.lock.sleep(lambda timeout: follower.acquire(timeout=timeout), seconds)
+            self._followers.discard(follower)
             return
         self._is_polling = True
         try:
-            self.lock.release()
-            self.channel.block(seconds)
+            self.lock.sleep(self.channel.block, seconds)
         finally:
-            self.lock.acquire()
             self._is_polling = False
             if self.is_closed:
                 self.channel.close()
@@ -204,6 +255,7 @@ class Session(Connections):
     def close(self) -> None:
         if not self.is_closed:
             self.is_closed = True
+            self.drop_tasks()
             self.notify()
             if not self._is_polling:
                 self.channel.close()

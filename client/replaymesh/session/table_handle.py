@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections import defaultdict, deque
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,14 @@ from replaymesh.model.schema import Schema
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait
 from replaymesh.protocol.remote_table import RemoteTable
+from replaymesh.session.notices import Cause
 from replaymesh.session.session import Session
 
 #: Updates wait this long for a draw to ride along with.
 _UPDATE_DELAY_SECONDS = 0.02
 _MAX_QUEUED_UPDATES = 1 << 16
 _UPDATE_MESSAGE_BYTES = 1 << 20
+_BYTES_PER_UPDATE = 16
 
 
 class TableHandle(RemoteTable):
@@ -31,9 +34,11 @@ class TableHandle(RemoteTable):
         self.session = session
         self.layout: TableLayout | None = None
         self.updates = _store.UpdateQueue()
+        #: While the session ends: the updates that were dropped, to be reported as one total.
+        self._final_drops: int | None = None
         self._updates_since = 0.0
-        #: By shard: the last call that carried updates.
-        self.update_calls: dict[int, Call] = {}
+        #: By shard: the unanswered calls that carry updates, and how many each has.
+        self._carriers: defaultdict[int, deque[tuple[Call, int]]] = defaultdict(deque)
         session.on_restart(self.teach_schema)
 
     def before_write(self) -> None:
@@ -81,7 +86,7 @@ class TableHandle(RemoteTable):
             self.session.schedule(self)
         if queued > _MAX_QUEUED_UPDATES:
             # The only wait that `update_priorities` has: it keeps what is under way bounded.
-            earlier = list(self.update_calls.values())
+            earlier = self._last_carriers()
             self.session.wait(
                 lambda: all(call.answer is not None or call.is_overdue for call in earlier),
                 self.session.begin_wait(None),
@@ -96,19 +101,69 @@ class TableHandle(RemoteTable):
             # Any shard can count the updates for one that is gone as stale.
             shard = owner if owner < len(session.config.endpoints) else 0
             for start in range(0, len(updates), _UPDATE_MESSAGE_BYTES):
+                piece = updates[start : start + _UPDATE_MESSAGE_BYTES]
                 if shard in session.reachable:
-                    piece = updates[start : start + _UPDATE_MESSAGE_BYTES]
-                    self.update_calls[shard] = session.post(shard, m.Update(self.name), piece)
+                    self.note_carrier(session.post(shard, m.Update(self.name), piece), piece)
+                else:
+                    self._note_dropped(shard, len(piece) // _BYTES_PER_UPDATE)
+
+    def note_carrier(self, call: Call, updates: m.Payload) -> None:
+        """`call` has been posted with these updates as its payload."""
+        self._carriers[call.shard].append((call, len(updates) // _BYTES_PER_UPDATE))
+        if call.answer is not None:
+            self._forget_ended_carriers()
+
+    def _forget_ended_carriers(self) -> bool:
+        """Returns whether any are left."""
+        are_any_left = False
+        for carriers in self._carriers.values():
+            while carriers and carriers[0][0].answer is not None:
+                call, count = carriers.popleft()
+                if type(call.answer) is m.Failure:
+                    self._note_dropped(call.shard, count)
+            if carriers:
+                are_any_left = True
+        return are_any_left
+
+    def _last_carriers(self) -> list[Call]:
+        return [carriers[-1][0] for carriers in self._carriers.values() if carriers]
+
+    def _note_dropped(self, shard: int, count: int) -> None:
+        session = self.session
+        if self._final_drops is not None:
+            self._final_drops += count
+        elif session.notices.is_new(Cause.UPDATES_DROPPED, self.name):
+            session.notices.add(
+                Cause.UPDATES_DROPPED,
+                self.name,
+                f"dropped {count} priority updates of table {self.name!r}, as shard {shard} did not"
+                " confirm them. Updates are dropped while a shard is down: its items keep their"
+                " priorities until they are updated again",
+            )
+
+    def begin_counting_drops(self) -> None:
+        self._final_drops = 0
+
+    def end_counting_drops(self) -> int:
+        """The updates that were dropped meanwhile, or that no shard has confirmed."""
+        self._forget_ended_carriers()
+        carried = sum(count for carriers in self._carriers.values() for _, count in carriers)
+        dropped, self._final_drops = self._final_drops or 0, None
+        return dropped + carried + len(self.updates)
 
     def flush_updates(self, wait: Wait) -> None:
         self.send_updates()
-        self.session.await_answers(list(self.update_calls.values()), wait)
+        self.session.await_answers(self._last_carriers(), wait)
+        self._forget_ended_carriers()
+
+    def has_ended(self) -> bool:
+        """Whether every update is confirmed or dropped."""
+        return not self._forget_ended_carriers() and not self.updates
 
     def advance(self) -> bool:
         if self.updates and self.session.now() - self._updates_since >= _UPDATE_DELAY_SECONDS:
             self.send_updates()
-        unsent = (call for call in self.update_calls.values() if not call.was_sent)
-        return bool(self.updates) or any(call.answer is None for call in unsent)
+        return not self.has_ended()
 
 
 def _matched(ids: Any, priorities: Any) -> tuple[Any, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,14 @@ def _is_worth_repeating(refusal: str, is_taken_elsewhere: bool) -> bool:
     return reason is Reason.BUSY or (reason is not Reason.LEAVING and not is_taken_elsewhere)
 
 
+@dataclasses.dataclass
+class _Publishing:
+    """One thread's `publish`, and those of the signal handlers that interrupt it."""
+
+    thread: int
+    requests: list[m.Publish] = dataclasses.field(default_factory=list)
+
+
 class TopicClient:
     """All methods need the session's lock."""
 
@@ -61,29 +70,36 @@ class TopicClient:
     ):
         self._session, self._new_key, self._unix_time = session, new_key, unix_time
         self._home = new_key()
-        self._publishing: set[str] = set()
+        self._publishing: dict[str, _Publishing] = {}
         #: What this client published last, for a lone shard that restarts with no storage.
         self._published: dict[str, tuple[m.Publish, bytes]] = {}
         session.on_restart(self._publish_again)
 
     def publish(self, topic: str, value: bytes, version: int | None, wait: Wait) -> int:
-        # One at a time, so that two threads never count the same version.
-        self._session.wait(lambda: topic not in self._publishing, wait)
+        # One thread at a time, so that two never count the same version. A signal handler cannot
+        # wait for the call that it has interrupted, so those two take account of each other.
+        mine = _Publishing(threading.get_ident())
+        self._session.wait(lambda: self._publishing.get(topic, mine).thread == mine.thread, wait)
+        publishing = self._publishing.setdefault(topic, mine)
         try:
-            self._publishing.add(topic)
             request = self._next_publish(topic, version, wait)
+            publishing.requests.append(request)
             while not self._deliver(request, value, wait):
                 self._session.time_left(wait)
         finally:
-            self._publishing.discard(topic)
-            self._session.notify()
-        if len(self._session.config.endpoints) == 1 and self._session.channel.can_fail:
+            if publishing is mine:
+                del self._publishing[topic]
+                self._session.notify()
+        may_be_forgotten = (
+            len(self._session.config.endpoints) == 1 and self._session.channel.can_fail
+        )
+        if may_be_forgotten and request is publishing.requests[-1]:
             self._published[topic] = (request, value)
         return request.version
 
     def _next_publish(self, topic: str, version: int | None, wait: Wait) -> m.Publish:
         calls = self._session.ask_reachable(m.Fetch(topic, m.NO_LIMIT, 0), wait).values()
-        known = [call.answer for call in calls]
+        known = [call.answer for call in calls] + self._publishing[topic].requests
         if topic in self._published:
             known.append(self._published[topic][0])
         last = max(known, key=lambda each: each.stamp)

@@ -10,7 +10,7 @@ import numpy as np
 
 from replaymesh.model import _store
 from replaymesh.model.arrays import one_per_step, whole_number
-from replaymesh.model.errors import Closed, Error, InvalidInput
+from replaymesh.model.errors import Closed, Error, InvalidInput, Timeout
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.schema import infer_schema
 from replaymesh.model.settings.table import holds_writers_back, ratio_tolerance
@@ -27,15 +27,12 @@ MAX_HELD_ITEMS = 1 << 18
 _SEND_BYTES = 256 << 10
 _NO_TIME_AXIS = -1
 _NOT_QUEUED = -1
+#: How long the end of a `with` waits for the shards after an exception, and after Ctrl-C.
+CLOSE_SECONDS, INTERRUPTED_CLOSE_SECONDS = 10, 0.25
 
 
-def close_after(error: type[BaseException] | None, close: Callable[..., None]) -> None:
-    """At the end of a `with`: neither keep Ctrl-C waiting, nor hide an error behind a second."""
-    if error is None:
-        close()
-    else:
-        with contextlib.suppress(Error):
-            close(timeout=0.25)
+def _not_queued(*_: object) -> int:
+    return _NOT_QUEUED
 
 
 class Writer:
@@ -54,8 +51,10 @@ class Writer:
         self._env_axis = () if num_envs is None else (num_envs,)
         self._delivery: Delivery | None = None
         #: The write queue's `add` while all is well, so that the usual step costs one call.
-        self._queue_steps: Callable[[Any, Any, Any, int], int] = lambda *_: _NOT_QUEUED
+        self._queue_steps: Callable[[Any, Any, Any, int], int] = _not_queued
         self._refusal: Error | None = None
+        #: Whether it serves `Buffer.add`, so that `Buffer.flush` waits for it.
+        self._is_implicit = False
 
     def add(self, step: Any, priority: Any = None, mask: Any = None) -> None:
         """Store a copy of one step, or with `num_envs` one for each environment."""
@@ -93,19 +92,32 @@ class Writer:
         """Return once the shards hold every complete item. This ends no episode."""
         self._check_usable()
         with self._session.lock:
-            self._flush(self._session.begin_wait(timeout))
+            self._flush(self._session.begin_wait(timeout, warns=True))
+            self._session.issue_warnings()
 
     def close(self, timeout: float | None = 60) -> None:
         """End the open episodes, or in an episode table discard them, and flush."""
-        with self._session.lock:
-            if self._finish() and not self._session.is_closed:
-                self._flush(self._session.begin_wait(timeout))
+        self._close(timeout, warns=True)
+
+    def _close(self, timeout: float | None, warns: bool) -> None:
+        session = self._session
+        with session.lock:
+            if self._finish() and not session.is_closed:
+                self._flush(session.begin_wait(timeout, warns=warns))
+            if warns:
+                session.issue_warnings()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        close_after(kind, self.close)
+        if kind is None:
+            return self.close()
+        # A second error must not hide the first. What is left stays on its way, and the buffer
+        # reports it if it is dropped in the end.
+        is_impatient = issubclass(kind, KeyboardInterrupt | Timeout)
+        with contextlib.suppress(Error):
+            self._close(INTERRUPTED_CLOSE_SECONDS if is_impatient else CLOSE_SECONDS, warns=False)
 
     def __reduce__(self) -> NoReturn:
         raise InvalidInput(
@@ -116,7 +128,7 @@ class Writer:
 
     def _refuse_from_now(self, error: Error) -> None:
         self._refusal = error
-        self._queue_steps = lambda *_: _NOT_QUEUED
+        self._queue_steps = _not_queued
 
     def _disown(self, error: Error) -> None:
         """In the child of a fork: what is queued is the parent's to deliver."""
@@ -159,7 +171,8 @@ class Writer:
         if outcome == _NOT_QUEUED:
             self._check_usable()
         with session.lock:
-            wait = session.begin_wait(self._timeout)
+            # An `add` that raises must have stored nothing, so it warns only before it queues.
+            wait = session.begin_wait(self._timeout, warns=outcome in (_NOT_QUEUED, _store.NO_ROOM))
             if self._delivery is None:
                 outcome = self._queue_first(wait, *steps)
             delivery = self._delivery
@@ -167,12 +180,16 @@ class Writer:
             while outcome in (_NOT_QUEUED, _store.NO_ROOM):
                 delivery.wait_until(lambda: self._refusal or not delivery.queue.held()[2], wait)
                 self._check_usable()
-                outcome = delivery.queue.add(*steps)
+                outcome = delivery.add(*steps)
             session.schedule(delivery)
-            # A lone step waits for company; a backlog is sent from here, with no thread switch.
+            # The background thread gathers small amounts into one message. A large amount is sent
+            # from here, which saves a thread switch.
             if delivery.queue.held()[1] >= _SEND_BYTES:
-                session.advance()
+                session.try_to_advance()
             delivery.queue.remind_after(_SEND_BYTES)
+            if self._refusal is None:
+                # A pending warning takes the next `add` off the fast path, so that it can issue it.
+                self._queue_steps = _not_queued if session.notices.pending else delivery.add
 
     def _queue_first(self, wait: Wait, step: Any, priorities: Any, mask: Any, times: int) -> int:
         table = self._table
@@ -189,8 +206,7 @@ class Writer:
         if self._delivery is None:
             queue = self._new_queue(layout)
             outbox = Outbox(table, layout, queue, streams=self._num_envs or 1, pinned=self._shard)
-            self._delivery = Delivery(table, queue, outbox)
-            self._queue_steps = queue.add
+            self._delivery = Delivery(table, queue, outbox, self._is_implicit)
         return _NOT_QUEUED
 
     def _new_queue(self, layout: TableLayout) -> _store.WriteQueue:
@@ -204,8 +220,11 @@ class Writer:
 class Delivery:
     """A write queue with its outbox, as a task of the session. It outlives a dropped writer."""
 
-    def __init__(self, table: TableHandle, queue: _store.WriteQueue, outbox: Outbox) -> None:
-        self.queue, self.outbox = queue, outbox
+    def __init__(
+        self, table: TableHandle, queue: _store.WriteQueue, outbox: Outbox, is_implicit: bool
+    ) -> None:
+        self.queue, self.outbox, self.is_implicit = queue, outbox, is_implicit
+        self.add = queue.add
         self._table = table
         self._limited_for: object = None
         self._limit()
@@ -224,14 +243,24 @@ class Delivery:
         if self._limited_for is not self._table.settings:
             self._limit()
         is_busy = self.outbox.advance()
-        if self.outbox.error is not None:
+        if not is_busy and self.outbox.error is not None:
             self.queue.limit(0, 0)  # so that the next `add` comes off the fast path, and raises
-            return False
+            return True  # as a task, its items are counted when the session ends
         return self.queue.remind_after(_SEND_BYTES) or is_busy
 
+    def has_ended(self) -> bool:
+        return self.outbox.is_empty() or self.outbox.error is not None
+
+    def resume(self) -> None:
+        self.outbox.resume()
+        if self.outbox.error is None:
+            self._limit()
+
     def wait_until(self, is_done: Callable[[], object], wait: Wait) -> None:
+        """If the outbox has an error, this raises it, and has the outbox try again."""
         session, outbox = self._table.session, self.outbox
         session.schedule(self)
         session.wait(lambda: outbox.error or is_done(), wait, why=outbox.why_waiting)
-        if outbox.error:
-            raise outbox.error
+        if error := outbox.error:
+            self.resume()
+            raise type(error)(*error.args)

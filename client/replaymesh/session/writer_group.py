@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import deque
 
 from replaymesh.model.errors import Error
 from replaymesh.protocol.calls import Wait
@@ -11,8 +12,19 @@ from replaymesh.session.table_handle import TableHandle
 from replaymesh.session.writer import Delivery, Writer
 
 
+class _ThreadEnd:
+    """Python frees a thread's locals when it ends, so no scan is needed to find ended threads."""
+
+    def __init__(self, writer: Writer, ended: deque[Writer]) -> None:
+        self._writer, self._ended = writer, ended
+
+    def __del__(self) -> None:
+        self._ended.append(self._writer)
+
+
 class ThisThread(threading.local):
     writer: Writer | None = None
+    end: _ThreadEnd | None = None
 
 
 class WriterGroup:
@@ -22,7 +34,7 @@ class WriterGroup:
         self.has_had_writers = False
         self._table = table
         self._all: weakref.WeakSet[Writer] = weakref.WeakSet()
-        self._by_thread: dict[threading.Thread, Writer] = {}
+        self._of_ended_threads: deque[Writer] = deque()
 
     def new(self, num_envs: int | None, shard: int | None, timeout: float | None) -> Writer:
         writer = Writer(self._table, num_envs, shard, timeout)
@@ -30,30 +42,31 @@ class WriterGroup:
         self.has_had_writers = True
         return writer
 
-    def give_to_this_thread(self, writer: Writer) -> None:
+    def of_this_thread(self) -> Writer:
         """The writers of threads that have ended are closed on this occasion."""
-        for thread, old in list(self._by_thread.items()):
-            if not thread.is_alive() and not old._finish():
-                del self._by_thread[thread]
-        self.this_thread.writer = self._by_thread[threading.current_thread()] = writer
+        while self._of_ended_threads:
+            self._of_ended_threads.popleft()._finish()
+        if (writer := self.this_thread.writer) is None:
+            writer = self.this_thread.writer = self.new(None, None, None)
+            writer._is_implicit = True
+            self.this_thread.end = _ThreadEnd(writer, self._of_ended_threads)
+        return writer
 
     def catch_up_this_thread(self, wait: Wait) -> None:
         if (writer := self.this_thread.writer) is not None:
             writer._catch_up(wait)
 
     def flush_threads(self, wait: Wait) -> None:
-        for writer in list(self._by_thread.values()):
+        if (writer := self.this_thread.writer) is not None:
             writer._flush(wait)
+        # Only writers that hold items are tasks.
+        for task in self._table.session.tasks():
+            if isinstance(task, Delivery) and task.is_implicit:
+                task.wait_until(task.outbox.is_empty, wait)
 
     def finish_all(self) -> None:
         for writer in list(self._all):
             writer._finish()
-
-    def deliver_all(self, wait: Wait) -> None:
-        # Not by writer: one that has been dropped may still have items on their way.
-        for task in self._table.session.tasks():
-            if isinstance(task, Delivery):
-                task.wait_until(task.outbox.is_empty, wait)
 
     def disown_all(self, refusal: Error) -> None:
         for writer in self._all:

@@ -70,7 +70,7 @@ class ZmqChannel(Channel):
         #: A socket's descriptor signals only changes, and using the socket takes the signal away.
         self._unchecked: set[_Connection] = set()
         #: Payloads in use, and their frames. pyzmq swallows a Ctrl-C that comes while it frees a
-        #: frame, so they are freed in `receive`, during which the session holds Ctrl-C back.
+        #: frame, so they are freed in `receive`, during which the session defers signal handlers.
         self._lent: list[tuple[weakref.ref[Payload], object]] = []
         self._selector = selectors.DefaultSelector()
         self._wakeups = socket.socketpair()
@@ -80,6 +80,10 @@ class ZmqChannel(Channel):
         self._close = weakref.finalize(
             self, _close_all, os.getpid(), self._connections, self._selector, self._wakeups
         )
+
+    def stay_open_at_exit(self) -> None:
+        """For a session, which `atexit` functions may use, and which delivers after them."""
+        self._close.atexit = False
 
     def route(self, config: BufferConfig) -> None:
         addresses = dict(enumerate(config.endpoints))

@@ -1,0 +1,76 @@
+"""The end of a session: deliver what it holds, and say exactly what could not be delivered.
+
+All methods need the session's lock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+
+from replaymesh.model.errors import Error, Timeout
+from replaymesh.protocol.calls import Wait
+from replaymesh.session.session import Session
+from replaymesh.session.table_handle import TableHandle
+from replaymesh.session.writer import Delivery
+
+#: For calls that carry no data of the user's, such as refunds.
+_COURTESY_SECONDS = 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    message: str
+    #: The error to raise, or None if only priority updates were dropped.
+    kind: type[Error] | None
+
+
+class Ending:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        # By task and not by writer: a writer that was dropped may still have items on their way.
+        tasks = session.tasks()
+        self._deliveries = [task for task in tasks if isinstance(task, Delivery)]
+        self._tables = [task for task in tasks if isinstance(task, TableHandle)]
+        for table in self._tables:
+            table.begin_counting_drops()
+
+    def deliver(self, wait: Wait) -> None:
+        """Wait for all items and priority updates. `conclude` then says how that went."""
+        try:
+            self._deliver(wait)
+        except SystemExit:
+            # From a signal handler. An exit delivers what is held, so this wait goes on.
+            self._deliver(wait)
+            raise
+
+    def _deliver(self, wait: Wait) -> None:
+        session = self._session
+        for table in self._tables:
+            table.send_updates()
+        for delivery in self._deliveries:
+            delivery.resume()
+        with contextlib.suppress(Timeout):
+            for delivery in self._deliveries:
+                session.wait(delivery.has_ended, wait)
+            for table in self._tables:
+                session.wait(table.has_ended, wait)
+            brief = Wait(min(wait.deadline, session.now() + _COURTESY_SECONDS), math.inf, wait.why)
+            session.wait(lambda: not session.has_work() and not session.has_calls(), brief)
+
+    def conclude(self) -> Loss | None:
+        """What is lost if the session ends now."""
+        tasks = self._session.tasks()
+        outboxes = [task.outbox for task in tasks if isinstance(task, Delivery)]
+        stuck = [outbox for outbox in outboxes if outbox.held_items()]
+        counts = {
+            "item": sum(outbox.held_items() for outbox in stuck),
+            "priority update": sum(table.end_counting_drops() for table in self._tables),
+        }
+        what = " and ".join(f"{n} {name}{'s' * (n > 1)}" for name, n in counts.items() if n)
+        if not what:
+            return None
+        why = stuck[0].why_waiting() if stuck else self._session.describe_trouble()
+        kind = type(stuck[0].error or Timeout()) if stuck else None
+        return Loss(f"dropped {what} that no shard had confirmed: {why}", kind)

@@ -1,0 +1,63 @@
+"""Turns what a session learns, on whichever thread, into a `DataWarning` in the user's own call.
+
+To add a cause: name it in `Cause`, and call `session.notices.add` where it is noticed. The next
+call that writes or samples issues it, at a point where an exception loses nothing.
+"""
+
+from __future__ import annotations
+
+import enum
+import sys
+import warnings
+from collections import deque
+from types import FrameType
+
+from replaymesh.model.errors import DataWarning
+
+
+class Cause(enum.Enum):
+    EVICTED_FOR_MEMORY = enum.auto()
+    WRITERS_BLOCKED_FOR_MEMORY = enum.auto()
+    MIN_SIZE_BEYOND_MEMORY = enum.auto()
+    BATCH_BEYOND_MEMORY = enum.auto()
+    SHARD_LOST_ITEMS = enum.auto()
+    UPDATES_DROPPED = enum.auto()
+
+
+class Notices:
+    def __init__(self) -> None:
+        #: Messages that have not been issued.
+        self.pending: deque[str] = deque()
+        self._seen: set[tuple[Cause, str]] = set()
+
+    def is_new(self, cause: Cause, table: str) -> bool:
+        """For causes that recur often, to spare building the message."""
+        return (cause, table) not in self._seen
+
+    def add(self, cause: Cause, table: str, message: str) -> None:
+        """Needs the session's lock. Only the first for each cause and table counts."""
+        if self.is_new(cause, table):
+            self._seen.add((cause, table))
+            self.pending.append(message)
+
+    def issue(self) -> None:
+        """Call without the lock. If one is raised as an error, the others wait for a later call."""
+        while True:
+            try:
+                message = self.pending.popleft()
+            except IndexError:
+                return
+            warn(message)
+
+
+def warn(message: str) -> None:
+    """Issue a `DataWarning` that points at the line which called the library."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back is not None and _is_ours(frame):
+        level, frame = level + 1, frame.f_back
+    del frame
+    warnings.warn(message, DataWarning, stacklevel=level)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("replaymesh", "contextlib")

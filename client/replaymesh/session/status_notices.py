@@ -1,0 +1,62 @@
+"""The causes for a `DataWarning` that shards report in their statuses."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from replaymesh.model.settings.table import Table
+from replaymesh.protocol.connections import Connections
+from replaymesh.protocol.messages import TableStatus
+from replaymesh.protocol.shortage import memory_cure
+from replaymesh.session.notices import Cause, Notices
+
+
+def proven_size(statuses: Collection[TableStatus]) -> int:
+    """The most that the whole buffer is known to have held, which is what minSize asks about."""
+    return max(sum([s.peak_size for s in statuses]), *[s.proven_size for s in statuses], 0)
+
+
+def items_that_fit(connections: Connections, table: str) -> int | None:
+    """What the table holds, if memory keeps every shard from holding more."""
+    known = connections.statuses[table]
+    members = [known.get(shard) for shard in range(connections.config.shards)]
+    if all(status is not None and status.is_memory_bound for status in members):
+        return sum(status.size for status in known.values())
+    return None
+
+
+def check_status(notices: Notices, connections: Connections, table: Table, shard: int) -> None:
+    name, known = table.name, connections.statuses[table.name]
+    status, statuses = known[shard], known.values()
+
+    def add_shortage(cause: Cause, what: str) -> None:
+        if notices.is_new(cause, name):
+            notices.add(cause, name, f"table {name!r} {what}: {memory_cure(table, statuses)}")
+
+    if status.lost:
+        notices.add(
+            Cause.SHARD_LOST_ITEMS,
+            name,
+            f"shard {shard} started without {status.lost} items of table {name!r} that it once had:"
+            " its log says why, and an archive from save can be loaded to replace them",
+        )
+    # The count of evictions outlasts a restart with more memory, but the shortage does not.
+    if status.evicted_for_memory and (status.is_memory_bound or status.needed_memory_bytes):
+        add_shortage(
+            Cause.EVICTED_FOR_MEMORY,
+            f"evicts items early, as the memory of shard {shard} is full at {status.size} items",
+        )
+    if not status.is_memory_bound:
+        return
+    if proven_size(statuses) < table.min_size:
+        if (fitting := items_that_fit(connections, name)) is not None:
+            add_shortage(
+                Cause.MIN_SIZE_BEYOND_MEMORY,
+                f"cannot reach its minSize of {table.min_size}, so samplers wait for ever,"
+                f" as the shards' memory is full at {fitting} items",
+            )
+    elif table.when_full == "block":
+        add_shortage(
+            Cause.WRITERS_BLOCKED_FOR_MEMORY,
+            f"blocks writers early, as the memory of shard {shard} is full at {status.size} items",
+        )
