@@ -13,6 +13,7 @@ from replaymesh.engine.dedup import Receipts
 from tests.simulation.scenario import Scenario
 from tests.simulation.workloads import WORKLOADS
 
+pytestmark = pytest.mark.filterwarnings("ignore::replaymesh.DataWarning")
 SEEDS = range(*map(int, os.environ.get("REPLAYMESH_SEEDS", "216").split(":")))
 
 

@@ -187,6 +187,8 @@ class Engine:
         decision = writes.room(state, part, size, request.origin, request.spills)
         items, reason = run(state, decision, self._now)
         if items == 0:
+            if part is not None and reason == Reason.MEMORY:
+                part.waiters.refused_bytes = max(1, size)
             return m.Refused(reason)
         if size > m.FREE_MESSAGE_BYTES and not self._grants.reserve(request.lane, size, self._now):
             return m.Refused(Reason.BUSY)

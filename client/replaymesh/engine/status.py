@@ -47,10 +47,11 @@ def table_status(state: ShardState, part: TablePart) -> TableStatus:
         ledger.evicted_for_lag,
         lost=part.lost,
     )
-    evicted, is_waiting = part.evicted_for_memory_since_start, part.waiters.lacks_memory()
-    if evicted or is_waiting:
+    evicted, refused = part.evicted_for_memory_since_start, part.waiters.refused_bytes
+    if evicted or refused:
+        is_full = not has_headroom or part.bytes + refused > allowed_bytes
         status.evicted_for_memory = evicted
-        status.is_memory_bound = part.size < part.capacity and (is_waiting or not has_headroom)
+        status.is_memory_bound = part.size < part.capacity and is_full
         status.needed_memory_bytes = memory.needed_for_capacity(state, part)
     if problem := why_undeliverable(state, part):
         status.candidates, status.mass, status.storage_problem = 0, 0.0, problem

@@ -42,6 +42,8 @@ class TableWaiters:
         self.seconds = dict.fromkeys(WAIT_REASONS, 0.0)
         #: Rises when a writer is blocked, which lets samplers run ahead of the replay ratio.
         self.changes = 0
+        #: The size of the last write that had to wait for memory, or 0 if none has.
+        self.refused_bytes = 0
 
     def add(self, waiter: Waiter) -> None:
         queue = self.samplers if isinstance(waiter.request, m.GetStatus) else self.writers
@@ -63,9 +65,6 @@ class TableWaiters:
 
     def blocks_writers(self) -> bool:
         return bool(self.writers) and self.writers[0].reason in BLOCKING_REASONS
-
-    def lacks_memory(self) -> bool:
-        return bool(self.writers) and self.writers[0].reason == Reason.MEMORY
 
     def lacks_items(self) -> bool:
         return self.counts["sampler_items"] > 0
