@@ -29,7 +29,7 @@ class ApiError(Exception):
 
     @property
     def outdated(self) -> bool:
-        """Whether the object changed or went meanwhile, so that a fresh look is the cure."""
+        """Whether the object changed or went meanwhile, so that it must be read again."""
         return self.status in (404, 409)
 
     @property
@@ -60,7 +60,7 @@ class Api:
         self._request("POST", kind, body=body)
 
     def apply(self, kind: Kind, body: Json, *, over: Json | None) -> Json:
-        """Server-side apply. Force is used only on `over`, never on a namesake made since."""
+        """Server-side apply. Force is used only on `over`, never on a new object of its name."""
         query = {"fieldManager": MANAGER}
         if over is not None:
             query["force"] = "true"

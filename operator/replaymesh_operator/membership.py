@@ -31,9 +31,9 @@ def recorded_membership(observed: Observed, spec: BufferSpec) -> Membership:
 
 
 def vacant_ordinals(observed: Observed, membership: Membership) -> set[int]:
-    """Members that can hold nothing. A buffer that never found room must still be shrinkable."""
+    """Members with no running pod and no bound volume, which a scale-down need not wait for."""
     if not observed.shard_set_is_current():
-        return set()  # It may have pods still to adopt.
+        return set()  # The StatefulSet may not have adopted all its pods yet.
     return {
         ordinal
         for ordinal in range(membership.members)

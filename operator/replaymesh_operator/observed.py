@@ -1,4 +1,4 @@
-"""One look at a ReplayBuffer and at everything in the cluster that belongs to it."""
+"""A snapshot of a ReplayBuffer and of everything in the cluster that belongs to it."""
 
 from __future__ import annotations
 

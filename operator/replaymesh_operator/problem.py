@@ -1,4 +1,4 @@
-"""Something that stands between a buffer and its spec, as a condition will tell it."""
+"""A reason why a buffer does not match its spec, as a status condition reports it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ class Problem:
     reason: str
     #: What is wrong, and what to do about it.
     message: str
-    #: Whether it should end by itself. It is then looked at often, and is no warning.
+    #: Whether it should end by itself. It is then polled often, and its Event is not a warning.
     passing: bool = False
 
 

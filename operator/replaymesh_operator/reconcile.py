@@ -36,7 +36,7 @@ from replaymesh_operator.volumes import tend_volumes
 
 logger = logging.getLogger(__name__)
 
-# Watches tell of changes in the cluster. Only asking tells of changes in the shards.
+# Watches report changes in the cluster, but the shards have to be polled.
 CHANGING_POLL_SECONDS = 1
 STEADY_POLL_SECONDS = 10
 #: In case a watch has missed something, the cluster is read afresh this often.
@@ -89,7 +89,7 @@ class Reconciler:
             self.state = "suspended"
             if verdict.settled in (None, _PAUSED):
                 return RESYNC_SECONDS
-        if not observed.strangers:  # No watch tells when one of those goes.
+        if not observed.strangers:  # Those are not watched, so they are read again at each pass.
             self._observed = observed
         obstacle = verdict.settled
         # One missed answer must not hold new settings back for a whole steady poll.
@@ -177,7 +177,7 @@ class Reconciler:
             self._applied[child] = (wish, found["metadata"]["resourceVersion"])
 
     def _replace_stuck_pods(self, observed: Observed) -> None:
-        """A pod whose shard is not running has nothing to lose, and the edit may be its cure."""
+        """Recreate outdated pods that are not running: no data is lost, and it may fix them."""
         for pod in observed.outdated_pods():
             if not is_running(pod) and not is_deleted(pod):
                 self._api.delete(names.POD, pod)
@@ -196,7 +196,7 @@ class Reconciler:
         logger.log(level, "%s", event["message"], extra=about | {"reason": event["reason"]})
         try:
             self._api.create(names.EVENT, event)
-        except ApiError as error:  # The status has the news, so the pass has not failed.
+        except ApiError as error:  # The status already says the same, so the pass has not failed.
             logger.warning("Could not record an Event: %s", error, extra=about)
 
 

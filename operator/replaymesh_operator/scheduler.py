@@ -97,7 +97,7 @@ class Scheduler:
                 key, entry = first
                 changed = entry.changed
                 entry.due, entry.changed, entry.running_since = math.inf, False, now
-                self._condition.notify()  # Someone else must now wait for the next one due.
+                self._condition.notify()  # Another worker takes over waiting for the next pass.
                 return key, entry, changed
         return None
 
@@ -109,7 +109,7 @@ class Scheduler:
             return None
         except Exception as error:
             entry.failures += 1
-            # Losing a race now and then is how optimistic locking works.
+            # An occasional conflict is normal with optimistic locking.
             if not (isinstance(error, ApiError) and error.outdated and entry.failures < 5):
                 metrics.RECONCILES.labels("error").inc()
                 about = {"namespace": key[0], "buffer": key[1]}

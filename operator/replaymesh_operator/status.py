@@ -30,7 +30,7 @@ _REQUESTED = ("Suspended", "Paused")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """What stands against each condition."""
+    """For each condition, the problem that it reports, if any."""
 
     ready: Problem | None
     settled: Problem | None
@@ -46,7 +46,7 @@ def figures(
     """The part of the status that describes the shards and tables."""
     members = range(membership.members)
     known = {t["name"]: t for t in dig(observed.buffer, "status", "tables") or ()}
-    # Half a count would look like a loss of data, so the last whole one stands until the next.
+    # A count that lacks a shard would suggest lost data, so the last complete one is kept.
     counted = all(o in reports and reports[o].restoring is None for o in members)
     tables = []
     for table in spec.tables:

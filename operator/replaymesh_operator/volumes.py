@@ -1,4 +1,4 @@
-"""Looks after the shards' volume claims, which the StatefulSet makes but never changes."""
+"""Manages the shards' volume claims, which the StatefulSet makes but never changes."""
 
 from __future__ import annotations
 

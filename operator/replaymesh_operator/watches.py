@@ -44,7 +44,7 @@ def registry(scheduler: Scheduler) -> kopf.OperatorRegistry:
 
     @kopf.on.event(names.REPLAY_BUFFER.api_version, names.REPLAY_BUFFER.plural, registry=handlers)
     async def buffer_changed(**event: Any) -> None:
-        # Our own status writes wake nothing, or a table that keeps growing would keep us spinning.
+        # Status writes start no pass, or a growing table would cause passes without end.
         meta = event["meta"]
         version = (meta["generation"], hash(frozenset(meta.annotations.items())))
         if event["type"] != "MODIFIED" or event["memo"].get("version") != version:

@@ -99,6 +99,9 @@ def test_a_manifests_count_applies_and_a_resize_that_was_cut_short_goes_on(tmp_p
         assert_each_number_once(buffer, 900)
     left = [path.relative_to(directory).as_posix() for path in directory.rglob("*shard-*")]
     assert sorted(left) == ["inventory/shard-0.json", "shard-0"]
+    file.write_text(manifest("shards: 2"))
+    with rm.serve(file, directory=directory) as server:
+        assert len(server.pids) == 2
 
 
 @pytest.mark.parametrize("last_step", ["pathlib.Path.rename", "shutil.rmtree"])

@@ -20,7 +20,10 @@ EXIT_UNUSABLE = 3
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BufferConfig:
-    """One version of a buffer's membership and settings. The highest epoch wins everywhere."""
+    """One version of a buffer's membership and settings. The highest epoch wins everywhere.
+
+    New versions come from the operator, or else by compare-and-set on shard 0.
+    """
 
     uid: str
     epoch: int

@@ -46,7 +46,7 @@ def exchange(
                     )
             if (any if first_only else all)(call.answer is not None for call in calls.values()):
                 break
-            # After receiving, which takes away the signal that a connection has become ready.
+            # Send last: receiving consumes the event that says a connection has become ready.
             for call in calls.values():
                 call.was_sent = call.was_sent or channel.send(call.shard, 1, request, b"")
             channel.block(min(left, 0.05))

@@ -23,7 +23,7 @@ from replaymesh.model.settings.table import Table, table_from_manifest
 
 MIN_MEMORY = "192Mi"
 MAX_BYTES = 2**60
-#: Kubernetes quantities, less those that are slips when counting bytes: 512m is half a byte.
+#: Kubernetes quantities, without the units that are mistakes for bytes: 512m is half a byte.
 QUANTITY_PATTERN = r"^([0-9]{1,19}(\.[0-9]{1,9})?)([KMGTP]i|[kMGTP])?$"
 _UNITS: dict[str | None, int] = {
     None: 1,
