@@ -7,6 +7,7 @@ import io
 import itertools
 import os
 import random
+import sys
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -24,8 +25,7 @@ from replaymesh.model.settings.table import Table, table_from_manifest, table_to
 from replaymesh.model.values import encode_value
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Wait, check_timeout
-from replaymesh.session import admin, notices
-from replaymesh.session.closing import Ending
+from replaymesh.session import admin, closing
 from replaymesh.session.configure import configure
 from replaymesh.session.prefetch import MAX_DEPTH, Prefetcher, is_safe_to_prefetch
 from replaymesh.session.sampler import Fields, Sampler
@@ -74,7 +74,9 @@ class Buffer:
         self._session = session
         self._local = session.channel if isinstance(session.channel, LocalChannel) else None
         self._table = TableHandle(session, table, random.Random())
-        self._sampler = Sampler(self._table, draws)
+        self._sampler = Sampler(
+            self._table, draws, self._local.draw_in_place if self._local else None
+        )
         self._topics = TopicClient(session, self._table.new_key, time.time)
         self._writers = WriterGroup(self._table)
         self._this_thread = self._writers.this_thread
@@ -161,14 +163,18 @@ class Buffer:
     ) -> Batch:
         """Draw one batch. `fields` names the dotted paths to return, by default all."""
         size = whole_number("the batch size", batch_size, 1, m.MAX_ROWS)
+        if timeout is not None:
+            check_timeout(timeout)
         return self._sample(size, real_number("beta", beta), field_names(fields), timeout)
 
     def _sample(self, size: int, beta: float, fields: Fields, timeout: _Timeout) -> Batch:
-        with self._session.lock:
-            wait = self._begin(timeout, warns=True)
-            drawn = self._local.draw_at_once(self._sampler, size, fields) if self._local else None
-            projection, job, table_size = drawn or self._sampler.draw_one(size, fields, wait)
-        return self._sampler.finish(projection, job, beta, table_size)
+        session, sampler = self._session, self._sampler
+        with session.lock:
+            drawn = (
+                sampler.draw_in_place(size, fields) if self._local and session.is_idle() else None
+            )
+            drawn = drawn or sampler.draw_one(size, fields, self._begin(timeout, warns=True))
+        return sampler.finish(drawn[0], drawn[1], beta, drawn[2])
 
     def batches(
         self,
@@ -222,7 +228,7 @@ class Buffer:
         session = self._session
         self._check_writable()
         with session.lock:
-            # Earlier writes come first, unless their shards are down.
+            # Earlier writes are stored first, as updates change their default priority.
             if session.is_closed or (self._writers.has_had_writers and session.has_work()):
                 with contextlib.suppress(TimeoutError):
                     self._begin(2 if session.reachable else 0)
@@ -335,35 +341,12 @@ class Buffer:
         self._close(timeout, may_raise=True)
 
     def _close(self, timeout: _Timeout, may_raise: bool) -> None:
-        session, loss, during = self._session, None, f"closing table {self._table.name!r}"
-        try:
-            with session.lock:
-                if session.is_closed or session.closer is not None:
-                    return
-                wait, ending = session.begin_wait(timeout), None
-                try:
-                    self._stop_using()
-                    # In-process the table itself ends here, so there is nowhere to deliver to.
-                    if self._remote is not None:
-                        session.end_other_waits()
-                        ending = Ending(session)
-                        ending.deliver(wait)
-                finally:
-                    loss = ending.conclude() if ending else None
-                    session.close()
-                    _store.release_idle_arrays()
-        except BaseException:
-            if loss is not None:
-                notices.warn(f"{during} {loss.message}")
-            raise
-        if loss is not None:
-            if may_raise and loss.kind is not None:
-                raise loss.kind(f"{during} {loss.message}")
-            notices.warn(f"{during} {loss.message}")
-        session.notices.issue()
+        # In-process the table itself ends here, so there is nowhere to deliver to.
+        delivers = self._remote is not None
+        closing.close(self._table, self._stop_using, timeout, delivers, may_raise)
 
     def _stop_using(self) -> None:
-        """Set going whatever the shards must still get, or get back."""
+        """Schedule whatever the shards must still get, or get back, before the buffer closes."""
         for prefetcher in list(self._prefetchers):
             prefetcher.discard_if_idle()
         self._writers.finish_all()
@@ -378,8 +361,9 @@ class Buffer:
         # An error from closing would hide the one that is on its way.
         self._close(INTERRUPTED_CLOSE_SECONDS if is_interrupted else CLOSE_SECONDS, may_raise=False)
 
-    def __del__(self) -> None:
-        if self._local is not None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At shutdown, this module's names may be gone, and a dead thread may hold the lock.
+        if self._local is not None and not is_finalizing():
             with self._session.lock:
                 self._session.hold_tasks_weakly()
             _store.release_idle_arrays()
@@ -417,7 +401,7 @@ class Buffer:
         self._writers.disown_all(refusal)
         if self._remote is None:
             self._is_inherited = True
-            self._sampler.draws = random.Random()
+            self._sampler.reseed()
         elif not session.is_closed:
             self._open(session.config, session.max_message_bytes, self._table.name, None)
 

@@ -49,7 +49,7 @@ def fail(buffer):
             call()
 
 
-def look_after(buffer):
+def administer(buffer):
     buffer.publish("policy", 1)
     buffer.configure(capacity=90)
     assert len(pickle.loads(pickle.dumps(buffer))) == len(next(buffer.scan()))
@@ -57,7 +57,7 @@ def look_after(buffer):
 
 
 @pytest.mark.parametrize("settings", [{}, QUEUE], ids=["replay", "queue"])
-@pytest.mark.parametrize("use", [leave_items_queued, learn, fail, look_after, rm.Buffer.close])
+@pytest.mark.parametrize("use", [leave_items_queued, learn, fail, administer, rm.Buffer.close])
 def test_a_dropped_in_process_buffer_is_freed_at_once(no_collector, use, settings):
     buffer = rm.Buffer(capacity=100, **settings)
     buffer.extend({"x": np.arange(10)})

@@ -77,6 +77,7 @@ def test_closing_ends_another_threads_prefetching_loop():
             closer.join()
 
 
+@pytest.mark.filterwarnings("ignore::replaymesh.DataWarning")
 def test_a_large_topic_leaves_a_table_of_tiny_steps_most_of_its_room():
     with rm.serve([rm.Table(capacity=10**8)], memory="192Mi") as server, server.connect() as buffer:
         for _ in range(25):
@@ -104,3 +105,36 @@ def test_a_value_of_many_ranges_arrives_whole_while_it_is_being_replaced():
             assert message.value.shape == (2_000_000,) and (message.value == message.version).all()
         thread.join()
         publisher.close()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"sampler": "uniform", "min_size": 30},
+        {"sampler": "lifo"},
+        {"priority_decay": 0.5},
+        {"samples_per_insert": 1, "tolerance": 30},
+    ],
+)
+def test_draws_in_place_are_those_that_messages_would_give(settings):
+    def story(is_in_place):
+        buffer, events = rm.Buffer(capacity=100, seed=3, **settings), []
+        if not is_in_place:
+            buffer._sampler._in_place = None
+        for turn in range(12):
+            buffer.extend({"x": 10 * turn + np.arange(10)}, np.arange(10) + 1.0)
+            for _ in range(3):
+                try:
+                    batch = buffer.sample(12, timeout=0)
+                except rm.Timeout as error:
+                    events.append(str(error))
+                    continue
+                events.append([batch["x"].tolist(), batch.weights.tolist(), batch.table_size])
+                buffer.update_priorities(batch.ids, batch["x"] % 7)
+            if turn == 5:
+                buffer.clear()
+        return events, buffer.stats().sampled
+
+    assert story(is_in_place=True) == story(is_in_place=False)
+    assert story(is_in_place=True)[1] > 50

@@ -203,7 +203,7 @@ class Dispatcher:
                 if pending.losses >= MAX_LOSSES:
                     raise WorkerError(f"worker {index} was lost {MAX_LOSSES} times; last, {cause}")
                 for given in filter(None, (pending.request.parameters, pending.request.task)):
-                    given.published = False  # They may be what was lost.
+                    given.published = False  # The lost job may have lacked these values.
 
     def _assign(self) -> bool:
         """Give out the jobs that a process can be found for, and say whether there were any."""
@@ -233,7 +233,7 @@ class Dispatcher:
     def _find_host(self, index: int, waited: float) -> str | None:
         load = collections.Counter(self._hosts)
         process = min(self._answering(), key=load.__getitem__, default=None)
-        # Workers share a process only after waiting for one of their own, which locally is sure.
+        # A worker waits for a free process before it shares one. Local ones always come.
         if process is None or (load[process] and (self._local or waited < self._patience)):
             return None
         self._hosts[index] = process

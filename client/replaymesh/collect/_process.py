@@ -204,5 +204,5 @@ def _send(writer: rm.Writer, report: protocol.Report, timeout: float | None) -> 
 
 
 def _interrupt(*_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second one must not cut the goodbye short.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second SIGTERM must not stop the clean-up.
     raise KeyboardInterrupt

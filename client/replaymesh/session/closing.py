@@ -1,16 +1,16 @@
-"""The end of a session: deliver what it holds, and say exactly what could not be delivered.
-
-All methods need the session's lock.
-"""
+"""The end of a session: deliver what it holds, and say exactly what could not be delivered."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import math
+from collections.abc import Callable
 
+from replaymesh.model import _store
 from replaymesh.model.errors import Error, Timeout
 from replaymesh.protocol.calls import Wait
+from replaymesh.session.notices import warn
 from replaymesh.session.session import Session
 from replaymesh.session.table_handle import TableHandle
 from replaymesh.session.writer import Delivery
@@ -27,6 +27,8 @@ class Loss:
 
 
 class Ending:
+    """All methods need the session's lock."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         # By task and not by writer: a writer that was dropped may still have items on their way.
@@ -74,3 +76,38 @@ class Ending:
         why = stuck[0].why_waiting() if stuck else self._session.describe_trouble()
         kind = type(stuck[0].error or Timeout()) if stuck else None
         return Loss(f"dropped {what} that no shard had confirmed: {why}", kind)
+
+
+def close(
+    table: TableHandle,
+    stop_using: Callable[[], None],
+    timeout: float | None,
+    delivers: bool,
+    may_raise: bool,
+) -> None:
+    """Close the table's session, whose lock this takes. A loss is raised, or else is a warning."""
+    session, loss, during = table.session, None, f"closing table {table.name!r}"
+    try:
+        with session.lock:
+            if session.is_closed or session.closer is not None:
+                return
+            wait, ending = session.begin_wait(timeout), None
+            try:
+                stop_using()
+                if delivers:
+                    session.end_other_waits()
+                    ending = Ending(session)
+                    ending.deliver(wait)
+            finally:
+                loss = ending.conclude() if ending else None
+                session.close()
+                _store.release_idle_arrays()
+    except BaseException:
+        if loss is not None:
+            warn(f"{during} {loss.message}")
+        raise
+    if loss is not None:
+        if may_raise and loss.kind is not None:
+            raise loss.kind(f"{during} {loss.message}")
+        warn(f"{during} {loss.message}")
+    session.notices.issue()

@@ -65,6 +65,10 @@ def explain_wait(handle: TableHandle, obstacle: Obstacle, size: int) -> str:
     lacks_items = obstacle is Obstacle.MIN_SIZE or (draws_distinct(settings) and held < size)
     if lacks_items and any(status.is_memory_bound for status in statuses):
         why += f"; memory keeps it from holding more: {memory_cure(settings, statuses)}"
+    for shard in session.reachable:
+        if shard in known and (problem := known[shard].storage_problem):
+            why += f"; shard {shard} gives no items, as it cannot write to its storage: {problem}"
+            break
     if dropped := sum(status.evicted_for_lag for status in statuses):
         why += (
             f"; maxPolicyLag has dropped {dropped} items whose policy_version was too far from"

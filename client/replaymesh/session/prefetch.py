@@ -113,7 +113,7 @@ class Prefetcher:
             if pending.replies is None:
                 self._pending.remove(pending)
                 self._batches_ahead -= pending.round.batches
-                # Its items are at the front of the queue again, so later rounds are out of order.
+                # The undone round's items return to the front, so later rounds are out of order.
                 if self._sampler.table.settings.max_times_sampled:
                     self.discard()
         largest = max([len(call.reply_payload) for call in pending.round.calls], default=0)
@@ -132,7 +132,7 @@ class Prefetcher:
 
     def _top_up(self, wait: Wait) -> None:
         while self._batches_ahead + self._depth // 2 <= self._depth > self._batches_ahead:
-            # However deep, few requests are under way, which bounds what a shard holds for us.
+            # At most four rounds are under way, which bounds the replies that a shard holds.
             if self._is_adaptive and len(self._pending) >= 4:
                 return
             round = self._sampler.try_start(self._size, self._round_size(), self._fields, wait)
@@ -143,7 +143,7 @@ class Prefetcher:
     def _decode_ahead(self, current: Round) -> None:
         """Start on the next batch, so that it is decoded while the learner works on this one."""
         if self._sampler.table.settings.max_times_sampled or not self._pending:
-            return  # of a use-limited table, that would commit items which may never be taken
+            return  # with maxTimesSampled, this would commit items that may never be taken
         pending = self._pending[0]
         if pending.replies is None:
             self._session.advance()

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import random
+from collections.abc import Callable
 
 from replaymesh.model import _store
 from replaymesh.model.batch import Batch
@@ -28,6 +29,12 @@ _FRESH_SECONDS = 0.1
 _WATCHED_SHARE = 0.05
 
 Fields = tuple[str, ...] | None
+#: What a shard in this process offers: see `LocalChannel.draw_in_place`.
+DrawInPlace = Callable[
+    [m.Draw, _store.UpdateQueue, _store.Projection], tuple[_store.BatchJob, int] | None
+]
+#: A batch that is not yet decoded, with the table's size.
+Drawn = tuple[Projection, _store.BatchJob, int]
 _Statuses = dict[int, m.TableStatus]
 
 
@@ -54,12 +61,17 @@ class Round:
 class Sampler:
     """All methods but `finish` need the session's lock."""
 
-    def __init__(self, table: TableHandle, draws: random.Random) -> None:
+    def __init__(
+        self, table: TableHandle, draws: random.Random, in_place: DrawInPlace | None = None
+    ) -> None:
         self.table = table
         self.draws = draws
         #: Rises when this client clears or deletes, which outdates what it has prefetched.
         self.generation = 0
         self._session = table.session
+        self._in_place = in_place
+        #: A refused draw in place leaves its seed to the next, so that waiting changes no batch.
+        self._unused_seed = 0
         self._leases = Leases(table)
         self._status_calls: dict[int, Call] = {}
         self._reply_bytes_per_row = 0
@@ -67,14 +79,36 @@ class Sampler:
         #: By shard: a status, and the rows charged since, which its balance does not yet show.
         self._charged: dict[int, tuple[m.TableStatus, int]] = {}
 
-    def draw_one(
-        self, size: int, fields: Fields, wait: Wait
-    ) -> tuple[Projection, _store.BatchJob, int]:
-        """Draw a batch in lock-step. Returns it undecoded, with the table's size."""
+    def draw_in_place(self, size: int, fields: Fields) -> Drawn | None:
+        """Have a shard in this process draw, with no round and no encoding. None if it cannot."""
+        table, known = self.table, self._session.statuses[self.table.name]
+        settings, layout = table.settings, table.layout
+        # A lease needs its Commit.
+        if not (self._in_place and layout and known) or settings.max_times_sampled:
+            return None
+        projection, seed = layout.project(fields), self._unused_seed or self.draws.getrandbits(62)
+        charge, clears = size if settings.samples_per_insert else 0, known[0].clears
+        # By position, which is faster.
+        draw = m.Draw(
+            table.name, layout.fingerprint, size, seed_for(0, seed), b"", 0.0, charge, 0, clears, 0
+        )
+        drawn = self._in_place(draw, table.updates, projection.store)
+        self._unused_seed = 0 if drawn else seed
+        return drawn and (projection, drawn[0], drawn[1])
+
+    def draw_one(self, size: int, fields: Fields, wait: Wait) -> Drawn:
+        """Draw a batch in lock-step."""
+        if self._in_place and (drawn := self.draw_in_place(size, fields)):
+            return drawn
+        if self._unused_seed:
+            self._ask_statuses([0], wait)  # a draw in place was refused, and it brings no status
         while True:
             round = self.start(size, 1, fields, wait)
             if replies := self.conclude(round, size, wait):
                 return round.projection, replies.next_batch(size), round.table_size
+
+    def reseed(self) -> None:
+        self.draws, self._unused_seed = random.Random(), 0
 
     def finish(self, projection: Projection, job: _store.BatchJob, beta: float, size: int) -> Batch:
         return projection.finish(job, 0.0 if is_ordered(self.table.settings) else beta, size)
@@ -117,7 +151,7 @@ class Sampler:
         session, name = self._session, self.table.name
         while True:
             known, times = session.statuses[name], session.status_times[name]
-            # A lone shard gets all the rows whatever its mass, and refuses them if it must.
+            # With one shard there is no split to make, and the shard checks the table's rules.
             if len(session.config.endpoints) == 1 and known and session.reachable:
                 return known
             fresh_since = session.now() - _FRESH_SECONDS
@@ -125,7 +159,7 @@ class Sampler:
             if stale:
                 self._ask_statuses(stale, wait)
             known = session.statuses[name]
-            # A change of the membership meanwhile leaves some unknown.
+            # A new config clears the statuses, so some may have to be asked for again.
             if all(shard in known for shard in session.reachable):
                 return {shard: known[shard] for shard in session.reachable}
             session.time_left(wait, grace=1.0)
@@ -169,7 +203,7 @@ class Sampler:
 
     def _ask(self, statuses: _Statuses, projection: Projection, size: int, batches: int) -> Round:
         session, table, settings = self._session, self.table, self.table.settings
-        seed = self.draws.getrandbits(62)
+        seed, self._unused_seed = self._unused_seed or self.draws.getrandbits(62), 0
         rows, shares, owners = deal(statuses, size, batches, seed, draws_distinct(settings))
         sizes = {shard: status.size for shard, status in statuses.items()}
         round = Round(projection, batches, [], shares, owners, sizes, len(session.config.endpoints))
@@ -244,7 +278,8 @@ class Sampler:
         except BaseException:
             self.undo(round)
             raise
-        # Masses that swing wildly would have every round refused. The next one's are fresh anyway.
+        # The round after a refused one skips the mass check. Its masses are fresh, and masses that
+        # change quickly would otherwise have every round refused.
         self._checks_mass = rows is not None
         if rows is None:
             self.undo(round)

@@ -77,6 +77,10 @@ class Session(Connections):
     def has_work(self) -> bool:
         return bool(self._tasks) and not self.is_closed
 
+    def is_idle(self) -> bool:
+        """Whether it is open, and a call has nothing to deliver or to warn of first."""
+        return not (self._tasks or self.notices.pending or self.is_closed)
+
     def has_waiters(self) -> bool:
         return bool(self._followers) or self._is_polling
 

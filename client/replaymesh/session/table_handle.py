@@ -76,13 +76,14 @@ class TableHandle(RemoteTable):
     # --- Priority updates ---
 
     def queue_updates(self, ids: Any, priorities: Any) -> None:
-        if not self.updates:
+        # Where sending takes no time they can wait for the next call, unless a sampler needs them.
+        is_due_soon = not self.session.channel.answers_at_once or self.session.has_waiters()
+        if is_due_soon and not self.updates:
             self._updates_since = self.session.now()
         queued = self.updates.add(ids, priorities)
         if queued is None:
             queued = self.updates.add(*_matched(ids, priorities)) or 0
-        # Where sending takes no time they can wait for the next call, unless a sampler needs them.
-        if not self.session.channel.answers_at_once or self.session.has_waiters():
+        if is_due_soon:
             self.session.schedule(self)
         if queued > _MAX_QUEUED_UPDATES:
             # The only wait that `update_priorities` has: it keeps what is under way bounded.
@@ -98,7 +99,7 @@ class TableHandle(RemoteTable):
         session = self.session
         for owner in self.updates.shards():
             updates = memoryview(self.updates.take(owner))
-            # Any shard can count the updates for one that is gone as stale.
+            # Updates for a removed shard go to shard 0, which counts them as stale.
             shard = owner if owner < len(session.config.endpoints) else 0
             for start in range(0, len(updates), _UPDATE_MESSAGE_BYTES):
                 piece = updates[start : start + _UPDATE_MESSAGE_BYTES]

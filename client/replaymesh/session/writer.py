@@ -69,7 +69,7 @@ class Writer:
         """Store consecutive steps: values are [time, ...], or with `num_envs` [time, env, ...]."""
         times = time_length(steps, self._num_envs)
         if times == 0:
-            return self._check_usable()  # no steps say nothing of the schema
+            return self._check_usable()  # the schema cannot be inferred from no steps
         shape = (times, *self._env_axis)
         if priorities is not None:
             priorities = one_per_step("priorities", priorities, np.float64, shape)
@@ -233,7 +233,7 @@ class Delivery:
         settings = self._limited_for = self._table.settings
         items: float = MAX_HELD_ITEMS
         if holds_writers_back(settings):
-            # What is held back here escapes the table's rule, so it is kept of the same order.
+            # The table's limits do not count items held here, so about as many may be held.
             items = min(4096, settings.capacity)
             if ratio := settings.samples_per_insert:
                 items = min(items, ratio_tolerance(settings) / ratio)

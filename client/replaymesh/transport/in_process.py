@@ -10,12 +10,8 @@ from replaymesh.engine.machine import new_state
 from replaymesh.model import _store
 from replaymesh.model.budget import NO_LIMIT, UNLIMITED
 from replaymesh.model.config import BufferConfig
-from replaymesh.model.layout import Projection
-from replaymesh.model.settings.table import draws_distinct
 from replaymesh.protocol.channel import Arrival, Channel
 from replaymesh.protocol.messages import Draw, Payload, Request
-from replaymesh.session.dealing import seed_for
-from replaymesh.session.sampler import Fields, Sampler
 
 
 class LocalChannel(Channel):
@@ -40,24 +36,14 @@ class LocalChannel(Channel):
         replies, engine.replies = engine.replies, []
         return [(0, call, reply, payload) for call, reply, payload in replies]
 
-    def draw_at_once(
-        self, sampler: Sampler, size: int, fields: Fields
-    ) -> tuple[Projection, _store.BatchJob, int] | None:
-        """What `sampler.draw_one` would give, for a table with no rule to apply to this draw.
-
-        With no message and no round, a small batch takes half the time.
-        """
-        table = sampler.table
-        part, settings, layout = self._engine.state.parts[table.name], table.settings, table.layout
-        if layout is None or self._engine.has_waiters or part.ledger.peak_size < settings.min_size:
-            return None
-        if draws_distinct(settings) or settings.samples_per_insert or settings.priority_decay != 1:
-            return None
-        projection, seed = layout.project(fields), seed_for(0, sampler.draws.getrandbits(62))
-        head = (table.name, layout.fingerprint, size, seed, b"")
-        draw = Draw(*head, 0.0, 0, 0, part.ledger.clears, 0)
-        drawn = self._engine.draw_in_place(draw, table.updates, projection.store, time.monotonic())
-        return drawn and (projection, *drawn)
+    def draw_in_place(
+        self, draw: Draw, updates: _store.UpdateQueue, projection: _store.Projection
+    ) -> tuple[_store.BatchJob, int] | None:
+        """The answer to a Draw with no excerpt between: a batch and the table's size, or None."""
+        drawn = self._engine.draw_in_place(draw, updates, projection, time.monotonic())
+        if self._engine.replies:
+            self.wake()  # the draw has released a request that was waiting
+        return drawn
 
     def close(self) -> None:
         self._engine.state.parts.clear()

@@ -92,7 +92,7 @@ class ZmqChannel(Channel):
             for shard, endpoint in addresses.items():
                 if endpoint.startswith(":"):
                     addresses[shard] = join_address(contact_host, split_address(endpoint)[1])
-            # A lone shard is where it was found, which may be through a forwarded port.
+            # A single shard is reached at the contact address, which may be a forwarded port.
             if len(addresses) == 1 and contact_host in ("localhost", "127.0.0.1", "::1"):
                 addresses[0] = self._contact
         self.route_to(addresses, config.uid)
