@@ -8,8 +8,7 @@ import secrets
 import socket
 import threading
 import time
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,10 +22,11 @@ from replaymesh._restart import Start, plan_start
 from replaymesh._supervisor import Placement, Supervisor
 from replaymesh.model.arrays import whole_number
 from replaymesh.model.config import MAX_SHARDS, BufferConfig
-from replaymesh.model.errors import DataWarning, InvalidInput, Timeout
+from replaymesh.model.errors import InvalidInput, Timeout
 from replaymesh.model.settings.resource import BufferSpec, parse_bytes
 from replaymesh.model.settings.table import Table
 from replaymesh.protocol.calls import check_timeout
+from replaymesh.session.notices import warn
 from replaymesh.transport import credentials as variables
 from replaymesh.transport.addresses import join_address
 from replaymesh.transport.credentials import Credentials
@@ -90,7 +90,8 @@ class Server:
         start, directory = Start(spec, spec.shards), placement.directory
         if directory is not None:
             start = plan_start(directory, uid, spec, spec.shards if has_shards else None)
-        _warn(start.warnings)
+        for message in start.warnings:
+            warn(message)
         try:
             self._shards.set_count(start.members)
             config = BufferConfig(
@@ -103,7 +104,8 @@ class Server:
             )
             self._shards.start(config)
             self._resizer = Resizer(self._shards, self._credentials, start.spec, config)
-            _warn(start.losses(self._resizer.await_start()))
+            for message in start.losses(self._resizer.await_start()):
+                warn(message)
             self._resizer.resize(config.shards, None)
             if directory is not None:
                 directory.remove_leftovers(config.shards)
@@ -161,11 +163,6 @@ class Server:
 
     def __repr__(self) -> str:
         return f"Server(at {self.address})" if self.pids else "Server(closed)"
-
-
-def _warn(messages: Iterable[str]) -> None:
-    for message in messages:
-        warnings.warn(message, DataWarning, stacklevel=4)  # at the caller of `serve`
 
 
 def _make_secrets(token: str | None, encryption: bool) -> dict[str, str]:

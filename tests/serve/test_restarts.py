@@ -55,7 +55,8 @@ def test_less_memory_is_refused_unless_each_shard_can_hold_its_own_log(tmp_path)
 
 def test_a_full_directory_starts_as_it_was_and_warns_before_a_new_table_takes_room(tmp_path):
     with rm.serve(TABLE, 1, SMALL, tmp_path) as server, server.connect() as buffer:
-        write_large(buffer, 600)
+        with pytest.warns(rm.DataWarning, match="evicts items early"):
+            write_large(buffer, 600)
         held = len(buffer)
     assert held < 500
     with rm.serve(TABLE, 1, SMALL, tmp_path) as server:
