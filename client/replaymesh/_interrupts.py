@@ -55,7 +55,7 @@ def install() -> None:
 
 
 def _after_fork() -> None:
-    lock.forget_deferred()
+    lock.forget_parent()
     lock.run_or_defer(_NOT_A_SIGNAL, _wrap_existing_handlers)
 
 

@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
-from tests.contract.helpers import column
+from tests.contract.children import in_process
+from tests.contract.helpers import column, in_thread, still_waiting
 from tests.failures.support import frozen
 
 
@@ -242,3 +243,14 @@ def test_the_program_sees_its_own_handlers_and_asyncio_and_faulthandler_keep_the
     ended = subprocess.run([sys.executable, "-c", UNSURPRISED], capture_output=True, timeout=60)
     assert (ended.returncode, ended.stdout) == (0, b"cancelled\n"), ended.stderr
     assert b"most recent call first" in ended.stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+def test_handlers_run_in_a_child_that_was_forked_while_a_thread_waited(new_buffer, on_sigusr1):
+    buffer, ran = new_buffer(capacity=10), []
+    on_sigusr1(lambda: ran.append(1))
+    waiting = in_thread(buffer.sample, 1)
+    assert still_waiting(waiting)
+    assert in_process("fork", lambda: signal.raise_signal(signal.SIGUSR1) or ran)() == [1]
+    buffer.add({"x": 1})
+    assert len(waiting.result(30)) == 1

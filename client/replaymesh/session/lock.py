@@ -72,8 +72,10 @@ def run_or_defer(signal_number: int, handler: Callable[[], object]) -> None:
         _run_deferred()
 
 
-def forget_deferred() -> None:
-    """For the child of a fork: those signals were the parent's."""
+def forget_parent() -> None:
+    """For the child of a fork, whose sessions get new locks."""
+    # The frames of the parent's other threads can keep an old lock alive, held for ever.
+    _locks.difference_update(_held_locks())
     _deferred.clear()
     _sleepers.clear()
 
@@ -82,13 +84,13 @@ def _is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-def _holds_any_lock() -> bool:
-    locks = (reference() for reference in tuple(_locks))
-    return any(lock is not None and lock._is_owned() for lock in locks)
+def _held_locks() -> list[weakref.ref[SessionLock]]:
+    """By this thread."""
+    return [each for each in tuple(_locks) if (lock := each()) is not None and lock._is_owned()]
 
 
 def _run_deferred() -> None:
-    if not _is_main_thread() or _holds_any_lock():
+    if not _is_main_thread() or _held_locks():
         return
     try:
         for signal_number in sorted(_deferred):
