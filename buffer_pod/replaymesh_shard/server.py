@@ -47,7 +47,13 @@ class Server:
         self._listener, self._storage, self._inventory = listener, storage, inventory
         self._parent = parent
         self._state = new_state(
-            config, ordinal, budget, unix_time=time.time(), seed=ordinal, journal=storage
+            config,
+            ordinal,
+            budget,
+            unix_time=time.time(),
+            now=time.monotonic(),
+            seed=ordinal,
+            journal=storage,
         )
         self._shard = Shard(self._state, listener, random.getrandbits(62), self._save_inventory)
         self._is_stopping = False

@@ -1,5 +1,6 @@
 """Experience replay for reinforcement learning. The names below are the public API."""
 
+from replaymesh._archive import LoadResult
 from replaymesh._buffer import Buffer, connect
 from replaymesh._serve import Server, serve
 from replaymesh.model.batch import Batch, Ragged
@@ -27,6 +28,7 @@ __all__ = [
     "Error",
     "Field",
     "InvalidInput",
+    "LoadResult",
     "Message",
     "ProtocolError",
     "Ragged",

@@ -25,7 +25,7 @@ from replaymesh.model.settings.table import Table, table_from_manifest, table_to
 from replaymesh.model.values import encode_value
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Wait, check_timeout
-from replaymesh.session import admin, closing
+from replaymesh.session import admin, closing, notices
 from replaymesh.session.configure import configure
 from replaymesh.session.prefetch import MAX_DEPTH, Prefetcher, is_safe_to_prefetch
 from replaymesh.session.sampler import Fields, Sampler
@@ -321,15 +321,22 @@ class Buffer:
         """Write the items and their priorities to an archive. `timeout` is for each step of it."""
         with self._session.lock:
             self._begin(timeout)
-        _archive.save(path, [self._table], timeout)
+        for table, count in _archive.save(path, [self._table], timeout).items():
+            with self._session.lock:
+                message = _archive.describe_left(table, count)
+                self._session.notices.add(notices.Cause.LEFT_DURING_SAVE, table, message)
+            self._session.notices.issue()
 
     def load(
         self, path: str | os.PathLike[str], append: bool = False, timeout: _Timeout = 60
-    ) -> None:
+    ) -> _archive.LoadResult:
         """Replace the items with an archive's, or add those. A damaged one changes nothing."""
         with self._changing(timeout):
             pass
-        _archive.load(path, [self._table], append, timeout)
+        result, messages = _archive.load(path, [self._table], append, timeout)[self._table.name]
+        for message in messages:
+            notices.warn(message)
+        return result
 
     # --- Ending and copying ---
 

@@ -233,15 +233,11 @@ class UpdateQueue {
   size_t size_ = 0;
 };
 
-// An in-process buffer's updates and draw in one call, for a table that gives no leases. Null if
-// nothing can be drawn.
-std::unique_ptr<BatchJob> draw_batch(Table& table, UpdateQueue& updates,
-                                     std::shared_ptr<Projection> projection, size_t count, u64 seed,
-                                     double now) {
-  const std::vector<PriorityUpdate> queued = updates.take(0);
-  table.update(Packed<PriorityUpdate>(
-      {reinterpret_cast<const u8*>(queued.data()), queued.size() * sizeof(PriorityUpdate)}));
-  if (table.candidates() == 0) return nullptr;
+// A draw straight into a batch, for a table in this process that gives no leases. It also returns
+// the sum of the items' ages. There must be a candidate.
+std::pair<std::unique_ptr<BatchJob>, double> draw_batch(Table& table,
+                                                        std::shared_ptr<Projection> projection,
+                                                        size_t count, u64 seed, double now) {
   const double scale = 1 / table.total_weight();
   const std::vector<Slot> slots = table.pick(count, seed);
 
@@ -259,8 +255,7 @@ std::unique_ptr<BatchJob> draw_batch(Table& table, UpdateQueue& updates,
     job = std::make_unique<BatchJob>(
         std::make_shared<Replies>(std::move(projection), excerpts, std::vector{scale}, ""), count);
   }
-  table.note_drawn(slots, now);
-  return job;
+  return {std::move(job), table.note_drawn(slots, now)};
 }
 
 // The values of a str or bytes column, as objects.

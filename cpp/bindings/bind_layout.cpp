@@ -65,7 +65,8 @@ void bind_layout(py::module_& module) {
            "td_lambda"_a, "advantage_priority"_a, "reward"_a, "value"_a, "next_value"_a,
            "policy_version"_a, "done"_a);
   py::class_<Layout, std::shared_ptr<Layout>>(module, "Layout")
-      .def(py::init<std::vector<Cell>, std::vector<Column>, ItemRules>());
+      .def(py::init<std::vector<Cell>, std::vector<Column>, ItemRules>())
+      .def_readonly("repeated_rows", &Layout::repeated_rows);
 }
 
 }  // namespace replaymesh::bindings

@@ -1,6 +1,7 @@
 // A Table has no lock of its own: its engine is used by one thread at a time.
 
 #include "bindings/excerpts.hpp"
+#include "store/batch_chain.hpp"
 
 namespace replaymesh::bindings {
 
@@ -21,6 +22,54 @@ std::vector<u32> columns_in(py::handle buffer) {
   return columns;
 }
 
+std::vector<Slot> slots_of(const Table& table, py::handle ids) {
+  std::vector<Slot> slots = table.find(Borrowed(ids).as<u64>());
+  if (std::ranges::count(slots, kNoSlot)) throw InvalidInput("an item is not here");
+  return slots;
+}
+
+py::tuple take_outcome(Table& table) {
+  const Counters counters = std::exchange(table.counters, {});
+  const Changes changes = table.take_changes();
+  return py::make_tuple(table.size(), counters.evicted_for_capacity, counters.evicted_for_memory,
+                        counters.evicted_for_policy_lag, to_bytes(changes.added),
+                        to_bytes(changes.removed),
+                        std::isnan(changes.default_priority) ? 1 : changes.default_priority);
+}
+
+py::object write(Table& table, py::handle batch, Lane lane, size_t skip, size_t max_items,
+                 bool closes, double now, py::handle provenance, double clock, size_t max_bytes,
+                 bool may_evict) {
+  const Borrowed bytes(batch), sidecar(provenance);
+  const u64 first_id = table.next_id();
+  std::optional<size_t> count;
+  try {
+    const ReleaseGilFor copying(bytes.bytes().size());
+    count =
+        table.insert(bytes.bytes(), {lane, skip, max_items, closes, now, clock, sidecar.bytes()});
+    if (count && table.bytes() > max_bytes) table.shrink_to(max_bytes, may_evict);
+  } catch (const std::bad_alloc&) {
+    // The writer will send these items again, so none of them may stay.
+    const IdRun added{first_id, table.next_id() - first_id};
+    table.replay_removal(Packed<IdRun>({reinterpret_cast<const u8*>(&added), sizeof added}));
+    table.close_lane(lane);
+    take_outcome(table);
+    throw;
+  }
+  if (!count) return py::none();
+  return py::make_tuple(*count, table.first_arrival(), take_outcome(table));
+}
+
+py::tuple draw(Table& table, size_t count, u64 seed, py::handle columns, size_t max_bytes,
+               double now, bool whole) {
+  const std::vector<Slot> slots = table.pick(count, seed);
+  py::object excerpt = excerpt_of(table, slots, columns_in(columns), max_bytes, whole);
+  const py::bytes sidecar = whole ? to_bytes(table.describe(slots)) : py::bytes();
+  const double age_seconds = excerpt.is_none() ? 0 : table.note_drawn(slots, now);
+  return py::make_tuple(excerpt, table.leases() ? to_bytes(table.ids_of(slots)) : py::bytes(),
+                        age_seconds, sidecar);
+}
+
 void bind_writing(py::class_<Table>& table) {
   table
       .def(
@@ -32,34 +81,32 @@ void bind_writing(py::class_<Table>& table) {
           },
           "capacity"_a, "alpha"_a, "epsilon"_a, "priority_decay"_a, "lowest_version"_a,
           "highest_version"_a)
-      .def("insert",
-           [](Table& self, py::handle batch, Lane lane, size_t skip, size_t max_items, bool closes,
-              double now) {
-             const Borrowed bytes(batch);
-             const ReleaseGilFor copying(bytes.bytes().size());
-             return self.insert(bytes.bytes(), {lane, skip, max_items, closes, now});
-           })
+      .def(
+          "insert",
+          [](Table& self, py::handle batch, Lane lane, size_t skip, size_t max_items, bool closes,
+             double now, py::handle provenance, double clock) {
+            const Borrowed bytes(batch), sidecar(provenance);
+            const ReleaseGilFor copying(bytes.bytes().size());
+            return self.insert(bytes.bytes(),
+                               {lane, skip, max_items, closes, now, clock, sidecar.bytes()});
+          },
+          "batch"_a, "lane"_a, "skip"_a, "max_items"_a, "closes"_a, "now"_a,
+          "provenance"_a = py::bytes(), "clock"_a = 0.0)
+      .def("write", &write)
       .def("update",
            [](Table& self, py::handle updates) {
-             self.update(Borrowed(updates).as<PriorityUpdate>());
+             return self.update(Borrowed(updates).as<PriorityUpdate>());
            })
       .def("erase", [](Table& self, py::handle ids) { return self.erase(Borrowed(ids).as<u64>()); })
       .def("shrink_to", &Table::shrink_to)
-      .def("close_lane", [](Table& self, Lane lane) { self.blocks().close_lane(lane); })
-      .def("close_blocks", [](Table& self) { self.blocks().close_all(/*only_if_empty=*/false); });
+      .def("close_lane", &Table::close_lane)
+      .def("close_blocks", &Table::close_blocks);
 }
 
 void bind_reading(py::class_<Table>& table) {
   table
-      .def("draw",
-           [](Table& self, size_t count, u64 seed, py::handle columns, size_t max_bytes,
-              double now) {
-             const std::vector<Slot> slots = self.pick(count, seed);
-             py::object excerpt = excerpt_of(self, slots, columns_in(columns), max_bytes);
-             if (!excerpt.is_none()) self.note_drawn(slots, now);
-             return py::make_tuple(
-                 excerpt, to_bytes(self.leases() ? self.ids_of(slots) : std::vector<u64>{}));
-           })
+      .def("draw", &draw, "count"_a, "seed"_a, "columns"_a, "max_bytes"_a, "now"_a,
+           "whole"_a = false)
       .def("end_lease", [](Table& self, py::handle ids,
                            bool delivered) { self.end_lease(Borrowed(ids).as<u64>(), delivered); })
       .def("first_missing",
@@ -70,44 +117,42 @@ void bind_reading(py::class_<Table>& table) {
            })
       .def("get",
            [](const Table& self, py::handle ids, py::handle columns, size_t max_bytes) {
-             const std::vector<Slot> slots = self.find(Borrowed(ids).as<u64>());
-             if (std::ranges::count(slots, kNoSlot)) throw InvalidInput("an item is not here");
-             return excerpt_of(self, slots, columns_in(columns), max_bytes);
+             return excerpt_of(self, slots_of(self, ids), columns_in(columns), max_bytes);
            })
-      .def("ids_in_order",
+      .def(
+          "ids_in_order",
+          [](const Table& self, u64 begin, u64 end, size_t max_items) {
+            const std::vector<Slot> slots = self.by_id({begin, end});
+            return to_bytes(self.ids_of(std::span(slots).first(std::min(max_items, slots.size()))));
+          })
+      .def("has_any", [](Table& self, u64 begin, u64 end) { return self.has_any({begin, end}); })
+      .def("ids_by_age",
            [](const Table& self, u64 begin, u64 end, size_t max_items) {
-             return to_bytes(self.ids_of(self.in_order({begin, end, max_items})));
+             return to_bytes(self.ids_of(self.by_age({begin, end}, max_items)));
            })
-      .def("export",
-           [](const Table& self, u64 begin, u64 end, size_t max_items, size_t max_bytes,
-              u32 block_items, size_t block_bytes, bool skip_leased) {
-             Export result = self.export_items({begin, end, max_items}, max_bytes,
-                                               {block_items, block_bytes}, skip_leased);
-             return py::make_tuple(to_memoryview(std::move(result.batch)), to_bytes(result.ids));
+      .def("arrivals_of",
+           [](const Table& self, py::handle ids) {
+             std::vector<u64> arrivals;
+             for (Slot slot : slots_of(self, ids))
+               arrivals.push_back(self.index().arrival_of(slot));
+             return to_bytes(arrivals);
            })
+      .def("count_older",
+           [](const Table& self, u64 arrival) { return self.index().count_older(arrival); })
+      .def("highest_version", [](const Table& self) { return self.blocks().highest_version(); })
       .def("measure",
            [](Table& self) {
+             const u64 oldest =
+                 self.size() > 0 ? self.index().arrival_of(self.index().oldest()) : 0;
              return std::tuple(self.size(), self.candidates(), self.total_weight(), self.bytes(),
-                               self.blocks().open_count());
+                               self.blocks().open_count(), oldest);
            })
-      .def("next_id", &Table::next_id)
-      .def("pinned_bytes", [](Table& self) { return self.blocks().pinned_bytes(); })
-      .def("take_counters", [](Table& self) {
-        const Counters taken = std::exchange(self.counters, {});
-        return std::tuple(taken.evicted_for_capacity, taken.evicted_for_memory,
-                          taken.evicted_for_policy_lag, taken.stale_updates, taken.drawn,
-                          taken.drawn_age_seconds);
-      });
+      .def("pinned_bytes", [](Table& self) { return self.blocks().pinned_bytes(); });
 }
 
 void bind_logging(py::class_<Table>& table) {
   table.def("record_changes", &Table::record_changes)
-      .def("take_changes",
-           [](Table& self) {
-             const Changes changes = self.take_changes();
-             return py::make_tuple(to_bytes(changes.added), to_bytes(changes.removed),
-                                   changes.default_priority);
-           })
+      .def("take_outcome", &take_outcome)
       .def("take_unsaved",
            [](Table& self, size_t slot_count) {
              const auto [states, has_ended] = self.take_unsaved(slot_count);
@@ -117,14 +162,25 @@ void bind_logging(py::class_<Table>& table) {
            [](const Table& self, py::handle ids) {
              return to_bytes(self.states_of(Borrowed(ids).as<u64>()));
            })
-      .def("replay_insert",
-           [](Table& self, py::handle batch, Lane lane, size_t skip, size_t count, bool closes,
-              double now, py::handle id_runs, double default_priority) {
-             self.replay_insert(Borrowed(batch).bytes(), {lane, skip, count, closes, now},
-                                Borrowed(id_runs).as<IdRun>(), default_priority);
-           })
-      .def("replay_export", [](Table& self, py::handle batch,
-                               double now) { self.replay_export(Borrowed(batch).bytes(), now); })
+      .def(
+          "replay_insert",
+          [](Table& self, py::handle batch, Lane lane, size_t skip, size_t count, bool closes,
+             double now, py::handle id_runs, double default_priority, py::handle provenance,
+             u64 first_arrival, double clock) {
+            const Borrowed sidecar(provenance);
+            self.replay_insert(Borrowed(batch).bytes(),
+                               {lane, skip, count, closes, now, clock, sidecar.bytes()},
+                               Borrowed(id_runs).as<IdRun>(), default_priority, first_arrival);
+          },
+          "batch"_a, "lane"_a, "skip"_a, "count"_a, "closes"_a, "now"_a, "id_runs"_a,
+          "default_priority"_a, "provenance"_a = py::bytes(), "first_arrival"_a = 0,
+          "clock"_a = 0.0)
+      .def(
+          "replay_export",
+          [](Table& self, py::handle batch, double now, py::handle provenance, double clock) {
+            self.replay_export(Borrowed(batch).bytes(), Borrowed(provenance).bytes(), now, clock);
+          },
+          "batch"_a, "now"_a, "provenance"_a = py::bytes(), "clock"_a = 0.0)
       .def("replay_states",
            [](Table& self, py::handle states) {
              self.replay_states(Borrowed(states).as<ItemState>());
@@ -134,13 +190,68 @@ void bind_logging(py::class_<Table>& table) {
       });
 }
 
+py::tuple exported(Export&& piece) {
+  return py::make_tuple(to_memoryview(std::move(piece.batch)), to_bytes(piece.provenance),
+                        to_bytes(piece.ids), to_bytes(piece.rest));
+}
+
+void bind_exporting(py::module_& module, py::class_<Table>& table) {
+  module.attr("ALL_STREAMS") = to_bytes(std::vector{kAllStreams});
+  module.attr("ARRIVAL_STEP") = kArrivalStep;
+  using Range = std::pair<u64, u64>;
+  const Range everything{0, UINT64_MAX};
+  table
+      .def("export_items",
+           [](const Table& self, py::handle ids, size_t max_bytes) {
+             return exported(self.exporter().items(slots_of(self, ids), max_bytes));
+           })
+      .def(
+          "export_streams",
+          [](const Table& self, py::handle ranges, size_t max_items, size_t wanted_bytes,
+             size_t max_bytes, Range ids, Range arrivals, bool skip_leased) {
+            const ItemFilter filter{
+                {ids.first, ids.second}, {arrivals.first, arrivals.second}, skip_leased};
+            return exported(self.exporter().streams(Borrowed(ranges).as<StreamRange>(), filter,
+                                                    {max_items, wanted_bytes, max_bytes}));
+          },
+          "ranges"_a, "max_items"_a, "wanted_bytes"_a, "max_bytes"_a, "ids"_a = everything,
+          "arrivals"_a = everything, "skip_leased"_a = false)
+      .def("stripes",
+           [](const Table& self, u64 rows) { return to_bytes(self.exporter().stripes(rows)); });
+  py::class_<BatchChain>(module, "BatchChain")
+      .def(py::init<std::shared_ptr<Layout>>())
+      .def("link", [](BatchChain& self, py::handle batch, py::handle provenance) {
+        PackedBatch linked = self.link(Borrowed(batch).bytes(), Borrowed(provenance).bytes());
+        return py::make_tuple(to_memoryview(std::move(linked.batch)), to_bytes(linked.provenance));
+      });
+  module.def("batch_from_excerpt", [](const Layout& layout, py::handle excerpt, py::handle sidecar,
+                                      size_t skip, u32 max_times_sampled) {
+    GivenBack given =
+        batch_from_excerpt(layout, Borrowed(excerpt).bytes(), Borrowed(sidecar).as<DrawnItem>(),
+                           skip, max_times_sampled);
+    return py::make_tuple(to_memoryview(std::move(given.used_up.batch)),
+                          to_bytes(given.used_up.provenance), given.used_up.item_count,
+                          to_bytes(given.other_ids));
+  });
+  module.def("relabel", [](py::handle packed, u64 salt, py::handle arrivals) {
+    Provenance provenance = Provenance::parse(Borrowed(packed).bytes());
+    for (StreamPlace& place : provenance.places) place.key = mixed(salt, place.key);
+    const Borrowed bytes(arrivals);
+    const auto given = bytes.as<u64>();
+    provenance.arrivals.resize(given.size());
+    for (size_t index = 0; index < given.size(); ++index) provenance.arrivals[index] = given[index];
+    return to_bytes(provenance.packed());
+  });
+}
+
 }  // namespace
 
 void bind_table(py::module_& module) {
   module.attr("ID_COUNTER_BITS") = kIdCounterBits;
   py::class_<IdCounter, std::shared_ptr<IdCounter>>(module, "IdCounter")
       .def(py::init<u64>())
-      .def_readwrite("next", &IdCounter::next);
+      .def_readwrite("next", &IdCounter::next)
+      .def("next_arrival", &IdCounter::next_arrival);
   py::class_<Table> table(module, "Table");
   table.def(py::init([](std::shared_ptr<Layout> layout, const std::string& sampler,
                         const std::string& remover, u32 max_times_sampled,
@@ -152,6 +263,7 @@ void bind_table(py::module_& module) {
   bind_writing(table);
   bind_reading(table);
   bind_logging(table);
+  bind_exporting(module, table);
 }
 
 }  // namespace replaymesh::bindings

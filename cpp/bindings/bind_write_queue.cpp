@@ -25,10 +25,10 @@ const T* per_step(py::handle values, size_t count) {
 class SharedWriteQueue {
  public:
   SharedWriteQueue(std::shared_ptr<Layout> layout, StepReader reader, std::optional<u32> num_envs,
-                   size_t max_item_bytes)
+                   size_t max_item_bytes, u64 seed)
       : reader_(std::move(reader)),
         num_envs_(num_envs),
-        queue_(std::move(layout), num_envs.value_or(1), max_item_bytes) {}
+        queue_(std::move(layout), num_envs.value_or(1), max_item_bytes, seed) {}
 
   // `times` is the length of the time axis, or negative if there is none.
   int add(py::handle step, py::handle priorities, py::handle mask, py::ssize_t times) {
@@ -58,12 +58,13 @@ class SharedWriteQueue {
   }
 
   py::tuple pack(size_t max_items, size_t max_bytes, u32 block_items, size_t block_bytes) {
-    std::pair<ByteBuffer, size_t> packed;
+    PackedBatch packed;
     {
       const std::lock_guard lock(mutex_);
       packed = queue_.pack(max_items, max_bytes, {block_items, block_bytes});
     }
-    return py::make_tuple(to_memoryview(std::move(packed.first)), packed.second, py::bytes());
+    return py::make_tuple(to_memoryview(std::move(packed.batch)), packed.item_count,
+                          to_bytes(packed.provenance));
   }
   void forget_blocks() {
     const std::lock_guard lock(mutex_);
@@ -112,7 +113,7 @@ void bind_write_queue(py::module_& module) {
   py::class_<StepReader>(module, "StepReader")
       .def(py::init<py::handle, py::list, py::object, py::object>());
   py::class_<SharedWriteQueue>(module, "WriteQueue")
-      .def(py::init<std::shared_ptr<Layout>, StepReader, std::optional<u32>, size_t>())
+      .def(py::init<std::shared_ptr<Layout>, StepReader, std::optional<u32>, size_t, u64>())
       .def("add", &SharedWriteQueue::add)
       .def("end_episodes", &SharedWriteQueue::end_episodes)
       .def("pack", &SharedWriteQueue::pack)

@@ -59,6 +59,10 @@ inline py::object to_memoryview(ByteBuffer&& buffer) {
   return py::memoryview(py::array_t<u8>(owned->size(), owned->data(), owner));
 }
 
+inline py::bytes to_bytes(const ByteBuffer& buffer) {
+  return py::bytes(reinterpret_cast<const char*>(buffer.data()), buffer.size());
+}
+
 template <class T>
 py::bytes to_bytes(const std::vector<T>& values) {
   return py::bytes(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T));

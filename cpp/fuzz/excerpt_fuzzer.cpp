@@ -13,9 +13,9 @@ void run(Choices choices) {
     excerpt = choices.ConsumeRemainingBytes<u8>();
   } else {
     Table table(layout, {}, std::make_shared<IdCounter>(), 0);
-    WriteQueue queue(layout, kStreams, SIZE_MAX);
-    table.insert(write_batch(*layout, queue, choices), {});
-    const auto valid = table.excerpt(table.in_order({}), all_columns(*layout), SIZE_MAX);
+    WriteQueue queue(layout, kStreams, SIZE_MAX, 0);
+    table.insert(write_batch(*layout, queue, choices).batch.bytes(), {});
+    const auto valid = table.excerpt(table.by_age({}), all_columns(*layout), SIZE_MAX);
     excerpt = corrupt(corrupt(valid->bytes(), choices), choices);
   }
   try {

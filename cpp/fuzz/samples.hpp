@@ -60,7 +60,7 @@ inline std::shared_ptr<Layout> choose_layout(Choices& choices) {
 }
 
 // Queues a few steps of every stream, and returns a valid write batch of whatever items there are.
-inline std::vector<u8> write_batch(const Layout& layout, WriteQueue& queue, Choices& choices) {
+inline PackedBatch write_batch(const Layout& layout, WriteQueue& queue, Choices& choices) {
   std::vector<u8> zeros(1024), frames(1024, 7), next_frames(1024, 7);
   for (int count = choices.ConsumeIntegralInRange(1, 6); count > 0; --count) {
     const u8 choice = choices.ConsumeIntegral<u8>();
@@ -80,10 +80,10 @@ inline std::vector<u8> write_batch(const Layout& layout, WriteQueue& queue, Choi
     }
     queue.add({.columns = inputs});
   }
-  const auto [batch, count] =
+  PackedBatch packed =
       queue.pack(SIZE_MAX, SIZE_MAX, {.items = choices.ConsumeIntegralInRange<u32>(1, 16)});
-  queue.acknowledge(count);
-  return {batch.bytes().begin(), batch.bytes().end()};
+  queue.acknowledge(packed.item_count);
+  return packed;
 }
 
 // The result has no spare room, so that AddressSanitizer sees a read just past its end.

@@ -1,42 +1,46 @@
-// Parcels and log records into a table. Each is refused with no change, or else what it brought can
-// be drawn, assembled and exported with no further complaint.
+// Write batches, their provenance and log records into a table. Each is refused with no change, or
+// else what it brought can be drawn, assembled and exported with no further complaint.
 
 #include "fuzz/samples.hpp"
+#include "store/batch_chain.hpp"
 
 namespace replaymesh::fuzz {
 
 namespace {
-
-template <class T>
-Bytes bytes_of(const std::vector<T>& values) {
-  return {reinterpret_cast<const u8*>(values.data()), values.size() * sizeof(T)};
-}
 
 Selection choose_selection(Choices& choices) {
   return choices.PickValueInArray({Selection::kPrioritized, Selection::kUniform, Selection::kFifo,
                                    Selection::kLifo, Selection::kHighest, Selection::kLowest});
 }
 
-void offer_batch(Table& table, Bytes valid, Choices& choices) {
-  const std::vector<u8> batch = corrupt(valid, choices);
-  Insertion insertion{.lane = 1, .skip = choices.ConsumeIntegral<u8>() / 100u};
+void offer_batch(Table& table, const PackedBatch& valid, Choices& choices) {
+  const std::vector<u8> batch = corrupt(valid.batch.bytes(), choices);
+  const std::vector<u8> provenance = corrupt(valid.provenance.bytes(), choices);
+  Insertion insertion{
+      .lane = 1, .skip = choices.ConsumeIntegral<u8>() / 100u, .provenance = provenance};
   insertion.closes = choices.ConsumeIntegral<u8>() > 200;
   if (choices.ConsumeBool()) {
-    insertion.max_items = load<WriteBatchHead>(valid.data()).item_count;
+    insertion.max_items = valid.item_count;
     const std::vector<IdRun> runs{{choices.ConsumeIntegral<u8>(), insertion.max_items}};
-    table.replay_insert(batch, insertion, Packed<IdRun>(corrupt(bytes_of(runs), choices)), 1);
+    table.replay_insert(batch, insertion, Packed<IdRun>(corrupt(bytes_of(runs), choices)), 1,
+                        choices.ConsumeIntegral<uint16_t>());
   } else {
     table.insert(batch, insertion);
   }
 }
 
 void offer_changes(Table& table, Choices& choices) {
-  const Export copy = table.export_items({.max_items = 4}, SIZE_MAX, {}, false);
+  const Export copy = table.exporter().items(table.by_age({}, 4), SIZE_MAX);
+  const std::vector<u8> provenance = corrupt(copy.provenance.bytes(), choices);
   const auto states = table.states_of(Packed<u64>(bytes_of(copy.ids)));
   const u64 id = copy.ids.empty() ? 0 : copy.ids.back();
-  switch (choices.ConsumeIntegralInRange(0, 3)) {
+  switch (choices.ConsumeIntegralInRange(0, 4)) {
     case 0:
-      return table.replay_export(corrupt(copy.batch.bytes(), choices), 0);
+      return table.replay_export(corrupt(copy.batch.bytes(), choices), provenance, 0, 0);
+    case 4:
+      table.insert(corrupt(copy.batch.bytes(), choices),
+                   {.closes = true, .provenance = provenance});
+      return;
     case 1:
       return table.replay_states(Packed<ItemState>(corrupt(bytes_of(states), choices)));
     case 2:
@@ -48,7 +52,7 @@ void offer_changes(Table& table, Choices& choices) {
 }
 
 void read_back(Table& table, const std::shared_ptr<Layout>& layout, Choices& choices) {
-  const std::vector<Slot> everything = table.in_order({});
+  const std::vector<Slot> everything = table.by_age({});
   expect(everything.size() == table.size(), "every item is found in order");
   assemble(*layout, table.excerpt(everything, all_columns(*layout), SIZE_MAX)->bytes());
 
@@ -59,7 +63,14 @@ void read_back(Table& table, const std::shared_ptr<Layout>& layout, Choices& cho
   table.end_lease(Packed<u64>(bytes_of(ids)), choices.ConsumeBool());
 
   Table copy(layout, {}, std::make_shared<IdCounter>(), 0);
-  copy.replay_export(table.export_items({}, SIZE_MAX, {.items = 3}, false).batch.bytes(), 0);
+  BatchChain chain(layout);
+  for (std::vector<StreamRange> rest{kAllStreams}; !rest.empty();) {
+    Export piece =
+        table.exporter().streams(Packed<StreamRange>(bytes_of(rest)), {}, {.max_items = 3});
+    const PackedBatch linked = chain.link(piece.batch.bytes(), piece.provenance.bytes());
+    copy.insert(linked.batch.bytes(), {.provenance = linked.provenance.bytes()});
+    rest = std::move(piece.rest);
+  }
   expect(copy.size() == table.size(), "an export has every item");
 }
 
@@ -72,10 +83,10 @@ void run(Choices choices) {
   table.configure({.capacity = choices.ConsumeIntegralInRange<size_t>(1, 20),
                    .priority_decay = 0.5,
                    .lowest_version = -1});
-  WriteQueue queue(layout, kStreams, SIZE_MAX);
+  WriteQueue queue(layout, kStreams, SIZE_MAX, 0);
   for (int round = 0; round < 6 && choices.remaining_bytes() > 0; ++round) {
-    const std::vector<u64> before = table.ids_of(table.in_order({}));
-    const std::vector<u8> batch = write_batch(*layout, queue, choices);
+    const std::vector<u64> before = table.ids_of(table.by_age({}));
+    const PackedBatch batch = write_batch(*layout, queue, choices);
     try {
       if (choices.ConsumeIntegral<u8>() < 180) {
         offer_batch(table, batch, choices);
@@ -84,9 +95,11 @@ void run(Choices choices) {
         offer_changes(table, choices);
       }
     } catch (const Malformed&) {
-      expect(table.ids_of(table.in_order({})) == before, "what is refused changes nothing");
+      expect(table.ids_of(table.by_age({})) == before, "what is refused changes nothing");
       queue.forget_blocks();
     }
+    if (choices.ConsumeBool())
+      table.shrink_to(table.bytes() - table.blocks().pinned_bytes(), false);
     read_back(table, layout, choices);
   }
 }

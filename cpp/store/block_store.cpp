@@ -1,16 +1,13 @@
+// Taking rows in and letting them go, and the accounts of both.
+
 #include "store/block_store.hpp"
 
 #include "codec/frame_codec.hpp"
+#include "store/random.hpp"
 
 namespace replaymesh {
 
 namespace {
-
-size_t allocated_bytes(const Block& block) {
-  constexpr size_t kAllocatorOverhead = 32;
-  const size_t bytes = block.rows.capacity() + block.heap.capacity();
-  return bytes ? bytes + kAllocatorOverhead : 0;
-}
 
 bool fits(const Blob& blob, const Cell& cell) {
   if (blob.encoding == Encoding::kRaw) {
@@ -23,129 +20,292 @@ bool fits(const Blob& blob, const Cell& cell) {
 
 }  // namespace
 
-u32 BlockStore::find_open(Lane lane, const RunHead& head) const {
+// --- Taking rows in ---
+
+u32 BlockStore::find_open(Lane lane, const Run& run) const {
   const auto streams = open_by_stream_.find(lane);
   if (streams == open_by_stream_.end()) return 0;
-  const auto found = streams->second.find(head.stream);
+  const auto found = streams->second.find(run.head.stream);
   if (found == streams->second.end()) return 0;
-  const Block& block = blocks_[found->second];
-  const bool adjoins =
-      head.first_row + 1 == block.row_count && head.first_ref * kHeapUnitBytes == block.heap.size();
-  return adjoins ? found->second : 0;
+  const StoredBlock& block = blocks_[found->second];
+  const RunHead& head = run.head;
+  const u32 rows_back = head.first_row - std::min(head.first_row, run.first_item);
+  const bool adjoins = head.first_row == block.open->ghost_row &&
+                       head.first_ref == block.open->next_ref &&
+                       rows_back < block.row_count - block.last_jump_row();
+  const bool has_room = block.row_count + head.row_count <= kMaxBlockRows &&
+                        block.heap.size() / kHeapUnitBytes + head.heap_units < kNoBlob;
+  return adjoins && has_room ? found->second : 0;
 }
 
-// What is let in here is later drawn without a second thought.
-void BlockStore::check_values(const Run& run, u32 block) const {
-  const HeapView earlier = rows(block).heap;
-  const auto blob_at = [&](BlobRef ref) {
-    return (ref < run.head.first_ref ? earlier : run.rows.heap).at(ref);
-  };
-  for (u32 index : layout_->heap_cells) {
-    const Cell& cell = layout_->cells[index];
-    BlobRef checked_key = kNoBlob;
+// Draws rely on these checks. Returns the bytes that the run will add to its block's heap.
+size_t BlockStore::check_values(const Run& run, u32 block) const {
+  size_t sent_units = 0, kept_units = 0;
+  for (size_t index = 0; index < layout_.heap_cells.size(); ++index) {
+    const Cell& cell = layout_.cells[layout_.heap_cells[index]];
+    const auto check_earlier = [&](BlobRef ref, bool is_key) {
+      const LastBlobs theirs = blocks_[block].open->last_blobs[index];
+      const LastBlobs mine = rows(block).last_blobs(cell, blocks_[block].row_count);
+      const Blob blob = rows(block).heap.at(ref == theirs.value ? mine.value
+                                            : ref == theirs.key ? mine.key
+                                                                : kNoBlob);
+      require_format(!is_key || blob.encoding != Encoding::kDelta, "a key frame is invalid");
+    };
+    const auto check_new = [&](BlobRef ref) {
+      const Blob blob = run.rows.heap.at(ref);
+      const size_t size = blob.bytes.size();
+      sent_units += heap_units(size);
+      kept_units += heap_units(size < kSharedValueBytes ? size : sizeof(SharedBlob));
+      // Each use of a value but by neighbouring rows makes a copy, which must not multiply it.
+      require_format(sent_units <= run.head.heap_units, "rows that are apart share a value");
+      require_format(fits(blob, cell), "a value does not fit its field");
+      return blob;
+    };
+    BlobRef last = kNoBlob, key = kNoBlob;
     for (u32 row = 0; row < run.rows.count; ++row) {
       const BlobRef ref = run.rows.ref(row, cell);
       if ((run.rows.flags(row) & kGhost) && !cell.is_paired()) {
         require_format(ref == kNoBlob, "a ghost row holds a value that is no next_ field's");
-        continue;
+      } else if (ref < run.head.first_ref) {
+        check_earlier(ref, false);
+      } else if (ref != last || ref == kNoBlob) {
+        const Blob blob = check_new(ref);
+        if (blob.encoding == Encoding::kDelta && blob.key < run.head.first_ref) {
+          check_earlier(blob.key, true);
+        } else if (blob.encoding == Encoding::kDelta && (blob.key != key || key == kNoBlob)) {
+          key = blob.key;
+          const Blob key_blob = key == last ? run.rows.heap.at(key) : check_new(key);
+          require_format(key_blob.encoding != Encoding::kDelta, "a key frame is invalid");
+        }
+        last = ref;
       }
-      const Blob blob = blob_at(ref);
-      require_format(fits(blob, cell), "a value does not fit its field");
-      if (blob.encoding != Encoding::kDelta) continue;
-      const Blob key = blob_at(blob.key);
-      require_format(
-          blob.key == checked_key || (key.encoding != Encoding::kDelta && fits(key, cell)),
-          "a frame's key frame is invalid");
-      checked_key = blob.key;
     }
   }
+  return kept_units * kHeapUnitBytes;
 }
 
-std::optional<std::vector<u32>> BlockStore::append(const WriteBatch& batch, Lane lane, double now) {
-  std::vector<u32> targets(batch.runs.size()), continued;
+std::optional<std::vector<RunTarget>> BlockStore::append(const WriteBatch& batch, Lane lane,
+                                                         double now, u64 seed) {
+  std::vector<RunTarget> targets(batch.runs.size());
+  std::vector<size_t> heap_bytes(layout_.heap_cells.empty() ? 0 : targets.size());
+  std::vector<u32> continued;
+  bool reaches_back = false;
   for (size_t index = 0; index < targets.size(); ++index) {
     const Run& run = batch.runs[index];
     if (run.head.continues) {
-      targets[index] = find_open(lane, run.head);
-      if (targets[index] == 0) return std::nullopt;
-      continued.push_back(targets[index]);
+      const u32 found = find_open(lane, run);
+      if (found == 0) return std::nullopt;
+      const StoredBlock& block = blocks_[found];
+      targets[index] = {found, block.row_count - 1 - run.head.first_row};
+      if (targets.size() > 1) continued.push_back(found);
+      reaches_back |= run.first_item < run.head.first_row;
+      require_format(
+          run.jumps.empty() || run.jumps[0].position >=
+                                   block.end_position() + (run.jumps[0].row - run.head.first_row),
+          "a jump does not lead forward");
     }
-    check_values(run, targets[index]);
+    if (!heap_bytes.empty()) heap_bytes[index] = check_values(run, targets[index].block);
   }
   std::ranges::sort(continued);
   require_format(std::ranges::adjacent_find(continued) == continued.end(),
                  "a write batch continues one block twice");
-  for (size_t index = 0; index < batch.items.size(); ++index) {
+  for (size_t index = 0; reaches_back && index < batch.items.size(); ++index) {
     const WrittenItem item = batch.items[index];
-    const auto& [head, new_rows] = batch.runs[item.run];
-    const u8 flags = item.row < head.first_row ? rows(targets[item.run]).flags(item.row)
-                                               : new_rows.flags(item.row - head.first_row);
-    require_format(!(flags & kGhost), "an item starts at a ghost row");
+    if (item.row >= batch.runs[item.run].head.first_row) continue;
+    const auto [block, shift] = targets[item.run];
+    require_format(!(rows(block).flags(item.row + shift) & kGhost),
+                   "an item starts at a ghost row");
+    require_format(blocks_[block].slot(item.row + shift) == kNoSlot, "two items start at one row");
   }
 
   // Continued blocks go first, since a stream's new block closes its old one.
+  const std::vector<StreamPlace>& places = batch.provenance.places;
   for (const bool continues : {true, false}) {
     for (size_t index = 0; index < targets.size(); ++index) {
       const Run& run = batch.runs[index];
       if ((run.head.continues != 0) != continues) continue;
-      if (!continues) targets[index] = open(lane, run.head.stream, now);
-      extend(targets[index], run, now);
-      ++blocks_[targets[index]].items;
+      if (!continues) targets[index].block = open(lane, run.head.stream);
+      StoredBlock& block = blocks_[targets[index].block];
+      if (!continues) {
+        block.place = places.empty() ? StreamPlace{mixed(seed, index), 0} : places[index];
+        block.created_at = now;
+      }
+      extend(targets[index].block, run, heap_bytes.empty() ? 0 : heap_bytes[index]);
+      block.seconds_per_row = (now - block.created_at) / block.row_count;
     }
   }
   return targets;
 }
 
-u32 BlockStore::open(Lane lane, u32 stream, double now) {
+u32 BlockStore::allocate() {
+  if (free_blocks_.empty()) {
+    blocks_.emplace_back();
+    return static_cast<u32>(blocks_.size() - 1);
+  }
+  const u32 index = free_blocks_.back();
+  free_blocks_.pop_back();
+  return index;
+}
+
+u32 BlockStore::open(Lane lane, u32 stream) {
   if (const auto streams = open_by_stream_.find(lane); streams != open_by_stream_.end()) {
     if (const auto old = streams->second.find(stream); old != streams->second.end()) {
       close(old->second);
     }
   }
-  if (free_blocks_.empty()) {
-    free_blocks_.push_back(static_cast<u32>(blocks_.size()));
-    blocks_.emplace_back();
-  }
-  const u32 index = free_blocks_.back();
-  free_blocks_.pop_back();
-  blocks_[index].lane = lane;
-  blocks_[index].stream = stream;
-  blocks_[index].created_at = now;
+  const u32 index = allocate();
+  blocks_[index].open = std::make_unique<OpenEnd>(
+      OpenEnd{lane, stream, 0, 0, std::vector<LastBlobs>(layout_.heap_cells.size())});
   open_by_stream_[lane][stream] = index;
   ++open_count_;
   return index;
 }
 
-void BlockStore::extend(u32 index, const Run& run, double now) {
-  Block& block = blocks_[index];
-  data_bytes_ -= allocated_bytes(block);
-  block.rows.truncate(size_t{run.head.first_row} * layout_->row_bytes);
-  block.rows.append({run.rows.data, size_t{run.rows.count} * layout_->row_bytes});
-  block.heap.append(run.rows.heap.bytes);
-  block.row_count = run.head.first_row + run.rows.count;
-  block.seconds_per_row = (now - block.created_at) / block.row_count;
-  data_bytes_ += allocated_bytes(block);
-
-  for (u32 row = 0; layout_->rules.policy_version && row < run.rows.count; ++row) {
-    if (run.rows.flags(row) & kGhost) continue;
-    const i64 version = policy_version_at(*layout_, run.rows, row);
-    block.lowest_version = std::min(block.lowest_version, version);
-    block.highest_version = std::max(block.highest_version, version);
+void BlockStore::extend(u32 index, const Run& run, size_t heap_bytes) {
+  StoredBlock& block = blocks_[index];
+  OpenEnd& end = *block.open;
+  make_pending(index, /*may_join=*/block.row_count == 0);
+  copiers_.clear();
+  for (size_t number = 0; number < layout_.heap_cells.size(); ++number) {
+    const Cell& cell = layout_.cells[layout_.heap_cells[number]];
+    copiers_.emplace_back(rows(index).last_blobs(cell, block.row_count))
+        .continue_source(end.last_blobs[number]);
+    end.last_blobs[number] = run.last_blobs(cell, end.last_blobs[number]);
   }
+  block.heap.extend(heap_bytes);
+  block.heap.truncate(block.heap.size() - heap_bytes);
+
+  const u32 start = block.row_count - (block.row_count > 0), shift = start - run.head.first_row;
+  const size_t kept_bytes = size_t{start} * layout_.row_bytes;
+  ghost_.assign(block.rows.data() + kept_bytes, block.rows.data() + block.rows.size());
+  try {
+    block.resize_slots(start + run.rows.count);
+    block.rows.truncate(kept_bytes);
+    copy_rows(layout_, run.rows, 0, run.rows.count, block.rows, [&](size_t cell, BlobRef ref) {
+      return copiers_[cell].copy(run.rows.heap, nullptr, ref, block);
+    });
+  } catch (const std::bad_alloc&) {
+    // The block's items still need its closing ghost.
+    block.rows.truncate(kept_bytes);
+    block.rows.append(ghost_);
+    close(index);
+    throw;
+  }
+  block.row_count = start + run.rows.count;
+  for (const RunJump& jump : run.jumps) block.jumps.push_back({jump.row + shift, jump.position});
+  end.ghost_row = run.head.first_row + run.rows.count - 1;
+  end.next_ref = run.head.first_ref + run.head.heap_units;
+
+  if (spare_bytes_ + block.spare_bytes() > std::max(bytes_ / 32, kNegligibleBytes)) {
+    block.release_spare(1.0 / 16);
+  }
+  recount(index);
+  widen_versions(index, std::min(run.first_item, run.head.first_row) + shift);
+}
+
+// Takes note of the steps from `first_row` on.
+void BlockStore::widen_versions(u32 index, u32 first_row) {
+  if (!layout_.rules.policy_version) return;
+  const Rows all = rows(index);
+  VersionRange versions = blocks_[index].versions;
+  u32 before = first_row;
+  while (before > 0 && (all.flags(before - 1) & kGhost)) --before;
+  i64 previous = before > 0 ? policy_version_at(layout_, all, before - 1) : INT64_MIN;
+  bool rise = true;
+  for (u32 row = first_row; row < all.count; ++row) {
+    if (all.flags(row) & kGhost) continue;
+    const i64 version = policy_version_at(layout_, all, row);
+    rise &= version >= std::exchange(previous, version);
+    versions.include(version);
+  }
+  blocks_[index].versions_rise &= rise;
+  set_versions(index, versions);
+}
+
+void BlockStore::finish_run(u32 index, IdRange ids, u32 passed_over) {
+  StoredBlock& block = blocks_[index];
+  block.ids.include(ids);
+  if (passed_over == 0) return;
+  add_dead(index, block.used_bytes() / (size_t{block.items} + passed_over) * passed_over);
+}
+
+void BlockStore::backdate(u32 index, double now, double clock) {
+  StoredBlock& block = blocks_[index];
+  if (block.items == 0) return;
+  const auto time_at = [&](u32 row) {
+    return now - std::max(0.0, clock - unix_seconds_of(index_.arrival_of(block.slot(row))));
+  };
+  block.set_times(time_at(block.first_item), time_at(block.last_item));
+}
+
+// --- Letting rows go ---
+
+void BlockStore::remove_item(u32 index, u32 row) {
+  StoredBlock& block = blocks_[index];
+  block.set_slot(row, kNoSlot);
+  if (--block.items == 0) {
+    if (!block.open && !block.is_pending) return free(index);
+    block.first_item = kNoRow;
+    block.last_item = 0;
+    unlist(block);
+    return add_dead(index, block.counted_bytes);
+  }
+  if (row == block.first_item) {
+    while (block.slot(++block.first_item) == kNoSlot) continue;
+    // The usual case, in which no row need be read.
+    if (!layout_.has_variable_cells && block.jumps.empty()) {
+      return add_dead(index, (block.first_item - row) * block.bytes_per_row);
+    }
+  } else if (row == block.last_item) {
+    while (block.slot(--block.last_item) == kNoSlot) continue;
+  }
+  add_dead(index, dying_bytes(block, row));
+}
+
+// Of the rows that the item at `row` needed, and its neighbours do not.
+size_t BlockStore::dying_bytes(const StoredBlock& block, u32 row) const {
+  const Rows all = block.view(layout_);
+  u32 begin = row, end = row + 1;
+  if (!layout_.rows_stand_alone) {
+    const Extent own = extent_of(layout_, all, row);
+    begin = own.begin, end = own.end;
+    // Every other row may be a ghost.
+    const u32 reach = layout_.rules.kind == ItemKind::kEpisode
+                          ? 0
+                          : 2 * (layout_.rules.span + layout_.context_steps);
+    for (u32 other = row; other > block.first_item && row - other < reach;) {
+      if (block.slot(--other) == kNoSlot) continue;
+      begin = std::max(begin, extent_of(layout_, all, other).end - 1);
+      break;
+    }
+    for (u32 other = row; other < block.last_item && other - row < reach;) {
+      if (block.slot(++other) == kNoSlot) continue;
+      end = std::min(end, context_start(layout_, all, other));
+      break;
+    }
+  }
+  if (begin >= end) return 0;
+  return layout_.has_variable_cells ? packed_bytes(layout_, all, begin, end, false)
+                                    : (end - begin) * block.bytes_per_row;
 }
 
 void BlockStore::close(u32 index) {
-  Block& block = blocks_[index];
-  if (!block.lane) return;
-  const auto streams = open_by_stream_.find(*std::exchange(block.lane, std::nullopt));
-  streams->second.erase(block.stream);
+  StoredBlock& block = blocks_[index];
+  if (!block.open) return;
+  const auto streams = open_by_stream_.find(block.open->lane);
+  streams->second.erase(block.open->stream);
   if (streams->second.empty()) open_by_stream_.erase(streams);
+  block.open.reset();
   --open_count_;
-  if (block.items == 0) return free(index);
-  data_bytes_ -= allocated_bytes(block);
-  block.rows.release_spare();
-  block.heap.release_spare();
-  data_bytes_ += allocated_bytes(block);
+  if (block.items == 0 && !block.is_pending) return free(index);
+  block.release_spare(0);
+  recount(index);
+  // Trimming has kept the last rows for items that now will not come.
+  if (!block.is_pending) {
+    const u32 needed = extent_of(layout_, rows(index), block.last_item).end;
+    add_dead(index, (block.row_count - needed) * block.bytes_per_row);
+  }
+  make_pending(index, /*may_join=*/true);
 }
 
 void BlockStore::close_lane(Lane lane) {
@@ -166,18 +326,95 @@ void BlockStore::close_all(bool only_if_empty) {
 }
 
 void BlockStore::free(u32 index) {
-  data_bytes_ -= allocated_bytes(blocks_[index]);
-  blocks_[index] = Block{};
+  StoredBlock& block = blocks_[index];
+  unlist(block);
+  set_waste_level(index, UINT8_MAX);
+  set_versions(index, {});
+  bytes_ -= block.counted_bytes;
+  dead_bytes_ -= block.dead_bytes;
+  spare_bytes_ -= block.counted_spare_bytes;
+  block = StoredBlock{};
   free_blocks_.push_back(index);
 }
 
-size_t BlockStore::pinned_bytes() const {
-  size_t pinned = 0;
-  for (const Block& block : blocks_) {
-    if (block.items_ever <= block.items) continue;
-    pinned += allocated_bytes(block) * (block.items_ever - block.items) / block.items_ever;
+// --- Accounts ---
+
+void BlockStore::add_dead(u32 index, size_t bytes) {
+  StoredBlock& block = blocks_[index];
+  bytes = std::min(bytes, block.counted_bytes - block.dead_bytes);
+  block.dead_bytes += bytes;
+  dead_bytes_ += bytes;
+  if (block.dead_bytes < block.next_level_bytes) return;
+  u8 level = 0;
+  while (level < kWasteLevels && block.dead_bytes <= block.counted_bytes >> (level + 1)) ++level;
+  block.next_level_bytes = (block.counted_bytes >> level) + 1;
+  set_waste_level(index, level < kWasteLevels ? level : UINT8_MAX);
+}
+
+// Call when a block's allocations have changed.
+void BlockStore::recount(u32 index) {
+  StoredBlock& block = blocks_[index];
+  const size_t bytes = block.allocated_bytes() + kBytesPerBlock, spare = block.spare_bytes();
+  bytes_ += bytes - std::exchange(block.counted_bytes, bytes);
+  spare_bytes_ += spare - std::exchange(block.counted_spare_bytes, spare);
+  block.bytes_per_row = block.used_bytes() / std::max(1u, block.row_count - 1);
+  block.next_level_bytes = 0;
+  if (block.dead_bytes == 0) return;
+  dead_bytes_ -= block.dead_bytes;
+  add_dead(index, std::exchange(block.dead_bytes, 0));
+}
+
+void BlockStore::set_waste_level(u32 index, u8 level) {
+  StoredBlock& block = blocks_[index];
+  if (level == block.waste_level) return;
+  if (block.waste_level < kWasteLevels) {
+    std::vector<u32>& peers = by_waste_[block.waste_level];
+    blocks_[peers.back()].waste_place = block.waste_place;
+    peers[block.waste_place] = peers.back();
+    peers.pop_back();
   }
-  return pinned;
+  block.waste_level = level;
+  if (level >= kWasteLevels) return;
+  block.waste_place = static_cast<u32>(by_waste_[level].size());
+  by_waste_[level].push_back(index);
+}
+
+void BlockStore::make_pending(u32 index, bool may_join) {
+  blocks_[index].may_join |= may_join;
+  if (!std::exchange(blocks_[index].is_pending, true)) pending_.push_back(index);
+}
+
+void BlockStore::unlist(StoredBlock& block) {
+  if (block.listed) by_place_.erase(*std::exchange(block.listed, std::nullopt));
+}
+
+void BlockStore::set_versions(u32 index, VersionRange versions) {
+  const VersionRange old = std::exchange(blocks_[index].versions, versions);
+  const auto move = [&](auto& order, i64 from, i64 to, i64 none) {
+    if (from == to) return;
+    order.erase({from, index});
+    if (to != none) order.emplace(to, index);
+  };
+  move(by_lowest_version_, old.lowest, versions.lowest, INT64_MAX);
+  move(by_highest_version_, old.highest, versions.highest, INT64_MIN);
+}
+
+std::vector<u32> BlockStore::blocks_outside(VersionRange allowed) const {
+  std::vector<u32> found;
+  for (const auto& [version, block] : by_lowest_version_) {
+    if (version >= allowed.lowest) break;
+    found.push_back(block);
+  }
+  for (auto at = by_highest_version_.upper_bound({allowed.highest, UINT32_MAX});
+       at != by_highest_version_.end(); ++at) {
+    if (blocks_[at->second].versions.lowest >= allowed.lowest) found.push_back(at->second);
+  }
+  return found;
+}
+
+std::optional<i64> BlockStore::highest_version() const {
+  if (by_highest_version_.empty()) return std::nullopt;
+  return by_highest_version_.rbegin()->first;
 }
 
 }  // namespace replaymesh

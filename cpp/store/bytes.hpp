@@ -9,6 +9,7 @@
 #include <new>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "store/errors.hpp"
 
@@ -38,6 +39,16 @@ void store(u8* to, const T& value) {
 // memcpy, but defined for the null pointer of an empty array.
 inline void copy_bytes(u8* to, const u8* from, size_t count) {
   if (count) std::memcpy(to, from, count);
+}
+
+inline bool same_bytes(Bytes left, Bytes right) {
+  return left.size() == right.size() && (left.empty() || left.data() == right.data() ||
+                                         std::memcmp(left.data(), right.data(), left.size()) == 0);
+}
+
+template <class T>
+Bytes bytes_of(const std::vector<T>& values) {
+  return {reinterpret_cast<const u8*>(values.data()), values.size() * sizeof(T)};
 }
 
 // For a few dozen bytes, a call to memcpy costs more than the copy. The ends may be copied twice.
@@ -160,8 +171,8 @@ class ByteBuffer {
   void reserve(size_t capacity) {
     if (capacity > capacity_) set_capacity(capacity);
   }
-  void release_spare() {
-    if (capacity_ > size_) set_capacity(std::max<size_t>(size_, 1));
+  void release_spare(size_t kept_bytes = 0) {
+    if (capacity_ > size_ + kept_bytes) set_capacity(std::max<size_t>(size_ + kept_bytes, 1));
   }
 
  private:

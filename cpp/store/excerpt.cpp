@@ -20,8 +20,8 @@ void prefetch_blobs(const Layout& layout, const Rows& rows) {
 // Copies the blobs that `columns` show, and points the copied rows at them.
 class BlobPicker {
  public:
-  BlobPicker(const Layout& layout, std::span<const u32> columns, ByteBuffer& out)
-      : layout_(layout), columns_(columns), heap_{out, 0} {}
+  BlobPicker(const Layout& layout, std::span<const u32> columns, bool whole, ByteBuffer& out)
+      : layout_(layout), columns_(columns), whole_(whole), heap_{out, 0} {}
 
   void copy(const ExcerptSource& source, size_t rows_offset) {
     const Rows& rows = source.rows;
@@ -42,6 +42,10 @@ class BlobPicker {
  private:
   void mark_shown(const Rows& rows, u32 cell) {
     shown_.assign(rows.count, false);
+    for (u32 row = 0; whole_ && row < rows.count; ++row) {
+      const bool is_ghost = (rows.flags(row) & kGhost) || row + 1 == rows.count;
+      shown_[row] = !is_ghost || layout_.cells[cell].is_paired();
+    }
     for (u32 index : columns_) {
       const Column& column = layout_.columns[index];
       if (column.cell != cell || column.role != Role::kCopy) continue;
@@ -54,6 +58,7 @@ class BlobPicker {
 
   const Layout& layout_;
   std::span<const u32> columns_;
+  bool whole_;
   HeapWriter heap_;
   std::vector<u32> steps_;
   std::vector<u8> shown_;
@@ -62,7 +67,8 @@ class BlobPicker {
 }  // namespace
 
 std::optional<ByteBuffer> write_excerpt(const Layout& layout, std::span<ExcerptSource> sources,
-                                        std::span<const u32> columns, size_t max_bytes) {
+                                        std::span<const u32> columns, size_t max_bytes,
+                                        bool whole) {
   const size_t count = sources.size(), row_bytes = layout.row_bytes;
   const auto ahead = [&](size_t index, size_t distance) -> const ExcerptSource& {
     return sources[std::min(index + distance, count - 1)];
@@ -86,7 +92,7 @@ std::optional<ByteBuffer> write_excerpt(const Layout& layout, std::span<ExcerptS
 
   ByteBuffer out;
   store(out.extend(offset + row_count * row_bytes), u64{count});
-  BlobPicker blobs(layout, columns, out);
+  BlobPicker blobs(layout, columns, whole, out);
   for (size_t index = 0; index < count; ++index) {
     const Rows& coming = ahead(index, kLookAhead).rows;
     prefetch_bytes(coming.data, coming.count * row_bytes);

@@ -22,9 +22,10 @@ struct ExcerptSource {
   Rows rows;
 };
 
-// Nothing if it would be larger than `max_bytes`. `sources` is used as scratch space.
+// Nothing if it would be larger than `max_bytes`. `sources` is used as scratch space. A `whole`
+// excerpt has every value of its items, whatever the columns.
 std::optional<ByteBuffer> write_excerpt(const Layout& layout, std::span<ExcerptSource> sources,
-                                        std::span<const u32> columns, size_t max_bytes);
+                                        std::span<const u32> columns, size_t max_bytes, bool whole);
 
 // Hands out an excerpt's items one by one. The bytes must outlive it and what it returns.
 class ExcerptReader {

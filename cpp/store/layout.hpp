@@ -77,6 +77,9 @@ struct ItemRules {
   std::optional<u32> reward, value, next_value, policy_version, done;
 };
 
+// A key frame takes about as much as this many frames that are read against it.
+inline constexpr u32 kRowsPerKeyFrame = 3;
+
 struct Layout {
   Layout(std::vector<Cell> all_cells, std::vector<Column> all_columns, ItemRules item_rules)
       : cells(std::move(all_cells)), columns(std::move(all_columns)), rules(item_rules) {
@@ -94,6 +97,14 @@ struct Layout {
       if (cell.in_heap()) heap_cells.push_back(index);
       if (cell.is_paired()) paired_cells.push_back(index);
       row_bytes += cell.in_heap() ? 4 : cell.storage == Storage::kInline ? cell.bytes : 0;
+      has_variable_cells |= cell.storage == Storage::kVariable;
+      if (cell.storage == Storage::kCompressed) key_frame_rows = kRowsPerKeyFrame;
+    }
+    rows_stand_alone = rules.span == 1 && context_steps == 0 && paired_cells.empty();
+    repeated_rows = key_frame_rows + !paired_cells.empty();
+    if (rules.kind != ItemKind::kEpisode) {
+      const u32 reach = rules.span + context_steps;
+      repeated_rows += reach - std::min(reach, rules.stride);
     }
   }
 
@@ -107,6 +118,13 @@ struct Layout {
   u32 row_bytes = 1;
   // How many steps before its first an item needs, for its stacks.
   u32 context_steps = 0;
+  bool has_variable_cells = false;
+  // Whether an item reads nothing but its own row, so that any row may follow it.
+  bool rows_stand_alone = false;
+  // About how many rows are held twice where a stream is cut, and how many of those stand for its
+  // key frames.
+  u32 repeated_rows = 0;
+  u32 key_frame_rows = 0;
 };
 
 }  // namespace replaymesh

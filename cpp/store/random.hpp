@@ -30,4 +30,7 @@ class Random {
   u64 state_;
 };
 
+// A key that is unrelated to the key of any other pair.
+inline u64 mixed(u64 seed, u64 number) { return Random(Random(seed).next() + number).next(); }
+
 }  // namespace replaymesh

@@ -12,7 +12,8 @@ inline constexpr BlobRef kNoBlob = UINT32_MAX;
 inline constexpr size_t kHeapUnitBytes = 8;
 inline constexpr size_t kMaxBlobBytes = (1 << 30) - 1;
 
-enum class Encoding : u32 { kRaw, kKeyFrame, kDelta };
+// kShared occurs only in the heap of a table's block, where the blob is a SharedBlob.
+enum class Encoding : u32 { kRaw, kKeyFrame, kDelta, kShared };
 
 struct BlobHead {
   u32 encoding_and_size;
@@ -26,6 +27,14 @@ struct Blob {
   Bytes bytes;
 };
 
+// Stands for a large value that has an allocation of its own.
+struct SharedBlob {
+  const u8* data;
+  u32 encoding_and_size;
+  // In its block's `shared_values`.
+  u32 index;
+};
+
 inline size_t heap_units(size_t blob_bytes) {
   return (sizeof(BlobHead) + blob_bytes + kHeapUnitBytes - 1) / kHeapUnitBytes;
 }
@@ -33,6 +42,8 @@ inline size_t heap_units(size_t blob_bytes) {
 struct HeapView {
   Bytes bytes;
   BlobRef first_ref = 0;
+  // Never set for bytes from a peer or a file, which therefore cannot name an address.
+  bool follows_shared = false;
 
   const u8* address(BlobRef ref) const { return bytes.data() + offset(ref); }
   size_t offset(BlobRef ref) const { return size_t{ref - first_ref} * kHeapUnitBytes; }
@@ -41,6 +52,12 @@ struct HeapView {
     require_format(ref != kNoBlob && offset(ref) <= bytes.size(), "a value is outside its heap");
     Reader reader(bytes.subspan(offset(ref)));
     const auto head = reader.one<BlobHead>();
+    if (follows_shared && Encoding{head.encoding_and_size >> 30} == Encoding::kShared) {
+      const auto shared = reader.one<SharedBlob>();
+      return {Encoding{shared.encoding_and_size >> 30},
+              head.key,
+              {shared.data, shared.encoding_and_size & kMaxBlobBytes}};
+    }
     return {Encoding{head.encoding_and_size >> 30}, head.key,
             reader.take(head.encoding_and_size & kMaxBlobBytes, 1)};
   }
@@ -65,10 +82,21 @@ struct HeapWriter {
   }
 };
 
+// The only blobs of a cell that rows still to come may share with the rows so far.
+struct LastBlobs {
+  BlobRef value = kNoBlob;
+  // Its key frame, if it is a delta.
+  BlobRef key = kNoBlob;
+};
+
 // Copies one cell's blobs from heap to heap. Given them in row order, it copies a blob that
 // neighbouring rows share, and a key frame that many deltas share, only once.
 class BlobCopier {
  public:
+  BlobCopier() = default;
+  // Goes on after rows that the destination already has.
+  BlobCopier(LastBlobs from, LastBlobs to) : last_{from.value, to.value}, key_{from.key, to.key} {}
+
   BlobRef copy(const HeapView& from, BlobRef ref, HeapWriter& to) {
     if (ref == last_.from) return last_.to;
     Blob blob = from.at(ref);
@@ -101,6 +129,82 @@ struct Rows {
   bool ends_episode(u32 step) const {
     return (flags(step) & (kTerminated | kTruncated)) || (flags(step + 1) & kAfterCut);
   }
+  // Among the rows before `end`. The value must be in this heap.
+  LastBlobs last_blobs(const Cell& cell, u32 end) const {
+    const BlobRef value = last_ref(cell, end);
+    if (value == kNoBlob) return {};
+    const Blob blob = heap.at(value);
+    return {value, blob.encoding == Encoding::kDelta ? blob.key : kNoBlob};
+  }
+  BlobRef last_ref(const Cell& cell, u32 end) const {
+    while (end > 0 && ref(end - 1, cell) == kNoBlob) --end;
+    return end > 0 ? ref(end - 1, cell) : kNoBlob;
+  }
 };
+
+// Turns a copied row into a closing ghost. In its source it may be a step that no item here needs.
+inline void make_ghost(const Layout& layout, u8* row) {
+  *row = kGhost | (*row & kAfterCut);
+  for (u32 index : layout.heap_cells) {
+    if (!layout.cells[index].is_paired()) store(row + layout.cells[index].offset, kNoBlob);
+  }
+}
+
+// Appends the rows [begin, end), the last as a ghost, and gives their heap cells the references
+// that copy(heap cell's number, reference) returns. That may append to `out` too.
+template <class Copy>
+void copy_rows(const Layout& layout, const Rows& rows, u32 begin, u32 end, ByteBuffer& out,
+               Copy copy) {
+  const size_t start = out.size(), row_bytes = layout.row_bytes;
+  out.append({rows.row(begin), (end - begin) * row_bytes});
+  make_ghost(layout, out.data() + out.size() - row_bytes);
+  for (size_t row = 0; row < end - begin && !layout.heap_cells.empty(); ++row) {
+    for (size_t index = 0; index < layout.heap_cells.size(); ++index) {
+      const size_t at = start + row * row_bytes + layout.cells[layout.heap_cells[index]].offset;
+      const auto ref = load<BlobRef>(out.data() + at);
+      if (ref == kNoBlob) continue;
+      const BlobRef copied = copy(index, ref);
+      store(out.data() + at, copied);
+    }
+  }
+}
+
+// About what the rows [begin, end) take in a write batch, `with_keys` if they begin a run.
+inline size_t packed_bytes(const Layout& layout, const Rows& rows, u32 begin, u32 end,
+                           bool with_keys) {
+  size_t units = 0;
+  for (u32 cell : layout.heap_cells) {
+    bool lacks_key = with_keys;
+    for (u32 row = begin; row < end; ++row) {
+      const BlobRef ref = rows.ref(row, layout.cells[cell]);
+      if (ref == kNoBlob) continue;
+      const Blob blob = rows.heap.at(ref);
+      units += heap_units(blob.bytes.size());
+      if (std::exchange(lacks_key, false) && blob.encoding == Encoding::kDelta) {
+        units += heap_units(rows.heap.at(blob.key).bytes.size());
+      }
+    }
+  }
+  return size_t{end - begin} * layout.row_bytes + units * kHeapUnitBytes;
+}
+
+// Whether two copies of a row agree. If one only closes its run, just the paired cells must.
+inline bool same_row(const Layout& layout, const Rows& left, u32 left_row, const Rows& right,
+                     u32 right_row, bool one_closes) {
+  if (!one_closes && left.flags(left_row) != right.flags(right_row)) return false;
+  const bool only_paired = one_closes || (left.flags(left_row) & kGhost);
+  return std::ranges::all_of(layout.cells, [&](const Cell& cell) {
+    if (cell.storage == Storage::kFlag || (only_paired && !cell.is_paired())) return true;
+    if (!cell.in_heap()) {
+      return same_bytes({left.row(left_row) + cell.offset, cell.bytes},
+                        {right.row(right_row) + cell.offset, cell.bytes});
+    }
+    const Blob one = left.heap.at(left.ref(left_row, cell));
+    const Blob other = right.heap.at(right.ref(right_row, cell));
+    return one.encoding == other.encoding && same_bytes(one.bytes, other.bytes) &&
+           (one.encoding != Encoding::kDelta ||
+            same_bytes(left.heap.at(one.key).bytes, right.heap.at(other.key).bytes));
+  });
+}
 
 }  // namespace replaymesh

@@ -39,8 +39,8 @@ class OrderedSelector final : public Selector {
     const double rank = order_ == Selection::kLowest    ? priority
                         : order_ == Selection::kHighest ? -priority
                                                         : 0;
-    const u64 id = index_.id_of(slot);
-    sift(places_[slot], {rank, order_ == Selection::kLifo ? ~id : id, slot});
+    const u64 arrival = index_.arrival_of(slot);
+    sift(places_[slot], {rank, order_ == Selection::kLifo ? ~arrival : arrival, slot});
   }
   void erase(Slot slot) override {
     if (slot >= places_.size() || places_[slot] == kAbsent) return;

@@ -4,11 +4,11 @@ namespace replaymesh {
 
 namespace {
 
-// A page is freed with its last item, so pages are small where items don't leave in order.
+// A page is freed with its last item, so each has one slot where items don't leave in order.
 int page_bits(const FixedSettings& fixed) {
   const bool leaves_in_order = fixed.remover == Selection::kFifo &&
                                (fixed.max_times_sampled == 0 || fixed.sampler == Selection::kFifo);
-  return leaves_in_order ? 8 : 3;
+  return leaves_in_order ? 8 : 0;
 }
 
 bool ranks_by_sign(Selection selection) {
@@ -20,12 +20,6 @@ void extend_runs(std::vector<IdRun>& runs, u64 id) {
                                                      : runs.back().first + runs.back().count == id);
   if (!adjoins) runs.push_back({id, 0});
   ++runs.back().count;
-}
-
-ItemState arriving_state(const WriteBatch& batch, size_t index) {
-  if (batch.states.size() > 0) return batch.states[index];
-  const double priority = batch.items[index].priority;
-  return {0, priority, 1, 0, !std::isnan(priority)};
 }
 
 template <class T>
@@ -42,8 +36,8 @@ Table::Table(std::shared_ptr<const Layout> layout, FixedSettings fixed,
     : layout_(std::move(layout)),
       fixed_(fixed),
       eviction_random_(seed),
-      blocks_(*layout_),
       index_(std::move(ids), page_bits(fixed)),
+      blocks_(*layout_, index_),
       sampler_(make_sampler(fixed.sampler, index_)),
       remover_(make_remover(fixed.remover, index_)) {}
 
@@ -56,20 +50,14 @@ size_t Table::bytes() const {
 
 void Table::configure(const LiveSettings& live) {
   const bool masses_change = live.mass != live_.mass;
-  const bool versions_narrow =
-      live.lowest_version > live_.lowest_version || live.highest_version < live_.highest_version;
   live_ = live;
   last_priority_ = NAN;
-  for (Slot slot = 0; (masses_change || versions_narrow) && slot < index_.slot_count(); ++slot) {
-    if (!index_.is_live(slot)) continue;
-    if (versions_narrow && is_stale(index_[slot].block, index_[slot].row)) {
-      remove(slot);
-      ++counters.evicted_for_policy_lag;
-    } else if (masses_change) {
-      reselect(slot);
-    }
+  for (u32 block : blocks_.blocks_outside(allowed_versions())) evict_stale(block);
+  for (Slot slot = 0; masses_change && slot < index_.slot_count(); ++slot) {
+    if (index_.is_live(slot)) reselect(slot);
   }
   evict_to_capacity();
+  blocks_.tidy();
 }
 
 // --- One item's state ---
@@ -107,7 +95,7 @@ void Table::select(Slot slot, double mass) {
 void Table::fill(Slot slot, u32 block, u32 row, const ItemState& state) {
   index_[slot].block = block;
   index_[slot].row = row;
-  blocks_.retain(block);
+  blocks_.add_item(block, row, slot);
   set_state(slot, state);
 }
 
@@ -115,7 +103,7 @@ void Table::remove(Slot slot) {
   if (records_changes_) extend_runs(changes_.removed, index_.id_of(slot));
   sampler_->erase(slot);
   remover_->erase(slot);
-  blocks_.release(index_[slot].block);
+  blocks_.remove_item(index_[slot].block, index_[slot].row);
   index_.erase(slot);
 }
 
@@ -134,59 +122,72 @@ double Table::default_priority() {
   return highest == LazyMax::kNone ? 1 : highest;
 }
 
-bool Table::is_stale(u32 block, u32 row) const {
-  if (blocks_[block].lowest_version >= live_.lowest_version &&
-      blocks_[block].highest_version <= live_.highest_version) {
-    return false;
-  }
+// --- Policy lag ---
+
+i64 Table::oldest_version(u32 block, u32 row) const {
   const Rows rows = blocks_.rows(block);
-  i64 oldest = INT64_MAX;
+  i64 oldest = policy_version_at(*layout_, rows, row);
+  if (blocks_[block].versions_rise) return oldest;
   for_each_step(*layout_, rows, row, [&](u32 step) {
     oldest = std::min(oldest, policy_version_at(*layout_, rows, step));
   });
+  return oldest;
+}
+
+bool Table::is_stale(u32 block, u32 row) const {
+  if (blocks_[block].versions.is_within(allowed_versions())) return false;
+  const i64 oldest = oldest_version(block, row);
   return oldest < live_.lowest_version || oldest > live_.highest_version;
+}
+
+// Also narrows the block's range of versions, so that it is not looked at again without cause.
+void Table::evict_stale(u32 index) {
+  const StoredBlock& block = blocks_[index];
+  VersionRange kept;
+  for (u32 row = block.first_item; block.items > 0 && row <= block.last_item; ++row) {
+    if (block.slot(row) == kNoSlot) continue;
+    const i64 version = oldest_version(index, row);
+    if (version < live_.lowest_version || version > live_.highest_version) {
+      remove(block.slot(row));
+      ++counters.evicted_for_policy_lag;
+      continue;
+    }
+    kept.include(version);
+    if (block.versions_rise && block.versions.highest <= live_.highest_version) {
+      kept.highest = block.versions.highest;
+      break;
+    }
+  }
+  blocks_.set_versions(index, kept);
 }
 
 // --- Coming and going ---
 
-// Stores the write batch's rows, and calls place(index, block, row) for each item to be taken.
-template <class PlaceItem>
-std::optional<size_t> Table::unpack(const WriteBatch& batch, const Insertion& insertion,
-                                    PlaceItem place) {
-  require_format(insertion.skip <= batch.items.size(), "a write skips more items than it has");
-  const auto targets = blocks_.append(batch, insertion.lane, insertion.now);
-  if (!targets) return std::nullopt;
-  const size_t count = std::min(insertion.max_items, batch.items.size() - insertion.skip);
-  for (size_t index = insertion.skip; index < insertion.skip + count; ++index) {
-    const WrittenItem item = batch.items[index];
-    place(index, (*targets)[item.run], item.row);
-  }
-  for (u32 block : *targets) blocks_.release(block);
-  if (insertion.closes || count < batch.items.size()) blocks_.close_lane(insertion.lane);
-  return count;
-}
-
 std::optional<size_t> Table::insert(Bytes bytes, const Insertion& insertion) {
-  const WriteBatch batch(*layout_, bytes);
-  return unpack(batch, insertion, [&](size_t index, u32 block, u32 row) {
+  const WriteBatch batch(*layout_, bytes, insertion.provenance);
+  u64 arrival = first_arrival_ = index_.ids().next_arrival(insertion.clock);
+  return unpack(batch, insertion, arrival, [&](size_t index, u32 block, u32 row) {
     if (is_stale(block, row)) {
       ++counters.evicted_for_policy_lag;
       if (records_changes_) extend_runs(changes_.added, kNoId);
-      return;
+      return kNoId;
     }
-    ItemState state = arriving_state(batch, index);
+    ItemState state = batch.state_of(index);
     const bool takes_default = std::isnan(state.priority);
     if (takes_default) state.priority = default_priority();
-    const Slot slot = index_.add();
+    const Slot slot = index_.add(batch.arrival_of(index, arrival));
+    arrival += kArrivalStep;
     fill(slot, block, row, state);
+    const u64 id = index_.id_of(slot);
     if (records_changes_) {
-      extend_runs(changes_.added, index_.id_of(slot));
+      extend_runs(changes_.added, id);
       if (takes_default && std::isnan(changes_.default_priority)) {
         changes_.default_priority = state.priority;
       }
       index_[slot].is_unsaved = takes_default && state.priority != changes_.default_priority;
     }
     evict_to_capacity();
+    return id;
   });
 }
 
@@ -204,12 +205,30 @@ void Table::evict_to_capacity() {
 
 void Table::shrink_to(size_t max_bytes, bool may_evict) {
   if (bytes() > max_bytes) blocks_.close_all(/*only_if_empty=*/true);
-  for (; may_evict && bytes() > max_bytes && size() > 0; ++counters.evicted_for_memory) {
+  while (bytes() > max_bytes) {
+    if (blocks_.trim_worst()) {
+      blocks_.tidy();
+      continue;
+    }
+    if (!may_evict || size() == 0) break;
     const Slot slot = next_to_evict();
-    if (blocks_[index_[slot].block].items == 1) blocks_.close(index_[slot].block);
+    const u32 block = index_[slot].block;
+    const bool is_last = blocks_[block].items == 1;
     remove(slot);
+    if (is_last) blocks_.close(block);
+    ++counters.evicted_for_memory;
   }
   index_.release_free_pages();
+}
+
+void Table::close_lane(Lane lane) {
+  blocks_.close_lane(lane);
+  blocks_.tidy();
+}
+
+void Table::close_blocks() {
+  blocks_.close_all(/*only_if_empty=*/false);
+  blocks_.tidy();
 }
 
 size_t Table::erase(Packed<u64> ids) {
@@ -217,15 +236,17 @@ size_t Table::erase(Packed<u64> ids) {
   for (size_t index = 0; index < ids.size(); ++index) {
     if (const Slot slot = index_.find(ids[index]); slot != kNoSlot) remove(slot);
   }
+  blocks_.tidy();
   return before - size();
 }
 
-void Table::update(Packed<PriorityUpdate> updates) {
+size_t Table::update(Packed<PriorityUpdate> updates) {
   for (size_t index = 0; index < updates.size(); ++index) {
     require_format(is_valid_priority(updates[index].priority), "a priority is out of range");
   }
   // In groups, so that the items of one are on their way from memory before the first is touched.
   constexpr size_t kGroup = 128;
+  size_t stale = 0;
   Slot slots[kGroup];
   double masses[kGroup];
   for (size_t start = 0; start < updates.size(); start += kGroup) {
@@ -245,7 +266,7 @@ void Table::update(Packed<PriorityUpdate> updates) {
     for (size_t index = 0; index < count; ++index) {
       const Slot slot = slots[index];
       if (!index_.is_live(slot)) {
-        ++counters.stale_updates;
+        ++stale;
         continue;
       }
       Item& item = index_[slot];
@@ -256,6 +277,7 @@ void Table::update(Packed<PriorityUpdate> updates) {
       select(slot, masses[index]);
     }
   }
+  return stale;
 }
 
 // --- Reading ---
@@ -280,15 +302,12 @@ std::vector<Slot> Table::pick(size_t count, u64 seed) {
   return slots;
 }
 
-void Table::note_drawn(std::span<const Slot> slots, double now) {
+double Table::note_drawn(std::span<const Slot> slots, double now) {
   double age_seconds = 0;
   for (Slot slot : slots) {
-    const Block& block = blocks_[index_[slot].block];
-    age_seconds += now - block.created_at - block.seconds_per_row * index_[slot].row;
+    age_seconds += now - blocks_[index_[slot].block].time_of(index_[slot].row);
   }
-  counters.drawn += slots.size();
-  counters.drawn_age_seconds += age_seconds;
-  if (!leases() && live_.priority_decay == 1) return;
+  if (!leases() && live_.priority_decay == 1) return age_seconds;
   for (Slot slot : slots) {
     Item& item = index_[slot];
     if (leases()) {
@@ -301,6 +320,7 @@ void Table::note_drawn(std::span<const Slot> slots, double now) {
       item.is_unsaved = true;
     }
   }
+  return age_seconds;
 }
 
 void Table::end_lease(Packed<u64> ids, bool delivered) {
@@ -315,6 +335,7 @@ void Table::end_lease(Packed<u64> ids, bool delivered) {
       set_state(slot, state);
     }
   }
+  blocks_.tidy();
 }
 
 std::vector<Slot> Table::find(Packed<u64> ids) const {
@@ -323,14 +344,47 @@ std::vector<Slot> Table::find(Packed<u64> ids) const {
   return slots;
 }
 
-std::vector<Slot> Table::in_order(IdRange range) const {
+std::vector<Slot> Table::by_age(ArrivalRange range, size_t max_items) const {
   std::vector<Slot> slots;
-  index_.for_each_in_order(range.begin, range.end, [&](Slot slot) {
-    if (slots.size() == range.max_items) return false;
+  index_.for_each_by_age(range.begin, [&](Slot slot) {
+    if (slots.size() == max_items || index_.arrival_of(slot) >= range.end) return false;
     slots.push_back(slot);
     return true;
   });
   return slots;
+}
+
+template <class Visit>
+void Table::for_each_in(IdRange range, Visit visit) const {
+  for (const auto& [place, index] : blocks_.in_stream_order()) {
+    const StoredBlock& block = blocks_[index];
+    if (!block.ids.overlaps(range)) continue;
+    for (u32 row = block.first_item; row <= block.last_item; ++row) {
+      const Slot slot = block.slot(row);
+      if (slot != kNoSlot && range.contains(index_.id_of(slot)) && !visit(slot)) return;
+    }
+  }
+}
+
+std::vector<Slot> Table::by_id(IdRange range) const {
+  std::vector<Slot> slots;
+  for_each_in(range, [&](Slot slot) {
+    slots.push_back(slot);
+    return true;
+  });
+  std::ranges::sort(slots, {}, [&](Slot slot) { return index_.id_of(slot); });
+  return slots;
+}
+
+bool Table::has_any(IdRange range) {
+  if (range.contains(last_found_id_) && index_.find(last_found_id_) != kNoSlot) return true;
+  if (size() > 0 && range.contains(index_.id_of(index_.oldest()))) return true;
+  last_found_id_ = kNoId;
+  for_each_in(range, [&](Slot slot) {
+    last_found_id_ = index_.id_of(slot);
+    return false;
+  });
+  return last_found_id_ != kNoId;
 }
 
 std::vector<u64> Table::ids_of(std::span<const Slot> slots) const {
@@ -354,111 +408,24 @@ std::vector<ExcerptSource> Table::sources_of(std::span<const Slot> slots) const 
 }
 
 std::optional<ByteBuffer> Table::excerpt(std::span<const Slot> slots, std::span<const u32> columns,
-                                         size_t max_bytes) const {
+                                         size_t max_bytes, bool whole) const {
   for (u32 column : columns) require_format(column < layout_->columns.size(), "no such column");
   std::vector<ExcerptSource> sources = sources_of(slots);
-  return write_excerpt(*layout_, sources, columns, max_bytes);
+  return write_excerpt(*layout_, sources, columns, max_bytes, whole);
 }
 
-Export Table::export_items(IdRange range, size_t max_bytes, BlockLimits limits,
-                           bool skip_leased) const {
-  WriteBatchBuilder builder(*layout_, limits, max_bytes);
-  std::unordered_map<u32, BlockCursor> cursors;
-  Export result;
-  index_.for_each_in_order(range.begin, range.end, [&](Slot slot) {
-    const Item& item = index_[slot];
-    if (result.ids.size() == range.max_items) return false;
-    if (skip_leased && item.is_leased) return true;
-    const Rows rows = blocks_.rows(item.block);
-    const RowSource source{item.block, rows, 0, cursors[item.block]};
-    if (!builder.add(source, extent_of(*layout_, rows, item.row), item.priority)) return false;
-    builder.add_state(state_of(slot));
-    result.ids.push_back(index_.id_of(slot));
-    return true;
-  });
-  result.batch = builder.finish();
-  return result;
-}
-
-// --- The log ---
-
-std::pair<std::vector<ItemState>, bool> Table::take_unsaved(size_t slot_count) {
-  std::vector<ItemState> states;
-  const size_t end = std::min(sweep_slot_ + slot_count, index_.slot_count());
-  for (auto slot = static_cast<Slot>(sweep_slot_); slot < end; ++slot) {
-    if (!index_[slot].is_unsaved) continue;
-    index_[slot].is_unsaved = false;
-    states.push_back(state_of(slot));
+std::vector<DrawnItem> Table::describe(std::span<const Slot> slots) const {
+  std::vector<DrawnItem> items;
+  for (Slot slot : slots) {
+    const Block& block = blocks_[index_[slot].block];
+    const StreamPlace place{block.place.key, block.position_of(index_[slot].row)};
+    items.push_back({place, index_.arrival_of(slot), state_of(slot)});
   }
-  sweep_slot_ = end == index_.slot_count() ? 0 : end;
-  return {std::move(states), sweep_slot_ == 0};
+  return items;
 }
 
-std::vector<ItemState> Table::states_of(Packed<u64> ids) const {
-  std::vector<ItemState> states;
-  for (Slot slot : find(ids)) {
-    if (slot != kNoSlot) states.push_back(state_of(slot));
-  }
-  return states;
-}
-
-void Table::replay_insert(Bytes bytes, const Insertion& insertion, Packed<IdRun> ids,
-                          double default_priority) {
-  const WriteBatch batch(*layout_, bytes);
-  u64 id_count = 0;
-  for (size_t index = 0; index < ids.size(); ++index) {
-    const auto [first, count] = ids[index];
-    require_format(
-        count > 0 && count <= batch.items.size() &&
-            (first == kNoId || (index_.is_own(first) && index_.is_own(first + count - 1))),
-        "a logged write has invalid ids");
-    id_count += count;
-  }
-  require_format(id_count == insertion.max_items, "a logged write has too few or too many ids");
-  if (!is_valid_priority(default_priority)) default_priority = 1;
-
-  IdRun run{};
-  size_t next_run = 0;
-  const auto taken = unpack(batch, insertion, [&](size_t index, u32 block, u32 row) {
-    if (run.count == 0) run = ids[next_run++];
-    --run.count;
-    if (run.first == kNoId) return;
-    ItemState state = arriving_state(batch, index);
-    if (std::isnan(state.priority)) state.priority = default_priority;
-    if (const Slot old = index_.find(run.first); old != kNoSlot) remove(old);
-    fill(index_.add_with_id(run.first++), block, row, state);
-  });
-  require_format(taken.has_value(), "a logged write continues a block that the log lacks");
-}
-
-void Table::replay_export(Bytes bytes, double now) {
-  const WriteBatch batch(*layout_, bytes);
-  require_format(batch.states.size() == batch.items.size(), "logged items lack their ids");
-  for (size_t index = 0; index < batch.states.size(); ++index) {
-    require_format(index_.is_own(batch.states[index].id), "a logged item is another shard's");
-  }
-  const auto taken =
-      unpack(batch, {.closes = true, .now = now}, [&](size_t index, u32 block, u32 row) {
-        const ItemState state = batch.states[index];
-        if (const Slot old = index_.find(state.id); old != kNoSlot) remove(old);
-        fill(index_.add_with_id(state.id), block, row, state);
-      });
-  require_format(taken.has_value(), "logged items do not stand alone");
-}
-
-void Table::replay_states(Packed<ItemState> states) {
-  for (size_t index = 0; index < states.size(); ++index) {
-    const ItemState state = states[index];
-    require_format(state.is_valid(), "an item's state is invalid");
-    if (const Slot slot = index_.find(state.id); slot != kNoSlot) set_state(slot, state);
-  }
-}
-
-void Table::replay_removal(Packed<IdRun> ids) {
-  for (size_t index = 0; index < ids.size(); ++index) {
-    const auto [first, count] = ids[index];
-    for (Slot slot : in_order({first, first + count})) remove(slot);
-  }
+Exporter Table::exporter() const {
+  return {*layout_, blocks_, index_, [this](Slot slot) { return state_of(slot); }};
 }
 
 }  // namespace replaymesh

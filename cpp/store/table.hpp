@@ -2,8 +2,8 @@
 // It has no clock, does no I/O, and is not thread-safe.
 #pragma once
 
-#include "store/block_store.hpp"
-#include "store/excerpt.hpp"
+#include "store/export.hpp"
+#include "store/give_back.hpp"
 #include "store/lazy_max.hpp"
 #include "store/selector.hpp"
 
@@ -29,9 +29,6 @@ struct Counters {
   u64 evicted_for_capacity = 0;
   u64 evicted_for_memory = 0;
   u64 evicted_for_policy_lag = 0;
-  u64 stale_updates = 0;
-  u64 drawn = 0;
-  double drawn_age_seconds = 0;
 };
 
 struct PriorityUpdate {
@@ -60,19 +57,10 @@ struct Insertion {
   size_t max_items = SIZE_MAX;
   // Whether the writer will not continue its blocks.
   bool closes = false;
+  // On the clock of note_drawn, and as Unix time.
   double now = 0;
-};
-
-// Items with ids in [begin, end), oldest first.
-struct IdRange {
-  u64 begin = 0;
-  u64 end = kNoId;
-  size_t max_items = SIZE_MAX;
-};
-
-struct Export {
-  ByteBuffer batch;
-  std::vector<u64> ids;
+  double clock = 0;
+  Bytes provenance = {};
 };
 
 class Table {
@@ -86,38 +74,51 @@ class Table {
   // Returns how many items were taken, or nothing if a block that the write batch continues is
   // gone.
   std::optional<size_t> insert(Bytes batch, const Insertion& insertion);
-  void update(Packed<PriorityUpdate> updates);
+  // Returns how many name no item.
+  size_t update(Packed<PriorityUpdate> updates);
   size_t erase(Packed<u64> ids);
   // Frees memory until bytes() is at most `max_bytes`, if it can.
   void shrink_to(size_t max_bytes, bool may_evict);
+  // The lane's writer, or every writer, will not continue its blocks.
+  void close_lane(Lane lane);
+  void close_blocks();
 
   // A use-limited table leases what it draws: the items are hidden until they are committed, which
   // counts a delivery, or released. There must be enough candidates.
   std::vector<Slot> pick(size_t count, u64 seed);
-  void note_drawn(std::span<const Slot> slots, double now);
+  // Returns the sum of their ages, in seconds.
+  double note_drawn(std::span<const Slot> slots, double now);
   void end_lease(Packed<u64> ids, bool delivered);
 
   // kNoSlot for an id that is not here.
   std::vector<Slot> find(Packed<u64> ids) const;
-  std::vector<Slot> in_order(IdRange range) const;
+  // Oldest first.
+  std::vector<Slot> by_age(ArrivalRange range, size_t max_items = SIZE_MAX) const;
+  // In order of id. It looks at every block.
+  std::vector<Slot> by_id(IdRange range) const;
+  bool has_any(IdRange range);
   std::vector<u64> ids_of(std::span<const Slot> slots) const;
   // The items where they lie, which holds until the table next changes.
   std::vector<ExcerptSource> sources_of(std::span<const Slot> slots) const;
   std::optional<ByteBuffer> excerpt(std::span<const Slot> slots, std::span<const u32> columns,
-                                    size_t max_bytes) const;
-  // A write batch that stands alone, with the items' states.
-  Export export_items(IdRange range, size_t max_bytes, BlockLimits limits, bool skip_leased) const;
+                                    size_t max_bytes, bool whole = false) const;
+  // What batch_from_excerpt needs besides a whole excerpt.
+  std::vector<DrawnItem> describe(std::span<const Slot> slots) const;
+  Exporter exporter() const;
 
   // For the log. Nothing is recorded until record_changes().
   void record_changes() { records_changes_ = true; }
   Changes take_changes() { return std::exchange(changes_, {}); }
+  // What the last insert gave its first item, unless that had an arrival. The others follow on.
+  u64 first_arrival() const { return first_arrival_; }
   // The states that have changed among the next `slot_count` slots, and whether a sweep has ended.
   std::pair<std::vector<ItemState>, bool> take_unsaved(size_t slot_count);
   std::vector<ItemState> states_of(Packed<u64> ids) const;
-  // These repeat logged changes, with the logged ids, and evict nothing.
+  // These repeat logged changes, with the logged ids, and evict and record nothing. Where the log
+  // has no arrivals (`first_arrival` is 0, or there is no provenance) they follow from the ids.
   void replay_insert(Bytes batch, const Insertion& insertion, Packed<IdRun> ids,
-                     double default_priority);
-  void replay_export(Bytes batch, double now);
+                     double default_priority, u64 first_arrival);
+  void replay_export(Bytes batch, Bytes provenance, double now, double clock);
   void replay_states(Packed<ItemState> states);
   void replay_removal(Packed<IdRun> ids);
 
@@ -128,13 +129,19 @@ class Table {
   size_t bytes() const;
   bool leases() const { return fixed_.max_times_sampled > 0; }
   bool draws_distinct() const { return leases() || !is_random(fixed_.sampler); }
-  BlockStore& blocks() { return blocks_; }
+  const BlockStore& blocks() const { return blocks_; }
+  const ItemIndex& index() const { return index_; }
   Counters counters;
 
  private:
+  // Stores the rows, and calls place(index, block, row) for each item to be taken, which returns
+  // the item's id, or kNoId if it adds none.
   template <class PlaceItem>
-  std::optional<size_t> unpack(const WriteBatch& batch, const Insertion& insertion,
+  std::optional<size_t> unpack(const WriteBatch& batch, const Insertion& insertion, u64 key_seed,
                                PlaceItem place);
+  // Calls visit(slot) for the items with these ids, in any order, while it returns true.
+  template <class Visit>
+  void for_each_in(IdRange range, Visit visit) const;
   void fill(Slot slot, u32 block, u32 row, const ItemState& state);
   void set_state(Slot slot, const ItemState& state);
   ItemState state_of(Slot slot) const;
@@ -146,14 +153,17 @@ class Table {
   void evict_to_capacity();
   double rank_for_default(double priority) const;
   double default_priority();
+  VersionRange allowed_versions() const { return {live_.lowest_version, live_.highest_version}; }
+  i64 oldest_version(u32 block, u32 row) const;
   bool is_stale(u32 block, u32 row) const;
+  void evict_stale(u32 block);
 
   std::shared_ptr<const Layout> layout_;
   FixedSettings fixed_;
   LiveSettings live_;
   Random eviction_random_;
-  BlockStore blocks_;
   ItemIndex index_;
+  BlockStore blocks_;
   std::unique_ptr<Selector> sampler_;
   std::unique_ptr<Selector> remover_;
   LazyMax highest_explicit_;
@@ -163,10 +173,40 @@ class Table {
   // The last mass that was worked out. Most new items share it, with the default priority.
   double last_priority_ = NAN;
   double last_mass_ = 0;
+  // The id that has_any last found, which usually answers the next call too.
+  u64 last_found_id_ = kNoId;
 
   bool records_changes_ = false;
   Changes changes_;
+  u64 first_arrival_ = 0;
   size_t sweep_slot_ = 0;
 };
+
+template <class PlaceItem>
+std::optional<size_t> Table::unpack(const WriteBatch& batch, const Insertion& insertion,
+                                    u64 key_seed, PlaceItem place) {
+  require_format(insertion.skip <= batch.items.size(), "a write skips more items than it has");
+  const auto targets = blocks_.append(batch, insertion.lane, insertion.now, key_seed);
+  if (!targets) return std::nullopt;
+  const size_t count = std::min(insertion.max_items, batch.items.size() - insertion.skip);
+  std::vector<u32> added(targets->size());
+  IdRange ids = kNoIds;
+  for (size_t index = insertion.skip; index < insertion.skip + count; ++index) {
+    const WrittenItem item = batch.items[index];
+    const auto [block, shift] = (*targets)[item.run];
+    const u64 id = place(index, block, item.row + shift);
+    if (id == kNoId) continue;
+    ids.include({id, id + 1});
+    ++added[item.run];
+  }
+  for (size_t run = 0; run < targets->size(); ++run) {
+    const u32 block = (*targets)[run].block;
+    blocks_.finish_run(block, ids, batch.runs[run].item_count - added[run]);
+    if (!batch.provenance.arrivals.empty()) blocks_.backdate(block, insertion.now, insertion.clock);
+  }
+  if (insertion.closes || count < batch.items.size()) blocks_.close_lane(insertion.lane);
+  blocks_.tidy();
+  return count;
+}
 
 }  // namespace replaymesh

@@ -2,15 +2,6 @@
 
 namespace replaymesh {
 
-namespace {
-
-bool same_bytes(Bytes left, Bytes right) {
-  return left.size() == right.size() &&
-         (left.empty() || std::memcmp(left.data(), right.data(), left.size()) == 0);
-}
-
-}  // namespace
-
 bool Tape::ghost_holds(const Cell& cell, size_t heap_index, Bytes value) const {
   if (count_ == 0) return false;
   const Rows all = rows();

@@ -51,6 +51,43 @@ inline Extent extent_of(const Layout& layout, const Rows& rows, u32 first) {
           for_each_step(layout, rows, first, [](u32) {}) + 2};
 }
 
+// extent_of for items in rising order, at a constant cost for each row however long items are.
+class ExtentWalker {
+ public:
+  ExtentWalker(const Layout& layout, const Rows& rows) : layout_(layout), rows_(rows) {}
+
+  Extent at(u32 first) {
+    if (steps_ == 0 || first > last_) {
+      first_ = last_ = first;
+      steps_ = 1;
+    }
+    for (; first_ < first; ++first_) steps_ -= !(rows_.flags(first_) & kGhost);
+    const bool crosses = layout_.rules.boundary == Boundary::kCross;
+    for (; steps_ < layout_.rules.span && (crosses || !rows_.ends_episode(last_)); ++steps_) {
+      u32 row = last_ + 1;
+      while (row + 1 < rows_.count && (rows_.flags(row) & kGhost)) ++row;
+      if (row + 1 >= rows_.count) break;
+      last_ = row;
+    }
+    return {context_start(layout_, rows_, first), first, last_ + 2};
+  }
+
+ private:
+  const Layout& layout_;
+  Rows rows_;
+  u32 first_ = 0, last_ = 0, steps_ = 0;
+};
+
+// The first row that an item may need if it ends at the row `ghost`, or later.
+inline u32 tail_start(const Layout& layout, const Rows& rows, u32 ghost) {
+  const bool is_episode = layout.rules.kind == ItemKind::kEpisode;
+  u32 row = ghost;
+  for (u32 steps = is_episode ? 1 : layout.rules.span + layout.context_steps; steps && row > 0;) {
+    steps -= !(rows.flags(--row) & kGhost);
+  }
+  return row;
+}
+
 // The positions [begin, end) within an item's steps that a copied column shows.
 inline std::pair<size_t, size_t> shown_positions(const Layout& layout, const Column& column,
                                                  size_t step_count) {

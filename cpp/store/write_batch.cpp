@@ -2,11 +2,42 @@
 
 namespace replaymesh {
 
-// A new block repeats the rows that its first item shares with earlier items. A block is kept open
-// until it is this many times as long as they are, whatever the limits say.
-constexpr u64 kRowsPerRepeatedRow = 4;
+Provenance Provenance::parse(Bytes bytes) {
+  Provenance result;
+  if (bytes.empty()) return result;
+  Reader reader(bytes);
+  const auto read = [&]<class T>(std::vector<T>& values, u32 count) {
+    const Bytes packed = reader.take(count, sizeof(T));
+    values.resize(count);
+    copy_bytes(reinterpret_cast<u8*>(values.data()), packed.data(), packed.size());
+  };
+  const auto head = reader.one<ProvenanceHead>();
+  read(result.places, head.place_count);
+  read(result.jumps, head.jump_count);
+  read(result.arrivals, head.arrival_count);
+  require_format(reader.rest().empty(), "a provenance is longer than it claims");
+  return result;
+}
 
-WriteBatch::WriteBatch(const Layout& layout, Bytes bytes) {
+ByteBuffer Provenance::packed() const {
+  ByteBuffer out;
+  out.reserve(sizeof(ProvenanceHead) + bytes_of(places).size());
+  out.append_value(ProvenanceHead{static_cast<u32>(places.size()), static_cast<u32>(jumps.size()),
+                                  static_cast<u32>(arrivals.size())});
+  out.append(bytes_of(places));
+  out.append(bytes_of(jumps));
+  out.append(bytes_of(arrivals));
+  return out;
+}
+
+LastBlobs Run::last_blobs(const Cell& cell, LastBlobs earlier) const {
+  const BlobRef value = rows.last_ref(cell, rows.count);
+  if (value == kNoBlob || value == earlier.value) return earlier;
+  return value < head.first_ref ? LastBlobs{value} : rows.last_blobs(cell, rows.count);
+}
+
+WriteBatch::WriteBatch(const Layout& layout, Bytes bytes, Bytes packed_provenance)
+    : provenance(Provenance::parse(packed_provenance)) {
   Reader reader(bytes);
   const auto head = reader.one<WriteBatchHead>();
   const auto heads = reader.many<RunHead>(head.run_count);
@@ -29,15 +60,62 @@ WriteBatch::WriteBatch(const Layout& layout, Bytes bytes) {
                    "a block does not end with a ghost row");
   }
   require_format(reader.rest().empty(), "a write batch is longer than it claims");
+  check_items();
+  check_provenance();
+}
 
+void WriteBatch::check_items() {
+  std::vector<u32> next_rows(runs.size());
+  bool rows_rise = true;
   for (size_t index = 0; index < items.size(); ++index) {
     const WrittenItem item = items[index];
     require_format(item.run < runs.size(), "an item is in no run");
-    const RunHead& run = runs[item.run].head;
-    require_format(item.row < run.first_row + run.row_count - 1, "an item has no step");
+    Run& run = runs[item.run];
+    require_format(item.row < run.head.first_row + run.head.row_count - 1, "an item has no step");
     require_format(std::isnan(item.priority) || is_valid_priority(item.priority),
                    "a priority is out of range");
     require_format(states.size() == 0 || states[index].is_valid(), "an item's state is invalid");
+    require_format(
+        item.row < run.head.first_row || !(run.rows.flags(item.row - run.head.first_row) & kGhost),
+        "an item starts at a ghost row");
+    rows_rise &= item.row >= std::exchange(next_rows[item.run], item.row + 1);
+    run.first_item = std::min(run.first_item, item.row);
+    ++run.item_count;
+  }
+  if (rows_rise) return;
+  std::vector<std::pair<u32, u32>> starts(items.size());
+  for (size_t index = 0; index < items.size(); ++index) {
+    starts[index] = {items[index].run, items[index].row};
+  }
+  std::ranges::sort(starts);
+  require_format(std::ranges::adjacent_find(starts) == starts.end(), "two items start at one row");
+}
+
+void WriteBatch::check_provenance() {
+  auto& [places, jumps, arrivals] = provenance;
+  require_format((places.empty() ? jumps.empty() : places.size() == runs.size()) &&
+                     (arrivals.empty() || arrivals.size() == items.size()),
+                 "a provenance is not that of its write batch");
+  if (std::ranges::any_of(arrivals, [](u64 arrival) { return arrival > kMaxArrival; })) {
+    arrivals.clear();
+  }
+  const auto is_too_far = [](const auto& each) { return each.position > kMaxPosition; };
+  if (std::ranges::any_of(places, is_too_far) || std::ranges::any_of(jumps, is_too_far)) {
+    places.clear();
+    jumps.clear();
+  }
+  for (size_t index = 0; index < jumps.size(); ++index) {
+    const RunJump& jump = jumps[index];
+    require_format(jump.run < runs.size() && (index == 0 || jump.run >= jumps[index - 1].run),
+                   "a jump is in no run");
+    Run& run = runs[jump.run];
+    const RunJump before = run.jumps.empty()
+                               ? RunJump{jump.run, run.head.first_row, places[jump.run].position}
+                               : run.jumps.back();
+    require_format(jump.row > before.row && jump.row < run.head.first_row + run.head.row_count &&
+                       jump.position > before.position + (jump.row - before.row),
+                   "a jump does not lead forward");
+    run.jumps = {&jump - run.jumps.size(), run.jumps.size() + 1};
   }
 }
 
@@ -48,25 +126,10 @@ bool WriteBatchBuilder::can_continue(const RowSource& source, const Extent& exte
                        begin <= cursor.ghost_row + 1 && cursor.ghost_row >= source.base;
   if (!adjoins) return false;
   if (cursor.items < limits_.items && cursor.bytes < limits_.bytes) return true;
-  const u64 repeated = cursor.ghost_row - std::min(begin, cursor.ghost_row);
-  return cursor.ghost_row - cursor.first_row < kRowsPerRepeatedRow * repeated;
-}
-
-size_t WriteBatchBuilder::bytes_of(const Rows& rows, u32 begin, u32 end, bool with_keys) const {
-  size_t units = 0;
-  for (u32 cell : layout_.heap_cells) {
-    bool lacks_key = with_keys;
-    for (u32 row = begin; row < end; ++row) {
-      const BlobRef ref = rows.ref(row, layout_.cells[cell]);
-      if (ref == kNoBlob) continue;
-      const Blob blob = rows.heap.at(ref);
-      units += heap_units(blob.bytes.size());
-      if (std::exchange(lacks_key, false) && blob.encoding == Encoding::kDelta) {
-        units += heap_units(rows.heap.at(blob.key).bytes.size());
-      }
-    }
-  }
-  return size_t{end - begin} * layout_.row_bytes + units * kHeapUnitBytes;
+  constexpr size_t kMaxBytes = size_t{8} << 30;  // well within what a BlobRef can address
+  const u64 wanted_rows = kRowsPerRepeatedRow * layout_.repeated_rows;
+  return cursor.ghost_row - cursor.first_row < std::min<u64>(wanted_rows, kMaxBlockRows / 4) &&
+         cursor.bytes < kMaxBytes;
 }
 
 bool WriteBatchBuilder::add(const RowSource& source, const Extent& extent, double priority) {
@@ -75,7 +138,7 @@ bool WriteBatchBuilder::add(const RowSource& source, const Extent& extent, doubl
   const bool needs_run = !continues || !cursor.run;
   const u32 ghost = continues ? static_cast<u32>(cursor.ghost_row - source.base) : extent.begin;
   const u32 end = std::max(extent.end, ghost + 1);
-  const size_t row_bytes = bytes_of(source.rows, ghost + !needs_run, end, !continues);
+  const size_t row_bytes = packed_bytes(layout_, source.rows, ghost + !needs_run, end, !continues);
   const size_t added = row_bytes + sizeof(WrittenItem) + (needs_run ? sizeof(RunHead) : 0);
   if (!items_.empty() && bytes_ + added > max_bytes_) return false;
   bytes_ += added;
@@ -91,6 +154,7 @@ bool WriteBatchBuilder::add(const RowSource& source, const Extent& extent, doubl
     cursor.run = runs_.size();
     const RunHead head{source.stream, continues, static_cast<u32>(ghost - origin), 0, 0, 0};
     runs_.push_back({head, source.rows, ghost, &cursor});
+    provenance_.places.push_back({source.key, source.base + ghost});
   }
   PlannedRun& run = runs_[*cursor.run];
   run.head.row_count = end - run.begin;
@@ -107,44 +171,29 @@ void WriteBatchBuilder::copy_run(PlannedRun& run, ByteBuffer& out) const {
     cursor.next_ref = 0;
     cursor.copiers.assign(layout_.heap_cells.size(), {});
   }
-  const u32 count = run.head.row_count, row_bytes = layout_.row_bytes;
-  const size_t start = out.size();
-  out.append({run.rows.row(run.begin), size_t{count} * row_bytes});
-  const auto copied_row = [&](u32 row) { return out.data() + start + size_t{row} * row_bytes; };
-  // In the source, the closing row may have become a step, which no item here needs yet.
-  *copied_row(count - 1) = kGhost | (*copied_row(count - 1) & kAfterCut);
-
   HeapWriter heap{out, cursor.next_ref};
-  for (u32 row = 0; row < count && !layout_.heap_cells.empty(); ++row) {
-    for (size_t index = 0; index < layout_.heap_cells.size(); ++index) {
-      const Cell& cell = layout_.cells[layout_.heap_cells[index]];
-      BlobRef ref = kNoBlob;
-      if (cell.is_paired() || !(*copied_row(row) & kGhost)) {
-        const BlobRef source_ref = run.rows.ref(run.begin + row, cell);
-        ref = cursor.copiers[index].copy(run.rows.heap, source_ref, heap);
-      }
-      store(copied_row(row) + cell.offset, ref);
-    }
-  }
+  copy_rows(layout_, run.rows, run.begin, run.begin + run.head.row_count, out,
+            [&](size_t cell, BlobRef ref) {
+              return cursor.copiers[cell].copy(run.rows.heap, ref, heap);
+            });
   run.head.first_ref = cursor.next_ref;
   run.head.heap_units = heap.next_ref - cursor.next_ref;
   cursor.next_ref = heap.next_ref;
   cursor.run.reset();
 }
 
-ByteBuffer WriteBatchBuilder::finish() {
+PackedBatch WriteBatchBuilder::finish() {
   ByteBuffer out;
-  out.reserve(bytes_ + states_.size() * sizeof(ItemState));
-  out.append_value(WriteBatchHead{static_cast<u32>(runs_.size()), static_cast<u32>(items_.size()),
-                                  static_cast<u32>(states_.size())});
+  out.reserve(bytes_);
+  out.append_value(
+      WriteBatchHead{static_cast<u32>(runs_.size()), static_cast<u32>(items_.size()), 0});
   out.extend(runs_.size() * sizeof(RunHead));
-  out.append({reinterpret_cast<const u8*>(items_.data()), items_.size() * sizeof(WrittenItem)});
-  out.append({reinterpret_cast<const u8*>(states_.data()), states_.size() * sizeof(ItemState)});
+  out.append(bytes_of(items_));
   for (size_t index = 0; index < runs_.size(); ++index) {
     copy_run(runs_[index], out);
     store(out.data() + sizeof(WriteBatchHead) + index * sizeof(RunHead), runs_[index].head);
   }
-  return out;
+  return {std::move(out), provenance_.packed(), items_.size()};
 }
 
 }  // namespace replaymesh

@@ -2,6 +2,11 @@
 // write, of a log record, of a hand-over and of an archive's chunk.
 //
 //   WriteBatchHead | RunHead... | WrittenItem... | ItemState... | each run's rows and heap
+//
+// Its provenance travels beside it, and may be empty. It says where in which stream each row
+// belongs, so that a table can join runs up, and when the items first reached a table.
+//
+//   ProvenanceHead | StreamPlace for each run | RunJump... | u64 arrival for each item
 #pragma once
 
 #include "store/priority.hpp"
@@ -50,21 +55,89 @@ struct ItemState {
   }
 };
 
+struct ProvenanceHead {
+  // Either 0 or the number of runs.
+  u32 place_count;
+  u32 jump_count;
+  // Either 0 or the number of items.
+  u32 arrival_count;
+};
+
+// A stream is the steps of one environment of one writer. Positions count its rows, ghosts too.
+struct StreamPlace {
+  u64 key;
+  u64 position;
+
+  auto operator<=>(const StreamPlace&) const = default;
+};
+
+// Rows that no item needs are left out before this one, which has a later position than is due.
+struct RunJump {
+  u32 run;
+  u32 row;
+  u64 position;
+};
+
+// Provenance with a higher position or arrival counts as absent, so that no sum can overflow.
+inline constexpr u64 kMaxPosition = u64{1} << 62;
+inline constexpr u64 kMaxArrival = u64{1} << 62;
+
+struct Provenance {
+  std::vector<StreamPlace> places;
+  std::vector<RunJump> jumps;
+  std::vector<u64> arrivals;
+
+  static Provenance parse(Bytes bytes);
+  ByteBuffer packed() const;
+};
+
+struct PackedBatch {
+  ByteBuffer batch;
+  ByteBuffer provenance;
+  size_t item_count = 0;
+};
+
 struct Run {
   RunHead head;
   Rows rows;
+  std::span<const RunJump> jumps = {};
+  u32 item_count = 0;
+  // The lowest row at which one of its items starts.
+  u32 first_item = UINT32_MAX;
+
+  // What a run that continues this one may refer to, given what this one could.
+  LastBlobs last_blobs(const Cell& cell, LastBlobs earlier) const;
 };
 
 // A view of a write batch's bytes, whose lengths and priorities have been checked.
 struct WriteBatch {
-  WriteBatch(const Layout& layout, Bytes bytes);
+  WriteBatch(const Layout& layout, Bytes bytes, Bytes packed_provenance = {});
+  WriteBatch(const WriteBatch&) = delete;
 
   std::vector<Run> runs;
   Packed<WrittenItem> items;
   Packed<ItemState> states;
+  Provenance provenance;
+
+  // Its priority is NaN if it takes the table's default.
+  ItemState state_of(size_t item) const {
+    if (states.size() > 0) return states[item];
+    const double priority = items[item].priority;
+    return {0, priority, 1, 0, !std::isnan(priority)};
+  }
+  u64 arrival_of(size_t item, u64 otherwise) const {
+    return provenance.arrivals.empty() ? otherwise : provenance.arrivals[item];
+  }
+
+ private:
+  void check_items();
+  void check_provenance();
 };
 
-// When to begin a new block. Blocks are freed whole, so smaller ones pin fewer bytes.
+// A block is made this many times as long as the rows that the next one repeats.
+inline constexpr u64 kRowsPerRepeatedRow = 48;
+
+// When to begin a new block. A small one is freed sooner, without being rebuilt first.
 struct BlockLimits {
   u32 items = 1024;
   size_t bytes = 1 << 20;
@@ -86,6 +159,7 @@ struct BlockCursor {
 // Rows that items are taken from. `rows` starts at row number `base`.
 struct RowSource {
   u32 stream;
+  u64 key;
   Rows rows;
   u64 base;
   BlockCursor& cursor;
@@ -100,9 +174,8 @@ class WriteBatchBuilder {
   // Adds an item, unless that would pass `max_bytes`. The first one is always added.
   bool add(const RowSource& source, const Extent& extent, double priority);
   void expect(size_t items) { items_.reserve(items); }
-  void add_state(const ItemState& state) { states_.push_back(state); }
   size_t item_count() const { return items_.size(); }
-  ByteBuffer finish();
+  PackedBatch finish();
 
  private:
   struct PlannedRun {
@@ -113,7 +186,6 @@ class WriteBatchBuilder {
   };
 
   bool can_continue(const RowSource& source, const Extent& extent) const;
-  size_t bytes_of(const Rows& rows, u32 begin, u32 end, bool with_keys) const;
   void copy_run(PlannedRun& run, ByteBuffer& out) const;
 
   const Layout& layout_;
@@ -122,7 +194,7 @@ class WriteBatchBuilder {
   size_t bytes_ = sizeof(WriteBatchHead);
   std::vector<PlannedRun> runs_;
   std::vector<WrittenItem> items_;
-  std::vector<ItemState> states_;
+  Provenance provenance_;
 };
 
 }  // namespace replaymesh

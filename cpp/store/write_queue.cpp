@@ -2,6 +2,8 @@
 
 #include <string>
 
+#include "store/random.hpp"
+
 namespace replaymesh {
 
 namespace {
@@ -13,13 +15,15 @@ constexpr size_t kSpareBytes = 16 << 20;
 
 }  // namespace
 
-WriteQueue::WriteQueue(std::shared_ptr<const Layout> layout, u32 streams, size_t max_item_bytes)
+WriteQueue::WriteQueue(std::shared_ptr<const Layout> layout, u32 streams, size_t max_item_bytes,
+                       u64 seed)
     : layout_(std::move(layout)),
       max_item_bytes_(std::min(max_item_bytes, kMaxBlobBytes)),
       spare_bytes_per_stream_(kSpareBytes / streams) {
   streams_.reserve(streams);
-  for (u32 index = 0; index < streams; ++index) streams_.emplace_back(*layout_);
-  for (const Cell& cell : layout_->cells) has_variable_cells_ |= cell.storage == Storage::kVariable;
+  for (u32 index = 0; index < streams; ++index) {
+    streams_.emplace_back(*layout_, mixed(seed, index));
+  }
 }
 
 // Points `values_` at one step, and returns its size.
@@ -58,7 +62,7 @@ void WriteQueue::check(const StepsInput& input) {
   const bool is_episode = rules.kind == ItemKind::kEpisode;
   const bool has_position = input.times * stream_count > 1;
   // Otherwise every step is as large as the first, and only its priority can be wrong.
-  const bool reads_values = has_variable_cells_ || is_episode || rules.advantage_priority;
+  const bool reads_values = layout_->has_variable_cells || is_episode || rules.advantage_priority;
   size_t step_bytes = input.times ? select_values(input, 0) : 0;
   for (size_t stream = 0; stream < stream_count; ++stream) {
     size_t call_bytes = 0, episode_bytes = streams_[stream].bytes_since_item;
@@ -233,8 +237,7 @@ void WriteQueue::trim_to_future_items(Stream& stream) {
   stream.tape.trim(needed - (needed > 0), spare_bytes_per_stream_);
 }
 
-std::pair<ByteBuffer, size_t> WriteQueue::pack(size_t max_items, size_t max_bytes,
-                                               BlockLimits limits) {
+PackedBatch WriteQueue::pack(size_t max_items, size_t max_bytes, BlockLimits limits) {
   WriteBatchBuilder builder(*layout_, limits, max_bytes);
   builder.expect(std::min({items_.size(), max_items, max_bytes / sizeof(WrittenItem)}));
   for (const QueuedItem& item : items_) {
@@ -242,10 +245,11 @@ std::pair<ByteBuffer, size_t> WriteQueue::pack(size_t max_items, size_t max_byte
     Stream& stream = streams_[item.stream];
     const auto first = static_cast<u32>(item.first_step - stream.tape.base());
     const Extent extent{first - item.rows_before, first, first + item.rows_after};
-    const RowSource source{item.stream, stream.tape.rows(), stream.tape.base(), stream.cursor};
+    const RowSource source{item.stream, stream.key, stream.tape.rows(), stream.tape.base(),
+                           stream.cursor};
     if (!builder.add(source, extent, item.priority)) break;
   }
-  return {builder.finish(), builder.item_count()};
+  return builder.finish();
 }
 
 void WriteQueue::forget_blocks() {

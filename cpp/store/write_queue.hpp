@@ -29,17 +29,18 @@ struct StepsInput {
 
 class WriteQueue {
  public:
-  WriteQueue(std::shared_ptr<const Layout> layout, u32 streams, size_t max_item_bytes);
+  // The streams' keys follow from `seed`, which no other queue may have.
+  WriteQueue(std::shared_ptr<const Layout> layout, u32 streams, size_t max_item_bytes, u64 seed);
 
   // Queues all the steps, or throws InvalidInput and queues none.
   void add(const StepsInput& input);
   // Truncates the open episodes of the streams in `mask`, or of all for null.
   void end_episodes(const u8* mask);
 
-  // A write batch of the oldest items, and their number. It continues the blocks of the write batch
+  // A write batch of the oldest items. It continues the blocks of the write batch
   // before it, so unless that one was stored whole and this one goes the same way, forget_blocks()
   // first.
-  std::pair<ByteBuffer, size_t> pack(size_t max_items, size_t max_bytes, BlockLimits limits);
+  PackedBatch pack(size_t max_items, size_t max_bytes, BlockLimits limits);
   void forget_blocks();
   // Lets go of the oldest items.
   void acknowledge(size_t count);
@@ -55,8 +56,9 @@ class WriteQueue {
     u64 step_number;
   };
   struct Stream {
-    explicit Stream(const Layout& layout) : tape(layout) {}
+    Stream(const Layout& layout, u64 stream_key) : key(stream_key), tape(layout) {}
     Stream(Stream&&) = default;
+    u64 key;
     Tape tape;
     BlockCursor cursor;
     // The items that still lack steps.
@@ -91,7 +93,6 @@ class WriteQueue {
   std::shared_ptr<const Layout> layout_;
   size_t max_item_bytes_;
   size_t spare_bytes_per_stream_;
-  bool has_variable_cells_ = false;
   std::vector<Stream> streams_;
   std::deque<QueuedItem> items_;
   size_t item_bytes_ = 0;

@@ -33,7 +33,7 @@ void check_frequencies(const std::vector<double>& counts, const std::vector<doub
 }
 
 Slot add_item(ItemIndex& index, double priority) {
-  const Slot slot = index.add();
+  const Slot slot = index.add(index.ids().next_arrival(0));
   index[slot].block = 1;
   index[slot].priority = priority;
   return slot;
@@ -172,7 +172,7 @@ TEST(random_selectors_pick_by_the_weights_that_they_report) {
 }
 
 TEST(item_index_agrees_with_a_map) {
-  for (int page_bits : {3, 8}) {
+  for (int page_bits : {0, 3, 8}) {
     Random random(6);
     const auto counter = std::make_shared<IdCounter>(IdCounter{(u64{255} << kIdCounterBits) + 5});
     ItemIndex index(counter, page_bits), other_table(counter, 3);
@@ -195,14 +195,8 @@ TEST(item_index_agrees_with_a_map) {
       CHECK_EQ(index.size(), live.size());
       CHECK(index.next_id() > newest);
       if (!live.empty()) CHECK_EQ(index.oldest(), live.begin()->second);
-      const u64 id = newest - random.next() % 600, end = id + random.next() % 40;
+      const u64 id = newest - random.next() % 600;
       CHECK_EQ(index.find(id), live.contains(id) ? live[id] : kNoSlot);
-      auto expected = live.lower_bound(id);
-      index.for_each_in_order(id, end, [&](Slot slot) {
-        CHECK(expected != live.end() && (expected++)->second == slot);
-        return true;
-      });
-      CHECK(expected == live.lower_bound(end));
     }
     CHECK(index.slot_count() < used.size());
   }
@@ -211,12 +205,48 @@ TEST(item_index_agrees_with_a_map) {
 TEST(item_index_takes_logged_ids_in_any_order) {
   ItemIndex index(std::make_shared<IdCounter>(), 3);
   for (u64 id : {500, 21, 503, 17, 499}) {
-    index[index.add_with_id(id)].block = 1;
+    index[index.add_with_id(id, id)].block = 1;
     CHECK_EQ(index.id_of(index.find(id)), id);
     CHECK(index.id_of(index.oldest()) <= id);
   }
   CHECK_EQ(index.id_of(index.oldest()), 17);
   CHECK(index.id_of(add_item(index, 0)) > 503);
+}
+
+TEST(items_are_in_order_of_arrival_however_they_come_and_go) {
+  for (int page_bits : {0, 8}) {
+    Random random(7);
+    ItemIndex index(std::make_shared<IdCounter>(), page_bits);
+    std::map<u64, Slot> live;
+    u64 wanted = 0, id = 0;
+    for (int round = 0; round < 30'000; ++round) {
+      if (live.empty() || random.next() % 10 < (round / 5000 % 2 ? 2u : 8u)) {
+        // Stretches of neighbouring ids and arrivals, as a log has them, starting anywhere.
+        if (random.next() % 20 == 0) wanted = random.next() % (round + 99) * kArrivalStep;
+        if (random.next() % 20 == 0) id = random.next() % 9000;
+        while (index.find(++id) != kNoSlot) continue;
+        u64 arrival = wanted += kArrivalStep;
+        while (live.contains(arrival)) ++arrival;
+        index[live[arrival] = index.add_with_id(id, wanted)].block = 1;
+      } else {
+        auto leaving = live.lower_bound(random.next() % (round + 99) * kArrivalStep);
+        if (leaving == live.end()) leaving = live.begin();
+        index.erase(leaving->second);
+        live.erase(leaving);
+      }
+      if (round % 100 > 0 || live.empty()) continue;
+      CHECK_EQ(index.oldest(), live.begin()->second);
+      const u64 begin = round % 200 ? random_entry(live, random)->first : 0;
+      auto expected = live.lower_bound(begin);
+      CHECK_EQ(index.count_older(begin), std::distance(live.begin(), expected));
+      index.for_each_by_age(begin, [&](Slot slot) {
+        CHECK(expected != live.end() && expected->second == slot);
+        CHECK_EQ(index.arrival_of(slot), (expected++)->first);
+        return true;
+      });
+      CHECK(expected == live.end());
+    }
+  }
 }
 
 TEST(lazy_max_follows_values_that_rise_and_fall) {

@@ -44,7 +44,7 @@ def server():
 def test_all_tables_replace_or_join_what_is_there(archive, server):
     with server.connect("replay") as buffer:
         buffer.add({"x": -1})
-    assert output_of("load", server.address, archive).startswith("Read 301 items from ")
+    assert output_of("load", server.address, archive).startswith("Loaded 301 items from ")
     assert contents(server) == SAVED
 
     screen, terminal = pty.openpty()

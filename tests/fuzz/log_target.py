@@ -15,8 +15,7 @@ from xxhash import xxh3_64_intdigest as checksum
 
 from replaymesh.engine import journal as j
 from replaymesh.engine import log_format_1
-from replaymesh.engine.checkpoints import Checkpoints
-from replaymesh.engine.decide.reads import export
+from replaymesh.engine.checkpoints import Checkpoints, CopyPass
 from replaymesh.engine.machine import run
 from replaymesh_shard.storage import Storage, UnusableDirectory
 from replaymesh_shard.storage.records import Header, encode_header
@@ -38,7 +37,7 @@ def seeds():
         part = state.part(table.name)
         checkpoints.save_priorities(part, 1024)
         checkpoints.begin_segment()
-        checkpoints.copy_items(table.name, 0, 2**62, 400)
+        checkpoints.copy_items(CopyPass(table.name, 0, 2**62), 400, 400)
         run(state, _rare_changes(state, part), 0.0)
         journal.append(log_format_1.Wrote(table.name, 1, 2))
         journal.append(log_format_1.Departed(table.name, 1))
@@ -47,10 +46,10 @@ def seeds():
 
 
 def _rare_changes(state, part):
-    batch, ids = export(state, part, 0, 2**62, 1, 400)
-    yield j.Departed(part.name, 1, ids), batch
+    batch, provenance, ids, _ = part.store.export_items(part.store.ids_by_age(0, 2**63, 1), 400)
+    yield j.Departed(part.name, 1, ids, provenance=provenance), batch
     yield j.Progressed(0, (1, 2, 3))
-    yield j.StillDeparting(part.name, 1, 0, None), batch
+    yield j.StillDeparting(part.name, 1, 0, None, provenance), batch
     yield j.TookBack(part.name, 1, 1, "storage", part.ledger, b"")
     yield j.Inherited(7), state.accounts()
     yield j.Cleared("steps" if part.name == "queue" else "queue", j.Ledger(clears=1))
@@ -70,7 +69,9 @@ def _honest(record):
     """A restore trusts a copy's range of ids, so in one lone segment it is made to cover all."""
     with contextlib.suppress(ValueError, RecursionError, msgspec.DecodeError):
         if isinstance(entry := decode_entry(record[0]), j.Copied):
-            return msgspec.msgpack.encode(j.Copied(entry.table, 0, 2**63 - 1)), record[1]
+            return msgspec.msgpack.encode(
+                j.Copied(entry.table, 0, 2**63 - 1, entry.provenance)
+            ), record[1]
     return record
 
 

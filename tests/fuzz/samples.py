@@ -3,7 +3,6 @@
 import numpy as np
 
 import replaymesh as rm
-from replaymesh.engine.decide.reads import export
 from replaymesh.model import _store
 from replaymesh.model.budget import Budget
 from tests.storage.embedded import clients_of, config_of
@@ -80,9 +79,9 @@ def check_readable(state, part):
     store, everything = part.store, (0, 2**63 - 1)
     ids = store.ids_in_order(*everything, 2**62)
     assert len(ids) // 8 == store.measure()[0]
-    batch, exported = export(state, part, *everything, 4, 1 << 20)
-    assert exported == ids[: len(exported)]
+    batch, provenance, exported, rest = store.export_streams(_store.ALL_STREAMS, 4, 2**62, 2**62)
+    assert len(exported) == min(32, len(ids)) and bool(rest) == (len(ids) > 32)
     copy = _store.Table(part.layout.store, "uniform", "fifo", 0, _store.IdCounter(0), 0)
-    assert copy.insert(batch, 0, 0, 2**62, True, 0.0) == len(exported) // 8
+    assert copy.insert(batch, 0, 0, 2**62, True, 0.0, provenance) == len(exported) // 8
     columns = part.layout.project(None).columns
     assert copy.get(copy.ids_in_order(*everything, 4), columns, 2**62) is not None

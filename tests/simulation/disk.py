@@ -5,7 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from replaymesh.engine import restore
-from replaymesh.engine.checkpoints import Checkpoints
+from replaymesh.engine.checkpoints import Checkpoints, CopyPass
 from replaymesh.engine.machine import new_state
 from replaymesh.model import _store
 
@@ -83,7 +83,7 @@ class Disk:
             checkpoints.copy_topic(name)
         for name, part in self.state.parts.items():
             if part.layout is not None:
-                copy_all(checkpoints, name, self._records)
+                copy_all(checkpoints, name)
         if self.flush():
             *earlier, last = self._records[start:]
             self._records = [*(record._replace(expected=None) for record in earlier), last]
@@ -110,10 +110,10 @@ class Disk:
         _assert_same(whole_view(replayed), whole_view(live), "the end")
 
 
-def copy_all(checkpoints, table, records):
-    begin = 0
-    while checkpoints.copy_items(table, begin, 2**63 - 1, 16 << 10).items:
-        begin = _decode_entry(records[-1].entry).end
+def copy_all(checkpoints, table):
+    copy = CopyPass(table, 0, 2**63 - 1)
+    while copy.streams:
+        checkpoints.copy_items(copy, 16 << 10, 16 << 10)
 
 
 def _assert_same(replayed, live, where):
@@ -146,6 +146,7 @@ def whole_view(state):
         if part.layout is not None:
             ids = part.store.ids_in_order(*_EVERYTHING)
             view[f"{name}'s priorities and uses"] = part.store.states_of(ids)
+            view[f"{name}'s arrivals"] = part.store.arrivals_of(ids)
             view[f"{name}'s values"] = _values(part, ids)
     return view
 

@@ -44,7 +44,13 @@ class Process:
         self._world, self._ordinal, self._disk, self._on_death = world, ordinal, disk, on_death
         self._unread = []
         self.state = state = new_state(
-            config, ordinal, budget, unix_time=world.unix_time(), seed=ordinal, journal=disk
+            config,
+            ordinal,
+            budget,
+            unix_time=world.unix_time(),
+            now=world.time,
+            seed=ordinal,
+            journal=disk,
         )
         if disk is not None:
             disk.state, self._checkpoints = state, Checkpoints(state, disk)

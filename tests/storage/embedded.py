@@ -18,7 +18,9 @@ def config_of(*tables, uid="test", epoch=1):
 
 def new_state(config, budget, journal, ordinal=0, unix_time=None):
     unix_time = time.time() if unix_time is None else unix_time
-    return machine.new_state(config, ordinal, budget, unix_time=unix_time, seed=0, journal=journal)
+    return machine.new_state(
+        config, ordinal, budget, unix_time=unix_time, now=time.monotonic(), seed=0, journal=journal
+    )
 
 
 class _Channel(LocalChannel):

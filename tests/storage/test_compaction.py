@@ -140,6 +140,16 @@ def test_what_could_not_be_synced_is_written_again(new_shard, tmp_path, monkeypa
     assert numbers_in(shard.after_kill().buffer) == list(range(100))
 
 
+def test_copies_count_only_once_their_pass_has_ended_or_where_nothing_else_is_left():
+    index = SegmentIndex()
+    wrote = j.Wrote("t", 0, 0, "writer", 0, 5, True, 0, "", j.Outcome(0, added=j.ID_RUN.pack(5, 5)))
+    index.note(wrote, 1)
+    index.note(j.Copied("t", 0, 10, first_segment=3, is_last=False), 3)
+    assert [(s.begin, s.end, s.segment) for s in index.spans["t"]] == [(0, 5, 3), (5, 10, 1)]
+    index.note(j.Copied("t", 0, 10, first_segment=3), 4)
+    assert [(s.begin, s.end, s.segment) for s in index.spans["t"]] == [(0, 10, 3)]
+
+
 def test_the_segment_index_agrees_with_a_plain_dict():
     draws = random.Random(0)
     for _ in range(200):

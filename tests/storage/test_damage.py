@@ -114,9 +114,9 @@ def test_a_kill_before_the_file_is_set_aside_loses_nothing_more(new_shard, tmp_p
 
 
 def test_steps_are_never_joined_across_a_lost_record(new_shard, tmp_path):
-    shard = new_shard(item="sequence", length=2, boundary="drop", remover="lowest", capacity=2000)
+    shard = new_shard(item="sequence", length=2, boundary="drop", capacity=120)  # blocks of 48
     with shard.buffer.writer() as writer:
-        for number in range(60):
+        for number in range(120):
             writer.add({"number": number})
             writer.flush()
     shard.kill()
@@ -127,7 +127,7 @@ def test_steps_are_never_joined_across_a_lost_record(new_shard, tmp_path):
         flip(path, record.offset + byte)
         shard = shard.start_again()
         pairs = [pair for batch in shard.buffer.scan(100) for pair in batch["number"].tolist()]
-        assert 30 < len(pairs) < 59
+        assert 60 < len(pairs) < 119
         assert all(second == first + 1 for first, second in pairs)
         shard.kill()
 

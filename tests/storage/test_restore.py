@@ -8,7 +8,7 @@ import pytest
 
 import replaymesh as rm
 from replaymesh.engine import journal as j
-from replaymesh.engine.decide import reads, resizing, settings
+from replaymesh.engine.decide import resizing, settings
 from replaymesh.engine.machine import run
 from replaymesh.engine.state import Departure
 from tests.storage.embedded import config_of
@@ -150,10 +150,10 @@ def test_a_hand_over_resumes_where_it_was(new_shard, tmp_path, torn_bytes):
     shard.buffer.extend(steps(range(10)))
     shard.buffer.flush()
     state, part = shard.state, shard.state.part("replay")
-    batch, ids = reads.export(state, part, 0, 2**63, 6, 1 << 20)
+    batch, provenance, ids, _ = part.store.export_items(part.store.ids_by_age(0, 2**63, 6), 1 << 20)
 
     def depart():
-        yield j.Departed("replay", 6, ids), batch
+        yield j.Departed("replay", 6, ids, provenance=provenance), batch
         yield from resizing.progress(4, (1, 2, 3))
 
     run(state, depart(), 0.0)
@@ -163,7 +163,7 @@ def test_a_hand_over_resumes_where_it_was(new_shard, tmp_path, torn_bytes):
     last.write_bytes(last.read_bytes()[: -torn_bytes or None])
 
     shard = shard.start_again()
-    assert shard.state.departure == Departure("replay", bytes(batch), 6, 4, (1, 2, 3))
+    assert shard.state.departure == Departure("replay", bytes(batch), 6, 4, (1, 2, 3), provenance)
     assert numbers_in(shard.buffer) == list(range(6, 10))
 
 

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from replaymesh.engine.checkpoints import Checkpoints, Copy
-from replaymesh.engine.part import TablePart
+from replaymesh.engine.checkpoints import Checkpoints, CopyPass
 from replaymesh.engine.state import ShardState
 from replaymesh_shard.storage.log import Log
 from replaymesh_shard.storage.segment_index import SegmentIndex, Span
@@ -18,46 +17,16 @@ from replaymesh_shard.storage.segment_index import SegmentIndex, Span
 _GROWTH = 1.75
 _BYTES_COPIED_PER_BYTE_LOGGED = 4
 _SLICE_BYTES = 128 << 10
-#: A write batch's item and state.
-_COPY_BYTES_PER_ITEM = 48
 #: Every start adds a segment, so even empty ones must count for something.
 _BYTES_PER_SEGMENT = 16 << 10
 
 
 @dataclasses.dataclass
 class _CopyCost:
-    """What a table's recent copies took, and how large its slices should be.
+    """What a table's recent copies took. Each repeats steps, so it can be more than in memory."""
 
-    Items share steps only within a slice. Small slices of many interleaved streams, or of long
-    sequences, would repeat steps, on disk and in memory after a restore. So there they grow.
-    """
-
-    max_slice_bytes: int
-    slice_bytes: int = _SLICE_BYTES
     bytes: float = 0.0
     items: float = 0.0
-
-    def learn(self, part: TablePart, copy: Copy) -> None:
-        self.bytes = 0.98 * self.bytes + copy.bytes
-        self.items = 0.98 * self.items + copy.items
-        if copy.bytes < self.slice_bytes // 2:
-            return
-        inflation = (copy.bytes / copy.items - _COPY_BYTES_PER_ITEM) / (part.bytes / part.size)
-        # Items that are merely larger than the others look inflated too, but their runs are long.
-        if inflation > 1.1 and copy.items / copy.runs < 10 * _items_sharing_a_step(part):
-            self.slice_bytes = min(2 * self.slice_bytes, self.max_slice_bytes)
-        elif inflation < 1:
-            self.slice_bytes = max(self.slice_bytes // 2, _SLICE_BYTES)
-
-
-def _items_sharing_a_step(part: TablePart) -> float:
-    settings, fields = part.settings, part.layout.schema.fields if part.layout else ()
-    if settings.item == "episode":
-        return 0
-    stack = max((field.stack or 1 for field in fields), default=1)
-    # A key frame takes about as much as three frames that are read against it.
-    key_frame = 3 * any(field.compress for field in fields)
-    return ((settings.length or settings.n_step or 1) + stack + key_frame) / settings.stride
 
 
 class Compactor:
@@ -79,6 +48,7 @@ class Compactor:
         self._segment_bytes = segment_bytes
         self._max_slice_bytes = max(_SLICE_BYTES, min(segment_bytes, state.budget.transit_bytes))
         self._costs: dict[str, _CopyCost] = {}
+        self._pass: CopyPass | None = None
         self._seen_position = 0
 
     def live_bytes(self) -> float:
@@ -126,13 +96,17 @@ class Compactor:
 
     def _has_live_items(self, table: str, span: Span) -> bool:
         part = self._state.parts.get(table)
-        return bool(part and part.layout and part.store.ids_in_order(span.begin, span.end, 1))
+        return bool(part and part.layout and part.store.has_any(span.begin, span.end))
 
     def _copy(self, table: str, span: Span, wanted_bytes: int, room_bytes: int) -> None:
-        cost = self._costs.setdefault(table, _CopyCost(self._max_slice_bytes))
-        limit = min(max(cost.slice_bytes, wanted_bytes), self._max_slice_bytes, room_bytes)
-        copy = self._checkpoints.copy_items(table, span.begin, span.end, limit)
-        cost.learn(self._state.parts[table], copy)
+        copy = self._pass
+        if copy is None or (copy.table, copy.begin, copy.end) != (table, span.begin, span.end):
+            copy = CopyPass(table, span.begin, span.end, self._log.segments[-1].number)
+        max_bytes = min(self._max_slice_bytes, room_bytes)
+        items, size = self._checkpoints.copy_items(copy, max(_SLICE_BYTES, wanted_bytes), max_bytes)
+        self._pass = copy if copy.streams else None
+        cost = self._costs.setdefault(table, _CopyCost())
+        cost.bytes, cost.items = 0.98 * cost.bytes + size, 0.98 * cost.items + items
 
     def _copy_topics(self, names: list[str]) -> None:
         until = self._log.appended + _SLICE_BYTES

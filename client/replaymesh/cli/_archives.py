@@ -23,15 +23,23 @@ _LOG_SECONDS = 5.0
 
 def save(options: argparse.Namespace) -> None:
     with _all_tables(options) as tables, contextlib.closing(ProgressBar()) as bar:
-        _archive.save(options.path, tables, options.timeout, bar)
+        left = _archive.save(options.path, tables, options.timeout, bar)
     size = size_text(os.path.getsize(options.path))
     print(f"Saved {counted(bar.done, 'item')} to {printable(options.path)} ({size}).")
+    for table, count in left.items():
+        print(printable(f"Warning: {_archive.describe_left(table, count)}."), file=sys.stderr)
 
 
 def load(options: argparse.Namespace) -> None:
     with _all_tables(options) as tables, contextlib.closing(ProgressBar()) as bar:
-        _archive.load(options.path, tables, options.append, options.timeout, bar, whole=True)
-    print(f"Read {counted(bar.done, 'item')} from {printable(options.path)}.")
+        results = _archive.load(
+            options.path, tables, options.append, options.timeout, bar, whole=True
+        ).values()
+    loaded = sum(result.loaded for result, _ in results)
+    dropped = f", and dropped {bar.done - loaded:,}" if bar.done > loaded else ""
+    print(f"Loaded {counted(loaded, 'item')} from {printable(options.path)}{dropped}.")
+    for message in (message for _, messages in results for message in messages):
+        print(printable(f"Warning: {message}."), file=sys.stderr)
 
 
 @contextlib.contextmanager

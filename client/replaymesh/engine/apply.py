@@ -24,7 +24,6 @@ from replaymesh.protocol.messages import NO_LIMIT, Payload, Written
 LEASE_SECONDS = 10.0
 _ALL_VERSIONS = (-(2**63), 2**63 - 1)
 _UPDATE_BYTES = 16
-_NO_UPDATES = _store.UpdateQueue()
 #: What a retiring shard's ledger adds to shard 0's.
 _INHERITED_COUNTERS = (
     *("inserted", "sampled", "stale_updates", "debt"),
@@ -46,26 +45,25 @@ def apply(state: ShardState, entry: Any, payload: Payload, now: float) -> Any:
     finally:
         part.changes += 1
         if (store := part.table) is not None:
-            part.size, part.candidates, part.mass, part.bytes, part.open_blocks = store.measure()
+            (
+                part.size,
+                part.candidates,
+                part.mass,
+                part.bytes,
+                part.open_blocks,
+                part.oldest_arrival,
+            ) = store.measure()
 
 
 # --- Outcomes ---
 
 
-def _take_outcome(state: ShardState, part: TablePart) -> j.Outcome:
-    """What the store has done since it was last asked."""
-    store = part.store
-    capacity, memory, lag, *_ = store.take_counters()
-    part.evicted_for_memory_since_start += memory
-    if state.journal is None:
-        return j.Outcome(store.measure()[0], capacity, memory, lag)
-    return j.Outcome(store.measure()[0], capacity, memory, lag, *store.take_changes())
-
-
-def _remove(part: TablePart, id_runs: bytes) -> None:
-    """Repeat logged removals. The store must not report them as new ones."""
-    part.store.replay_removal(id_runs)
-    part.store.take_changes()
+def _outcome(
+    part: TablePart, reported: tuple[int, int, int, int, bytes, bytes, float]
+) -> j.Outcome:
+    outcome = j.Outcome(*reported)
+    part.evicted_for_memory_since_start += outcome.evicted_for_memory
+    return outcome
 
 
 def _count(part: TablePart, outcome: j.Outcome) -> None:
@@ -82,24 +80,18 @@ def _count(part: TablePart, outcome: j.Outcome) -> None:
 def _wrote(state: ShardState, part: TablePart, entry: j.Wrote, batch: Payload, now: float) -> bool:
     """False if the write continues a block that has been closed. Then nothing has changed."""
     store, place = part.store, (entry.lane, entry.skip, entry.count, entry.closes, now)
+    provenance, clock = entry.provenance, now + state.clock_offset
     if (outcome := entry.outcome) is not None:
-        store.replay_insert(batch, *place, outcome.added, outcome.default_priority)
-        _remove(part, outcome.removed)
+        added = (outcome.added, outcome.default_priority)
+        store.replay_insert(batch, *place, *added, provenance, entry.first_arrival, clock)
+        store.replay_removal(outcome.removed)
     else:
-        first_id = store.next_id()
-        try:
-            count = store.insert(batch, *place)
-        except MemoryError:
-            # The writer will send these items again, so none of them may stay.
-            store.erase(store.ids_in_order(first_id, j.NO_ID, NO_LIMIT))
-            store.close_lane(entry.lane)
-            _take_outcome(state, part)
-            raise
-        if count is None:
+        may_evict = part.settings.when_full == "evict"
+        written = store.write(batch, *place, provenance, clock, entry.max_bytes, may_evict)
+        if written is None:
             return False
-        if store.measure()[3] > entry.max_bytes:
-            store.shrink_to(entry.max_bytes, part.settings.when_full == "evict")
-        entry.count, entry.outcome = count, _take_outcome(state, part)
+        entry.count, entry.first_arrival, reported = written
+        entry.outcome = _outcome(part, reported)
     account_for_write(state, part, entry)
     part.open_lanes.pop(entry.lane, None)
     if not entry.closes:
@@ -134,15 +126,16 @@ def _turned_away(state: ShardState, entry: j.TurnedAway, _: Payload) -> None:
 
 
 def _took_back(state: ShardState, part: TablePart, entry: j.TookBack, *_: object) -> None:
-    _remove(part, entry.removed)
+    part.store.replay_removal(entry.removed)
     part.store.close_lane(entry.lane)
     part.ledger = entry.ledger
     state.receipts.note_write(entry.lane, entry.number, Written(0, entry.reason))
 
 
-def _copied(_: ShardState, part: TablePart, entry: j.Copied, batch: Payload, now: float) -> None:
-    part.store.replay_export(batch, now)
-    part.store.take_changes()
+def _copied(
+    state: ShardState, part: TablePart, entry: j.Copied, batch: Payload, now: float
+) -> None:
+    part.store.replay_export(batch, now, entry.provenance, now + state.clock_offset)
 
 
 # --- Items go ---
@@ -151,14 +144,14 @@ def _copied(_: ShardState, part: TablePart, entry: j.Copied, batch: Payload, now
 def _enforced(state: ShardState, part: TablePart, entry: j.Enforced, *_: object) -> None:
     store, settings = part.store, part.settings
     if entry.outcome is not None:
-        _remove(part, entry.outcome.removed)
+        part.store.replay_removal(entry.outcome.removed)
     else:
         # The store gets its limits only here. On restore it has none, and so evicts nothing itself.
         mass_rule = (settings.alpha, settings.epsilon, settings.priority_decay)
         store.configure(_item_limit(part), *mass_rule, *_allowed_versions(state, part))
         if store.measure()[3] > entry.max_bytes:
             store.shrink_to(entry.max_bytes, settings.when_full == "evict")
-        entry.outcome = _take_outcome(state, part)
+        entry.outcome = _outcome(part, part.store.take_outcome())
     _count(part, entry.outcome)
 
 
@@ -181,10 +174,10 @@ def _allowed_versions(state: ShardState, part: TablePart) -> tuple[int, int]:
 
 def _deleted(state: ShardState, part: TablePart, entry: j.Deleted, *_: object) -> None:
     if entry.outcome is not None:
-        _remove(part, entry.outcome.removed)
+        part.store.replay_removal(entry.outcome.removed)
     else:
         part.store.erase(entry.ids)
-        entry.ids, entry.outcome = b"", _take_outcome(state, part)
+        entry.ids, entry.outcome = b"", _outcome(part, part.store.take_outcome())
     _count(part, entry.outcome)
 
 
@@ -197,19 +190,21 @@ def _departed(
     state: ShardState, part: TablePart, entry: j.Departed, batch: Payload, _: float
 ) -> None:
     if entry.outcome is not None:
-        _remove(part, entry.outcome.removed)
+        part.store.replay_removal(entry.outcome.removed)
     else:
         part.store.erase(entry.ids)
-        entry.ids, entry.outcome = b"", _take_outcome(state, part)
+        entry.ids, entry.outcome = b"", _outcome(part, part.store.take_outcome())
     _count(part, entry.outcome)
     part.ledger.moved_out += entry.count
     part.ledger.peak_size = max(0, part.ledger.peak_size - entry.count)
-    state.departure = Departure(part.name, bytes(batch), entry.count)
+    state.departure = Departure(part.name, bytes(batch), entry.count, provenance=entry.provenance)
 
 
 def _still_departing(state: ShardState, entry: j.StillDeparting, batch: Payload) -> None:
     table = state.part(entry.table).name
-    state.departure = Departure(table, bytes(batch), entry.count, entry.delivered, entry.write)
+    state.departure = Departure(
+        table, bytes(batch), entry.count, entry.delivered, entry.write, entry.provenance
+    )
 
 
 def _progressed(state: ShardState, entry: j.Progressed, _: Payload) -> None:
@@ -226,8 +221,7 @@ def _updated(_: ShardState, part: TablePart, entry: j.Updated, updates: Payload,
     if part.table is None:
         part.ledger.stale_updates += len(updates) // _UPDATE_BYTES
     else:
-        part.table.update(updates)
-        part.ledger.stale_updates += part.table.take_counters()[3]
+        part.ledger.stale_updates += part.table.update(updates)
 
 
 def _drew(state: ShardState, part: TablePart, entry: j.Drew, _: Payload, now: float) -> Any:
@@ -235,13 +229,13 @@ def _drew(state: ShardState, part: TablePart, entry: j.Drew, _: Payload, now: fl
     rows: memoryview | _store.BatchJob | None
     if entry.into is None:
         limit = state.budget.transit_bytes
-        rows, leased = store.draw(draw.count, draw.seed, draw.columns, limit, now)
+        rows, leased, age_seconds = store.draw(draw.count, draw.seed, draw.columns, limit, now)[:3]
     else:
-        rows = _store.draw_batch(store, _NO_UPDATES, entry.into, draw.count, draw.seed, now)
+        rows, age_seconds = _store.draw_batch(store, entry.into, draw.count, draw.seed, now)
     if rows is None:
         return None
     part.drawn += draw.count
-    part.drawn_age_seconds += store.take_counters()[5]
+    part.drawn_age_seconds += age_seconds
     part.ledger.debt -= draw.charge
     if leased:
         part.leases[draw.lease] = Lease(leased, now + LEASE_SECONDS)
@@ -254,10 +248,10 @@ def _delivered(state: ShardState, part: TablePart, entry: j.Delivered, *_: objec
     store = part.store
     if entry.outcome is not None:
         store.replay_states(entry.states)
-        _remove(part, entry.outcome.removed)
+        part.store.replay_removal(entry.outcome.removed)
     elif lease := part.leases.pop(entry.lease, None):
         store.end_lease(lease.ids, True)
-        entry.outcome = _take_outcome(state, part)
+        entry.outcome = _outcome(part, part.store.take_outcome())
         entry.states = b"" if state.journal is None else store.states_of(lease.ids)
     else:
         raise ProtocolError("a delivery names no lease")
@@ -286,7 +280,7 @@ def _changed(
 ) -> None:
     if entry.removed or states:
         part.store.replay_states(states)
-        _remove(part, entry.removed)
+        part.store.replay_removal(entry.removed)
     part.ledger = entry.ledger
     if entry.key:
         state.receipts.note_finished(entry.key)

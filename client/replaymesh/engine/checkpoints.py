@@ -7,24 +7,29 @@ calls `copy_items` and `copy_topic` for whatever is live in it.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import dataclasses
 
-import numpy as np
 from msgspec.structs import replace
 
 from replaymesh.engine import journal as j
 from replaymesh.engine.apply import apply
-from replaymesh.engine.decide.reads import export
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
+from replaymesh.model import _store
 from replaymesh.protocol.messages import NO_LIMIT
 
 
-class Copy(NamedTuple):
-    items: int
-    bytes: int
-    #: Runs of neighbouring steps. Items share steps only within one.
-    runs: int
+@dataclasses.dataclass
+class CopyPass:
+    """Goes stream by stream through a table's items with ids in [begin, end)."""
+
+    table: str
+    begin: int
+    end: int
+    #: Where it began. Until the pass has ended, the items' earlier copies are still needed.
+    first_segment: int = 0
+    #: The ranges of stream places that are left.
+    streams: bytes = _store.ALL_STREAMS
 
 
 class Checkpoints:
@@ -41,8 +46,8 @@ class Checkpoints:
         began = j.Began(state.config.to_json(), state.schemas(), state.ids.next)
         journal.append(began, state.accounts())
         if departure := state.departure:
-            table, batch, count, delivered, write = departure
-            journal.append(j.StillDeparting(table, count, delivered, write), batch)
+            table, batch, count, delivered, write, provenance = departure
+            journal.append(j.StillDeparting(table, count, delivered, write, provenance), batch)
 
     def save_priorities(self, part: TablePart, slot_count: int) -> bool:
         """Log the changes among the next `slot_count` slots. Returns whether a sweep has ended."""
@@ -52,14 +57,16 @@ class Checkpoints:
             self._ledgers[part.name] = replace(part.ledger)
         return has_ended
 
-    def copy_items(self, table: str, begin: int, end: int, max_bytes: int) -> Copy:
-        """Log the oldest live items with ids in [begin, end)."""
-        state = self._state
-        batch, packed_ids = export(state, state.parts[table], begin, end, NO_LIMIT, max_bytes)
-        ids = np.frombuffer(packed_ids, "<i8")
-        if len(ids):
-            self._journal.append(j.Copied(table, begin, int(ids[-1]) + 1), batch)
-        return Copy(len(ids), len(batch), runs=int.from_bytes(batch[:4], "little"))
+    def copy_items(self, copy: CopyPass, wanted_bytes: int, max_bytes: int) -> tuple[int, int]:
+        """Log the pass's next piece, and return its items and bytes."""
+        batch, provenance, ids, copy.streams = self._state.parts[copy.table].store.export_streams(
+            copy.streams, NO_LIMIT, wanted_bytes, max_bytes, ids=(copy.begin, copy.end)
+        )
+        progress = (copy.first_segment, not copy.streams)
+        self._journal.append(
+            j.Copied(copy.table, copy.begin, copy.end, provenance, *progress), batch
+        )
+        return len(ids) // 8, len(batch) + len(provenance)
 
     def copy_topic(self, name: str) -> None:
         stamp, version, highest_version, value = self._state.topics[name]

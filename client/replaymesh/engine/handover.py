@@ -12,7 +12,9 @@ import random
 
 from replaymesh.engine.decide import resizing
 from replaymesh.engine.machine import run
+from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import Departure, ShardState
+from replaymesh.model.settings.table import is_queue_in_order
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call
 from replaymesh.protocol.connections import Connections
@@ -31,8 +33,9 @@ class _Takers(ShardChooser):
     Those that are down are waited for. A member's last resort is to take the items back itself.
     """
 
-    def __init__(self, table: RemoteTable, ordinal: int) -> None:
+    def __init__(self, table: RemoteTable, ordinal: int, preferred: int | None) -> None:
         super().__init__(table)
+        self.preferred = preferred
         self.has_taken_back = False
         self._ordinal = ordinal
         self._full: set[int] = set()
@@ -64,10 +67,68 @@ class _Takers(ShardChooser):
             self._full.add(shard)
 
 
+class _Shedding:
+    """One table's hand-over under one config: what leaves next, and who took the last items.
+
+    A change of taker may cut a stream, and so repeat steps. It comes only when one has its share.
+    """
+
+    def __init__(self, connections: Connections, part: TablePart, ordinal: int) -> None:
+        self.epoch = connections.config.epoch
+        self.taker: int | None = None
+        self._connections, self._part = connections, part
+        self._others = [shard for shard in range(connections.config.shards) if shard != ordinal]
+        self._calls = [
+            connections.post(shard, m.GetStatus(part.name))
+            for shard in self._others
+            if shard in connections.reachable
+        ]
+        self._stripes = b""
+        self._max_items = 4 + part.size // 16
+
+    def depart(self, state: ShardState, now: float) -> None:
+        part, reachable = self._part, self._connections.reachable
+        # Items stay here, where they can be drawn, while there is nobody to take them.
+        if state.storage_problem() or not any(shard in reachable for shard in self._others):
+            return
+        if any(call.answer is None and not call.is_overdue for call in self._calls):
+            return
+        sizes = self._sizes()
+        if self.taker not in sizes or self._room(sizes, sizes[self.taker]) <= 0:
+            self.taker = min(sizes, key=sizes.__getitem__, default=None)
+        room = self._room(sizes, 0 if self.taker is None else sizes[self.taker])
+        count = min(self._max_items, room if room > 0 else self._max_items // 4)
+        stripes = self._stripes or resizing.stripes_of(part)
+        self._stripes = run(state, resizing.depart(state, part, stripes, count), now)
+
+    def _sizes(self) -> dict[int, int]:
+        """Of the members that are known to be ready for items."""
+        connections = self._connections
+        return {
+            shard: status.size
+            for shard, status in connections.statuses[self._part.name].items()
+            if shard in self._others and shard in connections.reachable
+            if status.has_room and not status.is_moving
+        }
+
+    def _room(self, sizes: dict[int, int], size: int) -> int:
+        """What a taker of this size lacks of the level at which all would end up even."""
+        if is_queue_in_order(self._part.settings):
+            return m.NO_LIMIT
+        total = level = resizing.excess(self._part)
+        for count, each in enumerate(sorted(sizes.values()), 1):
+            if count > 1 and each >= level:
+                break
+            total += each
+            level = -(-total // count)
+        return level - size
+
+
 class Handover:
     def __init__(self, state: ShardState, connections: Connections, unique: random.Random) -> None:
         self._state, self._connections, self._unique = state, connections, unique
         self._delivery: tuple[Outbox, PackedItems, _Takers] | None = None
+        self._sheddings: dict[str, _Shedding] = {}
         self._retirement: _Retirement | None = None
         self._retry_at = 0.0
 
@@ -78,7 +139,7 @@ class Handover:
             return False
         for part in state.parts.values():
             if part.is_moving and state.departure is None:
-                run(state, resizing.depart(state, part, self._has_takers()), now)
+                self._shed(part, now)
         if state.departure is not None:
             self._deliver(state.departure, now)
         if state.is_moving():
@@ -90,9 +151,17 @@ class Handover:
         self._retirement.advance(now)
         return True
 
-    def _has_takers(self) -> bool:
-        state = self._state
-        return any(state.ordinal != s < state.config.shards for s in self._connections.reachable)
+    def _shed(self, part: TablePart, now: float) -> None:
+        state, epoch = self._state, self._connections.config.epoch
+        run(state, resizing.finish_if_done(state, part), now)
+        if not part.is_moving:
+            return
+        shedding = self._sheddings.get(part.name)
+        if shedding is None or shedding.epoch != epoch:
+            shedding = _Shedding(self._connections, part, state.ordinal)
+            self._sheddings[part.name] = shedding
+        shedding.depart(state, now)
+        run(state, resizing.finish_if_done(state, part), now)
 
     def _deliver(self, departure: Departure, now: float) -> None:
         state = self._state
@@ -102,6 +171,8 @@ class Handover:
         outbox.advance()
         if items.delivered == departure.items:
             self._delivery = None
+            if shedding := self._sheddings.get(departure.table):
+                shedding.taker = takers.shard
             run(state, resizing.progress(items.delivered, None), now)
             if takers.has_taken_back:
                 run(state, resizing.stop_shedding(state.parts[departure.table]), now)
@@ -114,6 +185,7 @@ class Handover:
         items = PackedItems(
             departure.batch,
             departure.items,
+            departure.provenance,
             delivered=departure.delivered,
             highest_version=part.ledger.highest_version,
         )
@@ -126,13 +198,15 @@ class Handover:
             return state.journal is None or state.journal.flush()
 
         table = RemoteTable(self._connections, part.name, self._unique)
+        shedding = self._sheddings.get(part.name)
+        takers = _Takers(table, state.ordinal, shedding.taker if shedding else None)
         assert part.layout is not None
         outbox = Outbox(
             table,
             part.layout,
             items,
             origin="move",
-            chooser=(takers := _Takers(table, state.ordinal)),
+            chooser=takers,
             in_doubt=departure.write and WriteInFlight(*departure.write, items.held()[0]),
             before_write=log_first,
         )

@@ -121,6 +121,9 @@ class Wrote(Durable, tag=12):
     #: Why the rest of the items are not stored.
     reason: str = ""
     outcome: Outcome | None = None
+    provenance: bytes = b""
+    #: Filled in with the outcome: that of the first item, unless the provenance has arrivals.
+    first_arrival: Count = 0
 
 
 class TurnedAway(Durable, tag=13):
@@ -190,9 +193,14 @@ class Copied(Durable, tag=5):
     """Live items written again, so that an old segment can go. The payload is a write batch."""
 
     table: str
-    #: It has every item that was live with an id in [begin, end).
+    #: With the copies before it, it has every live item with an id in [begin, end).
     begin: Count
     end: Count
+    provenance: bytes = b""
+    #: The segment that has the first of those copies, or 0 for its own.
+    first_segment: Count = 0
+    #: If not, more copies of this range are to come, and the earlier ones are still needed.
+    is_last: bool = True
 
 
 class Published(Durable, tag=8):
@@ -212,6 +220,7 @@ class Departed(Durable, tag=18):
     #: Dropped once there is an outcome.
     ids: bytes = b""
     outcome: Outcome | None = None
+    provenance: bytes = b""
 
 
 class StillDeparting(Durable, tag=19):
@@ -221,6 +230,7 @@ class StillDeparting(Durable, tag=19):
     count: Count
     delivered: Count
     write: tuple[Count, Count, Count] | None
+    provenance: bytes = b""
 
 
 class Progressed(Durable, tag=10):

@@ -27,8 +27,12 @@ def new_state(
     unix_time: float,
     seed: int,
     journal: j.Journal | None = None,
+    now: float = 0.0,
 ) -> ShardState:
-    state = ShardState(config, ordinal, budget, unix_time=unix_time, seed=seed, journal=journal)
+    """`now` is the host's clock at `unix_time`."""
+    state = ShardState(
+        config, ordinal, budget, unix_time=unix_time, seed=seed, journal=journal, now=now
+    )
     adopt_config(state, config)
     return state
 

@@ -36,7 +36,7 @@ class TablePart:
         self.table: _store.Table | None = None
 
         # The store's figures, as of the last entry.
-        self.size = self.candidates = self.bytes = self.open_blocks = 0
+        self.size = self.candidates = self.bytes = self.open_blocks = self.oldest_arrival = 0
         self.mass = 0.0
 
         # A restart forgets these.

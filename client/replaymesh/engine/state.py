@@ -30,6 +30,7 @@ class Departure(NamedTuple):
     delivered: int = 0
     #: The shard, lane and number of a write whose answer has not come.
     write: tuple[int, int, int] | None = None
+    provenance: bytes = b""
 
 
 class ShardState:
@@ -42,6 +43,7 @@ class ShardState:
         unix_time: float,
         seed: int,
         journal: j.Journal | None = None,
+        now: float = 0.0,
     ) -> None:
         """The state has no tables yet: `machine.new_state` makes a whole one."""
         self.config = config
@@ -49,6 +51,8 @@ class ShardState:
         self.budget = budget
         self.seed = seed
         self.journal = journal
+        #: Turns the host's `now` into Unix time, by which items on different shards compare in age.
+        self.clock_offset = unix_time - now
         self.parts: dict[str, TablePart] = {}
         self.topics = Topics()
         self.receipts = Receipts()

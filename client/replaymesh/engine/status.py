@@ -46,6 +46,7 @@ def table_status(state: ShardState, part: TablePart) -> TableStatus:
         block_bytes if block_bytes < MAX_BLOCK_BYTES else MAX_BLOCK_BYTES,
         ledger.evicted_for_lag,
         lost=part.lost,
+        oldest_arrival=part.oldest_arrival,
     )
     evicted, refused = part.evicted_for_memory_since_start, part.waiters.refused_bytes
     if evicted or refused:

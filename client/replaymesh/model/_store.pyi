@@ -10,6 +10,16 @@ _Bytes = bytes | memoryview
 
 NO_ROOM: int
 ID_COUNTER_BITS: int
+#: Between the arrivals of one item of a write and the next.
+ARRIVAL_STEP: int
+#: The range of stream places, for `Table.export_streams`, that has every item.
+ALL_STREAMS: bytes
+
+#: A write batch that stands alone, its provenance, its items' ids, and the ranges that are left.
+_Export = tuple[memoryview, bytes, bytes, bytes]
+#: The size; evictions for capacity, memory and policy lag; runs of added and of removed ids, if
+#: they are recorded; and the default priority that was used. All since the last outcome.
+_Outcome = tuple[int, int, int, int, bytes, bytes, float]
 
 class Cell:
     def __init__(
@@ -53,6 +63,8 @@ class ItemRules:
     ) -> None: ...
 
 class Layout:
+    #: About how many steps are held twice where a stream is cut.
+    repeated_rows: int
     def __init__(self, cells: list[Cell], columns: list[Column], rules: ItemRules, /) -> None: ...
 
 class StepReader:
@@ -67,7 +79,13 @@ class StepReader:
 
 class WriteQueue:
     def __init__(
-        self, layout: Layout, reader: StepReader, num_envs: int | None, max_item_bytes: int, /
+        self,
+        layout: Layout,
+        reader: StepReader,
+        num_envs: int | None,
+        max_item_bytes: int,
+        seed: int,
+        /,
     ) -> None: ...
     def add(self, step: Any, priorities: Any, mask: Any, times: int, /) -> int:
         """0 if the steps are queued, 1 if their items are also due to be sent, or NO_ROOM."""
@@ -86,6 +104,8 @@ class WriteQueue:
 class IdCounter:
     next: int
     def __init__(self, next: int, /) -> None: ...
+    def next_arrival(self, clock: float, /) -> int:
+        """What an item would get at this Unix time. No item so far has a later one."""
 
 class Table:
     def __init__(
@@ -108,42 +128,73 @@ class Table:
         highest_version: int,
     ) -> None: ...
     def insert(
-        self, batch: _Bytes, lane: int, skip: int, max_items: int, closes: bool, now: float, /
-    ) -> int | None: ...
-    def update(self, updates: _Bytes, /) -> None: ...
+        self,
+        batch: _Bytes,
+        lane: int,
+        skip: int,
+        max_items: int,
+        closes: bool,
+        now: float,
+        provenance: bytes = b"",
+        clock: float = 0.0,
+    ) -> int | None:
+        """`now` is on the clock of draws, and `clock` is Unix time."""
+    def write(
+        self,
+        batch: _Bytes,
+        lane: int,
+        skip: int,
+        max_items: int,
+        closes: bool,
+        now: float,
+        provenance: bytes,
+        clock: float,
+        max_bytes: int,
+        may_evict: bool,
+        /,
+    ) -> tuple[int, int, _Outcome] | None:
+        """`insert` and `shrink_to`. Returns the count, the first new arrival, and the outcome."""
+    def update(self, updates: _Bytes, /) -> int:
+        """Returns how many name no item."""
     def erase(self, ids: _Bytes, /) -> int: ...
     def shrink_to(self, max_bytes: int, may_evict: bool, /) -> None: ...
     def close_lane(self, lane: int, /) -> None: ...
     def close_blocks(self) -> None: ...
     def draw(
-        self, count: int, seed: int, columns: bytes, max_bytes: int, now: float, /
-    ) -> tuple[memoryview | None, bytes]:
-        """An excerpt, or None if it would be too large; and the ids that are now leased."""
+        self, count: int, seed: int, columns: bytes, max_bytes: int, now: float, whole: bool = False
+    ) -> tuple[memoryview | None, bytes, float, bytes]:
+        """An excerpt, or None if it would be too large; the ids that are now leased; the sum of
+        the items' ages; and if it is `whole`, the sidecar for `batch_from_excerpt`."""
     def end_lease(self, ids: _Bytes, delivered: bool, /) -> None: ...
     def first_missing(self, ids: _Bytes, /) -> int | None: ...
     def get(self, ids: _Bytes, columns: bytes, max_bytes: int, /) -> memoryview | None: ...
-    def ids_in_order(self, begin: int, end: int, max_items: int, /) -> bytes: ...
-    def export(
+    def ids_in_order(self, begin: int, end: int, max_items: int, /) -> bytes:
+        """In order of id. It sorts all the items in the range."""
+    def has_any(self, begin_id: int, end_id: int, /) -> bool: ...
+    def ids_by_age(self, begin_arrival: int, end_arrival: int, max_items: int, /) -> bytes: ...
+    def arrivals_of(self, ids: _Bytes, /) -> bytes: ...
+    def count_older(self, arrival: int, /) -> int: ...
+    def highest_version(self) -> int | None: ...
+    def export_items(self, ids: _Bytes, max_bytes: int, /) -> _Export:
+        """As many of the first of these items as fit, and at least one."""
+    def export_streams(
         self,
-        begin: int,
-        end: int,
+        ranges: _Bytes,
         max_items: int,
+        wanted_bytes: int,
         max_bytes: int,
-        block_items: int,
-        block_bytes: int,
-        skip_leased: bool,
-        /,
-    ) -> tuple[memoryview, bytes]:
-        """A write batch that stands alone, and the ids of its items."""
-    def measure(self) -> tuple[int, int, float, int, int]:
-        """Items, those that could be drawn, their mass, bytes, and open blocks."""
-    def next_id(self) -> int: ...
+        ids: tuple[int, int] = ...,
+        arrivals: tuple[int, int] = ...,
+        skip_leased: bool = False,
+    ) -> _Export:
+        """The first items in these ranges of stream places that pass the filters."""
+    def stripes(self, rows: int, /) -> bytes:
+        """Ranges of at most so many rows that cover all items, in the order to hand them over."""
+    def measure(self) -> tuple[int, int, float, int, int, int]:
+        """Items, those that could be drawn, their mass, bytes, open blocks, and oldest arrival."""
     def pinned_bytes(self) -> int: ...
-    def take_counters(self) -> tuple[int, int, int, int, int, float]:
-        """Evictions for capacity, memory and policy lag; stale updates; draws and their ages."""
     def record_changes(self) -> None: ...
-    def take_changes(self) -> tuple[bytes, bytes, float]:
-        """Runs of added ids, runs of removed ids, and the default priority that was used."""
+    def take_outcome(self) -> _Outcome: ...
     def take_unsaved(self, slot_count: int, /) -> tuple[bytes, bool]: ...
     def states_of(self, ids: _Bytes, /) -> bytes: ...
     def replay_insert(
@@ -156,11 +207,23 @@ class Table:
         now: float,
         id_runs: bytes,
         default_priority: float,
-        /,
+        provenance: bytes = b"",
+        first_arrival: int = 0,
+        clock: float = 0.0,
     ) -> None: ...
-    def replay_export(self, batch: _Bytes, now: float, /) -> None: ...
+    def replay_export(
+        self, batch: _Bytes, now: float, provenance: bytes = b"", clock: float = 0.0
+    ) -> None: ...
     def replay_states(self, states: _Bytes, /) -> None: ...
     def replay_removal(self, id_runs: _Bytes, /) -> None: ...
+
+class BatchChain:
+    def __init__(self, layout: Layout, /) -> None: ...
+    def link(self, batch: _Bytes, provenance: bytes, /) -> tuple[memoryview, bytes]:
+        """An export without the rows that the one before it had, for a lane that stays open."""
+
+def relabel(provenance: bytes, salt: int, arrivals: _Bytes, /) -> bytes:
+    """The same provenance with other keys, which follow from `salt`, and these arrivals."""
 
 class Projection:
     def __init__(
@@ -198,9 +261,15 @@ class UpdateQueue:
     def __len__(self) -> int: ...
 
 def draw_batch(
-    table: Table, updates: UpdateQueue, projection: Projection, count: int, seed: int, now: float, /
-) -> BatchJob | None:
-    """Apply shard 0's updates and draw, with no lease. None if nothing can be drawn."""
+    table: Table, projection: Projection, count: int, seed: int, now: float, /
+) -> tuple[BatchJob, float]:
+    """A draw with no lease, and the sum of its items' ages."""
+
+def batch_from_excerpt(
+    layout: Layout, excerpt: _Bytes, sidecar: _Bytes, skip: int, max_times_sampled: int, /
+) -> tuple[memoryview, bytes, int, bytes]:
+    """Of a whole excerpt's items after `skip`, those that their delivery used up: a write batch,
+    its provenance and its count. Last, the ids of the others."""
 
 def deal_rows(
     shares: Sequence[float], batch_size: int, batches: int, seed: int, /

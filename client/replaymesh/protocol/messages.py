@@ -187,9 +187,10 @@ class Get(_Message, tag=25):
 
 
 class Scan(_Message, tag=26):
-    """The oldest items with ids in [begin, end): an excerpt, or with no `columns` a write batch.
+    """The oldest items with ages in [begin, end): an excerpt, or with no `columns` a write batch.
 
-    Answered with Scanned. An `end` of 0 stands for the items that exist now.
+    Answered with Scanned. An `end` of 0 stands for the items that exist now. Ages are arrivals,
+    or ids on a shard of release 0.1.0, which ignores the fields after `count`.
     """
 
     table: str
@@ -198,6 +199,10 @@ class Scan(_Message, tag=26):
     begin: Count
     end: Count
     count: Annotated[int, msgspec.Meta(ge=1, le=MAX_ROWS)]
+    #: For a write batch: ranges of stream places, to go through those instead of going by age.
+    streams: bytes = b""
+    #: Whether to count the items in [begin, end).
+    counts: bool = False
 
 
 class Delete(_Message, tag=27):
@@ -313,9 +318,14 @@ class Missing(_Message, tag=110):
 
 class Scanned(_Message, tag=111):
     count: Count
-    #: The range of ids that is left.
+    #: The range of ages that is left.
     begin: Count
     end: Count
+    provenance: bytes = b""
+    #: What is left of the Scan's `streams`, if it went through them.
+    streams: bytes | None = None
+    #: The number that `counts` asked for.
+    held: Count | None = None
 
 
 class TopicIs(_Message, tag=112):
@@ -365,6 +375,8 @@ class TableStatus(_Message):
     lost: Count = 0
     #: Why a use-limited table offers no items: its shard could not log their delivery.
     storage_problem: str = ""
+    #: That of the shard's oldest item, or 0.
+    oldest_arrival: Count = 0
 
 
 class Reply(_Message):

@@ -71,7 +71,7 @@ class Outbox:
         self._layout, self._source, self._origin = layout, source, origin
         self._streams, self._pinned = streams, pinned
         self._chooser = chooser or ShardChooser(table, streams, pinned)
-        self._before_write = before_write
+        self._before_write, self._repeated_rows = before_write, layout.store.repeated_rows
         self._is_source_complete = isinstance(source, PackedItems)
 
         self._state: s.State = s.IDLE if in_doubt is None else s.InDoubt(in_doubt)
@@ -225,7 +225,7 @@ class Outbox:
                 self._reserve(max(wanted_bytes, m.FREE_MESSAGE_BYTES), waits, spills)
                 return True
 
-        left_of_turn, most_items = chooser.limits(items, len(shards))
+        left_of_turn, most_items = chooser.limits(items, len(shards), self._repeated_rows)
         if self._packed is None:
             max_bytes = min(room_bytes, _MAX_MESSAGE_BYTES)
             self._packed = self._pack(min(room_items, most_items), max_bytes)

@@ -1,7 +1,8 @@
 """Which shard gets an outbox's next write, and on what terms.
 
-Shards take turns, the emptiest first. After a refusal the others are tried, and only once
-enough have refused does a write wait at one, or make it evict.
+Shards take turns, the emptiest first, and once all are full the one with the oldest item. After a
+refusal the others are tried, and only once enough have refused does a write wait at one, or make
+it evict.
 """
 
 from __future__ import annotations
@@ -17,6 +18,10 @@ SHARDS_TRIED = 8
 #: A writer hears from a shard only by writing to it, so it tries one that was handing over again.
 _MOVING_SECONDS = 0.5
 _PAUSE_SECONDS = 0.02
+#: One turn in so many ignores age, or a shard whose clock is far ahead would never get items.
+_TURNS_BY_AGE = 16
+#: A stream's turn, as a multiple of the steps that the next shard repeats.
+_WANTED_ROWS_PER_REPEATED_ROW, _LEAST_ROWS_PER_REPEATED_ROW = 48, 24
 
 
 class ShardChooser:
@@ -25,7 +30,11 @@ class ShardChooser:
         #: Why the last refusal came, and how many there have been since items were last taken.
         self.reason = ""
         self.refusals = 0
+        #: It gets each turn unless it has just refused.
+        self.preferred: int | None = None
         self._refusers: set[int] = set()
+        self._full_turns = 0
+        self._began_with_room = False
         self._table, self._connections = table, table.connections
         self._streams, self._pinned = streams, pinned
         #: None once the turn is over.
@@ -42,14 +51,32 @@ class ShardChooser:
 
     def choose(self, shards: list[int]) -> bool:
         """Settle on one of `shards`, and return whether it is another than before."""
-        if self._items_this_turn is not None and self.shard in shards:
+        goes_on = self._items_this_turn is not None and self.shard in shards
+        if goes_on and (len(shards) == 1 or not self._has_filled_up()):
             return False
         previous = self.shard
         in_turn = sorted(shards, key=lambda shard: (shard <= previous, shard))
         untried = [shard for shard in in_turn if shard not in self._refusers]
-        self.shard = min(untried, key=self._fill) if untried else in_turn[0]
-        self._items_this_turn = 0
+        self.shard = self._best_of(untried) if untried else in_turn[0]
+        self._items_this_turn, self._began_with_room = 0, self._fill(self.shard) < math.inf
         return self.shard != previous
+
+    def _has_filled_up(self) -> bool:
+        return self._began_with_room and self._fill(self.shard) == math.inf
+
+    def _best_of(self, shards: list[int]) -> int:
+        if self.preferred in shards:
+            return self.preferred
+        emptiest = min(shards, key=self._fill)
+        if self._fill(emptiest) < math.inf or self._table.settings.remover != "fifo":
+            return emptiest
+        self._full_turns += 1
+        if self._full_turns % _TURNS_BY_AGE == 0:
+            return shards[self._full_turns // _TURNS_BY_AGE % len(shards)]
+        statuses = self._connections.statuses[self._table.name]
+        oldest = min(shards, key=lambda shard: statuses[shard].oldest_arrival)
+        # A shard of release 0.1.0 gives no arrival.
+        return oldest if statuses[oldest].oldest_arrival else emptiest
 
     def terms(self, shards: list[int]) -> tuple[bool, bool]:
         """Whether to wait at the shard, and whether it should take only what evicts nothing."""
@@ -60,18 +87,29 @@ class ShardChooser:
         others = (shard for shard in shards if shard != self.shard)
         return False, any(self._fill(s) < math.inf or statuses[s].is_moving for s in others)
 
-    def limits(self, items: int, shard_count: int) -> tuple[int, int]:
+    def limits(self, items: int, shard_count: int, repeated_rows: int) -> tuple[int, int]:
         """How many items are left of this turn, and the most for one message."""
         if shard_count == 1:
             return m.NO_LIMIT, m.NO_LIMIT
         settings = self._table.settings
-        turn = max(64, block_items(settings, shard_count, self._streams) * self._streams)
+        part = max(1, settings.capacity // shard_count)
+        repeated = repeated_rows * self._streams // settings.stride * (settings.item != "episode")
+        turn = max(
+            64,
+            block_items(settings, shard_count, self._streams) * self._streams,
+            min(part, _WANTED_ROWS_PER_REPEATED_ROW * repeated),
+        )
         most = max(turn, -(-items // shard_count))
-        if not holds_writers_back(settings):
-            # In a small table, one shard must not get a run of items that evict each other.
-            quarter = max(1, settings.capacity // (4 * shard_count))
-            turn, most = min(turn, quarter), min(most, quarter)
-        return turn - (self._items_this_turn or 0), most
+        done = self._items_this_turn or 0
+        if holds_writers_back(settings):
+            return turn - done, most
+        # In a small table, one shard must not get a run of items that evict each other.
+        turns = max(1, part // max(1, _LEAST_ROWS_PER_REPEATED_ROW * repeated))
+        longest = max(1, part // min(4, turns))
+        if turns < 4 and turn >= longest:
+            # A turn that divides the part exactly replaces just what an earlier one has brought.
+            return longest - done, max(1, longest - done)
+        return min(turn, longest) - done, min(most, longest)
 
     def end_turn(self) -> None:
         self._items_this_turn = None

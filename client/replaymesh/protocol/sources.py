@@ -31,19 +31,16 @@ class PackedItems:
         provenance: bytes = b"",
         *,
         delivered: int = 0,
-        share: int = m.NO_LIMIT,
         highest_version: int | None = None,
     ) -> None:
         self.data, self.count, self.provenance = data, count, provenance
         self.delivered, self.highest_version = delivered, highest_version
-        #: The most that one write should take of it.
-        self.share = share
 
     def held(self) -> tuple[int, int, bool]:
         return self.count - self.delivered, len(self.data), False
 
     def pack(self, *_: int) -> Packed:
-        return self.data, min(self.share, self.count - self.delivered), self.provenance
+        return self.data, self.count - self.delivered, self.provenance
 
     def forget_blocks(self) -> None:
         pass

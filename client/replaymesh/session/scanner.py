@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from replaymesh.model import _store
 from replaymesh.model.batch import Batch
 from replaymesh.model.errors import Error
 from replaymesh.model.layout import TableLayout
 from replaymesh.protocol import messages as m
-from replaymesh.protocol.calls import Wait
+from replaymesh.protocol.calls import Call, Wait
 from replaymesh.session.admin import ask_all, await_steady, size_and_scale
 from replaymesh.session.sampler import Fields
 from replaymesh.session.table_handle import TableHandle
 
+_MIN_PIECES = 64
+
+
+class Piece(NamedTuple):
+    """A write batch that stands alone."""
+
+    batch: m.Payload
+    provenance: bytes
+    items: int
+
 
 class Scanner:
-    """Goes through the items that exist when it starts, oldest first within each shard."""
+    """Goes through the items that exist when it starts, as batches or as pieces."""
 
     def __init__(self, table: TableHandle, wait: Wait) -> None:
         self._table, self._session = table, table.session
@@ -25,23 +36,29 @@ class Scanner:
         self.layout: TableLayout | None = table.find_layout(wait)
         self.table_size, self._scale = size_and_scale(table, wait)
         self._seen = dict.fromkeys(self._sizes, 0)
+        #: By shard: the ages, and for pieces the stream places, that are left.
         self._ranges: dict[int, tuple[int, int]] = {}
-        if self.layout is not None:
-            first = m.Scan(table.name, self.layout.fingerprint, b"", 0, 0, 1)
-            calls = ask_all(table, first, wait)
-            self._ranges = {
-                s: (0, call.answer.end) for s, call in calls.items() if call.answer.count
-            }
+        self._streams: dict[int, bytes] = {}
+        calls = ask_all(table, counting_scan(table, 0, 0), wait) if self.layout else {}
+        for shard, call in calls.items():
+            if call.answer.count:
+                self._ranges[shard] = (0, call.answer.end)
+            if call.answer.held is not None:
+                self._sizes[shard], self._streams[shard] = call.answer.held, _store.ALL_STREAMS
+        #: How many there are. Fewer come if some leave meanwhile.
+        self.total = sum(self._sizes.values())
 
     def batches(self, size: int, fields: Fields, timeout: float | None) -> Iterator[Batch]:
-        """This one takes the session's lock itself, for each batch."""
+        """Oldest first within each shard. It takes the session's lock itself, for each batch."""
         if self.layout is None:
             return iter(())
         projection = self.layout.project(fields)
 
         def next_batch() -> Batch | None:
             with self._session.lock:
-                found = self.next(projection.columns, size, self._session.begin_wait(timeout))
+                found = self._next_by_age(
+                    projection.columns, size, self._session.begin_wait(timeout)
+                )
             if found is None:
                 return None
             replies = _store.Replies(projection.store, [found[0]], [self._scale], b"")
@@ -49,20 +66,33 @@ class Scanner:
 
         return iter(next_batch, None)
 
-    def next(self, columns: bytes | None, count: int, wait: Wait) -> tuple[m.Payload, int] | None:
+    def next_piece(self, wait: Wait) -> Piece | None:
+        """Shard by shard and stream by stream, so that a piece continues the one before."""
+        while self._streams:
+            shard, streams = next(iter(self._streams.items()))
+            if streams and shard in self._ranges:
+                call = self._scan(shard, None, m.MAX_ROWS, streams, wait)
+                if call.answer.streams is None:
+                    raise Error("a shard was downgraded meanwhile: start again")
+                self._streams[shard] = call.answer.streams
+                if call.answer.count:
+                    return Piece(call.reply_payload, call.answer.provenance, call.answer.count)
+            else:
+                del self._streams[shard]
+                self._ranges.pop(shard, None)
+        # Shards of release 0.1.0 give no arrivals, so the order of their pieces must tell of age.
+        count = 1 + self.total // _MIN_PIECES if len(self._ranges) > 1 else m.MAX_ROWS
+        found = self._next_by_age(None, min(count, m.MAX_ROWS), wait)
+        return None if found is None else Piece(found[0], b"", found[1])
+
+    def _next_by_age(
+        self, columns: bytes | None, count: int, wait: Wait
+    ) -> tuple[m.Payload, int] | None:
         """An excerpt, or for no columns a write batch, and its item count. None at the end."""
-        while self._ranges and self.layout is not None:
+        while self._ranges:
             # The shard that is least far along, so that the order is roughly that of age.
             shard = min(self._ranges, key=lambda s: self._seen[s] / max(1, self._sizes[s]))
-            scan = m.Scan(
-                self._table.name, self.layout.fingerprint, columns, *self._ranges[shard], count
-            )
-            call = self._session.ask_each({shard: (scan, b"")}, wait).get(shard)
-            is_disturbed = call is None or call.status is None or call.status.is_moving
-            if is_disturbed or call is None or self._session.config.shards != self._shard_count:
-                raise Error(
-                    "the buffer was resized meanwhile, so items could be missed: start again"
-                )
+            call = self._scan(shard, columns, count, b"", wait)
             if not call.answer.count:
                 del self._ranges[shard]
                 continue
@@ -70,3 +100,21 @@ class Scanner:
             self._seen[shard] += call.answer.count
             return call.reply_payload, call.answer.count
         return None
+
+    def _scan(
+        self, shard: int, columns: bytes | None, count: int, streams: bytes, wait: Wait
+    ) -> Call:
+        assert self.layout is not None
+        table, ages = self._table.name, self._ranges[shard]
+        scan = m.Scan(table, self.layout.fingerprint, columns, *ages, count, streams)
+        call = self._session.ask_each({shard: (scan, b"")}, wait).get(shard)
+        is_disturbed = call is None or call.status is None or call.status.is_moving
+        if is_disturbed or call is None or self._session.config.shards != self._shard_count:
+            raise Error("the buffer was resized meanwhile, so items could be missed: start again")
+        return call
+
+
+def counting_scan(table: TableHandle, begin: int, end: int) -> m.Scan:
+    """Its answer has `held`, unless the shard is of release 0.1.0. The layout must be known."""
+    assert table.layout is not None
+    return m.Scan(table.name, table.layout.fingerprint, b"", begin, end, 1, counts=True)

@@ -213,7 +213,11 @@ class Writer:
         # An item's write batch is a little larger than its values.
         max_item_bytes = self._session.max_message_bytes * 3 // 4
         return _store.WriteQueue(
-            layout.store, step_reader(layout.schema), self._num_envs, max_item_bytes
+            layout.store,
+            step_reader(layout.schema),
+            self._num_envs,
+            max_item_bytes,
+            self._table.new_key(),
         )
 
 

@@ -19,7 +19,7 @@ class LocalChannel(Channel):
     now = staticmethod(time.monotonic)
 
     def __init__(self, config: BufferConfig, seed: int) -> None:
-        state = new_state(config, 0, UNLIMITED, unix_time=time.time(), seed=seed)
+        state = new_state(config, 0, UNLIMITED, unix_time=time.time(), now=self.now(), seed=seed)
         self._engine = Engine(state, incarnation=0)
         self._tick_at = 0.0
         self._woken = threading.Event()

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from replaymesh.engine import memory
 from replaymesh.engine.decide.draws import most_rows, too_large
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
-from replaymesh.engine.status import MAX_BLOCK_BYTES
-from replaymesh.model.settings.table import block_items
+from replaymesh.model import _store
+from replaymesh.model.errors import InvalidInput
 from replaymesh.protocol import messages as m
 
 _EXPORT_BYTES = 4 << 20
@@ -30,36 +27,41 @@ def get(state: ShardState, part: TablePart, request: m.Get, ids: m.Payload, _: f
     return m.Done(), excerpt
 
 
-def scan(state: ShardState, part: TablePart, request: m.Scan, *_: object) -> _Reply:
+def scan(state: ShardState, part: TablePart, request: m.Scan, _: m.Payload, now: float) -> _Reply:
+    begin, end = request.begin, _end_of(state, request, now)
     if part.layout is None:
-        return m.Scanned(0, 0, 0)
+        return m.Scanned(0, 0, end, held=0 if request.counts else None)
     part.require_schema(request.schema)
     store, limit = part.store, state.budget.transit_bytes
-    begin, end = request.begin, request.end or store.next_id()
+    answer = m.Scanned(0, end, end)
+    if request.counts:
+        answer.held = max(0, store.count_older(end) - store.count_older(begin))
+    wanted_bytes = min(_EXPORT_BYTES, limit // 4)
     data: memoryview | None
+    if request.columns is None and request.streams:
+        data, answer.provenance, ids, answer.streams = store.export_streams(
+            request.streams, request.count, wanted_bytes, limit // 4, arrivals=(begin, end)
+        )
+        answer.count, answer.begin = len(ids) // 8, begin
+        return answer, data
+
+    ids = store.ids_by_age(begin, end, min(request.count, most_rows(state)))
     if request.columns is None:
-        data, ids = export(state, part, begin, end, request.count, min(_EXPORT_BYTES, limit // 4))
+        data, _, ids, _ = store.export_items(ids, wanted_bytes)
     else:
-        ids = store.ids_in_order(begin, end, min(request.count, most_rows(state)))
         while (data := store.get(ids, request.columns, limit)) is None and len(ids) > 8:
             ids = ids[: len(ids) // 16 * 8]
     if data is None:
         raise too_large(state, 1)
-    rest = int(np.frombuffer(ids, "<i8")[-1]) + 1 if ids else end
-    return m.Scanned(len(ids) // 8, rest, end), data
+    if ids:
+        answer.count = len(ids) // 8
+        answer.begin = int.from_bytes(store.arrivals_of(ids[-8:]), "little") + 1
+    return answer, data
 
 
-def export(
-    state: ShardState,
-    part: TablePart,
-    begin: int,
-    end: int,
-    max_items: int,
-    max_bytes: int,
-    *,
-    skip_leased: bool = False,
-) -> tuple[memoryview, bytes]:
-    """A write batch of the oldest items in a range of ids, and their ids."""
-    items = block_items(part.settings, part.shards, streams=1)
-    block_bytes = min(MAX_BLOCK_BYTES, memory.allowance(state, part) // 64)
-    return part.store.export(begin, end, max_items, max_bytes, items, block_bytes, skip_leased)
+def _end_of(state: ShardState, request: m.Scan, now: float) -> int:
+    present, bits = state.ids.next_arrival(now + state.clock_offset), _store.ID_COUNTER_BITS
+    # Read as an arrival, one of this shard's ids would end the scan early and in silence.
+    if request.end and request.end >> bits == state.ordinal != present >> bits:
+        raise InvalidInput("a shard was upgraded meanwhile, so items could be missed: start again")
+    return request.end or present

@@ -5,27 +5,56 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from replaymesh.engine import journal as j
-from replaymesh.engine.decide.reads import export
 from replaymesh.engine.decide.settings import enforce
 from replaymesh.engine.machine import Decision
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
+from replaymesh.model import _store
+from replaymesh.model.settings.table import is_queue_in_order
 from replaymesh.protocol import messages as m
 
 _BATCH_BYTES = 1 << 20
+#: A stripe is this many times as long as the steps that are repeated at each of its ends.
+_STRIPE_ROWS_PER_REPEATED_ROW = 64
+#: About the most stripes of a large table, whose list must be made without a pause.
+_STRIPES = 4096
 
 
-def depart(state: ShardState, part: TablePart, has_takers: bool) -> Decision[None]:
-    excess = part.size - (part.ledger.shed_to or 0)
-    # Items stay here, where they can be drawn, while there is nobody to take them.
-    if excess > 0 and has_takers and not state.storage_problem():
-        # Small enough that the shards which take them fill evenly.
-        count = min(excess, 1 + part.settings.capacity // (32 * state.config.shards))
-        max_bytes = min(_BATCH_BYTES, state.budget.transit_bytes // 4)
-        batch, ids = export(state, part, 0, j.NO_ID, count, max_bytes, skip_leased=True)
-        if ids:
-            yield j.Departed(part.name, len(ids) // 8, ids), batch
-    if part.size <= (part.ledger.shed_to or 0):
+def excess(part: TablePart) -> int:
+    return part.size - (part.ledger.shed_to or 0)
+
+
+def stripes_of(part: TablePart) -> bytes:
+    """The order in which the table's items leave."""
+    if part.layout is None:
+        return b""
+    settings = part.settings
+    if is_queue_in_order(settings):
+        return _store.ALL_STREAMS
+    least = _STRIPE_ROWS_PER_REPEATED_ROW * part.layout.store.repeated_rows
+    rows = max(16, least, min(settings.capacity, 8 * part.size) * settings.stride // _STRIPES)
+    # Lengths are powers of two, so that long stripes end where shorter ones do.
+    return part.store.stripes(1 << (rows - 1).bit_length())
+
+
+def depart(state: ShardState, part: TablePart, stripes: bytes, max_items: int) -> Decision[bytes]:
+    """Take the first items in `stripes` out of the table, and return what is left of those."""
+    max_bytes = state.budget.transit_bytes // 4
+    batch, provenance, ids, rest = part.store.export_streams(
+        stripes, min(excess(part), max_items), _BATCH_BYTES, max_bytes, skip_leased=True
+    )
+    if ids:
+        yield j.Departed(part.name, len(ids) // 8, ids, provenance=provenance), batch
+    return rest
+
+
+def finish_if_done(state: ShardState, part: TablePart) -> Decision[None]:
+    if part.ledger.shed_to is not None and part.is_member and is_queue_in_order(part.settings):
+        # Its items would be delivered out of order from two shards, and it drains by itself.
+        kept = part.size if part.settings.when_full == "block" else part.capacity
+        if kept > part.ledger.shed_to:
+            yield j.Changed(part.name, replace(part.ledger, shed_to=kept))
+    if excess(part) <= 0:
         yield from enforce(state, part)
 
 

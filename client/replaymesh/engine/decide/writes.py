@@ -63,7 +63,17 @@ def write(
     journal = state.journal
     before = None if journal is None else replace(part.ledger)
     place = (request.skip, min(items, request.count), request.closes)
-    entry = j.Wrote(part.name, lane, number, origin, *place, memory.allowance(state, part), reason)
+    entry = j.Wrote(
+        part.name,
+        lane,
+        number,
+        origin,
+        *place,
+        memory.allowance(state, part),
+        reason,
+        None,
+        request.provenance,
+    )
     if not (yield entry, batch):
         return (yield from _turn_away(request, Reason.CLOSED))
     if journal is not None and before is not None and not journal.flush():

@@ -318,7 +318,9 @@ def table_to_manifest(table: Table) -> dict[str, Any]:
     """The reverse of `table_from_manifest`, as JSON-ready values."""
     entry = {camel_case(k): v for k, v in dataclasses.asdict(table).items() if v is not None}
     entry["fields"] = {
-        path: {k: list(v) if k == "shape" else v for k, v in field.items() if v is not None}
+        path: {
+            camel_case(k): list(v) if k == "shape" else v for k, v in field.items() if v is not None
+        }
         for path, field in entry["fields"].items()
     }
     return entry
@@ -349,15 +351,17 @@ def draws_distinct(table: Table) -> bool:
 def block_items(table: Table, shards: int, streams: int) -> int:
     """How many items a block should hold, from a writer with this many streams.
 
-    A block is freed only with its last item. So all of a writer's open blocks together must be a
-    small part of the shard, and blocks must be tiny where items do not leave in order.
+    A block is freed with its last item, or else must be rebuilt without the steps that have left.
+    To spare that work, all of a writer's open blocks together are a small part of the shard.
     """
-    uses_up_in_order = table.max_times_sampled is None or table.sampler == "fifo"
-    if table.remover != "fifo" or not uses_up_in_order:
-        return 1 if table.item == "episode" else 4
     part = table.capacity // shards
     most = 1024 if shards == 1 or part >= 2**20 else 256
     return max(1 if table.item == "episode" else 8, min(most, part // (16 * streams)))
+
+
+def is_queue_in_order(table: Table) -> bool:
+    """Whether items are used up in order of age, which holds only among those of one shard."""
+    return table.max_times_sampled is not None and table.sampler in ("fifo", "lifo")
 
 
 def holds_writers_back(table: Table) -> bool:

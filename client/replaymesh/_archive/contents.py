@@ -1,0 +1,95 @@
+"""What an archive holds: its tables, checked and counted, and their items as pieces."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaymesh._archive.file import Items, TableHead, records
+from replaymesh.model import _store
+from replaymesh.model.errors import InvalidInput, ProtocolError
+from replaymesh.model.layout import TableLayout
+from replaymesh.model.schema import Schema
+from replaymesh.model.settings.table import Table, table_from_manifest
+from replaymesh.protocol.messages import NO_LIMIT
+
+_ALL_AGES = (0, 2**63)
+
+
+@dataclasses.dataclass
+class SavedTable:
+    settings: Table
+    layout: TableLayout | None
+    #: The items' arrivals, in rising order once the survey has ended.
+    arrivals: bytearray = dataclasses.field(default_factory=bytearray)
+    #: The bytes of an item that is too large to be sent, or 0.
+    oversize_bytes: int = 0
+    highest_version: int | None = None
+
+    @property
+    def count(self) -> int:
+        return len(self.arrivals) // 8
+
+    def ages(self) -> NDArray[np.int64]:
+        return np.frombuffer(self.arrivals, "<i8")
+
+
+def unpacked(file: BinaryIO) -> Iterator[tuple[SavedTable, _store.Table | None]]:
+    """Each table with None, and then with each record's items, in a store that holds no others.
+
+    The store keeps the end of one record for the next, and gives items that have no arrival one
+    that follows from their place in the file.
+    """
+    saved = store = None
+    for head, payload in records(file):
+        if isinstance(head, TableHead):
+            settings = table_from_manifest(head.settings)
+            schema = None if head.schema is None else Schema.from_json(head.schema)
+            layout = None if schema is None else TableLayout(settings, schema)
+            saved = SavedTable(settings, layout)
+            store = None
+            if layout is not None:
+                store = _store.Table(layout.store, "uniform", "fifo", 0, _store.IdCounter(0), 0)
+            yield saved, None
+        elif isinstance(head, Items):
+            if saved is None or store is None:
+                raise ProtocolError("it has items of no table")
+            end = max(0, len(payload) - head.provenance_bytes)
+            batch, provenance = memoryview(payload)[:end], payload[end:]
+            if store.insert(batch, 0, 0, NO_LIMIT, not provenance, 0.0, provenance) != head.count:
+                raise ProtocolError("a record has another number of items than it claims")
+            del batch, payload
+            yield saved, store
+            store.erase(store.ids_by_age(*_ALL_AGES, NO_LIMIT))
+
+
+def survey(file: BinaryIO, max_bytes: int = NO_LIMIT) -> dict[str, SavedTable]:
+    """Check all of an archive, and say what it holds. `max_bytes` is the most for one message."""
+    tables: dict[str, SavedTable] = {}
+    try:
+        for saved, store in unpacked(file):
+            if store is not None:
+                _take_note(saved, store, max_bytes)
+            elif tables.setdefault(saved.settings.name, saved) is not saved:
+                raise ProtocolError(f"it has table {saved.settings.name!r} twice")
+    except ProtocolError as error:
+        raise InvalidInput(f"it is damaged: {error}") from None
+    for saved in tables.values():
+        saved.ages().sort()
+    return tables
+
+
+def _take_note(saved: SavedTable, store: _store.Table, max_bytes: int) -> None:
+    saved.arrivals += store.arrivals_of(store.ids_by_age(*_ALL_AGES, NO_LIMIT))
+    if (version := store.highest_version()) is not None:
+        known = version if saved.highest_version is None else saved.highest_version
+        saved.highest_version = max(known, version)
+    streams = _store.ALL_STREAMS if store.measure()[3] > max_bytes // 2 else b""
+    while streams:
+        batch, _, _, streams = store.export_streams(streams, NO_LIMIT, NO_LIMIT, max_bytes // 4)
+        if len(batch) > max_bytes:
+            saved.oversize_bytes = len(batch)

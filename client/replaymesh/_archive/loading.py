@@ -1,0 +1,280 @@
+"""Loading an archive into live tables, and accounting for each item that does not stay."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import BinaryIO
+
+import numpy as np
+
+from replaymesh._archive.contents import SavedTable, survey, unpacked
+from replaymesh._archive.file import Progress
+from replaymesh._paths import checked_path
+from replaymesh.model import _store
+from replaymesh.model.errors import Error, InvalidInput
+from replaymesh.model.layout import TableLayout
+from replaymesh.model.schema import check_declarations
+from replaymesh.model.settings.declaration import camel_case
+from replaymesh.protocol import messages as m
+from replaymesh.protocol.outbox import Outbox, PackedItems
+from replaymesh.protocol.reasons import Reason
+from replaymesh.protocol.shard_chooser import ShardChooser
+from replaymesh.protocol.shortage import memory_cure
+from replaymesh.session import admin
+from replaymesh.session.scanner import counting_scan
+from replaymesh.session.table_handle import TableHandle
+
+#: These say what an item is, so the stored steps mean something else under other values.
+_ITEM_SETTINGS = ("item", "n_step", "length", "boundary")
+_PIECE_BYTES = 4 << 20
+#: Each shard gets up to this many turns, so that it has items of every age. A turn is also many
+#: times the steps that the next shard repeats.
+_TURNS, _TURN_ROWS_PER_REPEATED_ROW = 32, 64
+_MAX_VERSION = 2**62
+
+_Timeout = float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadResult:
+    """What became of an archive's items."""
+
+    loaded: int
+    #: The others, by cause: `capacity`, `memory` or `policy_lag`. Empty if all were loaded.
+    dropped: dict[str, int]
+
+
+#: A table's result, and a sentence for each cause in it.
+Loaded = tuple[LoadResult, list[str]]
+
+
+def load(
+    path: str | os.PathLike[str],
+    tables: Sequence[TableHandle],
+    append: bool,
+    timeout: _Timeout,
+    progress: Progress | None = None,
+    *,
+    whole: bool = False,
+) -> dict[str, Loaded]:
+    """With `whole`, every table of the archive must find its place among `tables`."""
+    path = checked_path(path)
+    try:
+        with open(path, "rb") as file:
+            return read(file, tables, append, timeout, progress, whole=whole)
+    except InvalidInput as error:
+        raise InvalidInput(f"cannot load {os.fspath(path)}: {error}") from None
+    except Error:
+        raise
+    except OSError as error:
+        raise InvalidInput(f"cannot load {os.fspath(path)}: {error.strerror}") from None
+
+
+def read(
+    file: BinaryIO,
+    tables: Sequence[TableHandle],
+    append: bool,
+    timeout: _Timeout,
+    progress: Progress | None = None,
+    *,
+    whole: bool = False,
+) -> dict[str, Loaded]:
+    saved = survey(file, min(table.session.max_message_bytes for table in tables))
+    targets = {table.name: table for table in tables if table.name in saved}
+    if len(saved) == len(tables) == 1:
+        targets = dict(zip(saved, tables, strict=True))
+    if not targets or (whole and len(targets) < len(saved)):
+        here = [table.name for table in tables]
+        raise InvalidInput(f"it has the tables {list(saved)}, and the buffer has {here}")
+    loaders = {
+        name: _Loader(table, saved[name], append, timeout) for name, table in targets.items()
+    }
+
+    # Up to here nothing has changed.
+    done, total = 0, sum(saved[name].count for name in targets)
+    for head, store in unpacked(file):
+        if (loader := loaders.get(head.settings.name)) is None:
+            continue
+        if store is None:
+            loader.begin()
+            continue
+        loader.deliver(store)
+        done += store.measure()[0]
+        if progress is not None:
+            progress(done, total)
+    return {targets[name].name: loader.finish() for name, loader in loaders.items()}
+
+
+class _Dealer(ShardChooser):
+    """Gives each shard an even share of a load, in turns. Only a refusal sends items elsewhere."""
+
+    def __init__(self, table: TableHandle, count: int, repeated_items: int) -> None:
+        super().__init__(table)
+        shards = table.session.config.shards
+        self._due = {shard: count // shards + (shard < count % shards) for shard in range(shards)}
+        turns = count // shards // max(1, _TURN_ROWS_PER_REPEATED_ROW * repeated_items)
+        self._turn = 1 + count // shards // min(_TURNS, max(1, turns)) if shards > 1 else count
+        self._left_of_turn = 0
+
+    def next_count(self) -> int:
+        """The most items for the next write."""
+        if self._left_of_turn <= 0 or self.preferred != self.shard:
+            self.preferred = max(self.open_shards() or [0], key=lambda s: self._due.get(s, 0))
+            due = self._due.get(self.preferred, 0)
+            self._left_of_turn = min(self._turn, due) if due > 0 else self._turn
+        return max(1, self._left_of_turn)
+
+    def note_taken(self, shard: int, count: int) -> None:
+        super().note_taken(shard, count)
+        self._due[shard] = self._due.get(shard, 0) - count
+        self._left_of_turn -= count
+
+    def note_refusal(self, shard: int, reason: str, has_waited: bool) -> None:
+        super().note_refusal(shard, reason, has_waited)
+        if reason in (Reason.WOULD_EVICT, Reason.FULL, Reason.MEMORY, Reason.STORAGE):
+            self._due[shard] = min(0, self._due.get(shard, 0)) - self._turn
+
+
+class _Loader:
+    """Making one checks that the saved table fits the live one."""
+
+    def __init__(self, table: TableHandle, saved: SavedTable, append: bool, timeout: _Timeout):
+        self._table, self._saved, self._append, self._timeout = table, saved, append, timeout
+        settings, session = table.settings, table.session
+        with session.lock:
+            layout = table.find_layout(session.begin_wait(timeout))
+            self._held = admin.size(table, session.begin_wait(timeout)) if append else 0
+        #: The oldest are not even sent, if the newer ones would evict them.
+        self._skipped = self._sent = self._stale = self._first_arrival = self._salt = 0
+        self._evicted_before: collections.Counter[str] = collections.Counter()
+        if saved.layout is None:
+            return
+        self._check_meaning(saved.layout, layout)
+        if saved.oversize_bytes:
+            raise InvalidInput(
+                f"its items, of up to {saved.oversize_bytes} bytes, need more memory"
+            )
+        if settings.when_full == "block" and self._held + saved.count > settings.capacity:
+            raise InvalidInput(f"its {saved.count} items do not fit, and whenFull is block")
+        if settings.remover == "fifo" and settings.max_policy_lag is None:
+            self._skipped = max(0, saved.count - settings.capacity)
+        repeated = saved.layout.store.repeated_rows // saved.settings.stride
+        self._dealer = _Dealer(table, saved.count - self._skipped, repeated)
+
+    def _check_meaning(self, saved: TableLayout, live: TableLayout | None) -> None:
+        old, new = self._saved.settings, self._table.settings
+        for name in _ITEM_SETTINGS:
+            if getattr(old, name) != getattr(new, name):
+                raise InvalidInput(
+                    f"it was saved with {camel_case(name)} {getattr(old, name)},"
+                    f" and table {new.name!r} has {getattr(new, name)}"
+                )
+        if (old.td_lambda is None) != (new.td_lambda is None):
+            raise InvalidInput(f"only one of it and table {new.name!r} has tdLambda")
+        if new.max_policy_lag is not None and not saved.has_policy_version:
+            raise InvalidInput(f"it has no policy_version for the maxPolicyLag of {new.name!r}")
+        check_declarations(new, saved.schema)
+        if live is not None and (difference := saved.schema.difference_from(live.schema)):
+            raise InvalidInput(f"its fields are not those of table {new.name!r}: {difference}")
+
+    def begin(self) -> None:
+        table, saved = self._table, self._saved.layout
+        with table.session.lock:
+            wait = table.session.begin_wait(self._timeout)
+            if saved is not None:
+                self._check_meaning(saved, table.agree_on_layout(saved.schema, wait))
+            if not self._append:
+                admin.clear(table, wait)
+            if saved is not None:
+                # Younger than every item that is there, and in streams that are new to the table.
+                calls = table.session.ask_reachable(counting_scan(table, 0, 0), wait)
+                ends = [call.answer for call in calls.values()]
+                latest = max([end.end for end in ends if end.held is not None], default=0)
+                self._first_arrival = latest | (_store.ARRIVAL_STEP - 1)
+                self._salt, self._evicted_before = table.new_key(), self._evictions()
+
+    def deliver(self, store: _store.Table) -> None:
+        table, session, ages = self._table, self._table.session, self._saved.ages()[self._skipped :]
+        assert table.layout is not None
+        version = self._saved.highest_version
+        if version is not None:
+            version = max(-_MAX_VERSION, min(version, _MAX_VERSION))
+        streams = _store.ALL_STREAMS if len(ages) else b""
+        while streams:
+            with session.lock:
+                limits = (self._dealer.next_count(), _PIECE_BYTES, session.max_message_bytes // 4)
+            batch, provenance, ids, streams = store.export_streams(
+                streams, *limits, arrivals=(int(ages[0]), 2**63)
+            )
+            if not ids:
+                continue
+            ranks = ages.searchsorted(np.frombuffer(store.arrivals_of(ids), "<i8"))
+            arrivals = self._first_arrival + ranks.astype("<i8") * _store.ARRIVAL_STEP
+            provenance = _store.relabel(provenance, self._salt, arrivals.tobytes())
+            with session.lock:
+                items = PackedItems(batch, len(ranks), provenance, highest_version=version)
+                outbox = Outbox(table, table.layout, items, origin="load", chooser=self._dealer)
+                wait = session.begin_wait(self._timeout, outbox.why_waiting)
+                session.wait(lambda: not outbox.advance(), wait)  # noqa: B023 - called at once
+            if outbox.error is not None:
+                raise outbox.error
+            self._sent += len(ranks)
+            self._stale += outbox.dropped_for_lag
+
+    def finish(self) -> Loaded:
+        dropped = collections.Counter(
+            capacity=self._saved.count - self._sent, policy_lag=self._stale
+        )
+        if self._sent:
+            with self._table.session.lock:
+                evicted = self._evictions() - self._evicted_before
+                evicted["policy_lag"] = max(0, evicted["policy_lag"] - self._stale)
+                # Items also leave when they are consumed, and others than these may be evicted.
+                gone = self._gone(evicted.total())
+                for cause in ("memory", "capacity", "policy_lag"):
+                    count = min(gone, evicted[cause])
+                    dropped[cause], gone = dropped[cause] + count, gone - count
+        result = LoadResult(self._saved.count - dropped.total(), dict(+dropped))
+        return result, [self._explain(cause, count) for cause, count in result.dropped.items()]
+
+    def _evictions(self) -> collections.Counter[str]:
+        session, counts = self._table.session, collections.Counter[str]()
+        for call in session.ask_reachable(m.Inspect(), session.begin_wait(self._timeout)).values():
+            if report := call.answer.report.tables.get(self._table.name):
+                counts.update(report.evicted)
+        return counts
+
+    def _gone(self, evicted: int) -> int:
+        """How many of the items that were stored are no longer there."""
+        if evicted == 0:
+            return 0
+        table, begin, stored = self._table, self._first_arrival, self._sent - self._stale
+        end = begin + self._sent * _store.ARRIVAL_STEP
+        wait = table.session.begin_wait(self._timeout)
+        calls = table.session.ask_reachable(counting_scan(table, begin, end), wait)
+        counts = [call.answer.held for call in calls.values()]
+        if None in counts:
+            # Shards of release 0.1.0 cannot tell, so earlier items are taken to have gone first.
+            return min(stored, max(0, evicted - self._held))
+        return max(0, stored - int(sum(counts)))
+
+    def _explain(self, cause: str, count: int) -> str:
+        settings = self._table.settings
+        if cause == "capacity":
+            why = f"its capacity is {settings.capacity:,}: raise capacity and load again"
+        elif cause == "memory":
+            statuses = self._table.session.statuses[settings.name].values()
+            why = f"its shards' memory is full: {memory_cure(settings, statuses)}"
+        else:
+            why = (
+                f"their policy_version is too far from that of topic {settings.policy_topic!r} for"
+                f" a maxPolicyLag of {settings.max_policy_lag}: publish the version that the"
+                " archive was saved at, or raise maxPolicyLag, and load again"
+            )
+        return (
+            f"{count:,} of the archive's {self._saved.count:,} items were dropped from table"
+            f" {settings.name!r}, as {why}"
+        )
