@@ -2,11 +2,13 @@
 
 import dataclasses
 import logging
+import re
 from collections import Counter
 
 import numpy as np
 
 import replaymesh as rm
+from replaymesh.session.closing import Ending
 from replaymesh.session.session import Session
 from replaymesh.transport.credentials import Credentials
 from tests.simulation.cluster import BUDGET, Cluster
@@ -41,6 +43,17 @@ class Client(rm.Buffer):
                 lambda: not session.has_work() or session.now() >= until, session.begin_wait(None)
             )
         self._world.sleep(max(0.0, until - self._world.time))
+
+
+def close_and_tell(client):
+    """What closing has lost, or None. The warnings module cannot tell greenlets apart."""
+    with client._session.lock:
+        client._stop_using()
+        ending = Ending(client._session)
+        ending.deliver(client._session.begin_wait(None))
+        loss = ending.conclude()
+        client._session.close()
+    return loss and loss.message
 
 
 class _Failures(logging.Handler):
@@ -270,12 +283,16 @@ class Scenario:
 
     def _learn(self, name):
         client, random = self._connect(name), self.world.new_random()
-        prefetch, policy = random.choice([0, 2]), None
+        prefetch, policy = random.choice([0, 2, 8]), None
         is_needed = self.table.max_times_sampled or self.table.samples_per_insert
-        batches = None
+        batches, patience = None, random.choice([0.05, 1])
         while not self.is_finishing:
+            if self.table.max_times_sampled and random.random() < 0.1:
+                # Whatever it is in the middle of.
+                self._close_learner(client)
+                client, batches = Client(self.world, name, self.cluster), None
             try:
-                batches = batches or client.batches(BATCH, prefetch=prefetch, timeout=1)
+                batches = batches or client.batches(BATCH, prefetch=prefetch, timeout=patience)
                 batch = next(batches)
             except rm.Timeout:
                 batches = None
@@ -290,17 +307,14 @@ class Scenario:
                 policy = news
             client.rest(random.uniform(0, 0.2 if is_needed else 1))
         if self.table.max_times_sampled:
-            self._take_spares(client)
+            self._close_learner(client)
         elif not is_needed:
             self.workload.check(client.sample(BATCH, timeout=10))
 
-    def _take_spares(self, client):
-        """A learner that stays alive loses nothing: rows that it holds come with its next draws."""
-        leases = client._sampler._leases
-        while client._session.has_work():
-            client.rest(0.1)
-        while leases.spare:
-            self.deliveries.update(self.workload.check(client.sample(1)))
+    def _close_learner(self, client):
+        """It loses no item. It may fail to undo one of an item's several uses, and then says so."""
+        if (loss := close_and_tell(client)) and self.table.max_times_sampled > 1:
+            self.forfeited += int(re.search(r"up to (\d+) drawn items|$", loss)[1] or 0)
 
     # --- The promises ---
 

@@ -11,7 +11,6 @@ import pytest
 from replaymesh.engine.decide import resizing
 from replaymesh.engine.dedup import Receipts
 from tests.simulation.scenario import Scenario
-from tests.simulation.workloads import WORKLOADS
 
 pytestmark = pytest.mark.filterwarnings("ignore::replaymesh.DataWarning")
 SEEDS = range(*map(int, os.environ.get("REPLAYMESH_SEEDS", "216").split(":")))
@@ -50,7 +49,7 @@ def _forget_shedding(part):
 
 def test_the_seeds_reach_the_rare_paths():
     seen, retractions = Counter(), 0
-    for seed in range(1, 300, len(WORKLOADS)):
+    for seed in range(0, 1000, 5):
         scenario = Scenario(seed).run()
         seen += scenario.world.seen
         retractions += sum(disk.retractions for disk in scenario.cluster.disks.values() if disk)

@@ -1,19 +1,21 @@
 """Orders of events that random seeds seldom hit, each arranged by hand."""
 
+import dataclasses
+
 import pytest
 
 import replaymesh as rm
 from tests.failures.support import assert_each_number_once, numbered
-from tests.simulation.cluster import Cluster
+from tests.simulation.cluster import BUDGET, Cluster
 from tests.simulation.scenario import Client
 from tests.simulation.world import World
 
 
 class Scene:
-    def __init__(self, shards, has_storage=True, **settings):
+    def __init__(self, shards, has_storage=True, budget=BUDGET, **settings):
         self.world = World(0)
         table = rm.Table(**{"capacity": 10_000, **settings})
-        self.cluster = Cluster(self.world, table, shards, has_storage, is_managed=True)
+        self.cluster = Cluster(self.world, table, shards, has_storage, True, budget)
 
     def connect(self, name="client"):
         return Client(self.world, name, self.cluster)
@@ -104,3 +106,15 @@ def test_a_shard_that_restarts_believing_itself_alone_is_told_otherwise(scene):
     scene.until(lambda: 0 in scene.world.processes)
     assert scene.world.processes[0].state.config == alone
     scene.until(lambda: scene.world.processes[0].state.config == later)
+
+
+@arranged(shards=8, budget=dataclasses.replace(BUDGET, transit_bytes=64 << 10))
+def test_prefetched_rounds_stay_within_the_message_limit_when_one_shard_gets_all_the_mass(scene):
+    scene.fill(*[50] * 8)
+    learner = scene.connect()
+    batches = learner.batches(16, prefetch=128)
+    for _ in range(200):
+        next(batches)
+    learner.update_priorities(next(learner.scan(1)).ids, 1e30)
+    assert len({next(batches)["number"][0] for _ in range(400)}) > 1
+    assert len(set(next(batches)["number"])) == 1

@@ -110,6 +110,8 @@ def account_for_write(state: ShardState, part: TablePart, entry: j.Wrote) -> Non
         # Passing these on too could go round in circles, between shards that all shed.
         if ledger.shed_to is not None:
             ledger.shed_to = min(part.capacity, ledger.shed_to + count)
+    elif entry.origin == "return":
+        _uncount(part, count)
     else:
         ledger.inserted += count
         if entry.origin == "writer":
@@ -225,11 +227,12 @@ def _updated(_: ShardState, part: TablePart, entry: j.Updated, updates: Payload,
 
 
 def _drew(state: ShardState, part: TablePart, entry: j.Drew, _: Payload, now: float) -> Any:
-    store, draw, leased = part.store, entry.draw, b""
+    store, draw, leased, sidecar = part.store, entry.draw, b"", b""
     rows: memoryview | _store.BatchJob | None
     if entry.into is None:
-        limit = state.budget.transit_bytes
-        rows, leased, age_seconds = store.draw(draw.count, draw.seed, draw.columns, limit, now)[:3]
+        rows, leased, age_seconds, sidecar = store.draw(
+            draw.count, draw.seed, draw.columns, entry.max_bytes, now, entry.is_whole
+        )
     else:
         rows, age_seconds = _store.draw_batch(store, entry.into, draw.count, draw.seed, now)
     if rows is None:
@@ -241,7 +244,7 @@ def _drew(state: ShardState, part: TablePart, entry: j.Drew, _: Payload, now: fl
         part.leases[draw.lease] = Lease(leased, now + LEASE_SECONDS)
     else:
         part.ledger.sampled += draw.count
-    return rows
+    return rows, sidecar
 
 
 def _delivered(state: ShardState, part: TablePart, entry: j.Delivered, *_: object) -> None:
@@ -259,6 +262,20 @@ def _delivered(state: ShardState, part: TablePart, entry: j.Delivered, *_: objec
     part.ledger.sampled += entry.count
     part.ledger.debt = entry.debt
     state.receipts.note_finished(entry.lease)
+
+
+def _uncounted(
+    state: ShardState, part: TablePart, entry: j.Uncounted, states: Payload, _: float
+) -> None:
+    part.store.replay_states(states)
+    _uncount(part, entry.count)
+    state.receipts.note_finished(entry.key)
+
+
+def _uncount(part: TablePart, count: int) -> None:
+    part.ledger.sampled -= min(count, part.ledger.sampled)
+    if part.settings.samples_per_insert is not None:
+        part.ledger.debt += count
 
 
 def _refunded(_: ShardState, part: TablePart, entry: j.Refunded, *__: object) -> None:
@@ -406,6 +423,7 @@ _TABLE_CHANGES: dict[type, Callable[..., Any]] = {
     j.Updated: _updated,
     j.Drew: _drew,
     j.Delivered: _delivered,
+    j.Uncounted: _uncounted,
     j.Refunded: _refunded,
     j.DebtChanged: _debt_changed,
     j.SizeProven: _size_proven,

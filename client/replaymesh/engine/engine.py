@@ -37,6 +37,7 @@ _TABLE_DECISIONS: dict[type, Callable[..., Any]] = {
     m.Draw: draws.draw,
     m.Commit: draws.commit,
     m.Refund: draws.refund,
+    m.Uncount: draws.uncount,
     m.Get: reads.get,
     m.Scan: reads.scan,
     m.Delete: removals.delete,
@@ -114,10 +115,6 @@ class Engine:
                 run(state, draws.expire_leases(part, now), now)
         if self._waiter_count or self._topic_changes != state.topics.changes:
             self._wake()
-
-    @property
-    def has_waiters(self) -> bool:
-        return self._waiter_count > 0
 
     def _decide(self, part: TablePart | None, request: Any, payload: m.Payload) -> Any:
         """An answer, one with a payload, a reason to wait, or a Decision that ends in one."""

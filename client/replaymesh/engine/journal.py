@@ -166,6 +166,14 @@ class Delivered(Durable, tag=16):
     states: bytes = b""
 
 
+class Uncounted(Durable, tag=20):
+    """A delivery is undone for items that it did not use up. The payload is their new states."""
+
+    table: str
+    key: Count
+    count: Count
+
+
 class Deleted(Durable, tag=17):
     table: str
     #: Dropped once there is an outcome.
@@ -249,8 +257,8 @@ class Inherited(Durable, tag=11):
 
 DurableEntry = (
     Began | Configured | SchemaFixed | Wrote | TurnedAway | TookBack | Enforced | Delivered
-    | Deleted | Changed | Cleared | Copied | Published | Departed | StillDeparting | Progressed
-    | Inherited
+    | Uncounted | Deleted | Changed | Cleared | Copied | Published | Departed | StillDeparting
+    | Progressed | Inherited
 )  # fmt: skip
 
 
@@ -264,10 +272,15 @@ class Updated(Record):
 
 
 class Drew(Record):
-    """Applying it returns the rows: an excerpt, or with `into` a batch. None if too large."""
+    """Applying it returns the rows and their sidecar, or None if they take more than `max_bytes`.
+
+    The rows are an excerpt, or with `into` a batch.
+    """
 
     table: str
     draw: Draw
+    max_bytes: int
+    is_whole: bool = False
     into: _store.Projection | None = None
 
 

@@ -11,7 +11,7 @@ from replaymesh.protocol import messages as m
 
 #: Their answers promise that a change is in the journal. A Write needs no place here: one that
 #: cannot be flushed is taken back before it is answered.
-_DURABLE = (m.Commit, m.Publish, m.Delete, m.Clear, m.Retire, m.Configure)
+_DURABLE = (m.Commit, m.Uncount, m.Publish, m.Delete, m.Clear, m.Retire, m.Configure)
 
 
 class Ticket(NamedTuple):

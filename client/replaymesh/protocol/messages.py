@@ -20,8 +20,9 @@ Version = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e300)]
 TopicName = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 
-#: Who writes: an actor; `load`, which adds no debt; or a shard that is handing items over.
-Origin = Literal["writer", "load", "move"]
+#: Who writes: an actor; `load`, which adds no debt; a shard that is handing items over; or a
+#: learner that gives back items which it has used up.
+Origin = Literal["writer", "load", "move", "return"]
 
 MAX_ROWS = 2**24
 #: A larger message needs a Reserve first.
@@ -154,6 +155,8 @@ class Draw(_Message, tag=21):
     proven_size: Count
     clears: Count
     lease: Count
+    #: Up to this size, the excerpt has all of its items' values, so that they can be given back.
+    whole_bytes: Count = 0
 
 
 class Commit(_Message, tag=22):
@@ -170,6 +173,14 @@ class Refund(_Message, tag=23):
     count: Count
     charge: Count
     lease: Count
+
+
+class Uncount(_Message, tag=29):
+    """Undo a delivery. The payload is ids. Answered with Written, for how many were there."""
+
+    table: str
+    #: Makes a repeat count once.
+    key: Count
 
 
 class Update(_Message, tag=24):
@@ -244,7 +255,7 @@ class Fetch(_Message, tag=31):
 Request = (
     Hello | Configure | Inspect | Survey | Summarize | Retire
     | ProposeSchema | Reserve | Write | Recall | Borrow
-    | GetStatus | Draw | Commit | Refund | Update | Get | Scan | Delete | Clear
+    | GetStatus | Draw | Commit | Refund | Uncount | Update | Get | Scan | Delete | Clear
     | Publish | Fetch
 )  # fmt: skip
 
@@ -310,6 +321,8 @@ class Drawn(_Message, tag=113):
 
     #: Of the shard's items when these were drawn.
     mass: Amount
+    #: For a whole excerpt: what it lacks of its items' provenance and states.
+    sidecar: bytes = b""
 
 
 class Missing(_Message, tag=110):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from replaymesh.model import _store
 from replaymesh.model.errors import Error, Timeout
 from replaymesh.protocol.calls import Wait
+from replaymesh.session.leases import Leases
 from replaymesh.session.notices import warn
 from replaymesh.session.session import Session
 from replaymesh.session.table_handle import TableHandle
@@ -22,7 +23,7 @@ _COURTESY_SECONDS = 0.5
 @dataclasses.dataclass(frozen=True)
 class Loss:
     message: str
-    #: The error to raise, or None if only priority updates were dropped.
+    #: The error to raise, or None if no written items were dropped.
     kind: type[Error] | None
 
 
@@ -35,8 +36,11 @@ class Ending:
         tasks = session.tasks()
         self._deliveries = [task for task in tasks if isinstance(task, Delivery)]
         self._tables = [task for task in tasks if isinstance(task, TableHandle)]
+        self._leases = [task for task in tasks if isinstance(task, Leases)]
         for table in self._tables:
             table.begin_counting_drops()
+        for leases in self._leases:
+            leases.begin_ending()
 
     def deliver(self, wait: Wait) -> None:
         """Wait for all items and priority updates. `conclude` then says how that went."""
@@ -56,6 +60,8 @@ class Ending:
         with contextlib.suppress(Timeout):
             for delivery in self._deliveries:
                 session.wait(delivery.has_ended, wait)
+            for leases in self._leases:
+                session.wait(leases.has_ended, wait)
             for table in self._tables:
                 session.wait(table.has_ended, wait)
             brief = Wait(min(wait.deadline, session.now() + _COURTESY_SECONDS), math.inf, wait.why)
@@ -71,11 +77,15 @@ class Ending:
             "priority update": sum(table.end_counting_drops() for table in self._tables),
         }
         what = " and ".join(f"{n} {name}{'s' * (n > 1)}" for name, n in counts.items() if n)
-        if not what:
-            return None
         why = stuck[0].why_waiting() if stuck else self._session.describe_trouble()
+        losses = [f"{what} that no shard had confirmed: {why}"] if what else []
+        losses += [
+            f"up to {count} drawn items that it could not give back: {leases.why_held()}"
+            for leases in self._leases
+            if (count := leases.held_items())
+        ]
         kind = type(stuck[0].error or Timeout()) if stuck else None
-        return Loss(f"dropped {what} that no shard had confirmed: {why}", kind)
+        return Loss(f"dropped {'; and '.join(losses)}", kind) if losses else None
 
 
 def close(

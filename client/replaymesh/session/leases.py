@@ -1,12 +1,14 @@
 """Turns leased rows into deliveries.
 
 Each shard commits its own rows, so a batch can end up committed only in part. Those rows are used
-up and must not be lost: they are kept as spares, and go into this client's next batch.
+up and must not be lost. They are kept as spares for this client's next batch, and are written back
+to the table if none comes.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import math
 import random
 
 import numpy as np
@@ -15,8 +17,14 @@ from replaymesh.model import _store
 from replaymesh.model.layout import Projection
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call
-from replaymesh.protocol.outbox import keeper_of, may_be_new
+from replaymesh.protocol.outbox import Outbox, keeper_of, may_be_new
+from replaymesh.protocol.sources import PackedItems
 from replaymesh.session.table_handle import TableHandle
+
+#: Spare rows wait this long for a batch.
+SPARE_SECONDS = 2.0
+#: A draw of some fields brings the others too, so that it can be written back, up to this size.
+MAX_WHOLE_BYTES = 1 << 20
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -29,7 +37,11 @@ class Rows:
     count: int
     #: Turns an item's weight into its probability.
     scale: float
+    #: What writing the items back takes, besides the excerpt. Empty if they cannot be.
+    sidecar: bytes
     used: int = 0
+    #: When they were found to be committed.
+    committed_at: float = 0.0
 
 
 @dataclasses.dataclass(slots=True)
@@ -48,6 +60,19 @@ class Leases:
         self.spare: list[tuple[bytes, Rows]] = []
         self._table, self._session = table, table.session
         self._committing: list[_Commit] = []
+        self._returning: list[Outbox] = []
+        #: Calls that undo a delivery, each with its number of items.
+        self._uncounting: list[tuple[Call, int]] = []
+        # Undoing one of several uses fails once the item has left, so that is a last resort.
+        self._spare_seconds = SPARE_SECONDS if table.settings.max_times_sampled == 1 else math.inf
+
+    def whole_bytes(self, projection: Projection) -> int:
+        """For a Draw."""
+        layout = self._table.layout
+        if layout is None or not self._session.channel.can_fail:
+            return 0
+        has_all_fields = projection.columns == layout.project(None).columns
+        return m.NO_LIMIT if has_all_fields else MAX_WHOLE_BYTES
 
     def spare_rows(self, projection: Projection) -> int:
         return sum(r.count - r.used for columns, r in self.spare if columns == projection.columns)
@@ -67,20 +92,28 @@ class Leases:
             lambda: all(call.answer is not None or call.is_overdue for call in calls),
             session.begin_wait(None),
         )
-        self.advance()
+        self._follow_commits()
         return self._take(projection, size, draws) if self.spare_rows(projection) >= size else None
 
     def _post(self, rows: Rows, shard: int) -> Call:
         return self._session.post(shard, m.Commit(self._table.name, rows.lease))
 
     def advance(self) -> bool:
+        self._follow_commits()
+        if self.spare:
+            self._write_back(committed_by=self._session.now() - self._spare_seconds)
+        if self._returning:
+            self._returning = [each for each in self._returning if each.advance() or each.error]
+        return bool(self._committing or self.spare or self._returning or self._is_uncounting())
+
+    def _follow_commits(self) -> None:
         self._committing = [commit for commit in self._committing if self._pursue(commit)]
-        return bool(self._committing)
 
     def _pursue(self, commit: _Commit) -> bool:
         """Returns whether it is still unknown what became of the commit."""
         session, call = self._session, commit.call
         if isinstance(call.answer, m.Done):
+            commit.rows.committed_at = session.now()
             self.spare.append((commit.columns, commit.rows))
             return False
         if isinstance(call.answer, m.Refused) and may_be_new(session, call.shard, commit.epoch):
@@ -114,3 +147,56 @@ class Leases:
         if any(skipped):
             replies.next_batch(sum(skipped))
         return replies
+
+    # --- Giving back ---
+
+    def _write_back(self, committed_by: float) -> None:
+        table, layout = self._table, self._table.layout
+        for entry in list(self.spare):
+            rows = entry[1]
+            if layout is None or not rows.sidecar or rows.committed_at > committed_by:
+                continue
+            limit = table.settings.max_times_sampled or 0
+            batch, provenance, count, still_there = _store.batch_from_excerpt(
+                layout.store, rows.excerpt, rows.sidecar, rows.used, limit
+            )
+            self.spare.remove(entry)
+            if count:
+                items = PackedItems(batch, count, provenance)
+                self._returning.append(Outbox(table, layout, items, origin="return"))
+            if still_there:
+                request = m.Uncount(table.name, table.new_key())
+                call = self._session.post(rows.shard, request, still_there)
+                self._uncounting.append((call, len(still_there) // 8))
+
+    def begin_ending(self) -> None:
+        """No batch will follow, so spare rows go back at once."""
+        self._spare_seconds = 0.0
+
+    def has_ended(self) -> bool:
+        """Whether all that can be given back has been."""
+        is_returning = any(outbox.error is None for outbox in self._returning)
+        is_due = any(rows.sidecar for _, rows in self.spare)
+        return not (self._committing or is_due or is_returning or self._is_uncounting())
+
+    def _is_uncounting(self) -> bool:
+        return any(call.answer is None for call, _ in self._uncounting)
+
+    def held_items(self) -> int:
+        """Those that are, or may be, used up without having been handed over."""
+        spare = sum(rows.count - rows.used for _, rows in self.spare)
+        in_doubt = sum(commit.rows.count for commit in self._committing)
+        still_counted = sum(
+            count - (call.answer.count if isinstance(call.answer, m.Written) else 0)
+            for call, count in self._uncounting
+        )
+        return spare + in_doubt + still_counted + sum(o.held_items() for o in self._returning)
+
+    def why_held(self) -> str:
+        if self._returning:
+            return self._returning[0].why_waiting()
+        if self._committing:
+            return self._session.describe_trouble([each.call.shard for each in self._committing])
+        if not self.spare:
+            return "they have since moved or left, or their shard did not answer"
+        return "they were drawn with too few of their fields, or from a shard of release 0.1.0"

@@ -50,7 +50,8 @@ class Prefetcher:
         self._batches_ahead = 0
         self._calm_batches = 0
         self._is_in_use = False
-        self._reply_bytes = _MAX_ROUND_BYTES
+        #: For one batch: the largest reply of a shard, and all of them together.
+        self._reply_bytes = self._batch_bytes = _MAX_ROUND_BYTES
         self._generation = sampler.generation
 
     def next(self, wait: Wait) -> tuple[Round, _store.BatchJob]:
@@ -116,8 +117,10 @@ class Prefetcher:
                 # The undone round's items return to the front, so later rounds are out of order.
                 if self._sampler.table.settings.max_times_sampled:
                     self.discard()
-        largest = max([len(call.reply_payload) for call in pending.round.calls], default=0)
-        self._reply_bytes = 1 + largest // pending.round.batches
+        if pending.replies is not None:
+            sizes = [len(call.reply_payload) for call in pending.round.calls]
+            self._reply_bytes = 1 + max(sizes, default=0) // pending.round.batches
+            self._batch_bytes = 1 + sum(sizes) // pending.round.batches
 
     def _add(self, round: Round) -> None:
         self._pending.append(_Pending(round))
@@ -127,8 +130,9 @@ class Prefetcher:
         settings = self._sampler.table.settings
         if draws_distinct(settings) or settings.samples_per_insert is not None:
             return 1
-        most_bytes = min(_MAX_ROUND_BYTES, self._session.max_message_bytes // 4)
-        return max(1, min(self._depth // 2, most_bytes // self._reply_bytes))
+        # When masses or members change, one shard may be asked for all of the rows.
+        fitting = self._session.max_message_bytes // 4 // self._batch_bytes
+        return max(1, min(self._depth // 2, _MAX_ROUND_BYTES // self._reply_bytes, fitting))
 
     def _top_up(self, wait: Wait) -> None:
         while self._batches_ahead + self._depth // 2 <= self._depth > self._batches_ahead:

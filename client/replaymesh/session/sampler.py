@@ -231,6 +231,7 @@ class Sampler:
                 proven_size=proven,
                 clears=status.clears,
                 lease=lease and lease + shard,
+                whole_bytes=lease and self._leases.whole_bytes(projection),
             )
             updates = table.updates.take(shard)
             call = session.post(shard, draw, updates, count * self._reply_bytes_per_row)
@@ -310,7 +311,8 @@ class Sampler:
             round.sizes[call.shard] = status.size
             if draw.count:
                 scale = round.shares[place] / call.answer.mass
-                rows.append(Rows(call.shard, draw.lease, call.reply_payload, draw.count, scale))
+                excerpt, sidecar = call.reply_payload, call.answer.sidecar
+                rows.append(Rows(call.shard, draw.lease, excerpt, draw.count, scale, sidecar))
                 self._reply_bytes_per_row = len(call.reply_payload) // draw.count
         return rows
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from replaymesh.engine import journal as j
 from replaymesh.engine import rate_limiter
 from replaymesh.engine.machine import Decision
@@ -19,6 +21,12 @@ from replaymesh.protocol.reasons import Reason
 #: A draw is refused if the mass by which its batch was split is off by more than this factor.
 _MASS_SLACK = 1.1
 _SCRATCH_BYTES_PER_ROW = 80
+#: Their sidecar must fit into a message.
+MAX_WHOLE_ROWS = 250_000
+#: An item's state, as in docs/formats.md.
+_STATE = np.dtype(
+    [("id", "<u8"), ("priority_and_decay", "<f8", 2), ("times", "<u4"), ("is_explicit", "<u4")]
+)
 _DONE = m.Done()
 
 
@@ -49,12 +57,14 @@ def draw(
         yield j.SizeProven(part.name, proven)
     if reason := _refusal(state, part, request):
         return m.Refused(reason)
-    mass, rows = part.mass, None
+    mass, limit, drawn = part.mass, state.budget.transit_bytes, None
     if request.count <= most_rows(state):
-        rows = yield j.Drew(part.name, request, into)
-    if rows is None:
+        if request.whole_bytes and request.count <= MAX_WHOLE_ROWS:
+            drawn = yield j.Drew(part.name, request, min(limit, request.whole_bytes), True)
+        drawn = drawn or (yield j.Drew(part.name, request, limit, False, into))
+    if drawn is None:
         raise too_large(state, request.count)
-    return m.Drawn(mass), rows
+    return m.Drawn(mass, drawn[1]), drawn[0]
 
 
 def _refusal(state: ShardState, part: TablePart, request: m.Draw) -> str | None:
@@ -105,6 +115,18 @@ def refund(_: ShardState, part: TablePart, request: m.Refund, *__: object) -> De
     is_counted = part.settings.max_times_sampled is None
     yield j.Refunded(part.name, request.count * is_counted, request.lease)
     return _DONE
+
+
+def uncount(
+    state: ShardState, part: TablePart, request: m.Uncount, ids: m.Payload, _: float
+) -> Decision[m.Answer]:
+    if part.layout is None or state.receipts.has_finished(request.key):
+        return m.Written(0)
+    states = np.frombuffer(part.store.states_of(ids), _STATE)
+    states = states[states["times"] > 0]
+    states["times"] -= 1
+    yield j.Uncounted(part.name, request.key, len(states)), states.tobytes()
+    return m.Written(len(states))
 
 
 def expire_leases(part: TablePart, now: float) -> Decision[None]:

@@ -37,8 +37,8 @@ def room(
         yield j.Trimmed(part.name, max_bytes)
         if part.bytes > max_bytes:
             return 0, Reason.MEMORY if blocks else Reason.WOULD_EVICT
-    # Writers may have taken the room meant for these items, and a resize must still end.
-    if origin == "move" and not spills:
+    # Writers may have taken the room meant for these items, and they must not wait for it.
+    if origin in ("move", "return") and not spills:
         return m.NO_LIMIT, Reason.NONE
     return max(0, part.capacity - part.size), Reason.FULL if blocks else Reason.WOULD_EVICT
 
