@@ -47,7 +47,7 @@ class Storage:
         self._directory = Directory(directory, Header(uid, ordinal))
         disk_bytes = self._directory.space()[0] or NO_LIMIT
         # Large, because each new segment makes every writer begin new blocks.
-        fitting = min(budget.store_bytes // 8, disk_bytes // 16, _MAX_SEGMENT_BYTES)
+        fitting = min(budget.store_bytes // 8, disk_bytes // 32, _MAX_SEGMENT_BYTES)
         self.segment_bytes = max(_MIN_SEGMENT_BYTES, fitting)
         # Pages that have yet to reach the disk count against a container's memory.
         self._max_unsynced_bytes = max(_MIN_UNSYNCED_LIMIT_BYTES, budget.transit_bytes)
@@ -200,8 +200,12 @@ class Storage:
     # --- Room on the disk ---
 
     def _headroom_bytes(self) -> int:
-        """Writers stop short of a full disk, by one more write and the copies of a segment."""
-        return 2 * self.segment_bytes + self._largest_payload_bytes
+        """Writers stop short of a full disk, by one more write and the copies that free a segment.
+
+        A segment may hold the start of a span that ends in the next, so that takes up to two
+        segments of copies. They can be larger than what they replace, by their items' states.
+        """
+        return 4 * self.segment_bytes + self._largest_payload_bytes
 
     def _room_for_copies(self) -> int:
         log = self._log
@@ -227,7 +231,7 @@ class Storage:
         self._free_bytes = free_bytes if disk_bytes else NO_LIMIT
         self._space_checked_at_position = log.written
         self._is_full = self._free_bytes < self._headroom_bytes()
-        reserve_bytes = min(self.segment_bytes // 2, _MAX_RESERVE_BYTES)
+        reserve_bytes = min(self.segment_bytes, _MAX_RESERVE_BYTES)
         # It is given up only when a write fails, or whoever is filling the disk would take it.
         if self._free_bytes > self._headroom_bytes() + reserve_bytes and not log.write_error:
             directory.hold_reserve(reserve_bytes)
