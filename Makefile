@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 CPP_SOURCES := $(shell find cpp -name '*.cpp' -o -name '*.hpp')
 
-.PHONY: install demo test lint format
+.PHONY: install bytecode demo test lint format
 
 $(VENV)/tools: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -16,11 +16,15 @@ $(VENV)/installed: $(VENV)/tools pyproject.toml cpp/CMakeLists.txt $(filter-out 
 
 install: $(VENV)/installed
 
+# Tests start hundreds of processes, and each would compile the sources if it may not cache them.
+bytecode: install
+	$(BIN)/python -m compileall -q client buffer_pod operator
+
 demo: install
 	$(BIN)/python examples/apex_cartpole.py
 
 # More workers than cores, since many tests wait for processes and deadlines.
-test: install
+test: bytecode
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: install

@@ -7,5 +7,5 @@ INSTALL_COMMIT := tests/compatibility/install-commit $(BIN)/python
 $(INSTALL_RELEASES): install-release-%: $(VENV)/tools
 	@$(INSTALL_COMMIT) $* .venv-release-$*
 
-test-compatibility: install $(INSTALL_RELEASES)
+test-compatibility: bytecode $(INSTALL_RELEASES)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --timeout 300 tests/compatibility
