@@ -74,7 +74,7 @@ class AgeOrder {
   size_t bytes() const { return chunks_.size() * (sizeof(Chunk) + kBytesPerNode); }
 
  private:
-  static constexpr u32 kChunkSlots = 510;
+  static constexpr u32 kChunkSlots = 126;
   static constexpr size_t kBytesPerNode = 56;
 
   struct Chunk {

@@ -49,6 +49,8 @@ void Block::resize_slots(u32 count) {
   const size_t bytes = size_t{count} * sizeof(Slot);
   if (bytes <= slots.size()) return slots.truncate(bytes);
   const size_t added = bytes - slots.size();
+  constexpr size_t kFirstBytes = 16 * sizeof(Slot);  // spares a short block several reallocations
+  slots.reserve(kFirstBytes);
   std::memset(slots.extend(added), 0xFF, added);
 }
 

@@ -11,7 +11,8 @@ namespace replaymesh {
 namespace {
 
 // Blocks are trimmed while more than one part in so many is dead.
-constexpr size_t kUsualWasteShare = 16, kShortWasteShare = 32;
+constexpr size_t kUsualWasteShare = 16;
+constexpr u32 kFewItems = 8;
 
 }  // namespace
 
@@ -23,11 +24,11 @@ void BlockStore::tidy() {
       if (std::exchange(blocks_[pending_[next]].is_pending, false)) arrange(pending_[next]);
     }
     pending_.clear();
-  } while (dead_bytes_ > std::max(bytes_ / kUsualWasteShare, kNegligibleBytes) && trim_worst());
+  } while (dead_bytes_ > kNegligibleBytes && trim_worst(kUsualWasteShare));
 }
 
-bool BlockStore::trim_worst() {
-  if (dead_bytes_ <= bytes_ / kShortWasteShare) return false;
+bool BlockStore::trim_worst(size_t share) {
+  if (dead_bytes_ <= (bytes_ + index_.bytes()) / share) return false;
   for (const std::vector<u32>& blocks : by_waste_) {
     if (blocks.empty()) continue;
     trim(blocks.back());
@@ -38,11 +39,18 @@ bool BlockStore::trim_worst() {
 
 void BlockStore::list(u32 index) {
   StoredBlock& block = blocks_[index];
-  if (block.items == 0) return;
-  const StreamPlace place{block.place.key, block.position_of(block.first_item)};
-  if (block.listed && (*block.listed)->first <= place) return;
+  if (block.items == 0 || (block.listed && block.listed_row <= block.first_item)) return;
   unlist(block);
-  block.listed = by_place_.emplace(place, index).first;
+  const StreamPlace place{block.place.key, block.position_of(block.first_item)};
+  const auto& hint = blocks_[block.follows].listed;
+  const auto at = by_place_.emplace_hint(hint ? std::next(*hint) : by_place_.end(), place, index);
+  block.listed = at;
+  block.listed_row = block.first_item;
+  block.has_successor = std::next(at) != by_place_.end() && std::next(at)->first.key == place.key;
+  if (at != by_place_.begin() && std::prev(at)->first.key == place.key) {
+    blocks_[std::prev(at)->second].has_successor = true;
+    block.may_overlap = true;
+  }
 }
 
 void BlockStore::arrange(u32 index) {
@@ -51,13 +59,15 @@ void BlockStore::arrange(u32 index) {
     if (!block.open) free(index);
     return;
   }
-  if (merge_interleaved(index) || !std::exchange(block.may_join, false)) return;
+  const bool may_overlap = std::exchange(block.may_overlap, false) || block.has_successor;
+  if (may_overlap && merge_interleaved(index)) return;
+  if (!std::exchange(block.may_join, false)) return;
   const auto at = *block.listed;
   if (at != by_place_.begin() && is_worth_joining(blocks_[std::prev(at)->second], block)) {
     join(std::prev(at)->second, index);
-  } else if (const auto next = std::next(at);
-             next != by_place_.end() && is_worth_joining(block, blocks_[next->second])) {
-    join(index, next->second);
+  } else if (block.has_successor && std::next(at) != by_place_.end() &&
+             is_worth_joining(block, blocks_[std::next(at)->second])) {
+    join(index, std::next(at)->second);
   }
 }
 
@@ -104,21 +114,28 @@ bool BlockStore::merge_interleaved(u32 index) {
   block.place.key += 1 + (mixed(index_.id_of(copy), 0) >> 32);
   unlist(block);
   list(index_[copy].block);
-  for (u32 number : group) make_pending(number, /*may_join=*/false);
+  for (u32 number : group) {
+    blocks_[number].may_overlap = true;
+    make_pending(number, /*may_join=*/false);
+  }
   return true;
 }
 
 bool BlockStore::is_worth_joining(const StoredBlock& earlier, const StoredBlock& later) const {
-  if (earlier.place.key != later.place.key || earlier.open ||
+  if (earlier.open || earlier.place.key != later.place.key ||
       earlier.position_of(earlier.last_item) >= (*later.listed)->first.position) {
     return false;
   }
-  size_t saved = kBytesPerBlock + layout_.row_bytes;
+  size_t saved = 0;
   if (const u64 end = earlier.end_position(); end > later.place.position) {
     // The closing ghost holds values only if some are paired.
     const u32 rows = later.row_at(end) - layout_.paired_cells.empty() + layout_.key_frame_rows;
     saved += rows * later.bytes_per_row;
   }
+  // A writer with many streams keeps blocks short, so that they can be freed without trimming.
+  if (saved < kNegligibleRepeatBytes && later.is_as_written && earlier.items >= kFewItems)
+    return false;
+  saved += kBytesPerBlock + layout_.row_bytes;
   const size_t bytes = std::max(earlier.used_bytes(), later.used_bytes());
   constexpr size_t kMaxCopiedBytes = size_t{1} << 27;
   return saved * kRowsPerRepeatedRow > bytes &&
@@ -179,6 +196,8 @@ void BlockStore::replace(std::span<const u32> sources, BlockBuilder& builder, u3
       index_[block.slot(row)].row = row;
     }
     block.ids.include(ids);
+    block.is_as_written = false;
+    block.may_overlap = true;
     block.release_spare(0);
     recount(index);
     widen_versions(index, first_new);

@@ -129,6 +129,7 @@ std::optional<std::vector<RunTarget>> BlockStore::append(const WriteBatch& batch
       if (!continues) {
         block.place = places.empty() ? StreamPlace{mixed(seed, index), 0} : places[index];
         block.created_at = now;
+        block.is_as_written = batch.states.size() == 0;
       }
       extend(targets[index].block, run, heap_bytes.empty() ? 0 : heap_bytes[index]);
       block.seconds_per_row = (now - block.created_at) / block.row_count;
@@ -148,16 +149,26 @@ u32 BlockStore::allocate() {
 }
 
 u32 BlockStore::open(Lane lane, u32 stream) {
-  if (const auto streams = open_by_stream_.find(lane); streams != open_by_stream_.end()) {
-    if (const auto old = streams->second.find(stream); old != streams->second.end()) {
-      close(old->second);
-    }
-  }
   const u32 index = allocate();
-  blocks_[index].open = std::make_unique<OpenEnd>(
-      OpenEnd{lane, stream, 0, 0, std::vector<LastBlobs>(layout_.heap_cells.size())});
-  open_by_stream_[lane][stream] = index;
-  ++open_count_;
+  StoredBlock& block = blocks_[index];
+  const u32 old = std::exchange(open_by_stream_[lane][stream], index);
+  if (old == 0) {
+    block.open = std::make_unique<OpenEnd>(OpenEnd{lane, stream, 0, 0, {}});
+    ++open_count_;
+  } else {
+    // A stream's blocks tend to be alike, and growing one step by step copies it several times.
+    StoredBlock& last = blocks_[old];
+    const size_t bytes = last.used_bytes() - last.shared_bytes;
+    if (last.is_as_written && spare_bytes_ + bytes <= allowed_spare_bytes()) {
+      block.rows.reserve(last.rows.size());
+      block.heap.reserve(last.heap.size());
+      block.slots.reserve(last.slots.size());
+    }
+    block.open = std::move(last.open);
+    block.follows = old;
+    note_closed(old);
+  }
+  block.open->last_blobs.assign(layout_.heap_cells.size(), {});
   return index;
 }
 
@@ -172,8 +183,7 @@ void BlockStore::extend(u32 index, const Run& run, size_t heap_bytes) {
         .continue_source(end.last_blobs[number]);
     end.last_blobs[number] = run.last_blobs(cell, end.last_blobs[number]);
   }
-  block.heap.extend(heap_bytes);
-  block.heap.truncate(block.heap.size() - heap_bytes);
+  block.heap.make_room(heap_bytes);
 
   const u32 start = block.row_count - (block.row_count > 0), shift = start - run.head.first_row;
   const size_t kept_bytes = size_t{start} * layout_.row_bytes;
@@ -196,7 +206,7 @@ void BlockStore::extend(u32 index, const Run& run, size_t heap_bytes) {
   end.ghost_row = run.head.first_row + run.rows.count - 1;
   end.next_ref = run.head.first_ref + run.head.heap_units;
 
-  if (spare_bytes_ + block.spare_bytes() > std::max(bytes_ / 32, kNegligibleBytes)) {
+  if (spare_bytes_ - block.counted_spare_bytes + block.spare_bytes() > allowed_spare_bytes()) {
     block.release_spare(1.0 / 16);
   }
   recount(index);
@@ -240,9 +250,8 @@ void BlockStore::backdate(u32 index, double now, double clock) {
 
 // --- Letting rows go ---
 
-void BlockStore::remove_item(u32 index, u32 row) {
+void BlockStore::account_for_removal(u32 index, u32 row) {
   StoredBlock& block = blocks_[index];
-  block.set_slot(row, kNoSlot);
   if (--block.items == 0) {
     if (!block.open && !block.is_pending) return free(index);
     block.first_item = kNoRow;
@@ -275,7 +284,8 @@ size_t BlockStore::dying_bytes(const StoredBlock& block, u32 row) const {
                           : 2 * (layout_.rules.span + layout_.context_steps);
     for (u32 other = row; other > block.first_item && row - other < reach;) {
       if (block.slot(--other) == kNoSlot) continue;
-      begin = std::max(begin, extent_of(layout_, all, other).end - 1);
+      // The row that becomes its ghost loses only values that are in the heap and not paired.
+      begin = std::max(begin, extent_of(layout_, all, other).end - layout_.has_unpaired_blobs);
       break;
     }
     for (u32 other = row; other < block.last_item && other - row < reach;) {
@@ -297,6 +307,11 @@ void BlockStore::close(u32 index) {
   if (streams->second.empty()) open_by_stream_.erase(streams);
   block.open.reset();
   --open_count_;
+  note_closed(index);
+}
+
+void BlockStore::note_closed(u32 index) {
+  StoredBlock& block = blocks_[index];
   if (block.items == 0 && !block.is_pending) return free(index);
   block.release_spare(0);
   recount(index);
@@ -358,8 +373,9 @@ void BlockStore::recount(u32 index) {
   bytes_ += bytes - std::exchange(block.counted_bytes, bytes);
   spare_bytes_ += spare - std::exchange(block.counted_spare_bytes, spare);
   block.bytes_per_row = block.used_bytes() / std::max(1u, block.row_count - 1);
-  block.next_level_bytes = 0;
+  block.next_level_bytes = bytes >> kWasteLevels;
   if (block.dead_bytes == 0) return;
+  block.next_level_bytes = 0;
   dead_bytes_ -= block.dead_bytes;
   add_dead(index, std::exchange(block.dead_bytes, 0));
 }

@@ -71,12 +71,22 @@ struct StoredBlock : Block {
   // It waits for tidy(), and stays until then even with no item.
   bool is_pending = false;
   bool may_join = false;
+  // It is as long as a writer chose to make it.
+  bool is_as_written = false;
+  // Whether its stream may have a later block here.
+  bool has_successor = false;
+  // It has been listed after another of its stream, and not yet compared with that.
+  bool may_overlap = false;
   bool versions_rise = true;
   // Both include those of all its items.
   VersionRange versions;
   IdRange ids = kNoIds;
   std::unique_ptr<OpenEnd> open;
   std::optional<StreamOrder::iterator> listed;
+  // Its first item's row when it was listed.
+  u32 listed_row = 0;
+  // The block that its writer had open before, which saves a search when it is listed.
+  u32 follows = 0;
 };
 
 class BlockStore {
@@ -93,7 +103,19 @@ class BlockStore {
   void finish_run(u32 block, IdRange ids, u32 passed_over);
   // Sets the times that note when its items came, from their arrivals.
   void backdate(u32 block, double now, double clock);
-  void remove_item(u32 block, u32 row);
+  void remove_item(u32 index, u32 row) {
+    StoredBlock& block = blocks_[index];
+    block.set_slot(row, kNoSlot);
+    const bool next_row_is_first = row == block.first_item && block.slot(row + 1) != kNoSlot;
+    if (!next_row_is_first || block.dead_bytes + block.bytes_per_row >= block.next_level_bytes ||
+        layout_.has_variable_cells) {
+      return account_for_removal(index, row);
+    }
+    --block.items;
+    ++block.first_item;
+    block.dead_bytes += block.bytes_per_row;
+    dead_bytes_ += block.bytes_per_row;
+  }
 
   void close(u32 block);
   void close_lane(Lane lane);
@@ -101,8 +123,8 @@ class BlockStore {
 
   // Joins the blocks that have changed to their neighbours, and trims blocks if much is wasted.
   void tidy();
-  // For when memory is short. Returns whether there was enough waste to be worth the work.
-  bool trim_worst();
+  // Trims one block, if more than one part in `share` is wasted. Returns whether it did.
+  bool trim_worst(size_t share);
 
   // The blocks that may have an item whose policy version is outside `allowed`.
   std::vector<u32> blocks_outside(VersionRange allowed) const;
@@ -132,6 +154,9 @@ class BlockStore {
   u32 open(Lane lane, u32 stream);
   void extend(u32 block, const Run& run, size_t heap_bytes);
   void widen_versions(u32 block, u32 first_row);
+  void account_for_removal(u32 block, u32 row);
+  void note_closed(u32 block);
+  size_t allowed_spare_bytes() const { return std::max(bytes_ / 16, kNegligibleBytes); }
   size_t dying_bytes(const StoredBlock& block, u32 row) const;
   void add_dead(u32 block, size_t bytes);
   void recount(u32 block);

@@ -155,9 +155,12 @@ class ByteBuffer {
 
   // Adds `count` uninitialised bytes and returns the first. Earlier pointers become invalid.
   u8* extend(size_t count) {
-    if (size_ + count > capacity_) set_capacity(std::max(size_ + count, capacity_ + capacity_ / 2));
+    make_room(count);
     size_ += count;
     return data_ + size_ - count;
+  }
+  void make_room(size_t count) {
+    if (size_ + count > capacity_) set_capacity(std::max(size_ + count, capacity_ + capacity_ / 2));
   }
   void append(Bytes bytes) { copy_bytes(extend(bytes.size()), bytes.data(), bytes.size()); }
   template <class T>

@@ -98,6 +98,7 @@ struct Layout {
       if (cell.is_paired()) paired_cells.push_back(index);
       row_bytes += cell.in_heap() ? 4 : cell.storage == Storage::kInline ? cell.bytes : 0;
       has_variable_cells |= cell.storage == Storage::kVariable;
+      has_unpaired_blobs |= cell.in_heap() && !cell.is_paired();
       if (cell.storage == Storage::kCompressed) key_frame_rows = kRowsPerKeyFrame;
     }
     rows_stand_alone = rules.span == 1 && context_steps == 0 && paired_cells.empty();
@@ -119,6 +120,7 @@ struct Layout {
   // How many steps before its first an item needs, for its stacks.
   u32 context_steps = 0;
   bool has_variable_cells = false;
+  bool has_unpaired_blobs = false;
   // Whether an item reads nothing but its own row, so that any row may follow it.
   bool rows_stand_alone = false;
   // About how many rows are held twice where a stream is cut, and how many of those stand for its

@@ -11,6 +11,9 @@ int page_bits(const FixedSettings& fixed) {
   return leaves_in_order ? 8 : 0;
 }
 
+// When memory is short, trimming comes before eviction while one part in so many is wasted.
+constexpr size_t kShortWasteShare = 32;
+
 bool ranks_by_sign(Selection selection) {
   return selection == Selection::kHighest || selection == Selection::kLowest;
 }
@@ -206,7 +209,7 @@ void Table::evict_to_capacity() {
 void Table::shrink_to(size_t max_bytes, bool may_evict) {
   if (bytes() > max_bytes) blocks_.close_all(/*only_if_empty=*/true);
   while (bytes() > max_bytes) {
-    if (blocks_.trim_worst()) {
+    if (blocks_.trim_worst(max_bytes > 0 ? kShortWasteShare : SIZE_MAX)) {
       blocks_.tidy();
       continue;
     }

@@ -77,7 +77,7 @@ class Table {
   // Returns how many name no item.
   size_t update(Packed<PriorityUpdate> updates);
   size_t erase(Packed<u64> ids);
-  // Frees memory until bytes() is at most `max_bytes`, if it can.
+  // Frees memory until bytes() is at most `max_bytes`, if it can. For 0, no waste is too little.
   void shrink_to(size_t max_bytes, bool may_evict);
   // The lane's writer, or every writer, will not continue its blocks.
   void close_lane(Lane lane);

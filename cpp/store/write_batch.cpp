@@ -127,9 +127,10 @@ bool WriteBatchBuilder::can_continue(const RowSource& source, const Extent& exte
   if (!adjoins) return false;
   if (cursor.items < limits_.items && cursor.bytes < limits_.bytes) return true;
   constexpr size_t kMaxBytes = size_t{8} << 30;  // well within what a BlobRef can address
+  const u64 rows = cursor.ghost_row - cursor.first_row;
   const u64 wanted_rows = kRowsPerRepeatedRow * layout_.repeated_rows;
-  return cursor.ghost_row - cursor.first_row < std::min<u64>(wanted_rows, kMaxBlockRows / 4) &&
-         cursor.bytes < kMaxBytes;
+  return rows < std::min<u64>(wanted_rows, kMaxBlockRows / 4) && cursor.bytes < kMaxBytes &&
+         cursor.bytes * layout_.repeated_rows >= kNegligibleRepeatBytes * rows;
 }
 
 bool WriteBatchBuilder::add(const RowSource& source, const Extent& extent, double priority) {

@@ -136,6 +136,8 @@ struct WriteBatch {
 
 // A block is made this many times as long as the rows that the next one repeats.
 inline constexpr u64 kRowsPerRepeatedRow = 48;
+// Unless they are smaller than this, and so cost less than a block itself does.
+inline constexpr size_t kNegligibleRepeatBytes = 256;
 
 // When to begin a new block. A small one is freed sooner, without being rebuilt first.
 struct BlockLimits {
@@ -173,7 +175,11 @@ class WriteBatchBuilder {
 
   // Adds an item, unless that would pass `max_bytes`. The first one is always added.
   bool add(const RowSource& source, const Extent& extent, double priority);
-  void expect(size_t items) { items_.reserve(items); }
+  void expect(size_t items, size_t runs) {
+    items_.reserve(items);
+    runs_.reserve(runs);
+    provenance_.places.reserve(runs);
+  }
   size_t item_count() const { return items_.size(); }
   PackedBatch finish();
 

@@ -239,7 +239,8 @@ void WriteQueue::trim_to_future_items(Stream& stream) {
 
 PackedBatch WriteQueue::pack(size_t max_items, size_t max_bytes, BlockLimits limits) {
   WriteBatchBuilder builder(*layout_, limits, max_bytes);
-  builder.expect(std::min({items_.size(), max_items, max_bytes / sizeof(WrittenItem)}));
+  const size_t most = std::min({items_.size(), max_items, max_bytes / sizeof(WrittenItem)});
+  builder.expect(most, std::min(most, streams_.size()));
   for (const QueuedItem& item : items_) {
     if (builder.item_count() == max_items) break;
     Stream& stream = streams_[item.stream];

@@ -112,7 +112,7 @@ class World {
  private:
   static void trim(Table& table) {
     auto& blocks = const_cast<BlockStore&>(table.blocks());
-    while (blocks.trim_worst()) blocks.tidy();
+    while (blocks.trim_worst(SIZE_MAX)) blocks.tidy();
   }
 
   void write() {
@@ -234,9 +234,9 @@ TEST(pieces_join_up_in_any_order_and_a_chain_repeats_nothing) {
       pieces.push_back({std::move(piece.batch), std::move(piece.provenance), {}, {}});
     });
     // Each piece has its heads and a ghost row, and may need a key frame that is in no shared row.
-    const bool repeats_keys = shape.storage == Storage::kCompressed && !shape.is_paired;
+    const bool repeats_keys = shape.storage == Storage::kCompressed;
     const size_t each = sizeof(WriteBatchHead) + sizeof(RunHead) + actor.layout->row_bytes +
-                        repeats_keys * 2 * shape.obs_bytes;
+                        repeats_keys * (2 - shape.is_paired) * (shape.obs_bytes + sizeof(BlobHead));
     // Sequences with gaps between them share no row, but their pieces would share key frames.
     if (shape.rules.stride <= shape.rules.span) CHECK(chained <= whole + pieces.size() * each);
 

@@ -1,11 +1,14 @@
 """`replaymesh save` and `replaymesh load`."""
 
+import argparse
 import os
 import pty
 
 import pytest
 
 import replaymesh as rm
+from replaymesh._archive.file import RecordWriter
+from replaymesh.cli import _archives
 from tests.cli.command import output_of, refusal_of, run, started
 
 TABLES = [rm.Table(name=name, capacity=1000) for name in ("replay", "demos", "unused")]
@@ -72,3 +75,38 @@ def test_no_table_is_dropped_in_silence(archive):
 def test_a_place_that_cannot_be_written_is_named(server, tmp_path):
     line = refusal_of("save", server.address, tmp_path / "absent" / "archive")
     assert "absent/archive: No such file or directory" in line
+
+
+def test_a_load_prints_what_it_dropped_and_why(archive):
+    small = [rm.Table(name=table.name, capacity=100) for table in TABLES]
+    with rm.serve(small) as server:
+        result = run("load", server.address, archive)
+    assert result.stdout.startswith("Loaded 101 items from ") and "dropped 200." in result.stdout
+    assert (
+        "Warning: 200 of the archive's 300 items were dropped from table 'replay'" in result.stderr
+    )
+    assert "raise capacity" in result.stderr
+
+
+def test_a_save_prints_how_many_items_a_worker_moved_meanwhile(tmp_path, monkeypatch, capsys):
+    queues = [
+        rm.Table(name=name, capacity=400, sampler="fifo", max_times_sampled=1) for name in "ab"
+    ]
+    with rm.serve(queues) as server, server.connect("a") as a, server.connect("b") as b:
+        b.extend({"x": list(range(400))})
+        b.flush()
+        add_record = RecordWriter.add
+
+        def move_items_first(records, head, *payload):
+            if getattr(head, "settings", {}).get("name") == "b":
+                a.extend({"x": b.sample(44)["x"]})
+                a.flush()
+            add_record(records, head, *payload)
+
+        monkeypatch.setattr(RecordWriter, "add", move_items_first)
+        _archives.save(
+            argparse.Namespace(address=server.address, path=str(tmp_path / "saved"), timeout=60)
+        )
+    output = capsys.readouterr()
+    assert output.out.startswith("Saved 356 items")
+    assert "Warning: 44 of the items of table 'b' left it during the save" in output.err

@@ -3,12 +3,15 @@
 import os
 import resource
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
 
 import replaymesh as rm
-from tests.contract.helpers import column, fill, in_thread, priorities_by
+from replaymesh.session import admin
+from replaymesh.session.scanner import Scanner
+from tests.contract.helpers import column, eventually, fill, in_thread, priorities_by
 
 
 @pytest.fixture
@@ -49,7 +52,9 @@ def test_an_archive_loads_into_any_number_of_shards(buffer_on, path, saved_on, l
 def test_loading_with_new_settings_keeps_the_newest_under_the_new_alpha(any_buffer, path):
     save_items(path, 100, alpha=0.6)
     buffer = any_buffer(capacity=50, alpha=1, epsilon=0)
-    buffer.load(path)
+    with pytest.warns(rm.DataWarning, match="50 of the archive's 100.*raise capacity") as caught:
+        assert buffer.load(path) == rm.LoadResult(loaded=50, dropped={"capacity": 50})
+    assert [warning.filename for warning in caught] == [__file__]
     assert sorted(column(buffer, "x")) == list(range(50, 100))
     batch = buffer.sample(100)
     assert batch.probabilities == pytest.approx((batch["x"] + 1) / sum(range(51, 101)))
@@ -58,7 +63,8 @@ def test_loading_with_new_settings_keeps_the_newest_under_the_new_alpha(any_buff
 def test_the_tables_own_remover_chooses_what_a_load_keeps(new_buffer, path):
     save_items(path, 10)
     buffer = new_buffer(capacity=3, remover="highest")
-    buffer.load(path)
+    with pytest.warns(rm.DataWarning, match="capacity"):
+        assert buffer.load(path) == rm.LoadResult(3, {"capacity": 7})
     assert column(buffer, "x") == [0, 1, 2]
 
 
@@ -168,6 +174,7 @@ def test_a_save_that_fails_leaves_the_earlier_archive(path):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.filterwarnings("ignore:.*during the save")
 def test_a_table_can_be_saved_while_it_is_written_to(any_buffer, path):
     buffer = any_buffer(capacity=3000, fields={"x": {"stack": 2}})
 
@@ -199,3 +206,100 @@ def test_an_archive_is_read_piece_by_piece(path):
         tracemalloc.stop()
     assert peak < path.stat().st_size / 3
     assert len(target) == 1000
+
+
+def write_interleaved(buffer, count, envs=4):
+    with buffer.writer(num_envs=envs) as writer:
+        writer.extend({"x": np.arange(count).reshape(-1, envs)})
+
+
+@pytest.mark.filterwarnings("ignore:.*raise capacity")
+@pytest.mark.parametrize(("saved_on", "loaded_on"), [(0, 0), (3, 0), (3, 1), (0, 3)])
+@pytest.mark.parametrize("capacity", [3000, 700])
+def test_a_load_keeps_the_order_of_age(buffer_on, path, saved_on, loaded_on, capacity):
+    source, target = buffer_on(saved_on, capacity=9000), buffer_on(loaded_on, capacity=capacity)
+    write_interleaved(source, 2000)
+    source.save(path)
+    assert target.load(path).loaded == min(capacity, 2000)
+    in_order = sorted if loaded_on > 1 else list
+    assert in_order(column(target, "x")) == list(range(2000))[-capacity:]
+    sizes = [part.size for part in target.stats().per_shard.values()]
+    assert max(sizes) - min(sizes) <= 1
+
+
+def test_appended_items_are_younger_than_those_there_and_older_than_later_ones(new_buffer, path):
+    buffer = new_buffer(capacity=25, fields={"x": {"stack": 2}})
+    write_interleaved(buffer, 8)
+    buffer.save(path)
+    buffer.add({"x": 100})
+    for _ in range(2):
+        assert buffer.load(path, append=True) == rm.LoadResult(8, {})
+    buffer.add({"x": 101})
+    saved = [[x if x < 4 else x - 4, x] for x in range(8)]
+    assert column(buffer, "x") == [*saved[1:], [100, 100], *saved, *saved, [100, 101]]
+
+
+def test_items_that_a_load_evicts_count_as_dropped_only_if_they_are_its_own(any_buffer, path):
+    save_items(path, 30)
+    for priority, dropped in [(0.5, {}), (99.0, {"capacity": 30})]:
+        buffer = any_buffer(capacity=60, remover="lowest")
+        fill(buffer, [priority] * 60, first=100)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert buffer.load(path, append=True).dropped == dropped
+        assert len(caught) == len(dropped)
+
+
+def test_a_load_says_what_memory_could_not_hold(path):
+    with rm.Buffer(capacity=700) as source:
+        source.extend(
+            {"x": np.arange(700), "frame": np.random.default_rng(0).random((700, 12_500))}
+        )
+        source.save(path)
+    with rm.serve([rm.Table(capacity=700)], memory="192Mi") as server, server.connect() as buffer:
+        with pytest.warns(rm.DataWarning, match=r"dropped.*memory is full.*needs memory: \d+Mi"):
+            result = buffer.load(path)
+        assert result.dropped == {"memory": 700 - result.loaded} and 400 < result.loaded < 500
+        assert column(buffer, "x") == list(range(700 - result.loaded, 700))
+
+
+def save_versions(path, versions):
+    with rm.Buffer(capacity=100) as source:
+        source.extend({"policy_version": np.array(versions)})
+        source.save(path)
+
+
+def test_a_load_says_what_was_too_old_for_the_policy(any_buffer, path, topic):
+    save_versions(path, [10] * 30 + [19] * 5)
+    buffer = any_buffer(capacity=300, max_policy_lag=2, policy_topic=topic)
+    buffer.publish(topic, b"", version=20)
+    with pytest.warns(rm.DataWarning, match="30 of the archive's 35.*maxPolicyLag of 2: publish"):
+        assert buffer.load(path) == rm.LoadResult(5, {"policy_lag": 30})
+    assert column(buffer, "policy_version") == [19] * 5
+
+
+def test_loaded_items_leave_when_an_earlier_version_is_published(any_buffer, path, topic):
+    save_versions(path, [89] * 3 + [100] * 30)
+    buffer = any_buffer(capacity=300, max_policy_lag=2, policy_topic=topic)
+    assert buffer.load(path) == rm.LoadResult(33, {})
+    buffer.publish(topic, b"", version=90)
+    eventually(lambda: column(buffer, "policy_version") == [89] * 3)
+    with pytest.warns(rm.DataWarning, match="maxPolicyLag"):
+        assert buffer.load(path) == rm.LoadResult(3, {"policy_lag": 30})
+
+
+def test_a_save_says_how_many_items_left_meanwhile(any_buffer, path, monkeypatch):
+    buffer = any_buffer(capacity=1200)
+    fill(buffer, [1] * 400)
+    leaving, begin = next(buffer.scan(44)).ids, Scanner.__init__
+
+    def begin_and_delete(scanner, *arguments):
+        begin(scanner, *arguments)
+        admin.delete(buffer._table, leaving, arguments[1])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Scanner, "__init__", begin_and_delete)
+        with pytest.warns(rm.DataWarning, match="44 of the items.*during the save") as caught:
+            buffer.save(path)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert buffer.load(path) == rm.LoadResult(356, {})

@@ -1,7 +1,4 @@
-"""Memory and archives stay near the size of the steps, whatever has happened to a table.
-
-The shards are the simulation's, so that resizes and restarts take no real time.
-"""
+"""Memory and archives stay near the size of the steps, whatever has happened to a table."""
 
 import io
 import os
@@ -12,18 +9,13 @@ import pytest
 
 import replaymesh as rm
 from replaymesh import _archive
-from replaymesh.engine.checkpoints import Checkpoints
-from replaymesh.model.budget import Budget
+from tests.footprint.simulated import Shards
 from tests.footprint.streams import FACTOR, INDEX_BYTES, Streams
-from tests.simulation import disk
-from tests.simulation.cluster import Cluster
-from tests.simulation.scenario import Client
-from tests.simulation.world import World
 
 SEEDS = range(int(os.environ.get("FOOTPRINT_SEEDS", "12")))
 STEP_BYTES = (100, 1000, 10_000, 300, 100_000, 3000, 100, 30_000, 2100, 1_000_000, 200, 5000)
-#: A shard leaves this much waste alone, and as much room for growth.
-SLACK_BYTES = 2 * (128 << 10)
+#: A shard leaves this much waste alone.
+SLACK_BYTES = 128 << 10
 MAX_SHARDS = 4
 
 
@@ -31,7 +23,7 @@ class History:
     def __init__(self, seed):
         self.random = draws = random.Random(seed)
         obs_bytes = STEP_BYTES[seed % len(STEP_BYTES)] - 8
-        most_steps = min(30_000, max(64, 12_000_000 // obs_bytes))
+        most_steps = min(30_000, max(120, 12_000_000 // obs_bytes))
         while True:
             length = draws.choice([1, 1, 2, 8, 20, 65])
             stride = draws.choice([1, 1, max(1, length // 2), length])
@@ -45,20 +37,19 @@ class History:
         self.table = rm.Table(
             capacity=most_steps // stride, remover=self.remover, **streams.settings()
         )
-        self.world = World(seed)
-        budget = Budget.for_memory(draws.choice([192 << 20, 1 << 30]))
-        self.cluster = Cluster(self.world, self.table, draws.randint(1, 3), True, False, budget)
-        self.world.tell(f"{streams}, {self.envs} x {self.writer_count}, {self.remover}")
-        self.written, self.worst = 0, 0.0
+        memory = draws.choice([192 << 20, 1 << 30]) if obs_bytes < 500_000 else 1 << 30
+        self.shards = Shards(self.table, draws.randint(1, 3), memory, seed=seed)
+        self.shards.world.tell(f"{streams}, {self.envs} x {self.writer_count}, {self.remover}")
+        self.written = 0
 
-    def run(self):
-        self.buffer = Client(self.world, "client", self.cluster)
+    def run(self, buffer):
+        self.buffer = buffer
         self.writers = [self.buffer.writer(num_envs=self.envs) for _ in range(self.writer_count)]
         self.write(self.random.choice([0.9, 1.3]))
         tags = self.check()
         actions = [self.resize] * 4 + [self.compact_and_restart, self.save_and_load, self.write]
         for action in self.random.choices(actions, k=6):
-            self.world.tell(action.__name__)
+            self.shards.world.tell(action.__name__)
             action()
             before, tags = tags, self.check()
             assert action == self.write or np.array_equal(tags, before)
@@ -76,18 +67,11 @@ class History:
                 writer.flush()
 
     def resize(self):
-        others = [n for n in range(1, MAX_SHARDS + 1) if n != self.cluster.config.shards]
-        self.cluster.scale(self.random.choice(others))
-        while not self.cluster.is_steady:
-            self.world.sleep(0.1)
+        present = self.shards.cluster.config.shards
+        self.shards.scale(self.random.choice([n for n in range(1, MAX_SHARDS + 1) if n != present]))
 
     def compact_and_restart(self):
-        for process in list(self.world.processes.values()):
-            if self.random.random() < 0.7:
-                process.state.journal.compact(Checkpoints(process.state, process.state.journal))
-            process.kill()
-        while len(self.world.processes) < self.cluster.config.shards:
-            self.world.sleep(0.1)
+        self.shards.restart(compacts=self.random.random() < 0.7)
 
     def save_and_load(self):
         file, tags = io.BytesIO(), self.streams.first_tags(self.buffer)
@@ -105,19 +89,10 @@ class History:
 
     def check_size(self, size, tags, slack):
         index = len(tags) * INDEX_BYTES.get(self.remover, INDEX_BYTES["other"])
-        factor = (size - index - slack) / self.streams.needed_bytes(tags)
-        self.worst = max(self.worst, factor)
-        assert factor <= FACTOR
+        assert size <= FACTOR * self.streams.needed_bytes(tags) + index + slack
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_table_stays_near_the_size_of_its_steps(seed, monkeypatch):
-    # The simulated disk's comparisons after every entry are for smaller tables than these.
-    monkeypatch.setattr(disk, "durable_view", lambda state: {})
-    monkeypatch.setattr(disk.Disk, "check_against_live_state", lambda self: None)
+def test_a_table_stays_near_the_size_of_its_steps(seed):
     history = History(seed)
-    try:
-        history.world.run(history.run)
-    except AssertionError as error:
-        error.add_note("\n".join(history.world.story))
-        raise
+    history.shards.run(history.run)

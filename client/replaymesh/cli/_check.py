@@ -13,7 +13,11 @@ from replaymesh.model.schema import FieldSpec, declared, infer_schema, twin_of
 from replaymesh.model.settings.resource import parse_bytes
 from replaymesh.model.settings.table import Field, Table
 
-_INDEX_BYTES_PER_ITEM = 26
+#: Where items leave in order of age, they share pages of the index. Otherwise each has its own.
+_INDEX_BYTES_PER_ITEM, _SCATTERED_INDEX_BYTES_PER_ITEM = 20, 86
+_INDEX_BYTES_PER_STEP = 4
+#: For a sampler or a remover that goes in order, and for one that draws at random.
+_HEAP_BYTES, _SUM_TREE_BYTES = 28, 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,9 +94,20 @@ def estimate_item(table: Table) -> Estimate:
     # Overlapping sequences share their steps.
     steps = min(table.stride, table.length or 1)
     return Estimate(
-        _INDEX_BYTES_PER_ITEM + steps * sum(spec.bytes for spec in stored if not spec.compress),
+        _index_bytes(table)
+        + steps * _INDEX_BYTES_PER_STEP
+        + steps * sum(spec.bytes for spec in stored if not spec.compress),
         steps * sum(spec.bytes for spec in stored if spec.compress),
         gaps,
+    )
+
+
+def _index_bytes(table: Table) -> int:
+    is_fifo = table.remover == "fifo"
+    leaves_in_order = is_fifo and (table.max_times_sampled is None or table.sampler == "fifo")
+    selectors = [table.sampler] if is_fifo else [table.sampler, table.remover]
+    return (_INDEX_BYTES_PER_ITEM if leaves_in_order else _SCATTERED_INDEX_BYTES_PER_ITEM) + sum(
+        _SUM_TREE_BYTES if name in ("prioritized", "uniform") else _HEAP_BYTES for name in selectors
     )
 
 

@@ -25,6 +25,8 @@ from replaymesh.protocol.shard_chooser import ShardChooser
 log = logging.getLogger("replaymesh")
 
 _RETRY_SECONDS = 1.0
+#: A table leaves in at least this many batches, since items on their way cannot be drawn.
+_BATCHES = 16
 
 
 class _Takers(ShardChooser):
@@ -77,14 +79,15 @@ class _Shedding:
         self.epoch = connections.config.epoch
         self.taker: int | None = None
         self._connections, self._part = connections, part
-        self._others = [shard for shard in range(connections.config.shards) if shard != ordinal]
+        self._ordinal, config = ordinal, connections.config
+        self._others = [shard for shard in range(config.shards) if shard != ordinal]
         self._calls = [
             connections.post(shard, m.GetStatus(part.name))
-            for shard in self._others
-            if shard in connections.reachable
+            for shard in connections.reachable
+            if shard != ordinal
         ]
+        self._size_at_start = part.size
         self._stripes = b""
-        self._max_items = 4 + part.size // 16
 
     def depart(self, state: ShardState, now: float) -> None:
         part, reachable = self._part, self._connections.reachable
@@ -94,10 +97,14 @@ class _Shedding:
         if any(call.answer is None and not call.is_overdue for call in self._calls):
             return
         sizes = self._sizes()
-        if self.taker not in sizes or self._room(sizes, sizes[self.taker]) <= 0:
-            self.taker = min(sizes, key=sizes.__getitem__, default=None)
-        room = self._room(sizes, 0 if self.taker is None else sizes[self.taker])
-        count = min(self._max_items, room if room > 0 else self._max_items // 4)
+        level = self._level(sizes)
+        if self.taker not in sizes or sizes[self.taker] >= level:
+            # Shards that shed at the same time begin with different takers.
+            wanting = sorted(shard for shard, size in sizes.items() if size < level)
+            self.taker = wanting[self._ordinal % len(wanting)] if wanting else None
+        count = 4 + self._size_at_start // _BATCHES
+        if self.taker is not None:
+            count = min(count, level - sizes[self.taker])
         stripes = self._stripes or resizing.stripes_of(part)
         self._stripes = run(state, resizing.depart(state, part, stripes, count), now)
 
@@ -111,17 +118,26 @@ class _Shedding:
             if status.has_room and not status.is_moving
         }
 
-    def _room(self, sizes: dict[int, int], size: int) -> int:
-        """What a taker of this size lacks of the level at which all would end up even."""
-        if is_queue_in_order(self._part.settings):
+    def _level(self, sizes: dict[int, int]) -> int:
+        """The size up to which a taker is filled."""
+        part, excess = self._part, resizing.excess(self._part)
+        if is_queue_in_order(part.settings):
             return m.NO_LIMIT
-        total = level = resizing.excess(self._part)
-        for count, each in enumerate(sorted(sizes.values()), 1):
-            if count > 1 and each >= level:
+        total = self._size_at_start + sum(call.status.size for call in self._calls if call.status)
+        share = max(-(-total // part.shards), part.ledger.shed_to or 0)
+        # Writers may have filled the takers beyond that. Then the emptiest are made even.
+        level = filled = excess
+        for count, size in enumerate(sorted(sizes.values()), 1):
+            if count > 1 and size >= level:
                 break
-            total += each
-            level = -(-total // count)
-        return level - size
+            filled += size
+            level = -(-filled // count)
+        level = max(level, share)
+        # A few items more are better than another shard that repeats their steps.
+        repeated = part.layout.store.repeated_rows // part.settings.stride if part.layout else 0
+        if self.taker in sizes and sizes[self.taker] + excess <= level + min(repeated, level // 16):
+            return m.NO_LIMIT
+        return level
 
 
 class Handover:

@@ -55,6 +55,8 @@ def finish_if_done(state: ShardState, part: TablePart) -> Decision[None]:
         if kept > part.ledger.shed_to:
             yield j.Changed(part.name, replace(part.ledger, shed_to=kept))
     if excess(part) <= 0:
+        if part.layout is not None:
+            yield j.Trimmed(part.name, 0)
         yield from enforce(state, part)
 
 
