@@ -219,7 +219,8 @@ class Buffer:
                 yield sampler.finish(round.projection, job, each_beta, round.table_size)
                 del round, job  # so that the learner alone decides when the arrays are freed
         finally:
-            if session is self._session:
+            # While the interpreter shuts down, nothing can be sent any more.
+            if session is self._session and not sys.is_finalizing():
                 with session.lock:
                     prefetcher.discard()
 

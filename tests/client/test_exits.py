@@ -164,6 +164,20 @@ def test_ctrl_c_ends_a_with_promptly_and_reports_the_loss(stuck, is_during_close
     assert time.monotonic() - started < 3
 
 
+def test_an_iterator_that_outlives_the_programs_own_server_says_nothing():
+    program = """
+    import numpy as np, replaymesh as rm
+    server = rm.serve(rm.Table(capacity=100))
+    buffer = server.connect()
+    buffer.extend({"x": np.arange(100)})
+    batches = buffer.batches(4, prefetch=4)
+    next(batches)
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    learner = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (learner.returncode, learner.stderr) == (0, "")
+
+
 def test_a_bad_timeout_leaves_the_buffer_open(new_buffer):
     buffer = new_buffer(capacity=10)
     buffer.add({"x": 1})
