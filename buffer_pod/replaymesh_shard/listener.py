@@ -102,15 +102,17 @@ class Listener:
             frames[2:] = [frame.buffer]  # a third is enough to tell that there are too many
         call = 0
         try:
-            call, ordinal, uid, token, message, payload = wire.open_request(frames)
+            received = wire.open_request(frames)
+            call, ordinal, token = received.call, received.ordinal, received.token_digest
             is_admin = bool(self._admin_token and hmac.compare_digest(token, self._admin_token))
-            if ordinal != wire.ANY_SHARD and (ordinal, uid) != self._identity:
+            if ordinal != wire.ANY_SHARD and (ordinal, received.uid_digest) != self._identity:
                 failure = m.Failure("elsewhere", "another shard has that address now")
             elif self._token and not is_admin and not hmac.compare_digest(token, self._token):
                 failure = m.Failure("token", _explain_token(token))
             else:
-                request = wire.decode_request(message)
-                return Incoming(Ticket(client, call, type(request)), request, payload, is_admin)
+                request = wire.decode_request(received.message)
+                ticket = Ticket(client, call, type(request))
+                return Incoming(ticket, request, received.payload, is_admin)
         except ProtocolError as error:
             failure = m.Failure("protocol", str(error))
         self._complain(f"a request: {failure.message}")
@@ -123,9 +125,11 @@ class Listener:
 
     def send(self, ticket: Ticket, reply: m.Reply, payload: m.Payload) -> None:
         router = self._router
-        *leading, last = wire.encode_reply(ticket.call, reply, payload)
-        for frame in (ticket.client, *leading):
-            _Backend.send(router, frame, _MORE)
+        leading = wire.encode_reply(ticket.call, reply, payload)
+        last = leading.pop()
+        _Backend.send(router, ticket.client, _MORE)
+        if leading:
+            _Backend.send(router, leading[0], _MORE)
         if leading and ticket.operation is m.Fetch:
             # A topic's value is held anyway, once for all its readers.
             _Backend.send(router, zmq.Frame(last, copy=False), _DONTWAIT, False)
@@ -145,7 +149,7 @@ class Listener:
         self._unsent = [entry for entry in self._unsent if not entry[0].done]
 
     def unsent_bytes(self) -> int:
-        return sum([size for _, _, size in self._unsent])
+        return sum([size for _, _, size in self._unsent]) if self._unsent else 0
 
     def unsent_by_client(self) -> Counter[Hashable]:
         self._forget_sent()

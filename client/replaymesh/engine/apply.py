@@ -18,7 +18,7 @@ from replaymesh.model.config import BufferConfig
 from replaymesh.model.errors import ProtocolError
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.schema import Schema
-from replaymesh.model.settings.table import fixed_differences
+from replaymesh.model.settings.table import draws_distinct, fixed_differences
 from replaymesh.protocol.messages import NO_LIMIT, Payload, Written
 
 LEASE_SECONDS = 10.0
@@ -36,15 +36,16 @@ def apply(state: ShardState, entry: Any, payload: Payload, now: float) -> Any:
 
     Returns what the entry's own function does. False means no effect, and nothing to log.
     """
-    change_table = _TABLE_CHANGES.get(type(entry))
-    if change_table is None:
-        return _SHARD_CHANGES[type(entry)](state, entry, payload)
-    part = state.part(entry.table)
+    kind = type(entry)
+    if kind not in _TABLE_CHANGES:
+        return _SHARD_CHANGES[kind](state, entry, payload)
+    part = state.parts.get(entry.table) or state.part(entry.table)
     try:
-        return change_table(state, part, entry, payload, now)
+        return _TABLE_CHANGES[kind](state, part, entry, payload, now)
     finally:
         part.changes += 1
-        if (store := part.table) is not None:
+        # The most frequent entry of all changes none of the figures, and so spares the call.
+        if (store := part.table) is not None and (kind is not j.Drew or part.draws_change_items):
             (
                 part.size,
                 part.candidates,
@@ -347,8 +348,10 @@ def adopt_config(state: ShardState, config: BufferConfig) -> None:
     # On restore, the tables so far are the boot config's, and may differ in any way.
     state.parts = {name: state.parts.get(name) or TablePart(tables[name]) for name in tables}
     for name, part in state.parts.items():
-        part.settings, part.shards = tables[name], config.shards
-        part.capacity = config.capacity_part(part.settings, state.ordinal)
+        part.settings = settings = tables[name]
+        part.shards, part.capacity = config.shards, config.capacity_part(settings, state.ordinal)
+        part.draws_distinct = draws_distinct(settings)
+        part.draws_change_items = part.draws_distinct or settings.priority_decay != 1
         part.is_member = state.ordinal < config.shards
         part.changes += 1
 

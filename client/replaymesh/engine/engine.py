@@ -27,6 +27,8 @@ MAX_WAITERS = 16_384
 _EXPIRY_SECONDS = 0.1
 _DOWNLOAD_SECONDS = 2.0
 _DONE = m.Done()
+#: Each ends the room that was reserved for its lane.
+_GRANTED = frozenset((m.Write, m.Recall, m.Publish))
 
 #: Each takes the state, the table's part, the request, its payload and the time.
 _TABLE_DECISIONS: dict[type, Callable[..., Any]] = {
@@ -66,7 +68,7 @@ class Engine:
         self._now, state, part = now, self.state, None
         try:
             if (table := getattr(request, "table", None)) is not None:
-                part = state.part(table)
+                part = state.parts.get(table) or state.part(table)
             if state.config.managed and not is_admin:
                 _check_rights(request)
             result = self._decide(part, request, payload)
@@ -119,7 +121,7 @@ class Engine:
     def _decide(self, part: TablePart | None, request: Any, payload: m.Payload) -> Any:
         """An answer, one with a payload, a reason to wait, or a Decision that ends in one."""
         state, kind = self.state, type(request)
-        if kind in (m.Write, m.Recall, m.Publish):
+        if kind in _GRANTED:
             self._grants.withdraw(request.lane)
         if decide := _TABLE_DECISIONS.get(kind):
             return decide(state, part, request, payload, self._now)

@@ -29,6 +29,7 @@ class TablePart:
         self.is_member = False
         #: This shard's part of the capacity.
         self.capacity = 0
+        self.draws_distinct = self.draws_change_items = False
 
         # Unset until the table's fields are fixed.
         self.layout: TableLayout | None = None

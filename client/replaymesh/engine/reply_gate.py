@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Hashable
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+import msgspec
 
 from replaymesh.engine.journal import Journal
 from replaymesh.protocol import messages as m
@@ -14,7 +16,7 @@ from replaymesh.protocol import messages as m
 _DURABLE = (m.Commit, m.Uncount, m.Publish, m.Delete, m.Clear, m.Retire, m.Configure)
 
 
-class Ticket(NamedTuple):
+class Ticket(msgspec.Struct, frozen=True):
     """Where a reply goes."""
 
     client: Hashable

@@ -31,7 +31,7 @@ _BULKY = (m.Draw, m.Get, m.Scan)
 _COMPLAINT_SECONDS = 10.0
 
 
-class Incoming(NamedTuple):
+class Incoming(msgspec.Struct):
     ticket: Ticket
     #: A Failure if the host has turned the message away.
     request: m.Request | m.Failure
@@ -84,7 +84,7 @@ class Shard:
         self._peers.connections.channel.close()
 
     def receive(self, incoming: Incoming, now: float) -> None:
-        ticket, request, payload, is_admin = incoming
+        ticket, request = incoming.ticket, incoming.request
         if isinstance(request, m.Failure):
             self._reply(ticket, request)
         elif isinstance(request, m.Survey):
@@ -92,7 +92,7 @@ class Shard:
         elif ticket.operation in _BULKY and not self._gate.has_room_for(ticket.client):
             self._defer(incoming, now)
         else:
-            self._handle(ticket, request, payload, now, is_admin)
+            self._handle(ticket, request, incoming.payload, now, incoming.is_admin)
 
     def tick(self, now: float) -> bool:
         """Call every few tens of milliseconds. Returns whether the next call should come sooner."""
@@ -147,7 +147,7 @@ class Shard:
         # Priority updates that ride with a draw must count even if the draw is refused.
         if isinstance(incoming.request, m.Draw) and incoming.payload:
             self._handle(None, m.Update(incoming.request.table), incoming.payload, now, False)
-            incoming = incoming._replace(payload=b"")
+            incoming = msgspec.structs.replace(incoming, payload=b"")
         self._deferred.append((incoming, now))
         self._resume_deferred(now)
 

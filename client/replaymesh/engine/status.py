@@ -25,13 +25,13 @@ def why_undeliverable(state: ShardState, part: TablePart) -> str:
 
 
 def table_status(state: ShardState, part: TablePart) -> TableStatus:
-    ledger, allowed_bytes = part.ledger, memory.allowance(state, part)
+    ledger, waiters, allowed_bytes = part.ledger, part.waiters, memory.allowance(state, part)
     # Open blocks are on average half full, and as much again is pinned while they are evicted.
     block_bytes = allowed_bytes // (16 * part.open_blocks + 64)
     has_headroom = memory.has_headroom(part, allowed_bytes)
     status = TableStatus(
         part.fingerprint,
-        changes(part),
+        part.changes + waiters.changes,
         part.size,
         part.candidates,
         part.mass,
@@ -40,21 +40,20 @@ def table_status(state: ShardState, part: TablePart) -> TableStatus:
         ledger.peak_size,
         ledger.proven_size,
         ledger.clears,
-        rate_limiter.balance(part),
-        part.waiters.blocks_writers(),
+        rate_limiter.balance(part) if part.settings.samples_per_insert else 0.0,
+        waiters.blocks_writers() if waiters.writers else False,
         part.is_moving,
         block_bytes if block_bytes < MAX_BLOCK_BYTES else MAX_BLOCK_BYTES,
         ledger.evicted_for_lag,
-        lost=part.lost,
-        oldest_arrival=part.oldest_arrival,
     )
-    evicted, refused = part.evicted_for_memory_since_start, part.waiters.refused_bytes
+    status.lost, status.oldest_arrival = part.lost, part.oldest_arrival
+    evicted, refused = part.evicted_for_memory_since_start, waiters.refused_bytes
     if evicted or refused:
         is_full = not has_headroom or part.bytes + refused > allowed_bytes
         status.evicted_for_memory = evicted
         status.is_memory_bound = part.size < part.capacity and is_full
         status.needed_memory_bytes = memory.needed_for_capacity(state, part)
-    if problem := why_undeliverable(state, part):
+    if part.draws_distinct and (problem := why_undeliverable(state, part)):
         status.candidates, status.mass, status.storage_problem = 0, 0.0, problem
     return status
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import logging
 import math
 import numbers
 from collections.abc import Callable
 from typing import Any
+
+from msgspec import Struct
 
 from replaymesh.model.errors import Error, InvalidInput, ProtocolError, Timeout, Unauthorized
 from replaymesh.protocol import messages as m
@@ -45,8 +46,7 @@ def unavailable(why: str) -> m.Failure:
     return m.Failure(FailureKind.UNAVAILABLE.value, why)
 
 
-@dataclasses.dataclass(slots=True, eq=False)
-class Call:
+class Call(Struct, eq=False):
     """Only `Connections` changes a call."""
 
     shard: int
@@ -84,8 +84,7 @@ class Call:
         return _ERRORS.get(self.answer.kind, Error)(self.answer.message)
 
 
-@dataclasses.dataclass(slots=True)
-class Wait:
+class Wait(Struct):
     """One of the user's calls: until when it may wait, and what to say about why."""
 
     deadline: float

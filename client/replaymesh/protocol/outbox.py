@@ -10,6 +10,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from replaymesh.model.errors import Error
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.settings.table import block_items, ratio_tolerance
@@ -370,7 +372,7 @@ class Outbox:
     def _after_written(self, state: s.Writing | s.Recalling, answer: m.Written) -> s.State:
         write, shard, is_recalled = state.write, state.call.shard, type(state) is s.Recalling
         if is_recalled and not answer.count and may_be_new(self._connections, shard, write.epoch):
-            return s.InDoubt(write._replace(shard=0))
+            return s.InDoubt(replace(write, shard=0))
         if write.closes or answer.count < write.items or is_recalled:
             self._forget_packed()
         if answer.count:

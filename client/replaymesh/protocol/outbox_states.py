@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import NamedTuple
+from msgspec import Struct
 
 from replaymesh.model.errors import Error
 from replaymesh.protocol.calls import Call
 
 
-class WriteInFlight(NamedTuple):
+class WriteInFlight(Struct, frozen=True):
     shard: int
     lane: int
     number: int
@@ -19,20 +18,17 @@ class WriteInFlight(NamedTuple):
     epoch: int | None = None
 
 
-@dataclasses.dataclass(slots=True)
-class Idle:
+class Idle(Struct):
     """No call is under way, and every write is accounted for."""
 
 
-@dataclasses.dataclass(slots=True)
-class Borrowing:
+class Borrowing(Struct):
     """Another shard has been asked to take over replay debt of a pinned writer's shard."""
 
     call: Call
 
 
-@dataclasses.dataclass(slots=True)
-class Reserving:
+class Reserving(Struct):
     """The chosen shard has been asked for room."""
 
     call: Call
@@ -42,22 +38,19 @@ class Reserving:
     rebate: float
 
 
-@dataclasses.dataclass(slots=True)
-class Granted:
+class Granted(Struct):
     """The chosen shard has made room for this much."""
 
     items: int
     bytes: int
 
 
-@dataclasses.dataclass(slots=True)
-class Writing:
+class Writing(Struct):
     call: Call
     write: WriteInFlight
 
 
-@dataclasses.dataclass(slots=True)
-class InDoubt:
+class InDoubt(Struct):
     """The write may have been stored, so its items go nowhere else until its shard has said."""
 
     write: WriteInFlight
@@ -65,16 +58,14 @@ class InDoubt:
     retry_at: float = 0.0
 
 
-@dataclasses.dataclass(slots=True)
-class Recalling:
+class Recalling(Struct):
     """The shard has been asked what became of a write in doubt."""
 
     call: Call
     write: WriteInFlight
 
 
-@dataclasses.dataclass(slots=True)
-class Failed:
+class Failed(Struct):
     """A shard has answered with an error. The items are still held."""
 
     error: Error

@@ -40,17 +40,22 @@ class ShardChooser:
         #: None once the turn is over.
         self._items_this_turn: int | None = None
         self._paused_until = 0.0
+        self._open: list[int] = []
+        self._open_among: list[int] | None = None
 
     def open_shards(self) -> list[int]:
-        writable = self._connections.config.shards
-        shards = [shard for shard in self._connections.reachable if shard < writable]
-        return shards if self._pinned is None else [s for s in shards if s == self._pinned]
+        # The list of reachable shards is made anew at each change, also of the config.
+        if self._open_among is not (reachable := self._connections.reachable):
+            writable = range(self._connections.config.shards)
+            self._open_among = reachable
+            self._open = [s for s in reachable if s in writable and self._pinned in (None, s)]
+        return self._open
 
     def is_paused(self) -> bool:
         return self.refusals > 0 and self._connections.now() < self._paused_until
 
     def choose(self, shards: list[int]) -> bool:
-        """Settle on one of `shards`, and return whether it is another than before."""
+        """Pick one of `shards`, and return whether it is another than before."""
         goes_on = self._items_this_turn is not None and self.shard in shards
         if goes_on and (len(shards) == 1 or not self._has_filled_up()):
             return False
@@ -80,8 +85,10 @@ class ShardChooser:
 
     def terms(self, shards: list[int]) -> tuple[bool, bool]:
         """Whether to wait at the shard, and whether it should take only what evicts nothing."""
-        if self.refusals >= min(len(shards), SHARDS_TRIED):
+        if self.refusals >= len(shards) or self.refusals >= SHARDS_TRIED:
             return True, False
+        if len(shards) == 1:
+            return False, False
         # One that was handing items over has, or soon will have, room.
         statuses = self._connections.statuses[self._table.name]
         others = (shard for shard in shards if shard != self.shard)

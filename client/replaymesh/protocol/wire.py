@@ -9,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import msgspec
 
@@ -34,7 +33,7 @@ class IncompatibleVersion(ProtocolError):
     pass
 
 
-class Received(NamedTuple):
+class Received(msgspec.Struct):
     call: int
     ordinal: int
     uid_digest: bytes

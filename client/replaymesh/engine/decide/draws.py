@@ -14,7 +14,6 @@ from replaymesh.engine.state import ShardState
 from replaymesh.engine.status import why_undeliverable
 from replaymesh.model import _store
 from replaymesh.model.errors import InvalidInput
-from replaymesh.model.settings.table import draws_distinct
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.reasons import Reason
 
@@ -53,12 +52,12 @@ def draw(
     ledger = part.ledger
     if request.schema != part.fingerprint or request.clears != ledger.clears:
         return m.Refused(Reason.CHANGED)
-    if (proven := max(ledger.peak_size, request.proven_size)) > ledger.proven_size:
-        yield j.SizeProven(part.name, proven)
+    if ledger.peak_size > ledger.proven_size or request.proven_size > ledger.proven_size:
+        yield j.SizeProven(part.name, max(ledger.peak_size, request.proven_size))
     if reason := _refusal(state, part, request):
         return m.Refused(reason)
     mass, limit, drawn = part.mass, state.budget.transit_bytes, None
-    if request.count <= most_rows(state):
+    if request.count * _SCRATCH_BYTES_PER_ROW <= limit:
         if request.whole_bytes and request.count <= MAX_WHOLE_ROWS:
             drawn = yield j.Drew(part.name, request, min(limit, request.whole_bytes), True)
         drawn = drawn or (yield j.Drew(part.name, request, limit, False, into))
@@ -69,7 +68,7 @@ def draw(
 
 def _refusal(state: ShardState, part: TablePart, request: m.Draw) -> str | None:
     settings, assumed = part.settings, request.assumed_mass
-    needed = request.count if draws_distinct(settings) else min(request.count, 1)
+    needed = request.count if part.draws_distinct else request.count > 0
     if part.ledger.proven_size < settings.min_size or part.candidates < needed:
         return Reason.ITEMS
     if assumed and not assumed / _MASS_SLACK <= part.mass <= assumed * _MASS_SLACK:
