@@ -17,8 +17,8 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.isolation import isolate
 from benchmarks.plan import OURS, Row
-from benchmarks.rows import STAGES, on
-from benchmarks.runner import ROOT, Stage
+from benchmarks.rows import SUITES, on
+from benchmarks.runner import ROOT, Suite
 from benchmarks.workloads import WORK_DIRECTORY
 
 
@@ -27,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--only",
         default="",
-        help="a regular expression, searched for in each row's 'stage: name'; 'targets' for"
+        help="a regular expression, searched for in each row's 'suite: name'; 'targets' for"
         " the rows that have one",
     )
     parser.add_argument("--no-peers", action="store_true", help="leave out Reverb and cpprb")
@@ -51,11 +51,11 @@ def against_base(row: Row, commit: str) -> Row:
     return Row(row.name, row.probe, on(row.probe, base=True), commit, row.metric, must)
 
 
-def choose_rows(stage: str, arguments: argparse.Namespace) -> list[Row]:
+def choose_rows(suite: str, arguments: argparse.Namespace) -> list[Row]:
     chosen = []
-    for row in STAGES[stage]:
+    for row in SUITES[suite]:
         targeted = arguments.only == "targets" and row.must is not None
-        if not targeted and not re.search(arguments.only, f"{stage}: {row.name}"):
+        if not targeted and not re.search(arguments.only, f"{suite}: {row.name}"):
             continue
         if arguments.base:
             row = against_base(row, arguments.base)
@@ -80,25 +80,25 @@ def describe_run(arguments: argparse.Namespace) -> dict[str, object]:
     }
 
 
-def run_stage(rows: list[Row], arguments: argparse.Namespace) -> list[report.Result]:
-    with Stage(probe for row in rows for probe in (row.probe, row.against) if probe) as stage:
-        stage.prepare()
+def run_suite(rows: list[Row], arguments: argparse.Namespace) -> list[report.Result]:
+    with Suite(probe for row in rows for probe in (row.probe, row.against) if probe) as suite:
+        suite.prepare()
         for number in range(arguments.rounds):
             print(".", end="", file=sys.stderr, flush=True)
-            stage.run_round(number, arguments.seconds)
-    return [report.result(row, stage.readings, stage.failures) for row in rows]
+            suite.run_round(number, arguments.seconds)
+    return [report.result(row, suite.readings, suite.failures) for row in rows]
 
 
 def main() -> int:
     arguments = parse_arguments()
     if sys.platform != "linux":
         sys.exit("the benchmarks read Linux's counters, and run only there")
-    stages = {name: rows for name in STAGES if (rows := choose_rows(name, arguments))}
-    if not stages:
-        names = "\n".join(f"  {stage}: {row.name}" for stage in STAGES for row in STAGES[stage])
+    suites = {name: rows for name in SUITES if (rows := choose_rows(name, arguments))}
+    if not suites:
+        names = "\n".join(f"  {suite}: {row.name}" for suite in SUITES for row in SUITES[suite])
         sys.exit(f"no row matches {arguments.only!r}. The rows are:\n{names}")
     if not isolate():
-        peers = {r.against.setup.system for rows in stages.values() for r in rows if r.against}
+        peers = {r.against.setup.system for rows in suites.values() for r in rows if r.against}
         if "reverb" in peers:
             sys.exit("Reverb needs a network namespace, and `unshare` can't make one: use PEERS=no")
         print("No network namespace: other programs' traffic counts as ours.", file=sys.stderr)
@@ -106,10 +106,10 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the contenders are stopped.
     WORK_DIRECTORY.mkdir(parents=True, exist_ok=True)
     run, entries = describe_run(arguments), []
-    for name, rows in stages.items():
+    for name, rows in suites.items():
         start = time.monotonic()
         print(f"{name} ", end="", file=sys.stderr, flush=True)
-        entries += run_stage(rows, arguments)
+        entries += run_suite(rows, arguments)
         print(f" {time.monotonic() - start:.0f} s", file=sys.stderr)
     arguments.output.write_text(json.dumps({"run": run, "rows": entries}, indent=1) + "\n")
     print(f"\n{report.figures_table(entries)}\n\n{report.costs_table(entries)}\n")

@@ -9,7 +9,7 @@ OURS = ("replaymesh", "in-process")
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """A filled table, held by one contender. Equal setups within a stage are one table."""
+    """A filled table, held by one contender. Equal setups within a suite are one table."""
 
     #: "replaymesh" (served), "in-process", "reverb" or "cpprb".
     system: str

@@ -15,7 +15,7 @@ from typing import Any
 
 from benchmarks import chart
 from benchmarks.report import Result, costs_table, figure, figures_table, markdown, number
-from benchmarks.rows import STAGES
+from benchmarks.rows import SUITES
 from benchmarks.runner import ROOT
 from benchmarks.sizing import sizing_table
 
@@ -27,7 +27,7 @@ _SECTION = re.compile(r"<!-- bench:([\w-]+) -->.*?<!-- /bench -->", re.DOTALL)
 
 def why_unfit(results: Mapping[str, Any]) -> str | None:
     entries = {entry["name"]: entry for entry in results["rows"]}
-    for row in (row for rows in STAGES.values() for row in rows):
+    for row in (row for rows in SUITES.values() for row in rows):
         entry = entries.get(row.name, {})
         if "ours" not in entry:
             return f"{row.name!r} was not measured"

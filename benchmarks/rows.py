@@ -1,6 +1,6 @@
 """What is measured, against what, and how good it has to be.
 
-The tables of a stage exist at the same time, and its probes take turns.
+The tables of a suite exist at the same time, and its probes take turns.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ def busy_learner(name: str, probe: Probe) -> list[Row]:
     ]
 
 
-STAGES = {
+SUITES = {
     "vector": [
         with_reverb("vector learn 256", LEARN_VECTOR, must=15, goal=30),
         with_reverb("vector add 1", ADD_1, must=6, goal=12),

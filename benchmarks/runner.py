@@ -1,4 +1,4 @@
-"""Runs a stage: starts its contenders, then lets them take turns, round after round."""
+"""Runs a suite: starts its contenders, then lets them take turns, round after round."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ class Worker:
         self._log.close()
 
 
-class Stage(contextlib.ExitStack):
+class Suite(contextlib.ExitStack):
     """The processes that some probes need, and what has been measured with them."""
 
     def __init__(self, probes: Iterable[Probe]) -> None:

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from benchmarks import publish, report
-from benchmarks.rows import STAGES
+from benchmarks.rows import SUITES
 from benchmarks.workloads import Vector, VectorSequences, WrongData
 
-ROWS = {row.name: row for rows in STAGES.values() for row in rows}
+ROWS = {row.name: row for rows in SUITES.values() for row in rows}
 
 
 @pytest.mark.parametrize("field", ["obs", "next_obs", "action", "reward", "terminated"])

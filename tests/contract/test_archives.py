@@ -250,6 +250,7 @@ def test_items_that_a_load_evicts_count_as_dropped_only_if_they_are_its_own(any_
         assert len(caught) == len(dropped)
 
 
+@pytest.mark.filterwarnings("ignore:.*evicts items early")
 def test_a_load_says_what_memory_could_not_hold(path):
     with rm.Buffer(capacity=700) as source:
         source.extend(

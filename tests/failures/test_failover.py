@@ -89,6 +89,7 @@ def test_a_shard_without_storage_learns_from_its_peer_what_it_forgot():
         assert ask(first, m.Inspect()).report.topics == {"policy": 7}
 
 
+@pytest.mark.filterwarnings("ignore:shard 0 started without 10 items")
 def test_a_lone_shard_without_storage_learns_from_its_client_what_it_forgot():
     with rm.serve(rm.Table(capacity=1000)) as server, server.connect() as buffer:
         buffer.extend(numbered(100, 10))

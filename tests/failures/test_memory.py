@@ -10,6 +10,8 @@ from replaymesh.protocol import messages as m
 from tests.failures import crowd
 from tests.failures.support import MIB, ask, eventually, frozen, memory_bytes
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*evicts items early")
+
 
 def test_a_writer_waits_for_a_paused_shard_in_bounded_memory():
     step = {"number": 0, "blob": np.frombuffer(os.urandom(MIB), np.uint8)}

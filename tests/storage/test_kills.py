@@ -109,7 +109,7 @@ def test_fifty_kills_under_load_lose_nothing_and_repeat_nothing(tmp_path, capfd)
 
 
 def test_priorities_topics_counters_and_settings_outlive_a_kill_and_a_stop(tmp_path):
-    def look(buffer):
+    def snapshot(buffer):
         stats, message = buffer.stats(), buffer.fetch("policy")
         counters = (stats.capacity, stats.inserted, stats.sampled, stats.evicted)
         return contents(buffer), counters, message.version, message.value
@@ -121,21 +121,21 @@ def test_priorities_topics_counters_and_settings_outlive_a_kill_and_a_stop(tmp_p
             buffer.publish("policy", "weights", version=7)
             buffer.update_priorities(buffer.sample(30).ids, np.arange(30))
             buffer.flush()
-            before = look(buffer)
+            before = snapshot(buffer)
         assert before[1] == (50, 120, 30, 70)
         time.sleep(3)
         kill(server)
         with server.connect() as buffer:
-            assert look(buffer) == before
+            assert snapshot(buffer) == before
             assert buffer.settings.alpha == 1
             buffer.update_priorities(buffer.sample(30).ids, np.arange(30) + 100)
             buffer.flush()
-            before = look(buffer)
+            before = snapshot(buffer)
     with (
         rm.serve([rm.Table(capacity=50)], directory=tmp_path) as server,
         server.connect() as buffer,
     ):
-        assert look(buffer) == before
+        assert snapshot(buffer) == before
     with pytest.raises(rm.InvalidInput, match="sampler cannot change"):
         rm.serve([rm.Table(capacity=50, sampler="uniform")], directory=tmp_path)
 
