@@ -10,7 +10,8 @@
 namespace replaymesh {
 
 // A value of this size has an allocation of its own, so that rebuilding a block does not copy it.
-inline constexpr size_t kSharedValueBytes = 2048;
+// Smaller ones are written and drawn faster from one stretch of memory.
+inline constexpr size_t kSharedValueBytes = 16 << 10;
 inline constexpr u32 kNoRow = UINT32_MAX;
 
 // From this row on, positions count from another.
@@ -24,20 +25,22 @@ struct Block {
   ByteBuffer rows;
   ByteBuffer heap;
   u32 row_count = 0;
-  u32 items = 0;
   double created_at = 0;
   double seconds_per_row = 0;
 
-  // A Slot for each row, or kNoSlot.
-  ByteBuffer slots;
-  // The rows of its first and last items.
-  u32 first_item = kNoRow;
-  u32 last_item = 0;
   // Of row 0.
   StreamPlace place{};
   std::vector<Jump> jumps;
   std::vector<std::shared_ptr<const u8[]>> shared_values;
   size_t shared_bytes = 0;
+
+  // What each item's coming and going changes is last, next to StoredBlock's accounts of it.
+  // A Slot for each row, or kNoSlot.
+  ByteBuffer slots;
+  u32 items = 0;
+  // The rows of its first and last items.
+  u32 first_item = kNoRow;
+  u32 last_item = 0;
 
   Rows view(const Layout& layout) const {
     return {rows.data(), layout.row_bytes, row_count, {heap.bytes(), 0, /*follows_shared=*/true}};

@@ -103,6 +103,14 @@ class BlockStore {
   void finish_run(u32 block, IdRange ids, u32 passed_over);
   // Sets the times that note when its items came, from their arrivals.
   void backdate(u32 block, double now, double clock);
+  // Bring into the cache what add_item and remove_item change. The second needs the first.
+  void touch_accounts(u32 block) const {
+    touch(&blocks_[block].slots);
+    touch(&blocks_[block].bytes_per_row);
+  }
+  void touch_slot(u32 block, u32 row) const {
+    touch(blocks_[block].slots.data() + size_t{row} * sizeof(Slot));
+  }
   void remove_item(u32 index, u32 row) {
     StoredBlock& block = blocks_[index];
     block.set_slot(row, kNoSlot);

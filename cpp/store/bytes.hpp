@@ -87,11 +87,14 @@ inline void prefetch_bytes(const u8* from, size_t count) {
 
 // Brings bytes into the cache by reading them. A loop that does nothing else has as many misses
 // under way as the processor allows, whereas it would drop prefetches that came this fast.
+inline void touch(const void* address) {
+  static_cast<void>(static_cast<const volatile u8*>(address)[0]);
+}
+
 inline void touch_bytes(const u8* from, size_t count) {
-  const volatile u8* bytes = from;
   count = std::min(count, kMaxFetchedBytes);
-  for (size_t offset = 0; offset < count; offset += kLineBytes) static_cast<void>(bytes[offset]);
-  static_cast<void>(bytes[count - 1]);
+  for (size_t offset = 0; offset < count; offset += kLineBytes) touch(from + offset);
+  touch(from + count - 1);
 }
 
 // An array of T inside a message, at any alignment.

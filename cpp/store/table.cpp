@@ -138,6 +138,7 @@ i64 Table::oldest_version(u32 block, u32 row) const {
 }
 
 bool Table::is_stale(u32 block, u32 row) const {
+  if (!layout_->rules.policy_version) return false;
   if (blocks_[block].versions.is_within(allowed_versions())) return false;
   const i64 oldest = oldest_version(block, row);
   return oldest < live_.lowest_version || oldest > live_.highest_version;
@@ -192,6 +193,25 @@ std::optional<size_t> Table::insert(Bytes bytes, const Insertion& insertion) {
     evict_to_capacity();
     return id;
   });
+}
+
+// For the batch's next items, and those that they will evict.
+void Table::touch_blocks(const WriteBatch& batch, std::span<const RunTarget> targets,
+                         size_t first) const {
+  std::pair<u32, u32> places[2 * kTouchedItems];
+  size_t count = 0;
+  for (; count < std::min(kTouchedItems, batch.items.size() - first); ++count) {
+    const WrittenItem item = batch.items[first + count];
+    places[count] = {targets[item.run].block, item.row + targets[item.run].shift};
+  }
+  if (fixed_.remover == Selection::kFifo && size() >= live_.capacity) {
+    index_.for_each_by_age(0, [&, end = count + kTouchedItems](Slot slot) {
+      places[count] = {index_[slot].block, u32{index_[slot].row}};
+      return ++count < end;
+    });
+  }
+  for (const auto& [block, row] : std::span(places, count)) blocks_.touch_accounts(block);
+  for (const auto& [block, row] : std::span(places, count)) blocks_.touch_slot(block, row);
 }
 
 Slot Table::next_to_evict() {

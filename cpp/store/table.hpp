@@ -149,6 +149,8 @@ class Table {
   void reselect(Slot slot);
   void select(Slot slot, double mass);
   void remove(Slot slot);
+  void touch_blocks(const WriteBatch& batch, std::span<const RunTarget> targets,
+                    size_t first) const;
   Slot next_to_evict();
   void evict_to_capacity();
   double rank_for_default(double priority) const;
@@ -157,6 +159,8 @@ class Table {
   i64 oldest_version(u32 block, u32 row) const;
   bool is_stale(u32 block, u32 row) const;
   void evict_stale(u32 block);
+
+  static constexpr size_t kTouchedItems = 64;
 
   std::shared_ptr<const Layout> layout_;
   FixedSettings fixed_;
@@ -191,7 +195,9 @@ std::optional<size_t> Table::unpack(const WriteBatch& batch, const Insertion& in
   const size_t count = std::min(insertion.max_items, batch.items.size() - insertion.skip);
   std::vector<u32> added(targets->size());
   IdRange ids = kNoIds;
+  const bool is_wide = targets->size() >= kManyStreams;
   for (size_t index = insertion.skip; index < insertion.skip + count; ++index) {
+    if (is_wide && index % kTouchedItems == 0) touch_blocks(batch, *targets, index);
     const WrittenItem item = batch.items[index];
     const auto [block, shift] = (*targets)[item.run];
     const u64 id = place(index, block, item.row + shift);

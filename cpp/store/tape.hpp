@@ -11,6 +11,15 @@ class Tape {
 
   // Appends a step, given as each written column's bytes. Returns its row in rows().
   u32 append(std::span<const Bytes> values, u8 flags, double priority, ByteBuffer& scratch);
+  // Brings into the cache what the next append compares and extends.
+  void touch_end() const {
+    if (count_ == 0) return;
+    const size_t bytes = layout_->row_bytes;
+    touch_bytes(rows_.data() + rows_.size() - bytes, bytes);
+    touch(&priorities_.back());
+    prefetch_bytes(rows_.data() + rows_.size(),
+                   std::min(bytes, rows_.capacity() - rows_.size() + 1));
+  }
   void mark_cut() { *mutable_row(count_ - 1) |= kAfterCut; }
   // Allows the rows before `row` of rows() to be dropped, and keeps up to `spare_bytes` allocated.
   void trim(u32 row, size_t spare_bytes);

@@ -15,6 +15,8 @@
 namespace replaymesh {
 
 inline constexpr u32 kMaxBlockRows = 1 << 29;
+// With this many streams taking turns, a stream's last rows have left the cache by its next step.
+inline constexpr size_t kManyStreams = 256;
 
 struct WriteBatchHead {
   u32 run_count;

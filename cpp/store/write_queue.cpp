@@ -12,6 +12,7 @@ namespace {
 constexpr size_t kMaxStreamBytesPerCall = size_t{16} << 30;
 constexpr size_t kMaxStreamStepsPerCall = size_t{1} << 30;
 constexpr size_t kSpareBytes = 16 << 20;
+constexpr size_t kTouchedStreams = 32;
 
 }  // namespace
 
@@ -113,11 +114,18 @@ void WriteQueue::add(const StepsInput& input) {
   size_t index = 0;
   for (size_t time = 0; time < input.times; ++time) {
     for (u32 stream = 0; stream < streams_.size(); ++stream, ++index) {
+      if (streams_.size() >= kManyStreams && stream % kTouchedStreams == 0) touch_streams(stream);
       if (input.mask && !input.mask[index]) continue;
       select_values(input, index);
       add_step(stream, input.priorities ? input.priorities[index] : NAN);
     }
   }
+}
+
+void WriteQueue::touch_streams(size_t first) const {
+  const auto group =
+      std::span(streams_).subspan(first, std::min(kTouchedStreams, streams_.size() - first));
+  for (const Stream& stream : group) stream.tape.touch_end();
 }
 
 void WriteQueue::add_step(u32 stream_index, double priority) {

@@ -83,6 +83,7 @@ class WriteQueue {
   void check(const StepsInput& input);
   size_t select_values(const StepsInput& input, size_t index);
   u8 end_flags() const;
+  void touch_streams(size_t first) const;
   void add_step(u32 stream_index, double priority);
   void finish_episode(u32 stream_index);
   void complete_item(u32 stream_index);

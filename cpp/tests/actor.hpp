@@ -45,8 +45,8 @@ inline std::vector<Shape> shapes() {
   // Values that are large enough to be shared, and steps with no next_obs.
   for (size_t index = 0; index < 24; index += 4) {
     const ItemRules rules = all[index].rules;
-    all.push_back({Storage::kCompressed, 2560, 2, rules, index % 8 == 0});
-    all.push_back({Storage::kBlob, 2100, 1, rules, false});
+    all.push_back({Storage::kCompressed, kSharedValueBytes + 512, 2, rules, index % 8 == 0});
+    all.push_back({Storage::kBlob, kSharedValueBytes + 52, 1, rules, false});
   }
   all.push_back({Storage::kInline, 5, 1, all[0].rules, false});
   all.push_back({Storage::kCompressed, 256, 1, all[0].rules, false});
@@ -77,7 +77,7 @@ class Actor {
  public:
   explicit Actor(const Shape& shape, u64 seed = 1)
       : layout(layout_of(shape)),
-        queue(layout, kStreams, 1 << 20, seed),
+        queue(layout, kStreams, 1 << 26, seed),
         random(seed),
         shape_(shape) {}
 

@@ -34,8 +34,8 @@ TEST(items_survive_any_cutting_into_batches_blocks_and_tables) {
       for (u64 steps = random.next() % 9; steps > 0; --steps) actor.step();
       if (actor.queue.item_count() == 0) continue;
       const BlockLimits limits{static_cast<u32>(1 + random.next() % 12), 1 << 20};
-      const auto [batch, provenance, count] =
-          actor.queue.pack(1 + random.next() % 12, random.next() % 9000, limits);
+      const auto [batch, provenance, count] = actor.queue.pack(
+          1 + random.next() % 12, random.next() % (9000 + 3 * shape.obs_bytes), limits);
       Insertion insertion;
       insertion.max_items = random.next() % 10 ? count : count / 2;
       insertion.closes = random.next() % 10 == 0;
