@@ -1,10 +1,12 @@
 """Orders of events that random seeds seldom hit, each arranged by hand."""
 
+import contextlib
 import dataclasses
 
 import pytest
 
 import replaymesh as rm
+from replaymesh.protocol import messages as m
 from tests.failures.support import assert_each_number_once, numbered
 from tests.simulation.cluster import BUDGET, Cluster
 from tests.simulation.scenario import Client
@@ -118,3 +120,39 @@ def test_prefetched_rounds_stay_within_the_message_limit_when_one_shard_gets_all
     learner.update_priorities(next(learner.scan(1)).ids, 1e30)
     assert len({next(batches)["number"][0] for _ in range(400)}) > 1
     assert len(set(next(batches)["number"])) == 1
+
+
+def stall_the_last_hand_over(scene):
+    """Shard 1 leaves. Its last items are out of its table, and their write to shard 0 is lost."""
+    scene.fill(50, 50)
+    channel = scene.world.processes[1]._shard._peers.connections.channel
+
+    def send(shard, call, request, payload, send=channel.send):
+        if isinstance(request, m.Write) and scene.part(1).size == 0:
+            del channel.send
+            scene.cut("shard 0", "shard 1")
+            scene.world.after(3, scene.world.cuts.clear)
+        return send(shard, call, request, payload)
+
+    channel.send = send
+    scene.cluster.scale(1)
+    scene.until(lambda: scene.world.cuts)
+
+
+@arranged(shards=2)
+def test_a_scan_waits_for_the_last_items_of_a_hand_over(scene):
+    stall_the_last_hand_over(scene)
+    with contextlib.suppress(rm.Error):  # the resize may end during the first scan
+        assert_each_number_once(scene.connect(), 100)
+    assert not scene.world.cuts
+    scene.until(lambda: scene.cluster.is_steady)
+    assert_each_number_once(scene.connect(), 100)
+
+
+@arranged(shards=2)
+def test_a_clear_waits_for_the_last_items_of_a_hand_over(scene):
+    stall_the_last_hand_over(scene)
+    client = scene.connect()
+    client.clear()
+    scene.until(lambda: scene.cluster.is_steady)
+    assert len(client) == 0

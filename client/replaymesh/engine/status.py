@@ -42,7 +42,7 @@ def table_status(state: ShardState, part: TablePart) -> TableStatus:
         ledger.clears,
         rate_limiter.balance(part) if part.settings.samples_per_insert else 0.0,
         waiters.blocks_writers() if waiters.writers else False,
-        part.is_moving,
+        part.is_moving or (state.departure is not None and state.departure.table == part.name),
         block_bytes if block_bytes < MAX_BLOCK_BYTES else MAX_BLOCK_BYTES,
         ledger.evicted_for_lag,
     )
