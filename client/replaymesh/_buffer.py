@@ -168,13 +168,26 @@ class Buffer:
         return self._sample(size, real_number("beta", beta), field_names(fields), timeout)
 
     def _sample(self, size: int, beta: float, fields: Fields, timeout: _Timeout) -> Batch:
-        session, sampler = self._session, self._sampler
-        with session.lock:
-            drawn = (
-                sampler.draw_in_place(size, fields) if self._local and session.is_idle() else None
-            )
-            drawn = drawn or sampler.draw_one(size, fields, self._begin(timeout, warns=True))
-        return sampler.finish(drawn[0], drawn[1], beta, drawn[2])
+        session, sampler, drawn = self._session, self._sampler, None
+        try:
+            with session.lock:
+                if self._local and session.is_idle():
+                    drawn = sampler.draw_in_place(size, fields)
+                drawn = drawn or sampler.draw_one(size, fields, self._begin(timeout, warns=True))
+            return sampler.finish(drawn[0], drawn[1], beta, drawn[2])
+        except BaseException:
+            sampler.put_back(drawn[3] if drawn else None)
+            raise
+
+    def _next_prefetched(self, prefetcher: Prefetcher, beta: float, timeout: _Timeout) -> Batch:
+        round = None
+        try:
+            with self._session.lock:
+                round, job = prefetcher.next(self._begin(timeout, warns=True))
+            return self._sampler.finish(round.projection, job, beta, round.table_size)
+        except BaseException:
+            self._sampler.put_back(round.taken if round else None)
+            raise
 
     def batches(
         self,
@@ -213,11 +226,8 @@ class Buffer:
                     raise Error("this iterator was inherited through fork: call batches() again")
                 if depth == 0:
                     yield self._sample(size, each_beta, fields, timeout)
-                    continue
-                with session.lock:
-                    round, job = prefetcher.next(self._begin(timeout, warns=True))
-                yield sampler.finish(round.projection, job, each_beta, round.table_size)
-                del round, job  # so that the learner alone decides when the arrays are freed
+                else:
+                    yield self._next_prefetched(prefetcher, each_beta, timeout)
         finally:
             # While the interpreter shuts down, nothing can be sent any more.
             if session is self._session and not sys.is_finalizing():

@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
+from replaymesh.session.leases import Leases
+from replaymesh.session.sampler import Sampler
 from tests.contract.children import in_process
 from tests.contract.helpers import column, in_thread, still_waiting
 from tests.failures.support import frozen
@@ -117,6 +119,55 @@ def test_a_handler_may_use_the_buffer_at_any_moment_of_a_loop(any_buffer, tmp_pa
     stored = column(buffer, "number")
     assert len(stored) == len(set(stored))
     assert set(certain) <= set(stored)
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.parametrize("moment", ["commit", "decoding"])
+def test_a_draw_that_a_handler_ends_uses_up_nothing(
+    any_buffer, tmp_path, monkeypatch, prefetch, moment
+):
+    buffer = any_buffer(capacity=100, sampler="fifo", max_times_sampled=1)
+    buffer.extend({"number": np.arange(40)})
+    buffer.flush()
+    owner, name = (Leases, "_post") if moment == "commit" else (Sampler, "finish")
+    method = getattr(owner, name)
+
+    def with_signal(*arguments):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGUSR1)
+        return method(*arguments)
+
+    def handler(*_):
+        if moment == "commit":
+            buffer.save(tmp_path / "in handler")
+        raise Interruption
+
+    monkeypatch.setattr(owner, name, with_signal)
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(Interruption):
+            next(buffer.batches(8, prefetch=prefetch))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+    buffer.save(tmp_path / "afterwards")
+    for archive in tmp_path.iterdir():
+        with rm.Buffer(capacity=100) as copy:
+            copy.load(archive)
+            assert sorted(column(copy, "number")) == list(range(40)), archive.name
+    assert sorted(buffer.sample(40, timeout=30)["number"]) == list(range(40))
+    assert buffer.stats().sampled == 40
+
+
+def test_a_queue_keeps_its_order_after_a_draw_that_ended_in_an_exception(new_buffer, monkeypatch):
+    buffer = new_buffer(capacity=100, sampler="fifo", max_times_sampled=1)
+    buffer.extend({"number": np.arange(20)})
+    monkeypatch.setattr(Sampler, "finish", lambda *_: signal.raise_signal(signal.SIGINT))
+    for size in (8, 3):
+        with pytest.raises(KeyboardInterrupt):
+            buffer.sample(size)
+    monkeypatch.undo()
+    assert [n for _ in range(4) for n in buffer.sample(5)["number"]] == list(range(20))
 
 
 def signal_soon(number):

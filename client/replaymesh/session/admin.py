@@ -13,6 +13,7 @@ from replaymesh.model.errors import InvalidInput
 from replaymesh.model.layout import Projection
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait
+from replaymesh.session.leases import Leases
 from replaymesh.session.sampler import Fields
 from replaymesh.session.table_handle import TableHandle
 
@@ -112,9 +113,12 @@ def ask_all(table: TableHandle, request: m.Request, wait: Wait) -> dict[int, Cal
 
 
 def await_steady(table: TableHandle, wait: Wait) -> dict[int, m.TableStatus]:
-    """Wait until every shard answers and none is handing items over."""
+    """Wait until every shard answers, and no items are between shards or spare in this client."""
     session = table.session
     table.send_updates()
+    for task in session.tasks():
+        if isinstance(task, Leases):
+            task.give_back(wait)
     while True:
         epoch = session.config.epoch
         session.ask_reachable(m.Hello(), wait)

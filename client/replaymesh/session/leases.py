@@ -10,14 +10,16 @@ from __future__ import annotations
 import dataclasses
 import math
 import random
+from typing import NamedTuple
 
 import numpy as np
 
 from replaymesh.model import _store
 from replaymesh.model.layout import Projection
 from replaymesh.protocol import messages as m
-from replaymesh.protocol.calls import Call
+from replaymesh.protocol.calls import Call, Wait
 from replaymesh.protocol.outbox import Outbox, keeper_of, may_be_new
+from replaymesh.protocol.shard_chooser import ShardChooser
 from replaymesh.protocol.sources import PackedItems
 from replaymesh.session.table_handle import TableHandle
 
@@ -44,7 +46,15 @@ class Rows:
     committed_at: float = 0.0
 
 
-@dataclasses.dataclass(slots=True)
+class Taken(NamedTuple):
+    """A batch's rows, and where they were among the spare ones."""
+
+    replies: _store.Replies
+    columns: bytes
+    ranges: list[tuple[Rows, range]]
+
+
+@dataclasses.dataclass(slots=True, eq=False)
 class _Commit:
     rows: Rows
     columns: bytes
@@ -63,13 +73,14 @@ class Leases:
         self._returning: list[Outbox] = []
         #: Calls that undo a delivery, each with its number of items.
         self._uncounting: list[tuple[Call, int]] = []
+        self._lost_rows = 0
         # Undoing one of several uses fails once the item has left, so that is a last resort.
         self._spare_seconds = SPARE_SECONDS if table.settings.max_times_sampled == 1 else math.inf
 
     def whole_bytes(self, projection: Projection) -> int:
         """For a Draw."""
         layout = self._table.layout
-        if layout is None or not self._session.channel.can_fail:
+        if layout is None:
             return 0
         has_all_fields = projection.columns == layout.project(None).columns
         return m.NO_LIMIT if has_all_fields else MAX_WHOLE_BYTES
@@ -79,7 +90,7 @@ class Leases:
 
     def commit(
         self, leased: list[Rows], projection: Projection, size: int, draws: random.Random
-    ) -> _store.Replies | None:
+    ) -> Taken | None:
         """Commit these rows, and return a batch if there are then enough."""
         session = self._session
         calls = []
@@ -93,6 +104,9 @@ class Leases:
             session.begin_wait(None),
         )
         self._follow_commits()
+        # A handler that saves or raises now finds the rows still spare.
+        session.lock.run_deferred_handlers()
+        session.check_open()
         return self._take(projection, size, draws) if self.spare_rows(projection) >= size else None
 
     def _post(self, rows: Rows, shard: int) -> Call:
@@ -104,7 +118,8 @@ class Leases:
             self._write_back(committed_by=self._session.now() - self._spare_seconds)
         if self._returning:
             self._returning = [each for each in self._returning if each.advance() or each.error]
-        return bool(self._committing or self.spare or self._returning or self._is_uncounting())
+        has_rows = self._committing or self.spare or self._returning or self._lost_rows
+        return bool(has_rows) or self._is_uncounting()
 
     def _follow_commits(self) -> None:
         self._committing = [commit for commit in self._committing if self._pursue(commit)]
@@ -125,7 +140,7 @@ class Leases:
             return False
         return True
 
-    def _take(self, projection: Projection, size: int, draws: random.Random) -> _store.Replies:
+    def _take(self, projection: Projection, size: int, draws: random.Random) -> Taken:
         parts, skipped = [], []
         taken: list[int] = []
         for columns, rows in self.spare:
@@ -141,14 +156,40 @@ class Leases:
         if len(parts) > 1:
             places = np.arange(len(parts), dtype=np.uint8)
             mixed = np.random.default_rng(draws.getrandbits(62)).permutation(places.repeat(taken))
+            shards = [rows.shard for rows in parts]
+            if len(set(shards)) < len(shards):  # one shard's rows stay in their order
+                by_shard = np.argsort(np.take(shards, mixed), kind="stable")
+                mixed[by_shard] = mixed[np.lexsort((mixed, np.take(shards, mixed)))]
             owners = places.repeat(skipped).tobytes() + mixed.tobytes()
         excerpts, scales = [rows.excerpt for rows in parts], [rows.scale for rows in parts]
         replies = _store.Replies(projection.store, excerpts, scales, owners)
         if any(skipped):
             replies.next_batch(sum(skipped))
-        return replies
+        ranges = [
+            (rows, range(start, rows.used)) for rows, start in zip(parts, skipped, strict=True)
+        ]
+        return Taken(replies, projection.columns, ranges)
 
     # --- Giving back ---
+
+    def put_back(self, taken: Taken) -> None:
+        """An exception has kept this batch from the learner, so its rows are spare again."""
+        for rows, used in reversed(taken.ranges):
+            entry = (taken.columns, rows)
+            if used.stop == rows.count:
+                self.spare.insert(0, entry)
+            if entry in self.spare and rows.used == used.stop:
+                rows.used = used.start
+            else:  # the rows after them have been used or written back meanwhile
+                self._lost_rows += len(used)
+        self._session.schedule(self)
+
+    def give_back(self, wait: Wait) -> None:
+        """Return once the rows that are spare, or are being committed, are in the table again."""
+        session, in_doubt = self._session, list(self._committing)
+        session.wait(lambda: not any(each in self._committing for each in in_doubt), wait)
+        self._write_back(committed_by=session.now())
+        session.wait(lambda: not self._is_giving_back(), wait, why=self.why_held)
 
     def _write_back(self, committed_by: float) -> None:
         table, layout = self._table, self._table.layout
@@ -163,7 +204,10 @@ class Leases:
             self.spare.remove(entry)
             if count:
                 items = PackedItems(batch, count, provenance)
-                self._returning.append(Outbox(table, layout, items, origin="return"))
+                chooser = ShardChooser(table)
+                chooser.preferred = rows.shard  # it has their place in the order, and their count
+                outbox = Outbox(table, layout, items, origin="return", chooser=chooser)
+                self._returning.append(outbox)
             if still_there:
                 request = m.Uncount(table.name, table.new_key())
                 call = self._session.post(rows.shard, request, still_there)
@@ -175,16 +219,18 @@ class Leases:
 
     def has_ended(self) -> bool:
         """Whether all that can be given back has been."""
-        is_returning = any(outbox.error is None for outbox in self._returning)
         is_due = any(rows.sidecar for _, rows in self.spare)
-        return not (self._committing or is_due or is_returning or self._is_uncounting())
+        return not (self._committing or is_due or self._is_giving_back())
+
+    def _is_giving_back(self) -> bool:
+        return any(outbox.error is None for outbox in self._returning) or self._is_uncounting()
 
     def _is_uncounting(self) -> bool:
         return any(call.answer is None for call, _ in self._uncounting)
 
     def held_items(self) -> int:
         """Those that are, or may be, used up without having been handed over."""
-        spare = sum(rows.count - rows.used for _, rows in self.spare)
+        spare = self._lost_rows + sum(rows.count - rows.used for _, rows in self.spare)
         in_doubt = sum(commit.rows.count for commit in self._committing)
         still_counted = sum(
             count - (call.answer.count if isinstance(call.answer, m.Written) else 0)

@@ -6,7 +6,6 @@ C++ thread. Each `next` takes what is ready and sets more going.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections import deque
 
@@ -77,8 +76,13 @@ class Prefetcher:
             self._pending.popleft()
         # An exception would now lose this batch, so warnings and timeouts are left to the next.
         wait.warns = False
-        with contextlib.suppress(TimeoutError):
+        try:
             self._top_up(wait)
+        except TimeoutError:
+            pass
+        except BaseException:
+            self._sampler.put_back(pending.round.taken)
+            raise
         if job.bytes >= _LARGE_BATCH_BYTES:
             job.start()
             self._decode_ahead(pending.round)

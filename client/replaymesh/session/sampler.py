@@ -21,7 +21,7 @@ from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait
 from replaymesh.session.dealing import deal, seed_for
 from replaymesh.session.explanations import Obstacle, check_batch_fits, explain_wait
-from replaymesh.session.leases import Leases, Rows
+from replaymesh.session.leases import Leases, Rows, Taken
 from replaymesh.session.status_notices import proven_size
 from replaymesh.session.table_handle import TableHandle
 
@@ -33,8 +33,8 @@ Fields = tuple[str, ...] | None
 DrawInPlace = Callable[
     [m.Draw, _store.UpdateQueue, _store.Projection], tuple[_store.BatchJob, int] | None
 ]
-#: A batch that is not yet decoded, with the table's size.
-Drawn = tuple[Projection, _store.BatchJob, int]
+#: A batch that is not yet decoded, with the table's size and the rows that it has used up.
+Drawn = tuple[Projection, _store.BatchJob, int, Taken | None]
 _Statuses = dict[int, m.TableStatus]
 
 
@@ -56,10 +56,11 @@ class Round:
     mass_slack: float = math.inf
     #: Known once the shards have answered.
     table_size: int = 0
+    taken: Taken | None = None
 
 
 class Sampler:
-    """All methods but `finish` need the session's lock."""
+    """All methods but `finish` and `put_back` need the session's lock."""
 
     def __init__(
         self, table: TableHandle, draws: random.Random, in_place: DrawInPlace | None = None
@@ -94,7 +95,7 @@ class Sampler:
         )
         drawn = self._in_place(draw, table.updates, projection.store)
         self._unused_seed = 0 if drawn else seed
-        return drawn and (projection, drawn[0], drawn[1])
+        return drawn and (projection, drawn[0], drawn[1], None)
 
     def draw_one(self, size: int, fields: Fields, wait: Wait) -> Drawn:
         """Draw a batch in lock-step."""
@@ -105,13 +106,19 @@ class Sampler:
         while True:
             round = self.start(size, 1, fields, wait)
             if replies := self.conclude(round, size, wait):
-                return round.projection, replies.next_batch(size), round.table_size
+                return round.projection, replies.next_batch(size), round.table_size, round.taken
 
     def reseed(self) -> None:
         self.draws, self._unused_seed = random.Random(), 0
 
     def finish(self, projection: Projection, job: _store.BatchJob, beta: float, size: int) -> Batch:
         return projection.finish(job, 0.0 if is_ordered(self.table.settings) else beta, size)
+
+    def put_back(self, taken: Taken | None) -> None:
+        """For a batch that an exception has kept from the learner."""
+        if taken is not None:
+            with self._session.lock:
+                self._leases.put_back(taken)
 
     # --- Starting a round ---
 
@@ -290,10 +297,11 @@ class Sampler:
         if not self.table.settings.max_times_sampled:
             excerpts, scales = [each.excerpt for each in rows], [each.scale for each in rows]
             return _store.Replies(round.projection.store, excerpts, scales, round.owners)
-        replies = self._leases.commit(rows, round.projection, size, self.draws)
-        if replies is None:
+        round.taken = self._leases.commit(rows, round.projection, size, self.draws)
+        if round.taken is None:
             self._refund_charge(round, size - self._leases.spare_rows(round.projection))
-        return replies
+            return None
+        return round.taken.replies
 
     def _rows_of(self, round: Round) -> list[Rows] | None:
         if round.members != len(self._session.config.endpoints):

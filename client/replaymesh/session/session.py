@@ -170,9 +170,12 @@ class Session(Connections):
 
     def time_left(self, wait: Wait, grace: float = 0.0, why: Why | None = None) -> float:
         """Raises if there is none."""
+        self.check_open()
+        return wait.time_left(self.now(), grace, why)
+
+    def check_open(self) -> None:
         if self.is_closed or self.closer not in (None, threading.get_ident()):
             raise Closed("the buffer was closed")
-        return wait.time_left(self.now(), grace, why)
 
     def _sleep(self, seconds: float) -> None:
         if self._is_polling:
