@@ -9,6 +9,7 @@ import pytest
 import replaymesh as rm
 from replaymesh._archive.file import RecordWriter
 from replaymesh.cli import _archives
+from replaymesh.session.scanner import Scanner
 from tests.cli.command import output_of, refusal_of, run, started
 
 TABLES = [rm.Table(name=name, capacity=1000) for name in ("replay", "demos", "unused")]
@@ -110,3 +111,30 @@ def test_a_save_prints_how_many_items_a_worker_moved_meanwhile(tmp_path, monkeyp
     output = capsys.readouterr()
     assert output.out.startswith("Saved 356 items")
     assert "Warning: 44 of the items of table 'b' left it during the save" in output.err
+
+
+@pytest.mark.parametrize("held_by_a", [0, 10])
+def test_a_save_has_the_items_that_move_while_it_counts_the_tables(
+    tmp_path, monkeypatch, capsys, held_by_a
+):
+    queues = [
+        rm.Table(name=name, capacity=400, sampler="fifo", max_times_sampled=1) for name in "ab"
+    ]
+    with rm.serve(queues) as server, server.connect("a") as a, server.connect("b") as b:
+        for queue, numbers in (a, range(held_by_a)), (b, range(held_by_a, 400)):
+            queue.extend({"x": list(numbers)})
+            queue.flush()
+        start = Scanner.__init__
+
+        def move_items_first(scanner, table, wait):
+            if table.name == "b":
+                a.extend({"x": b.sample(44)["x"]})
+                a.flush()
+            start(scanner, table, wait)
+
+        monkeypatch.setattr(Scanner, "__init__", move_items_first)
+        _archives.save(
+            argparse.Namespace(address=server.address, path=str(tmp_path / "saved"), timeout=60)
+        )
+    output = capsys.readouterr()
+    assert output.out.startswith("Saved 400 items") and "Warning" not in output.err

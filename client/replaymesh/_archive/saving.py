@@ -59,6 +59,10 @@ def write(
     for table in tables:
         with table.session.lock:
             scanners.append(Scanner(table, table.session.begin_wait(timeout)))
+    # An item that moved to an earlier table between two of those starts is in neither count.
+    for table, scanner in zip(tables[:-1], scanners, strict=False):
+        with table.session.lock:
+            scanner.extend(table.session.begin_wait(timeout))
     done, total = 0, sum(scanner.total for scanner in scanners)
     records, left = RecordWriter(file), {}
     for table, scanner in zip(tables, scanners, strict=True):

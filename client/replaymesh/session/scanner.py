@@ -48,6 +48,22 @@ class Scanner:
         #: How many there are. Fewer come if some leave meanwhile.
         self.total = sum(self._sizes.values())
 
+    def extend(self, wait: Wait) -> None:
+        """Before anything is read: also take in the items that have come since the start."""
+        if self.layout is None:
+            self.layout = self._table.find_layout(wait)
+        if self.layout is None:
+            return
+        scans = {
+            shard: (counting_scan(self._table, self._ranges.get(shard, (0, 0))[1], 0), b"")
+            for shard in self._sizes
+        }
+        for shard, call in self._session.ask_each(scans, wait).items():
+            if call.answer.held:
+                self._ranges[shard], self._streams[shard] = (0, call.answer.end), _store.ALL_STREAMS
+                self._sizes[shard] += call.answer.held
+                self.total += call.answer.held
+
     def batches(self, size: int, fields: Fields, timeout: float | None) -> Iterator[Batch]:
         """Oldest first within each shard. It takes the session's lock itself, for each batch."""
         if self.layout is None:
