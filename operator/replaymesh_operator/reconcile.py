@@ -25,6 +25,7 @@ from replaymesh_operator.membership import (
     vacant_ordinals,
     versioned_config,
 )
+from replaymesh_operator.memory import with_safe_memory
 from replaymesh_operator.names import Child, Json
 from replaymesh_operator.observed import Observed, dig, digest, is_deleted, is_running, observe
 from replaymesh_operator.options import Options
@@ -125,6 +126,7 @@ class Reconciler:
         self, observed: Observed, spec: BufferSpec, membership: Membership, answers: Answers
     ) -> tuple[Membership, Answers, Problem | None]:
         reports = _reports(answers)
+        spec, held_back = with_safe_memory(observed, spec, reports)
         vacant = vacant_ordinals(observed, membership)
         existing = observed.pods.keys() | observed.claims.keys()
         membership, obstacle = next_step(membership, spec, reports, vacant, existing)
@@ -150,7 +152,7 @@ class Reconciler:
                 raise
             advice = "Check podTemplate, quotas and admission policies."
             refusal = Problem("Rejected", f"The API server refuses a change. {advice} {error}")
-        return membership, answers, refusal or resizing
+        return membership, answers, refusal or resizing or held_back
 
     def _ask(self, observed: Observed, uid: str, config: BufferConfig | None = None) -> Answers:
         addresses = {

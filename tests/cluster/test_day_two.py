@@ -102,6 +102,25 @@ def test_a_restart_that_would_lose_data_waits_for_approval(namespace):
     buffer.wait_for("Settled", "RestartNeedsApproval")
 
 
+def test_a_lower_memory_waits_until_the_stored_items_fit(namespace):
+    tables = [{"capacity": 4000}]
+    buffer = namespace.buffer(memory="300Mi", storage={"size": "1Gi"}, tables=tables).settled()
+    buffer.python("""
+        with rm.connect() as buffer:
+            for _ in range(16):
+                buffer.extend({"obs": np.random.default_rng(0).random((250, 2048))})
+    """)
+    processes = buffer.processes()
+    buffer.edit(memory="192Mi")
+    assert "lower a table's capacity" in buffer.wait_for("Settled", "RestartNeedsApproval")
+    assert (buffer.size(), buffer.processes()) == (4000, processes)
+
+    buffer.edit(tables=[{"capacity": 1000}])
+    (pod,) = buffer.restarted(processes).owned("pods")
+    assert pod["spec"]["containers"][0]["resources"]["limits"]["memory"] == "192Mi"
+    assert buffer.size() == 1000
+
+
 def test_a_namesake_is_never_taken_over(namespace):
     namespace.kubectl("create", "secret", "generic", "replay-connection", "--from-literal=a=b")
     theirs = namespace.get("secret", "replay-connection")

@@ -3,6 +3,7 @@
 import dataclasses
 import random
 
+import msgspec
 import pytest
 
 from replaymesh.model.inventory import TableInventory
@@ -139,3 +140,13 @@ def test_the_epoch_rises_only_with_a_change_and_passes_any_that_a_shard_has():
     assert ahead == dataclasses.replace(first, epoch=901)
     smaller, config = versioned_config(observed(), spec(tables=[{"capacity": 1}]), first, {}, now=0)
     assert (smaller.epoch, config.tables[0].capacity) == (101, 3)
+
+
+def test_a_scale_down_must_also_fit_a_memory_that_is_lowered_with_it():
+    reports = {
+        o: msgspec.structs.replace(holding(o, replay=40 << 20), budget_bytes=500 << 20)
+        for o in range(3)
+    }
+    for memory, shards in ("1Gi", 2), ("192Mi", 3):
+        step, _ = next_step(THREE, spec(shards=2, memory=memory), reports, set(), {0, 1, 2})
+        assert step.shards == shards

@@ -84,3 +84,9 @@ def test_a_scale_down_that_was_cut_short_is_checked_again_with_less_memory():
     assert plan_restart(stored([9, 9], fill=0.6, shards=1), declared(), None)[0].shards == 1
     with pytest.raises(rm.InvalidInput, match="shards=2"):
         plan_restart(stored([9, 9], fill=0.6, shards=1, budget=2 * BUDGET), declared(), None)
+
+
+@pytest.mark.parametrize(("sizes", "is_kept"), [([51, 9, 1], True), ([50, 9, 30], False)])
+def test_a_staying_shard_evicts_nothing_after_a_scale_down_that_was_cut_short(sizes, is_kept):
+    spec, warnings = plan_restart(stored(sizes, shards=2), declared(capacity=100), None)
+    assert (spec.tables[0].capacity, len(warnings)) == ((200, 1) if is_kept else (100, 0))

@@ -14,7 +14,7 @@ import enum
 from collections import Counter
 from collections.abc import Collection, Mapping, Set
 
-from replaymesh.model.budget import RESERVED_SHARE
+from replaymesh.model.budget import RESERVED_SHARE, Budget
 from replaymesh.model.inventory import Inventory
 from replaymesh.model.report import ShardReport
 from replaymesh.model.settings.resource import BufferSpec, parse_bytes
@@ -113,7 +113,8 @@ def next_step(
     misfit = None
     if wanted < now.shards:
         holdings = [serving[ordinal] for ordinal in holders]
-        misfit = find_misfit(spec, holdings, min((h.budget_bytes for h in holdings), default=0))
+        running_budget = min((h.budget_bytes for h in holdings), default=0)
+        misfit = find_misfit(spec, holdings, min(running_budget, budget_of(spec)))
         if misfit is None:
             return dataclasses.replace(now, shards=wanted), Awaiting.HANDOVER
     # A shard with an older config could still send items to one that is leaving.
@@ -130,6 +131,16 @@ def replicas(membership: Membership, spec: BufferSpec) -> int:
         return 0
     # A retired ordinal is used again only once its old storage is gone.
     return membership.members if membership.retired else max(membership.members, spec.shards)
+
+
+def budget_of(spec: BufferSpec) -> int:
+    return Budget.for_memory(parse_bytes(spec.memory)).store_bytes
+
+
+def find_restart_misfit(spec: BufferSpec, holding: Holding) -> Misfit | None:
+    """Whether one shard would evict if it started again with `spec.memory`."""
+    alone = dataclasses.replace(spec, shards=1, storage=None)
+    return find_misfit(alone, [holding], budget_of(spec), margin=0)
 
 
 def find_misfit(

@@ -9,12 +9,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
-from replaymesh.model.budget import Budget
 from replaymesh.model.config import BufferConfig
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.inventory import Inventory
-from replaymesh.model.membership import find_misfit
-from replaymesh.model.settings.resource import BufferSpec, parse_bytes
+from replaymesh.model.membership import budget_of, find_misfit, find_restart_misfit
+from replaymesh.model.settings.resource import BufferSpec
 from replaymesh.model.settings.table import Table, fixed_differences
 
 #: 0.1.0 did not record its budget, and a full shard may be a little larger once it is restored.
@@ -43,7 +42,7 @@ class Stored:
 
 def is_at_risk(stored: Stored, declared: BufferSpec, shards: int | None) -> bool:
     """Whether this start could evict items or be refused, so that it needs exact inventories."""
-    budget = _budget_bytes(declared)
+    budget = budget_of(declared)
     tables = {table.name: table for table in declared.tables}
     if tables.keys() != {table.name for table in stored.config.tables}:
         return True
@@ -64,7 +63,7 @@ def plan_restart(
     With None for `shards`, the stored count stays, and a resize that was cut short goes on.
     """
     warnings: list[str] = []
-    is_resize = shards not in (None, stored.config.shards) or stored.members > stored.config.shards
+    is_resize = shards not in (None, stored.config.shards)
     before = {table.name: table for table in stored.config.tables}
     removed = before.keys() - {table.name for table in declared.tables}
     if removed and stored.inventories:
@@ -92,8 +91,10 @@ def _without_evictions(
     """`new`, but with the stored value of each setting whose declared one would evict items."""
     sizes = stored.sizes(old.name)
     held = sum(sizes.values())
-    overflows = held > new.capacity or (
-        not is_resize and any(n > stored.config.capacity_part(new, o) for o, n in sizes.items())
+    # Only a change of the count has a shard hand its excess over. Otherwise it evicts it.
+    staying = () if is_resize else range(stored.config.shards)
+    overflows = held > new.capacity or any(
+        sizes.get(ordinal, 0) > stored.config.capacity_part(new, ordinal) for ordinal in staying
     )
     if overflows and new.capacity < old.capacity and new.when_full == "evict":
         warnings.append(
@@ -128,11 +129,11 @@ def _lag_arguments(table: Table) -> str:
 
 def _check_each_shard(stored: Stored, spec: BufferSpec, warnings: list[str]) -> None:
     """A shard must hold all of its own log before it can hand anything over."""
-    budget, alone = _budget_bytes(spec), dataclasses.replace(spec, shards=1)
+    budget = budget_of(spec)
     has_new_tables = len(spec.tables) > len(stored.config.tables)
     excess = 0
     for ordinal, inventory in sorted(stored.inventories.items()):
-        if not (misfit := find_misfit(alone, [inventory], budget, margin=0)):
+        if not (misfit := find_restart_misfit(spec, inventory)):
             continue
         is_unknown = not inventory.budget_bytes
         if budget < inventory.budget_bytes or (
@@ -154,7 +155,7 @@ def _check_each_shard(stored: Stored, spec: BufferSpec, warnings: list[str]) -> 
 
 
 def _check_count(stored: Stored, spec: BufferSpec) -> None:
-    budget, inventories = _budget_bytes(spec), stored.inventories.values()
+    budget, inventories = budget_of(spec), stored.inventories.values()
     has_less_memory = any(budget < inventory.budget_bytes for inventory in inventories)
     # A scale-down that was cut short has passed this check, with the memory that it had then.
     unchecked = stored.members if has_less_memory else stored.config.shards
@@ -162,7 +163,3 @@ def _check_count(stored: Stored, spec: BufferSpec) -> None:
         raise InvalidInput(
             f"{misfit.explain(spec)}. Serve the directory with shards={unchecked}, or raise memory"
         )
-
-
-def _budget_bytes(spec: BufferSpec) -> int:
-    return Budget.for_memory(parse_bytes(spec.memory)).store_bytes
