@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 
 from replaymesh.protocol.messages import Written
+from replaymesh.protocol.reasons import Reason
 
 #: The least recently used are forgotten. A receipt matters only while its answer is in doubt.
 _MAX_LANES = 32_768
@@ -21,7 +22,7 @@ class Receipts:
         last = self._lanes.get(lane)
         if last is None or last[0] < number:
             return None
-        return last[1] if last[0] == number else Written(0, "superseded")
+        return last[1] if last[0] == number else Written(0, Reason.SUPERSEDED)
 
     def note_write(self, lane: int, number: int, answer: Written) -> None:
         self._lanes[lane] = (number, answer)

@@ -19,6 +19,8 @@ from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call
 from replaymesh.protocol.connections import Connections
 from replaymesh.protocol.outbox import Outbox, PackedItems, WriteInFlight
+from replaymesh.protocol.outbox_states import InDoubt
+from replaymesh.protocol.reasons import Reason
 from replaymesh.protocol.remote_table import RemoteTable
 from replaymesh.protocol.shard_chooser import ShardChooser
 
@@ -57,7 +59,7 @@ class _Takers(ShardChooser):
 
     def terms(self, shards: list[int]) -> tuple[bool, bool]:
         # Waiting is in line with the table's writers, who may be waiting for ever.
-        return self.reason == "busy", bool(self._with_room())
+        return self.reason == Reason.BUSY, bool(self._with_room())
 
     def note_taken(self, shard: int, count: int) -> None:
         super().note_taken(shard, count)
@@ -65,7 +67,7 @@ class _Takers(ShardChooser):
 
     def note_refusal(self, shard: int, reason: str, has_waited: bool) -> None:
         super().note_refusal(shard, reason, has_waited)
-        if reason in ("spill", "full", "memory"):
+        if reason in (Reason.WOULD_EVICT, Reason.FULL, Reason.MEMORY):
             self._full.add(shard)
 
 
@@ -223,7 +225,7 @@ class Handover:
             items,
             origin="move",
             chooser=takers,
-            in_doubt=departure.write and WriteInFlight(*departure.write, items.held()[0]),
+            in_doubt=departure.write and InDoubt(WriteInFlight(*departure.write, items.held()[0])),
             before_write=log_first,
         )
         return outbox, items, takers

@@ -64,7 +64,7 @@ class Outbox:
         streams: int = 1,
         pinned: int | None = None,
         chooser: ShardChooser | None = None,
-        in_doubt: WriteInFlight | None = None,
+        in_doubt: s.InDoubt | None = None,
         before_write: Callable[[WriteInFlight], bool] | None = None,
     ) -> None:
         #: Delivered items that maxPolicyLag dropped on arrival.
@@ -76,7 +76,7 @@ class Outbox:
         self._before_write, self._repeated_rows = before_write, layout.store.repeated_rows
         self._is_source_complete = isinstance(source, PackedItems)
 
-        self._state: s.State = s.IDLE if in_doubt is None else s.InDoubt(in_doubt)
+        self._state: s.State = in_doubt or s.IDLE
         #: By shard: the lane, and the number of its last write.
         self._lanes: dict[int, tuple[int, int]] = {}
         #: A write batch for the chooser's shard that has not been sent.
@@ -334,8 +334,8 @@ class Outbox:
         self._forget_packed()
         batch = PackedItems(*self._pack(write.items, m.NO_LIMIT))
         self._forget_packed()
-        outbox = Outbox(self._table, self._layout, batch, pinned=self._pinned, in_doubt=write)
-        outbox._state, outbox._storage_problems = state, self._storage_problems
+        outbox = Outbox(self._table, self._layout, batch, pinned=self._pinned, in_doubt=state)
+        outbox._storage_problems = self._storage_problems
         self._set_aside.append(outbox)
         self._source.acknowledge(batch.count)
         # A later write in this lane would replace the receipt that the other outbox needs.
