@@ -164,6 +164,7 @@ def test_a_hand_over_resumes_where_it_was(new_shard, tmp_path, torn_bytes):
 
     shard = shard.start_again()
     assert shard.state.departure == Departure("replay", bytes(batch), 6, 4, (1, 2, 3), provenance)
+    run(shard.state, resizing.progress(6, None), 0.0)  # a scan waits for the hand-over
     assert numbers_in(shard.buffer) == list(range(6, 10))
 
 
