@@ -33,7 +33,9 @@ def test_items_are_handed_over_both_ways(old, new, written, tmp_path, first):
                 items = buffers.each(actions.scan)
                 assert_same(items, before, order=False)
                 for name, each in buffers.each(actions.counters).items():
-                    assert {item.shard for item in items[name]} == set(range(members)), name
+                    # A new shard keeps all of a blocking queue, and so its order.
+                    holders = 1 if first == "new" and name == "blocking" else members
+                    assert {item.shard for item in items[name]} == set(range(holders)), name
                     assert each["all"] == counters[name]["all"], name
 
             assert old.run(actions.fetch, old_buffers.of("steps"), "other") == actions.published(5)
