@@ -9,6 +9,8 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
+from multiprocessing.util import Finalize
 
 from replaymesh.protocol.calls import Wait
 from replaymesh.session.closing import Ending
@@ -38,7 +40,7 @@ class Background:
         self._is_running = self._is_finishing = False
         #: Clear while a waiting thread of the user's drives the session.
         self._is_needed = threading.Event()
-        session.on_work = self._start
+        session.on_work, session.report_at_end = self._start, _report_at_end
         _exit.backgrounds.add(self)
 
     def _start(self) -> None:
@@ -98,9 +100,8 @@ class Background:
             session.drop_tasks()
             if loss is not None:
                 messages.append(f"the program's exit {loss.message}")
-            # No call of the user's is left to warn in, and logging may go elsewhere or have ended.
             while messages:
-                print(f"replaymesh: {messages.popleft()}", file=sys.stderr, flush=True)
+                _report(messages.popleft())
 
     def finish_at_exit(self, deadline: float) -> None:
         # The child of a fork must not send what its parent holds.
@@ -131,6 +132,21 @@ class _Exit:
 
 
 _exit = _Exit()
+
+
+def _report(message: str) -> None:
+    # No call of the user's is left to warn in, and logging may go elsewhere or have ended.
+    print(f"replaymesh: {message}", file=sys.stderr, flush=True)
+
+
+def _report_at_end(writer: object, describe_loss: Callable[[], str | None]) -> Callable[[], None]:
+    def report() -> None:
+        if loss := describe_loss():
+            _report(f"a writer that was never closed {loss}")
+
+    # Unlike `weakref.finalize`, this runs at the exit of a child of `multiprocessing` too, and
+    # not in a forked child for what its parent holds.
+    return Finalize(writer, report, exitpriority=0).cancel
 
 
 def _is_program_ending() -> bool:

@@ -367,7 +367,7 @@ class Buffer:
         """Schedule whatever the shards must still get, or get back, before the buffer closes."""
         for prefetcher in list(self._prefetchers):
             prefetcher.discard_if_idle()
-        self._writers.finish_all()
+        self._writers.finish_all(table_remains=self._remote is not None)
 
     def __enter__(self) -> Self:
         return self

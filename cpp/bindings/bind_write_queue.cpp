@@ -79,6 +79,10 @@ class SharedWriteQueue {
     const std::lock_guard lock(mutex_);
     return {queue_.item_count(), queue_.item_bytes(), is_full()};
   }
+  size_t unfinished_steps() {
+    const std::lock_guard lock(mutex_);
+    return queue_.unfinished_steps();
+  }
   void limit(size_t max_items, size_t max_bytes) {
     const std::lock_guard lock(mutex_);
     max_items_ = max_items;
@@ -120,6 +124,7 @@ void bind_write_queue(py::module_& module) {
       .def("forget_blocks", &SharedWriteQueue::forget_blocks)
       .def("acknowledge", &SharedWriteQueue::acknowledge)
       .def("held", &SharedWriteQueue::held)
+      .def("unfinished_steps", &SharedWriteQueue::unfinished_steps)
       .def("limit", &SharedWriteQueue::limit)
       .def("remind_after", &SharedWriteQueue::remind_after);
 }

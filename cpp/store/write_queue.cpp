@@ -180,6 +180,19 @@ void WriteQueue::end_episodes(const u8* mask) {
   }
 }
 
+size_t WriteQueue::unfinished_steps() const {
+  const ItemRules& rules = layout_->rules;
+  // Without padding, a tail that is too short for a sequence is no item however it ends.
+  if (rules.kind == ItemKind::kSequence && rules.boundary != Boundary::kPad) return 0;
+  size_t count = 0;
+  for (const Stream& stream : streams_) {
+    if (stream.starts.empty()) continue;
+    const u64 first = std::max(stream.covered_steps, stream.starts.front().step_number);
+    count += rules.kind == ItemKind::kStep ? stream.starts.size() : stream.step_count - first;
+  }
+  return count;
+}
+
 // The oldest incomplete item has just been given its last step.
 void WriteQueue::complete_item(u32 stream_index) {
   std::deque<Start>& starts = streams_[stream_index].starts;

@@ -45,6 +45,8 @@ class WriteQueue {
   // Lets go of the oldest items.
   void acknowledge(size_t count);
 
+  // The steps that are stored only if their episodes go on or are ended.
+  size_t unfinished_steps() const;
   size_t item_count() const { return items_.size(); }
   // Roughly the size of a write batch of all the items.
   size_t item_bytes() const { return item_bytes_; }

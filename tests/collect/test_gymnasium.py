@@ -137,7 +137,9 @@ def test_a_reset_in_mid_episode_ends_only_those_episodes():
             env.step(env.action_space.sample())
             if step == 1:
                 env.reset(options=options)
-        env.close()
+    with pytest.warns(rm.DataWarning, match="of open episodes"):
+        envs.close()
+        single.close()
     (batch,) = buffer.scan(100)
     episodes = np.split(batch["obs"]["pair"][0], np.cumsum(batch.lengths)[:-1])
     assert sorted(map(list, episodes)) == [[1010, 1011], [*range(2010, 2015)], [3010, 3011]]

@@ -140,7 +140,7 @@ def test_no_episodes_can_be_padded_too(new_buffer):
 
 def test_an_episode_table_never_shows_half_an_episode(new_buffer):
     buffer = new_buffer(capacity=10, item="episode")
-    with buffer.writer() as writer:
+    with pytest.warns(rm.DataWarning, match="last 1 step of"), buffer.writer() as writer:
         writer.extend({"s": [1, 2], "truncated": [False, False]})
         writer.flush()
         assert len(buffer) == 0

@@ -16,6 +16,9 @@ from tests.model.comparison import check_batch, keys_of
 from tests.model.contract_model import Shard, Stream, in_order
 from tests.model.scenarios import Scenario
 
+# Writers are replaced at any step, so episode tables drop open episodes, and say so.
+pytestmark = pytest.mark.filterwarnings("ignore:.*of open episodes:replaymesh.DataWarning")
+
 #: For a longer search than the usual one: MODEL_EFFORT=50 pytest tests/model
 EFFORT = int(os.environ.get("MODEL_EFFORT", "1"))
 _topics = (f"model-{number}" for number in itertools.count())

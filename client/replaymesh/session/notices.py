@@ -23,6 +23,7 @@ class Cause(enum.Enum):
     SHARD_LOST_ITEMS = enum.auto()
     UPDATES_DROPPED = enum.auto()
     LEFT_DURING_SAVE = enum.auto()
+    OPEN_EPISODES_DROPPED = enum.auto()
 
 
 class Notices:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
@@ -17,6 +18,7 @@ from replaymesh.model.settings.table import holds_writers_back, ratio_tolerance
 from replaymesh.model.steps import step_reader, time_length
 from replaymesh.protocol.calls import Wait, check_timeout
 from replaymesh.protocol.outbox import Outbox
+from replaymesh.session.notices import Cause
 from replaymesh.session.table_handle import TableHandle
 
 MAX_ENVS = 1 << 20
@@ -33,6 +35,16 @@ CLOSE_SECONDS, INTERRUPTED_CLOSE_SECONDS = 10, 0.25
 
 def _not_queued(*_: object) -> int:
     return _NOT_QUEUED
+
+
+def _describe_unfinished(queue: _store.WriteQueue, table: str) -> str | None:
+    """What is lost if the queue gets no more steps."""
+    if not (count := queue.unfinished_steps()):
+        return None
+    return (
+        f"dropped the last {count} step{'s' * (count > 1)} of open episodes in table {table!r}: "
+        "to store such steps, call end_episode() before the writer ends"
+    )
 
 
 class Writer:
@@ -55,6 +67,8 @@ class Writer:
         self._refusal: Error | None = None
         #: Whether it serves `Buffer.add`, so that `Buffer.flush` waits for it.
         self._is_implicit = False
+        #: Calls off the report of a writer that ends without `close`.
+        self._cancel_report: Callable[[], None] = lambda: None
 
     def add(self, step: Any, priority: Any = None, mask: Any = None) -> None:
         """Store a copy of one step, or with `num_envs` one for each environment."""
@@ -96,7 +110,7 @@ class Writer:
             self._session.issue_warnings()
 
     def close(self, timeout: float | None = 60) -> None:
-        """End the open episodes, or in an episode table discard them, and flush."""
+        """End the open episodes, or in an episode table drop them with a warning, and flush."""
         self._close(timeout, warns=True)
 
     def _close(self, timeout: float | None, warns: bool) -> None:
@@ -135,7 +149,7 @@ class Writer:
         self._refuse_from_now(error)
         self._delivery = None
 
-    def _finish(self) -> bool:
+    def _finish(self, table_remains: bool = True) -> bool:
         """Take no more steps, and return whether any are still on their way."""
         delivery = self._delivery
         if self._refusal is None:
@@ -143,6 +157,10 @@ class Writer:
             if delivery is not None and not self._session.is_closed:
                 if self._table.settings.item != "episode":
                     delivery.queue.end_episodes(None)
+                self._cancel_report()
+                name = self._table.name
+                if table_remains and (loss := _describe_unfinished(delivery.queue, name)):
+                    self._session.notices.add(Cause.OPEN_EPISODES_DROPPED, name, f"closing {loss}")
                 delivery.outbox.expect_no_more()
                 self._session.schedule(delivery)
                 self._session.notify()
@@ -207,6 +225,9 @@ class Writer:
             queue = self._new_queue(layout)
             outbox = Outbox(table, layout, queue, streams=self._num_envs or 1, pinned=self._shard)
             self._delivery = Delivery(table, queue, outbox, self._is_implicit)
+            if (report_at_end := self._session.report_at_end) is not None:
+                describe = functools.partial(_describe_unfinished, queue, table.name)
+                self._cancel_report = report_at_end(self, describe)
         return _NOT_QUEUED
 
     def _new_queue(self, layout: TableLayout) -> _store.WriteQueue:

@@ -64,9 +64,9 @@ class WriterGroup:
             if isinstance(task, Delivery) and task.is_implicit:
                 task.wait_until(task.outbox.is_empty, wait)
 
-    def finish_all(self) -> None:
+    def finish_all(self, table_remains: bool) -> None:
         for writer in list(self._all):
-            writer._finish()
+            writer._finish(table_remains)
 
     def disown_all(self, refusal: Error) -> None:
         for writer in self._all:
