@@ -10,7 +10,14 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import replaymesh as rm
-from replaymesh.integrations.torch import ReplayDataset, ReplayLoader, align_weights, to_torch
+from replaymesh.integrations.torch import (
+    RaggedTensor,
+    ReplayDataset,
+    ReplayLoader,
+    _device_for_reducing,
+    align_weights,
+    to_torch,
+)
 
 ITEMS, SLOPES = 2000, np.array([2, -3], np.float32)
 
@@ -139,3 +146,103 @@ def test_two_ddp_ranks_train_from_one_buffer(buffer, tmp_path, monkeypatch):
     expected = (probabilities / probabilities.min(axis=1, keepdims=True)) ** -0.7
     assert weights.shape == (80, 32)
     np.testing.assert_allclose(weights, expected, rtol=1e-4)
+
+
+def as_lists(value):
+    if isinstance(value, rm.Ragged | RaggedTensor):
+        return value.padded(7).tolist()
+    if isinstance(value, dict):
+        return {key: as_lists(part) for key, part in value.items()}
+    return tuple(map(as_lists, value)) if isinstance(value, tuple) else value.tolist()
+
+
+def test_a_tensor_batch_behaves_as_a_batch(any_buffer):
+    buffer = any_buffer(capacity=30, item="episode", fields={"tokens": {"ragged": True}})
+    for t in range(1, 7):
+        nested = {"pair": (np.full(2, t, np.uint16), t / 2), "raw": b"x" * t}
+        step = {"obs": nested, "tokens": np.arange(t % 3), "text": "é" * t}
+        buffer.add({**step, "terminated": t in (1, 4, 6)})
+    batch = buffer.sample(20)
+    tensors = to_torch(batch)
+
+    public = {name for name in dir(rm.Batch) if not name.startswith("_")}
+    assert {name for name in public if not hasattr(tensors, name)} == set()
+    assert len(tensors) == 20
+    assert list(tensors) == list(tensors.keys()) == list(batch)
+    assert ("text" in tensors, "reward" in tensors, tensors.get("reward", 3)) == (True, False, 3)
+    assert as_lists(dict(tensors.items())) == as_lists({**tensors}) == as_lists(batch.data)
+    assert as_lists(tuple(tensors.values())) == as_lists(tuple(batch.values()))
+    assert as_lists(to_torch(tensors).data) == as_lists(batch.data)
+    with pytest.raises(rm.InvalidInput, match=r"no field 'reward'.*'tokens'") as caught:
+        tensors["reward"]
+    assert isinstance(caught.value, KeyError)
+
+    padded, expected = tensors.padded(), batch.padded()
+    assert as_lists(padded.data) == as_lists(expected.data)
+    assert padded.mask.tolist() == expected.mask.tolist()
+    assert padded.mask.shape == (20, 3) and padded.padded() is padded
+
+
+@pytest.mark.parametrize(
+    ("backends", "batch_on", "expected"),
+    [
+        ("cuda:nccl", "cuda:1", "cuda:1"),  # What a group made without a backend has, with GPUs.
+        ("cpu:gloo,cuda:nccl", "cuda:1", "cuda:1"),
+        ("cuda:nccl", "cpu", "cuda"),
+        ("cuda:nccl,cpu:gloo", "xpu:0", "cpu"),
+    ],
+)
+def test_weights_are_aligned_on_a_device_that_the_group_serves(backends, batch_on, expected):
+    assert _device_for_reducing(backends, torch.device(batch_on)) == torch.device(expected)
+
+
+@pytest.mark.parametrize(("backend", "expected"), [(None, "cpu"), ("cpu:gloo,meta:gloo", "meta")])
+def test_a_loader_reduces_on_its_own_device(buffer, backend, expected, tmp_path, monkeypatch):
+    """The meta device stands in for a GPU. It has no values, so the test stops at the reduction."""
+
+    def stop(tensor, *_):
+        raise InterruptedError(tensor.device.type)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(dist, "all_reduce", stop)
+    dist.init_process_group(backend, f"file://{tmp_path}/meeting", world_size=1, rank=0)
+    try:
+        with pytest.raises(InterruptedError, match=expected):
+            list(ReplayLoader(ReplayDataset(buffer, 4, batches=1), device="meta"))
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_schedule_is_asked_once_for_each_batch(buffer):
+    betas = iter([0.1, torch.tensor(0.5), 1.0])
+    dataset = ReplayDataset(buffer, 32, beta=lambda _: next(betas), batches=3, fields=iter(["y"]))
+    for beta, batch in zip([0.1, 0.5, 1.0], dataset, strict=True):
+        expected = (batch.probabilities / batch.probabilities.min()) ** -beta
+        np.testing.assert_allclose(batch.weights, expected, rtol=1e-4)
+        assert list(batch) == ["y"]
+
+
+def test_leaving_a_queue_early_with_worker_processes_is_told(buffer_on):
+    queue = buffer_on(1, capacity=ITEMS, sampler="fifo", max_times_sampled=1, when_full="block")
+    loader = ReplayLoader(ReplayDataset(fill(queue), 10, timeout=30), num_workers=1)
+    with pytest.warns(rm.DataWarning, match="used up unseen.*num_workers=0"):
+        for batch in loader:
+            assert batch["index"].tolist() == list(range(10))
+            break
+
+
+@pytest.mark.parametrize(
+    ("call", "cure"),
+    [
+        (lambda b: next(iter(DataLoader(ReplayDataset(b, 4)))), "batch_size=None"),
+        (lambda b: ReplayLoader(ReplayDataset(b, 4), shuffle=True), "leave out shuffle"),
+        (lambda b: ReplayDataset(b, 0), "batch size"),
+        (lambda b: ReplayDataset(b, 4, fields="x"), "list of dotted paths"),
+        (lambda b: ReplayDataset(b.address, 4), "from a buffer"),
+        (lambda b: to_torch(b.sample(1).data), "takes a batch"),
+        (lambda b: align_weights(b.sample(1)), "ReplayDataset"),
+    ],
+)
+def test_misuse_names_the_cure(buffer, call, cure):
+    with pytest.raises(rm.InvalidInput, match=cure):
+        call(buffer)

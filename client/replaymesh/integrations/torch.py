@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import pickle
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Sequence, ValuesView
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 import replaymesh as rm
 from replaymesh.integrations._extras import needs_extra
+from replaymesh.model.arrays import describe, real_number, whole_number
+from replaymesh.model.batch import _NoSuchField
+from replaymesh.model.layout import field_names
+from replaymesh.protocol.messages import MAX_ROWS
+from replaymesh.session.notices import warn
 
 with needs_extra("torch"):
     import torch
     import torch.distributed as dist
     from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+    from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = [
     "RaggedTensor",
@@ -34,10 +41,25 @@ class RaggedTensor(NamedTuple):
     values: torch.Tensor
     lengths: torch.Tensor
 
-    def padded(self) -> torch.Tensor:
-        """`[row, longest, ...]`, filled with zeros."""
-        rows = self.values.split(self.lengths.tolist())
-        return torch.nn.utils.rnn.pad_sequence(list(rows), batch_first=True)
+    def padded(self, fill: Any = 0) -> torch.Tensor:
+        """`[row, longest, ...]`, with `fill` after each row's end."""
+        return _pad(self.values, _places(self.lengths), fill)
+
+
+def _places(lengths: torch.Tensor) -> torch.Tensor:
+    longest = int(lengths.max()) if len(lengths) else 0
+    return torch.arange(longest, device=lengths.device) < lengths[:, None]
+
+
+def _pad(values: torch.Tensor, places: torch.Tensor, fill: Any = 0) -> torch.Tensor:
+    padded = values.new_full((*places.shape, *values.shape[1:]), fill)
+    # PyTorch cannot assign through a mask to its wider unsigned types.
+    signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+    if values.dtype in signed:
+        padded.view(signed[values.dtype])[places] = values.view(signed[values.dtype])
+    else:
+        padded[places] = values
+    return padded
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -57,7 +79,52 @@ class TensorBatch:
     _log_divisor: float | None = dataclasses.field(default=None, repr=False)
 
     def __getitem__(self, field: str) -> Any:
+        if field not in self.data:
+            raise _NoSuchField(
+                f"the batch has no field {field!r} at its top level, which has {list(self.data)}"
+            )
         return self.data[field]
+
+    def get(self, field: str, default: Any = None) -> Any:
+        return self.data.get(field, default)
+
+    def __contains__(self, field: object) -> bool:
+        return field in self.data
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.data)
+
+    def keys(self) -> KeysView[str]:
+        return self.data.keys()
+
+    def values(self) -> ValuesView[Any]:
+        return self.data.values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self.data.items()
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def padded(self) -> TensorBatch:
+        """Episodes as sequences: [batch, time] with zeros after each end, and a `mask`."""
+        if self.lengths is None or self.mask is not None:
+            return self
+        places = _places(self.lengths)
+
+        def pad(leaf: Any) -> Any:
+            if isinstance(leaf, RaggedTensor):
+                return RaggedTensor(leaf.values, _pad(leaf.lengths, places).ravel())
+            if isinstance(leaf, torch.Tensor):
+                return _pad(leaf, places)
+            texts = np.full(places.shape, leaf[0][:0] if len(leaf) else 0, object)
+            texts[places.cpu().numpy()] = leaf
+            return texts
+
+        return dataclasses.replace(self, data=_map_leaves(pad, self.data), mask=places)
+
+    def __repr__(self) -> str:
+        return f"TensorBatch({len(self)} items: {', '.join(map(str, self.data))})"
 
     def to(self, device: torch.device | str, *, non_blocking: bool = False) -> TensorBatch:
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
@@ -68,15 +135,29 @@ class TensorBatch:
 
     def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> TensorBatch:
         def on_tensors(leaf: Any) -> Any:
+            if isinstance(leaf, RaggedTensor):
+                return RaggedTensor(*map(function, leaf))
             return function(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
         return TensorBatch(**_map_leaves(on_tensors, vars(self)))
+
+
+def _refuse_to_collate(*_: object, **__: object) -> NoReturn:
+    raise rm.InvalidInput(
+        "the ReplayDataset makes the batches: give the DataLoader batch_size=None,"
+        " or use a ReplayLoader"
+    )
+
+
+default_collate_fn_map[TensorBatch] = _refuse_to_collate
 
 
 def to_torch(
     batch: rm.Batch, device: torch.device | str | None = None, *, non_blocking: bool = False
 ) -> TensorBatch:
     """The batch as tensors, which on the CPU share its memory."""
+    if not isinstance(batch, rm.Batch | TensorBatch):
+        raise rm.InvalidInput(f"to_torch takes a batch from a buffer, got {describe(batch)}")
     names = ("data", "weights", "probabilities", "priorities", "mask", "lengths")
     tensors = TensorBatch(
         ids=batch.ids,
@@ -110,9 +191,13 @@ class ReplayDataset(IterableDataset):  # type: ignore[misc]
     ) -> None:
         if batches is not None and (not isinstance(batches, int | np.integer) or batches < 0):
             raise rm.InvalidInput(f"batches must be None or a whole number, got {batches!r}")
-        self._buffer, self._batch_size = buffer, batch_size
-        self._beta, self._batches = beta, batches
-        self._options: dict[str, Any] = {"fields": fields, "prefetch": prefetch, "timeout": timeout}
+        if not isinstance(buffer, rm.Buffer):
+            raise rm.InvalidInput(f"a ReplayDataset draws from a buffer, got {describe(buffer)}")
+        self._buffer, self._batches = buffer, batches
+        self._batch_size = whole_number("the batch size", batch_size, 1, MAX_ROWS)
+        self._beta = beta if callable(beta) else real_number("beta", beta)
+        self._options: dict[str, Any] = {"prefetch": prefetch, "timeout": timeout}
+        self._options["fields"] = field_names(fields)
 
     def __iter__(self) -> Iterator[TensorBatch]:
         worker = get_worker_info()
@@ -133,9 +218,12 @@ class ReplayDataset(IterableDataset):  # type: ignore[misc]
             yield from self._draw(self._buffer, 0, 1)
 
     def _draw(self, buffer: rm.Buffer, first: int, stride: int) -> Iterator[TensorBatch]:
+        # One call for each batch, since a schedule may follow the clock or count its calls.
+        @functools.lru_cache(maxsize=1)
         def beta(number: int) -> float:
             # A DataLoader takes batches from its workers in turn.
-            return self._beta(first + number * stride) if callable(self._beta) else self._beta
+            given = self._beta(first + number * stride) if callable(self._beta) else self._beta
+            return real_number("beta", given)
 
         count = None if self._batches is None else len(range(first, self._batches, stride))
         weighted = buffer.settings.sampler in ("prioritized", "uniform")
@@ -151,16 +239,24 @@ def align_weights(batch: TensorBatch, group: dist.ProcessGroup | None = None) ->
 
     Every rank of the group must call it, once for each batch. Without DDP it changes nothing.
     """
-    if batch._log_divisor is None:
+    if not isinstance(batch, TensorBatch) or batch._log_divisor is None:
         raise rm.InvalidInput("align_weights needs a batch from a ReplayDataset")
     if not _is_distributed():
         return batch
-    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+    device = _device_for_reducing(dist.get_backend_config(group), batch.weights.device)
     largest = torch.tensor(batch._log_divisor, dtype=torch.float64, device=device)
     dist.all_reduce(largest, dist.ReduceOp.MAX, group)
     log_divisor = largest.item()
     weights = batch.weights * float(np.exp(batch._log_divisor - log_divisor))
     return dataclasses.replace(batch, weights=weights, _log_divisor=log_divisor)
+
+
+def _device_for_reducing(backends: str, preferred: torch.device) -> torch.device:
+    """`backends` is like "cpu:gloo,cuda:nccl". A group made without one may serve only GPUs."""
+    served = [pair.partition(":")[0] for pair in backends.split(",")]
+    if preferred.type in served:
+        return preferred
+    return torch.device("cpu" if "cpu" in served else served[0])
 
 
 class ReplayLoader(DataLoader):  # type: ignore[misc]
@@ -182,14 +278,40 @@ class ReplayLoader(DataLoader):  # type: ignore[misc]
     ) -> None:
         if options.setdefault("batch_size", None) is not None:
             raise rm.InvalidInput("the ReplayDataset makes the batches: give batch_size to it")
+        for name in ("shuffle", "sampler", "batch_sampler", "drop_last"):
+            if options.get(name) not in (None, False):
+                raise rm.InvalidInput(
+                    f"the table's sampler chooses the rows of whole batches: leave out {name}"
+                )
         super().__init__(dataset, **options)
-        self._device, self._group = device, group
+        self._device, self._group, self._has_warned = device, group, False
 
     def __iter__(self) -> Iterator[TensorBatch]:
-        # Here and not in the dataset, because worker processes cannot talk to other ranks.
-        for batch in super().__iter__():
-            batch = align_weights(batch, self._group)
-            yield batch if self._device is None else batch.to(self._device)
+        given = 0
+        try:
+            for batch in super().__iter__():
+                # Moved first, since each rank must reduce on its own GPU.
+                if self._device is not None and isinstance(batch, TensorBatch):
+                    batch = batch.to(self._device)
+                given += 1
+                # Here and not in the dataset: worker processes cannot talk to other ranks.
+                yield align_weights(batch, self._group)
+        except GeneratorExit:
+            self._report_unseen(given)
+            raise
+
+    def _report_unseen(self, given: int) -> None:
+        dataset = self.dataset
+        if not self.num_workers or not isinstance(dataset, ReplayDataset) or self._has_warned:
+            return
+        table = dataset._buffer.settings
+        if table.max_times_sampled is not None and given != dataset._batches:
+            self._has_warned = True
+            warn(
+                f"the loop ended early, and the items of table {table.name!r} that worker processes"
+                " had read ahead are used up unseen: give the ReplayDataset batches= and iterate"
+                " to the end, or use num_workers=0"
+            )
 
 
 def _is_distributed() -> bool:
@@ -199,7 +321,7 @@ def _is_distributed() -> bool:
 def _as_tensor(leaf: Any) -> Any:
     if isinstance(leaf, rm.Ragged):
         return RaggedTensor(_as_tensor(leaf.values), _as_tensor(leaf.lengths))
-    if leaf is None or leaf.dtype == object:
+    if not isinstance(leaf, np.ndarray) or leaf.dtype == object:
         return leaf
     if leaf.dtype.name == "bfloat16":
         return torch.from_numpy(leaf.view(np.int16)).view(torch.bfloat16)
@@ -207,9 +329,10 @@ def _as_tensor(leaf: Any) -> Any:
 
 
 def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """As for a `Batch`, but a `RaggedTensor` is a leaf although it is a tuple."""
     if isinstance(value, dict):
         return {key: _map_leaves(function, item) for key, item in value.items()}
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) and not isinstance(value, RaggedTensor):
         items = [_map_leaves(function, item) for item in value]
-        return RaggedTensor(*items) if isinstance(value, RaggedTensor) else tuple(items)
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     return function(value)
