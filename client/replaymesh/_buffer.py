@@ -35,6 +35,7 @@ from replaymesh.session.table_handle import TableHandle
 from replaymesh.session.topics import Message, TopicClient, check_topic, message_in, stamp_of
 from replaymesh.session.writer import CLOSE_SECONDS, INTERRUPTED_CLOSE_SECONDS, Writer
 from replaymesh.session.writer_group import WriterGroup
+from replaymesh.transport.addresses import read_address
 from replaymesh.transport.credentials import ADDRESS_VARIABLE, Credentials
 from replaymesh.transport.in_process import LocalChannel
 from replaymesh.transport.requests import ask_any
@@ -452,6 +453,7 @@ def connect(
 def _connect(
     address: str, credentials: Credentials, table: str | None, seed: int | None, timeout: _Timeout
 ) -> Buffer:
+    address = read_address(address)
     welcome, _ = ask_any(address, credentials, m.Hello(), timeout)
     buffer = Buffer.__new__(Buffer)
     buffer._remote = (address, credentials)

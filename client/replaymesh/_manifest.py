@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from replaymesh._paths import path_to_read
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.settings.declaration import suggestion
 from replaymesh.model.settings.resource import BufferSpec, spec_from_manifest
@@ -41,6 +42,7 @@ class Manifest:
 
 def read_manifest(path: str | os.PathLike[str]) -> Manifest:
     """Read the one ReplayBuffer in a file. Documents of other kinds are passed over."""
+    path = path_to_read(path)
     try:
         return _manifest(_only_buffer(_documents(_read_text(path))))
     except InvalidInput as error:

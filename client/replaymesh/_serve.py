@@ -12,13 +12,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import zmq
-
 from replaymesh._buffer import Buffer, _connect
 from replaymesh._data_directory import DataDirectory
-from replaymesh._paths import checked_path
+from replaymesh._paths import data_path
 from replaymesh._resize import Resizer
 from replaymesh._restart import Start, plan_start
+from replaymesh._secrets import make_secrets
 from replaymesh._supervisor import Placement, Supervisor
 from replaymesh.model.arrays import whole_number
 from replaymesh.model.config import MAX_SHARDS, BufferConfig
@@ -28,7 +27,7 @@ from replaymesh.model.settings.table import Table
 from replaymesh.protocol.calls import check_timeout
 from replaymesh.session.notices import warn
 from replaymesh.transport import credentials as variables
-from replaymesh.transport.addresses import join_address
+from replaymesh.transport.addresses import join_address, read_host
 from replaymesh.transport.credentials import Credentials
 
 
@@ -53,7 +52,7 @@ def serve(
     if isinstance(tables, str | os.PathLike):
         from replaymesh._manifest import read_manifest
 
-        manifest = read_manifest(checked_path(tables))
+        manifest = read_manifest(tables)
         name, has_shards = manifest.name, has_shards or manifest.has_shards
         spec = dataclasses.replace(manifest.spec, storage=None, suspend=False)
     else:
@@ -69,8 +68,9 @@ def serve(
         whole_number(what, first, 0, 65536 - spec.shards)
     # A buffer that can come back, with its data or at its address, must be known again by clients.
     uid = name if directory is not None or port else f"{name}-{secrets.token_hex(8)}"
-    files = None if directory is None else DataDirectory(Path(checked_path(directory)).absolute())
-    return Server(spec, has_shards, uid, token, Placement(host, port, metrics_port, files))
+    files = None if directory is None else DataDirectory(Path(data_path(directory)))
+    placement = Placement(read_host(host), port, metrics_port, files)
+    return Server(spec, has_shards, uid, token, placement)
 
 
 class Server:
@@ -80,10 +80,10 @@ class Server:
         self, spec: BufferSpec, has_shards: bool, uid: str, token: str | None, placement: Placement
     ) -> None:
         self._resizing = threading.Lock()
-        self._secrets = _make_secrets(token, spec.encryption)
+        self._secrets = make_secrets(token, spec.encryption)
         self._credentials = Credentials.from_variables(self._secrets)
         self._shards = Supervisor(placement, parse_bytes(spec.memory), self._secrets)
-        if not token and not self._shards.host.is_loopback:
+        if not self._credentials.token and not self._shards.host.is_loopback:
             raise InvalidInput(
                 f"{placement.host} can be reached from other machines, so set a token"
             )
@@ -163,19 +163,3 @@ class Server:
 
     def __repr__(self) -> str:
         return f"Server(at {self.address})" if self.pids else "Server(closed)"
-
-
-def _make_secrets(token: str | None, encryption: bool) -> dict[str, str]:
-    Credentials.from_variables({}, token)  # checks its type
-    if token and not token.isprintable():
-        raise InvalidInput("a token must be made of printable characters")
-    made = {variables.TOKEN_VARIABLE: token} if token else {}
-    if encryption:
-        names = (variables.SERVER_PUBLIC_KEY_VARIABLE, variables.SERVER_SECRET_KEY_VARIABLE)
-        client_names = (variables.CLIENT_PUBLIC_KEY_VARIABLE, variables.CLIENT_SECRET_KEY_VARIABLE)
-        keys = [os.environ.get(name, "") for name in names + client_names]
-        # Keys from the environment let clients carry on after the whole server is restarted.
-        if not all(keys):
-            keys = [key.decode() for _ in range(2) for key in zmq.curve_keypair()]
-        made |= dict(zip(names + client_names, keys, strict=True))
-    return made

@@ -12,7 +12,7 @@ import numpy as np
 
 from replaymesh._archive.contents import SavedTable, survey, unpacked
 from replaymesh._archive.file import Progress
-from replaymesh._paths import checked_path
+from replaymesh._paths import path_to_read
 from replaymesh.model import _store
 from replaymesh.model.errors import Error, InvalidInput
 from replaymesh.model.layout import TableLayout
@@ -61,16 +61,16 @@ def load(
     whole: bool = False,
 ) -> dict[str, Loaded]:
     """With `whole`, every table of the archive must find its place among `tables`."""
-    path = checked_path(path)
+    path = path_to_read(path)
     try:
         with open(path, "rb") as file:
             return read(file, tables, append, timeout, progress, whole=whole)
     except InvalidInput as error:
-        raise InvalidInput(f"cannot load {os.fspath(path)}: {error}") from None
+        raise InvalidInput(f"cannot load {path}: {error}") from None
     except Error:
         raise
     except OSError as error:
-        raise InvalidInput(f"cannot load {os.fspath(path)}: {error.strerror}") from None
+        raise InvalidInput(f"cannot load {path}: {error.strerror}") from None
 
 
 def read(

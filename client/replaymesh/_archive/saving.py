@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from replaymesh._archive.file import End, Items, Progress, RecordWriter, TableHead
-from replaymesh._paths import checked_path
+from replaymesh._paths import path_to_write
 from replaymesh.model import _store
 from replaymesh.model.errors import Error, InvalidInput
 from replaymesh.model.settings.table import table_to_manifest
@@ -25,11 +25,12 @@ def save(
     progress: Progress | None = None,
 ) -> dict[str, int]:
     """As `write`. An earlier file is replaced only once the new one is whole and on disk."""
-    target = Path(os.path.realpath(checked_path(path)))
-    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    path = path_to_write(path)
+    target = Path(os.path.realpath(path))
+    partial = target.parent / (f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
         if target.exists() and not target.is_file():
-            raise InvalidInput(f"cannot save to {os.fspath(path)}: it is not a file")
+            raise InvalidInput(f"cannot save to {path}: it is not a file")
         with open(partial, "xb") as file:
             left = write(file, tables, timeout, progress)
             file.flush()
@@ -41,7 +42,7 @@ def save(
     except Error:
         raise
     except OSError as error:
-        raise Error(f"cannot save to {os.fspath(path)}: {error.strerror}") from None
+        raise Error(f"cannot save to {path}: {error.strerror}") from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import replaymesh as rm
 from replaymesh import _archive
+from replaymesh._paths import path_to_write
 from replaymesh.cli._survey import ask_config
 from replaymesh.cli._text import counted, printable, size_text
 from replaymesh.session.table_handle import TableHandle
@@ -22,10 +23,11 @@ _LOG_SECONDS = 5.0
 
 
 def save(options: argparse.Namespace) -> None:
+    path = path_to_write(options.path)
     with _all_tables(options) as tables, contextlib.closing(ProgressBar()) as bar:
-        left = _archive.save(options.path, tables, options.timeout, bar)
-    size = size_text(os.path.getsize(options.path))
-    print(f"Saved {counted(bar.done, 'item')} to {printable(options.path)} ({size}).")
+        left = _archive.save(path, tables, options.timeout, bar)
+    size = size_text(os.path.getsize(path))
+    print(f"Saved {counted(bar.done, 'item')} to {printable(path)} ({size}).")
     for table, count in left.items():
         print(printable(f"Warning: {_archive.describe_left(table, count)}."), file=sys.stderr)
 

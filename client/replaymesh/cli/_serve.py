@@ -14,6 +14,7 @@ from pathlib import Path
 
 import replaymesh as rm
 from replaymesh._manifest import read_manifest
+from replaymesh._paths import data_path, path_to_write
 from replaymesh.cli._text import counted, printable
 from replaymesh.transport.credentials import ADDRESS_VARIABLE, TOKEN_VARIABLE
 
@@ -22,13 +23,15 @@ _HEADING = "# Written by replaymesh serve, and removed when it stops.\n"
 
 def serve(options: argparse.Namespace) -> None:
     manifest = read_manifest(options.file)
+    directory = None if options.directory is None else data_path(options.directory)
+    env_file = None if options.env_file is None else path_to_write(options.env_file)
     spec = manifest.spec
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         server = stack.enter_context(
             rm.serve(
                 options.file,
                 shards=options.shards,
-                directory=options.directory,
+                directory=directory,
                 token=os.environ.get(TOKEN_VARIABLE) or None,
                 host=options.host,
                 port=options.port,
@@ -36,16 +39,16 @@ def serve(options: argparse.Namespace) -> None:
             )
         )
         setup = f"export {ADDRESS_VARIABLE}={shlex.quote(server.address)}"
-        if options.env_file is not None or spec.encryption:
-            wanted = options.env_file
+        if env_file is not None or spec.encryption:
+            wanted = env_file
             if wanted is None:
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="replaymesh-"))
                 wanted = os.path.join(folder, f"{manifest.name}.env")
             path = stack.enter_context(_env_file(Path(wanted).absolute(), server.environment))
             setup = f". {shlex.quote(str(path))}"
 
-        where = "in memory only" if options.directory is None else f"in {options.directory}"
-        if options.directory is None and spec.storage is not None:
+        where = "in memory only" if directory is None else f"in {directory}"
+        if directory is None and spec.storage is not None:
             where += ": on this machine, --directory stands for spec.storage"
         shards, tables = counted(len(server.pids), "shard"), counted(len(spec.tables), "table")
         for line in (

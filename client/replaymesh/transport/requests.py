@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from replaymesh.model.config import BufferConfig
-from replaymesh.model.errors import Error, InvalidInput, Timeout
+from replaymesh.model.errors import Error, Timeout, Unauthorized
 from replaymesh.model.report import ShardReport
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait, check_timeout
-from replaymesh.transport.addresses import Lookup, join_address, split_address
-from replaymesh.transport.credentials import Credentials
+from replaymesh.transport.addresses import Lookup, join_address, read_address, split_address
+from replaymesh.transport.credentials import Credentials, find_slip
 from replaymesh.transport.zeromq import ZmqChannel
 
 #: A headless Service has an address for each shard, and some of them may be down.
@@ -81,9 +81,7 @@ def ask_any(
     address: str, credentials: Credentials, request: m.Request, timeout: float | None
 ) -> tuple[Any, m.Payload]:
     """The answer of whichever shard is at `address`, and its payload."""
-    host, port = split_address(address)
-    if not host:
-        raise InvalidInput(f"an address looks like host:port, got {address!r}")
+    host, port = split_address(address := read_address(address))
     trouble, seconds = f"the name {host!r} could not be looked up", _CONTACT_SECONDS
 
     def why() -> str:
@@ -103,6 +101,9 @@ def ask_any(
         addresses = {place: join_address(each, port) for place, each in enumerate(chosen)}
         calls = exchange(addresses, None, credentials, request, min(left, seconds), first_only=True)
         for call in calls.values():
+            error, token = call.error(), credentials.token
+            if isinstance(error, Unauthorized) and token and (slip := find_slip(token)):
+                raise Unauthorized(f"{error}; it {slip}")
             if call.succeeded():
                 return call.answer, call.reply_payload
         if calls:
@@ -117,5 +118,7 @@ def _explain(calls: list[Call], credentials: Credentials) -> str:
             return f"the shard there {call.answer.message}"
     if any(call.was_sent for call in calls):
         return "the connection was accepted, but nothing came back"
-    keys = "these keys are not its own" if credentials.server_public_key else "it wants encryption"
+    keys = "it wants encryption"
+    if credentials.server_public_key:
+        keys = "these keys are not its own (for a buffer without encryption, set none)"
     return f"nothing listens there, it cannot be reached, or {keys}"
