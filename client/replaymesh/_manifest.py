@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import json
-import os
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from replaymesh._paths import path_to_read
 from replaymesh.model.errors import InvalidInput
-from replaymesh.model.settings.declaration import suggestion
-from replaymesh.model.settings.resource import BufferSpec, spec_from_manifest
+from replaymesh.model.settings.declaration import camel_case, suggestion
+from replaymesh.model.settings.resource import BufferSpec, Storage, spec_from_manifest
+from replaymesh.model.settings.table import Field, Table
+from replaymesh.session.notices import warn
 
 GROUP = "replaymesh.dev"
 VERSION = "v1alpha1"
@@ -26,10 +25,7 @@ NAME_MESSAGE = (
     " start with a letter and not end with a hyphen"
 )
 MAX_FILE_BYTES = 8 * 2**20
-#: Counted with aliases expanded, so that a small file cannot stand for a huge one.
-MAX_NODES = 1_000_000
 _KEYS = ("apiVersion", "kind", "metadata", "spec", "status")
-_BOOLEAN_WORDS = re.compile(r"[yYnN]|[yY]es|YES|[nN]o|NO|[oO]n|ON|[oO]ff|OFF")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,18 +36,31 @@ class Manifest:
     has_shards: bool = False
 
 
-def read_manifest(path: str | os.PathLike[str]) -> Manifest:
-    """Read the one ReplayBuffer in a file. Documents of other kinds are passed over."""
+def read_manifest(path: object, *, for_cluster: bool = True) -> Manifest:
+    """Read the one ReplayBuffer in a file. Documents of other kinds are passed over.
+
+    What kubectl would refuse or read otherwise is an error `for_cluster`, and else a warning.
+    """
+    from replaymesh._yaml import YamlFile  # PyYAML is slow to import.
+
     path = path_to_read(path)
     try:
-        return _manifest(_only_buffer(_documents(_read_text(path))))
+        file = YamlFile(_read_text(path))
+        resources = list(file.resources())
+        buffers = [file.value(node, _needs_text) for kind, node in resources if kind == KIND]
+        manifest = manifest_of(_only_one(buffers, [kind for kind, _ in resources]))
+        if for_cluster and file.differences:
+            raise InvalidInput(file.differences[0])
     except InvalidInput as error:
-        raise InvalidInput(f"{os.fspath(path)}: {error}") from None
+        raise InvalidInput(f"{path}: {error}") from None
     except RecursionError:
-        raise InvalidInput(f"{os.fspath(path)}: its values are nested too deeply") from None
+        raise InvalidInput(f"{path}: its values are nested too deeply") from None
+    for message in dict.fromkeys(file.differences + file.doubts):
+        warn(f"{path}: {message}")
+    return manifest
 
 
-def _read_text(path: str | os.PathLike[str]) -> str:
+def _read_text(path: str) -> str:
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -59,6 +68,8 @@ def _read_text(path: str | os.PathLike[str]) -> str:
         raise InvalidInput(f"cannot be read: {error.strerror}") from None
     if len(content) > MAX_FILE_BYTES:
         raise InvalidInput(f"a manifest may have at most {MAX_FILE_BYTES // 2**20} MiB")
+    if not content.strip():
+        raise InvalidInput(f"it is empty, so no document has 'kind: {KIND}'")
     # Windows PowerShell redirects output as UTF-16.
     encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
     try:
@@ -68,89 +79,31 @@ def _read_text(path: str | os.PathLike[str]) -> str:
         raise InvalidInput(f"byte {error.start} is not text: save the file as UTF-8") from None
 
 
-def _documents(text: str) -> list[Any]:
-    import yaml
-
-    class Loader(yaml.SafeLoader):
-        """Reads 1e6 as a number, as Kubernetes does."""
-
-    Loader.add_implicit_resolver(
-        "tag:yaml.org,2002:float",
-        re.compile(r"[-+]?([0-9][0-9_]*\.?[0-9_]*|\.[0-9]+)[eE][-+]?[0-9]+$"),
-        list("-+0123456789."),
-    )
-    if _is_json(text):
-        text = text.replace("\t", " ")  # JSON may be indented with tabs; PyYAML takes none.
-    try:
-        for node in yaml.compose_all(text, Loader):
-            _check_nodes(node)
-        return list(yaml.load_all(text, Loader))
-    except InvalidInput:
-        raise
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        cure = "; indent with spaces" if "'\\t'" in str(error.problem) else ""
-        raise InvalidInput(f"line {line} is not valid YAML: {error.problem}{cure}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise InvalidInput(f"not valid YAML: {error}") from None
+def _needs_text(place: tuple[Any, ...]) -> bool:
+    owner: Any
+    match place:
+        case ("metadata", "name" | "namespace") | ("metadata", "labels" | "annotations", _):
+            return True
+        case ("spec", "tables", _, "roles", _):
+            return True
+        case ("spec", "storage", _):
+            owner = Storage
+        case ("spec", "tables", _, _):
+            owner = Table
+        case ("spec", "tables", _, "fields", _, _):
+            owner = Field
+        case _:
+            return False
+    settings = {
+        camel_case(each.name): each.metadata["setting"] for each in dataclasses.fields(owner)
+    }
+    return place[-1] in settings and settings[place[-1]].kind == "string"
 
 
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except ValueError:
-        return False
-    return True
-
-
-def _check_nodes(root: Any) -> None:
-    """Refuse what would be misread in silence, here or by kubectl."""
-    pending = [root]
-    for _ in range(MAX_NODES):
-        if not pending:
-            return
-        node = pending.pop()
-        if node.id == "sequence":
-            pending.extend(node.value)
-        elif node.id == "mapping":
-            _check_keys(node)
-            pending.extend(part for pair in node.value for part in pair)
-        if len(pending) > MAX_NODES:
-            break
-    raise InvalidInput(f"a manifest may have at most {MAX_NODES} values, aliases expanded")
-
-
-def _check_keys(mapping: Any) -> None:
-    seen = set()
-    for key, _ in mapping.value:
-        if key.id != "scalar":
-            continue
-        where = f"line {key.start_mark.line + 1}"
-        if key.value in seen:
-            raise InvalidInput(f"{where}: {key.value!r} is given twice; keep one")
-        seen.add(key.value)
-        if key.style is None and _BOOLEAN_WORDS.fullmatch(key.value):
-            raise InvalidInput(
-                f"{where}: Kubernetes reads the key {key.value} as true or false;"
-                f' write "{key.value}" in quotes'
-            )
-
-
-def _resources(documents: list[Any]) -> Iterator[dict[Any, Any]]:
-    for document in documents:
-        if isinstance(document, dict):
-            if document.get("kind") == "List" and isinstance(document.get("items"), list):
-                yield from _resources(document["items"])
-            else:
-                yield document
-
-
-def _only_buffer(documents: list[Any]) -> dict[Any, Any]:
-    resources = list(_resources(documents))
-    buffers = [resource for resource in resources if resource.get("kind") == KIND]
+def _only_one(buffers: list[dict[str, Any]], kinds: list[str]) -> dict[str, Any]:
     if not buffers:
-        kinds = ", ".join(repr(r["kind"]) for r in resources[:10] if "kind" in r) or "none"
-        raise InvalidInput(f"no document has 'kind: {KIND}' (kinds found: {kinds})")
+        found = ", ".join(map(repr, kinds[:10])) or "none"
+        raise InvalidInput(f"no document has 'kind: {KIND}' (kinds found: {found})")
     if len(buffers) > 1:
         names = ", ".join(repr(_name(buffer)) for buffer in buffers[:10])
         raise InvalidInput(f"there are {len(buffers)} {KIND}s ({names}); give each its own file")
@@ -162,7 +115,7 @@ def _name(resource: dict[Any, Any]) -> object:
     return metadata.get("name") if isinstance(metadata, dict) else None
 
 
-def _manifest(resource: dict[Any, Any]) -> Manifest:
+def manifest_of(resource: dict[Any, Any]) -> Manifest:
     for key in resource:
         if key not in _KEYS:
             in_spec = key in {field.name for field in dataclasses.fields(BufferSpec)}
@@ -170,6 +123,8 @@ def _manifest(resource: dict[Any, Any]) -> Manifest:
             raise InvalidInput(f"unknown key {key!r}: {cure}")
     if resource.get("apiVersion") != API_VERSION:
         raise InvalidInput(f"apiVersion must be {API_VERSION}, got {resource.get('apiVersion')!r}")
+    if resource.get("kind") != KIND:
+        raise InvalidInput(f"kind must be {KIND}, got {resource.get('kind')!r}")
     name = _name(resource)
     if not (
         isinstance(name, str) and len(name) <= MAX_NAME_LENGTH and re.fullmatch(NAME_PATTERN, name)

@@ -8,12 +8,13 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from replaymesh._buffer import Buffer, _connect
 from replaymesh._data_directory import DataDirectory
+from replaymesh._declared import read_declared
 from replaymesh._paths import data_path
 from replaymesh._resize import Resizer
 from replaymesh._restart import Start, plan_start
@@ -32,7 +33,11 @@ from replaymesh.transport.credentials import Credentials
 
 
 def serve(
-    tables: Sequence[Table] | Table | str | os.PathLike[str],
+    tables: Sequence[Table | Mapping[str, Any]]
+    | Table
+    | Mapping[Any, Any]
+    | str
+    | os.PathLike[str],
     shards: int | None = None,
     memory: str | int | None = None,
     directory: str | os.PathLike[str] | None = None,
@@ -42,26 +47,15 @@ def serve(
     port: int = 0,
     metrics_port: int | None = None,
 ) -> Server:
-    """Start shard processes for these tables, or for the manifest at this path.
+    """Start shard processes for these tables, or for a manifest: its path, or a mapping.
 
     `shards` and `memory` default to the manifest's, or to 1 and "1Gi". With `directory`, the data
     outlives the processes, and a count that is given nowhere is the directory's own. Shard i
     listens on `port` + i, and has metrics on `metrics_port` + i.
     """
-    name, has_shards = "local", shards is not None
-    if isinstance(tables, str | os.PathLike):
-        from replaymesh._manifest import read_manifest
-
-        manifest = read_manifest(tables)
-        name, has_shards = manifest.name, has_shards or manifest.has_shards
-        spec = dataclasses.replace(manifest.spec, storage=None, suspend=False)
-    else:
-        listed = [tables] if isinstance(tables, Table) else tables
-        if not isinstance(listed, Sequence) or not all(isinstance(t, Table) for t in listed):
-            raise InvalidInput(
-                f"serve takes a list of rm.Table or a manifest's path, got {tables!r}"
-            )
-        spec = BufferSpec(tables=tuple(listed))
+    manifest = read_declared(tables)
+    name, has_shards = manifest.name, manifest.has_shards or shards is not None
+    spec = dataclasses.replace(manifest.spec, storage=None, suspend=False)
     overrides: dict[str, Any] = {"shards": shards, "memory": memory}
     spec = dataclasses.replace(spec, **{k: v for k, v in overrides.items() if v is not None})
     for what, first in (("port", port), ("metrics_port", metrics_port or 0)):

@@ -53,6 +53,11 @@ def test_a_files_name_cannot_break_the_line_or_steer_the_terminal(tmp_path):
     assert r"no\nsuch\x1b[2J.yaml: cannot be read" in line
 
 
+def test_a_name_that_the_locale_lacks_is_escaped(file):
+    file.write_bytes(manifest(tables="[{capacity: 10, fields: {\xe9: {}}}]").encode())
+    assert r"not counting \xe9," in output_of("check", file, PYTHONIOENCODING="ascii")
+
+
 def test_a_field_that_no_step_could_have_is_refused(file):
     fields = "{obs: {dtype: uint8, shape: [100000, 100000]}}"
     file.write_text(manifest(tables=f"[{{capacity: 10, fields: {fields}}}]"))

@@ -2,7 +2,7 @@
 
 import re
 
-from replaymesh import _manifest, _resize, _supervisor
+from replaymesh import _manifest, _resize, _supervisor, _yaml
 from replaymesh.cli._text import size_text
 from replaymesh.engine import apply, engine
 from replaymesh.engine.decide.settings import MAX_TOPICS
@@ -53,7 +53,7 @@ LIMITS = {
     "Requests waiting": engine.MAX_WAITERS,
     "A resource's name": _manifest.MAX_NAME_LENGTH,
     "A manifest's size": _manifest.MAX_FILE_BYTES >> 20,
-    "A manifest's values": _manifest.MAX_NODES,
+    "A manifest's values": _yaml.MAX_NODES,
     "Fields in a step": settings.MAX_FIELDS,
     "Nesting": schema.MAX_DEPTH,
     "Characters in a key": settings.MAX_PATH_LENGTH,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import logging
 import os
 import signal
@@ -138,6 +139,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     prefix = f"replaymesh {options.command}"
     logging.basicConfig(format=f"{prefix}: %(message)s")
     warnings.formatwarning = lambda text, *_, **__: f"{prefix}: warning: {printable(str(text))}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale lacks
     _interrupt_on_signals()
     try:
         options.run(options)

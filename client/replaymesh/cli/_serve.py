@@ -22,14 +22,14 @@ _HEADING = "# Written by replaymesh serve, and removed when it stops.\n"
 
 
 def serve(options: argparse.Namespace) -> None:
-    manifest = read_manifest(options.file)
+    manifest = read_manifest(options.file, for_cluster=False)
     directory = None if options.directory is None else data_path(options.directory)
     env_file = None if options.env_file is None else path_to_write(options.env_file)
     spec = manifest.spec
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         server = stack.enter_context(
             rm.serve(
-                options.file,
+                manifest,  # type: ignore[arg-type]  # not its path: a pipe can be read only once
                 shards=options.shards,
                 directory=directory,
                 token=os.environ.get(TOKEN_VARIABLE) or None,
