@@ -10,7 +10,7 @@ import random
 import sys
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from replaymesh import _archive, _fork, _interrupts
@@ -19,8 +19,10 @@ from replaymesh.model import _store
 from replaymesh.model.arrays import describe, flat_ids, real_number, whole_number
 from replaymesh.model.batch import Batch
 from replaymesh.model.config import BufferConfig
+from replaymesh.model.containers import as_mapping
 from replaymesh.model.errors import Closed, Error, InvalidInput
 from replaymesh.model.layout import field_names
+from replaymesh.model.settings.declaration import keyword_arguments
 from replaymesh.model.settings.table import Table, table_from_manifest, table_to_manifest
 from replaymesh.model.values import encode_value
 from replaymesh.protocol import messages as m
@@ -57,13 +59,20 @@ class Buffer:
     _local: LocalChannel | None = None
 
     def __init__(
-        self, table: Table | None = None, /, *, seed: int | None = None, **settings: Any
+        self,
+        table: Table | Mapping[str, Any] | None = None,
+        /,
+        *,
+        seed: int | None = None,
+        **settings: Any,
     ) -> None:
-        if table is not None and not isinstance(table, Table):
+        if table is not None and as_mapping(table) is None:
             raise InvalidInput(
-                f"pass one rm.Table, or settings by name as in capacity=1000; got {describe(table)}"
+                "pass one rm.Table, a mapping of its settings, or settings by name as in"
+                f" capacity=1000; got {describe(table)}"
             )
-        table = Table(**(vars(table) if table else {}) | settings)
+        given = {} if table is None else keyword_arguments(Table, table, camel=None, partial=True)
+        table = Table(**given | settings)
         config = BufferConfig(uid="local", epoch=1, shards=1, endpoints=("",), tables=(table,))
         draws = _random(seed)
         channel = LocalChannel(config, seed=draws.getrandbits(62))
@@ -309,6 +318,7 @@ class Buffer:
         """Remove these items, and return how many were still there."""
         flat = flat_ids(ids)
         with self._changing(timeout) as wait:
+            self._table.doubt_ids(flat)
             return admin.delete(self._table, flat, wait)
 
     def clear(self, timeout: _Timeout = 60) -> None:

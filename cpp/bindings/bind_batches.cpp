@@ -173,13 +173,16 @@ class BatchJob {
   std::unique_ptr<std::shared_future<void>> filling_;
 };
 
+constexpr u64 kSmallestId = u64{1} << 32;
+
 // Priority updates that have not been sent, by shard.
 class UpdateQueue {
  public:
   // Returns the new size. Or does nothing, unless both are flat arrays of one length and a usual
-  // type.
-  std::optional<size_t> add(py::handle ids, py::handle priorities) {
-    const bool is_added = add_as<float>(ids, priorities) || add_as<double>(ids, priorities);
+  // type, and the ids look like ids or `are_checked`.
+  std::optional<size_t> add(py::handle ids, py::handle priorities, bool are_checked) {
+    const bool is_added =
+        add_as<float>(ids, priorities, are_checked) || add_as<double>(ids, priorities, are_checked);
     return is_added ? std::optional(size_) : std::nullopt;
   }
   std::vector<PriorityUpdate> take(u32 shard) {
@@ -197,7 +200,7 @@ class UpdateQueue {
 
  private:
   template <class Priority>
-  bool add_as(py::handle id_array, py::handle priority_array) {
+  bool add_as(py::handle id_array, py::handle priority_array, bool are_checked) {
     using Ids = py::array_t<i64, py::array::c_style>;
     using Priorities = py::array_t<Priority, py::array::c_style>;
     if (!Priorities::check_(priority_array) || !Ids::check_(id_array)) return false;
@@ -209,11 +212,12 @@ class UpdateQueue {
     const Packed<Priority> priority(
         {static_cast<const u8*>(values.data()), count * sizeof(Priority)});
 
+    if (!are_checked && count > 0 && id[0] < kSmallestId) return false;
     for (size_t index = 0; index < count; ++index) {
       if (id[index] < kNoId && is_valid_priority(priority[index])) [[likely]]
         continue;
+      if (id[index] >= kNoId) return false;
       const std::string where = " at position " + std::to_string(index) + " ";
-      if (id[index] >= kNoId) throw InvalidInput("the id" + where + "is negative");
       throw InvalidInput("the priority" + where + describe_bad_priority(priority[index]));
     }
     std::vector<PriorityUpdate>* queues[kNoId >> kIdCounterBits] = {};
@@ -302,6 +306,7 @@ void bind_batches(py::module_& module) {
       .def("next_batch", [](std::shared_ptr<Replies> self, size_t count) {
         return std::make_unique<BatchJob>(std::move(self), count);
       });
+  module.attr("SMALLEST_ID") = kSmallestId;
   py::class_<UpdateQueue>(module, "UpdateQueue")
       .def(py::init())
       .def("add", &UpdateQueue::add)

@@ -8,7 +8,7 @@ namespace {
 
 using namespace py::literals;
 
-enum Outcome { kQueued, kQueuedAndDue, kNoRoom };
+enum Outcome { kQueued, kQueuedAndDue, kNoRoom, kInDoubt };
 
 // The data of an optional array that Python has already given the right type and length.
 template <class T>
@@ -25,8 +25,9 @@ const T* per_step(py::handle values, size_t count) {
 class SharedWriteQueue {
  public:
   SharedWriteQueue(std::shared_ptr<Layout> layout, StepReader reader, std::optional<u32> num_envs,
-                   size_t max_item_bytes, u64 seed)
+                   size_t max_item_bytes, u64 seed, py::list doubts)
       : reader_(std::move(reader)),
+        doubts_(std::move(doubts)),
         num_envs_(num_envs),
         queue_(std::move(layout), num_envs.value_or(1), max_item_bytes, seed) {}
 
@@ -36,6 +37,12 @@ class SharedWriteQueue {
     if (times >= 0) leading.lengths[leading.count++] = times;
     if (num_envs_) leading.lengths[leading.count++] = *num_envs_;
     const ReadStep read = reader_.read(step, leading);
+    // Each asyncio task has a context of its own, and this is far cheaper than asking asyncio.
+    if (watches_context_ && context_ != PyThreadState_Get()->context) {
+      context_ = PyThreadState_Get()->context;
+      doubts_.append(py::make_tuple("context", 0));
+    }
+    if (!doubts_.empty()) return kInDoubt;
 
     StepsInput input{read.columns, times < 0 ? 1 : static_cast<size_t>(times)};
     const size_t count = input.times * num_envs_.value_or(1);
@@ -44,11 +51,24 @@ class SharedWriteQueue {
     input.priorities = is_one_float ? &one : per_step<double>(priorities, count);
     input.mask = reinterpret_cast<const u8*>(per_step<bool>(mask, count));
 
-    const ReleaseGilFor copying(read.bytes);
+    std::optional<Doubt> doubt;
+    {
+      const ReleaseGilFor copying(read.bytes);
+      const std::lock_guard lock(mutex_);
+      if (is_full()) return kNoRoom;
+      doubt = queue_.add(input);
+      if (!doubt) return queue_.item_bytes() >= due_at_bytes_ ? kQueuedAndDue : kQueued;
+    }
+    constexpr const char* kKinds[] = {"unseen_end", "time_limit", "stale_mask", "jump"};
+    doubts_.append(py::make_tuple(kKinds[doubt->kind], doubt->mark));
+    return doubt->kind == Doubt::kJump ? kQueuedAndDue : kInDoubt;
+  }
+
+  void allow_rounding() { reader_.allow_rounding(); }
+  void watch_context(bool watches) { watches_context_ = watches; }
+  bool in_episode() {
     const std::lock_guard lock(mutex_);
-    if (is_full()) return kNoRoom;
-    queue_.add(input);
-    return queue_.item_bytes() >= due_at_bytes_ ? kQueuedAndDue : kQueued;
+    return queue_.in_episode(0);
   }
 
   void end_episodes(py::handle mask) {
@@ -102,6 +122,11 @@ class SharedWriteQueue {
   }
 
   StepReader reader_;
+  // The reader's Python functions add to it too. The caller empties it.
+  py::list doubts_;
+  bool watches_context_ = false;
+  // Only compared. It starts as no context, not even the null one.
+  const void* context_ = this;
   std::optional<u32> num_envs_;
   std::mutex mutex_;
   WriteQueue queue_;
@@ -114,11 +139,16 @@ class SharedWriteQueue {
 
 void bind_write_queue(py::module_& module) {
   module.attr("NO_ROOM") = int{kNoRoom};
+  module.attr("IN_DOUBT") = int{kInDoubt};
   py::class_<StepReader>(module, "StepReader")
       .def(py::init<py::handle, py::list, py::object, py::object>());
   py::class_<SharedWriteQueue>(module, "WriteQueue")
-      .def(py::init<std::shared_ptr<Layout>, StepReader, std::optional<u32>, size_t, u64>())
+      .def(py::init<std::shared_ptr<Layout>, StepReader, std::optional<u32>, size_t, u64,
+                    py::list>())
       .def("add", &SharedWriteQueue::add)
+      .def("allow_rounding", &SharedWriteQueue::allow_rounding)
+      .def("watch_context", &SharedWriteQueue::watch_context)
+      .def("in_episode", &SharedWriteQueue::in_episode)
       .def("end_episodes", &SharedWriteQueue::end_episodes)
       .def("pack", &SharedWriteQueue::pack)
       .def("forget_blocks", &SharedWriteQueue::forget_blocks)

@@ -11,28 +11,40 @@ StepReader::StepReader(py::handle tree, const py::list& leaves, py::object flatt
   for (py::handle entry : leaves) {
     Leaf& leaf = leaves_.emplace_back();
     if (entry.is_none()) continue;
-    const auto [dtype, shape, is_ragged] =
-        entry.cast<std::tuple<py::dtype, std::vector<py::ssize_t>, bool>>();
+    const auto [dtype, shape, is_ragged, exact_from] =
+        entry.cast<std::tuple<py::dtype, std::vector<py::ssize_t>, bool, double>>();
     leaf = {dtype, dtype.attr("type"), shape, dtype.kind(), static_cast<size_t>(dtype.itemsize())};
     leaf.is_ragged = is_ragged;
+    leaf.exact_from = exact_from;
     leaf.bytes = leaf.element_bytes;
     for (py::ssize_t length : shape) leaf.bytes *= length;
   }
 }
 
+void StepReader::allow_rounding() {
+  for (Leaf& leaf : leaves_) leaf.exact_from = INFINITY;
+}
+
 StepReader::Node StepReader::parse(py::handle tree) {
-  if (py::isinstance<py::int_>(tree)) return {Node::kLeaf, tree.cast<u32>(), {}, {}};
+  if (py::isinstance<py::int_>(tree)) return {Node::kLeaf, tree.cast<u32>(), {}, {}, {}};
   const bool is_dict = py::isinstance<py::dict>(tree);
-  Node node{is_dict ? Node::kDict : Node::kTuple, 0, {}, {}};
+  Node node{
+      is_dict ? Node::kDict : Node::kTuple, 0, {}, py::getattr(tree, "_fields", py::none()), {}};
   for (py::handle entry : tree) {
     node.children.push_back(is_dict ? parse(tree[entry]) : parse(entry));
     if (!is_dict) continue;
     // Keys written in source code are interned, and then match by identity.
     PyObject* key = entry.inc_ref().ptr();
-    PyUnicode_InternInPlace(&key);
+    if (PyUnicode_CheckExact(key)) PyUnicode_InternInPlace(&key);
     node.children.back().key = py::reinterpret_steal<py::object>(key);
   }
   return node;
+}
+
+// Another named tuple may have the same names in another order.
+bool StepReader::has_names_of(const Node& node, PyObject* tuple) {
+  if (node.names.is_none() || PyTuple_CheckExact(tuple)) return true;
+  return node.names.equal(py::getattr(tuple, "_fields", py::none()));
 }
 
 bool StepReader::collect(const Node& node, PyObject* value, std::vector<py::object>& values) {
@@ -41,9 +53,10 @@ bool StepReader::collect(const Node& node, PyObject* value, std::vector<py::obje
     return value != Py_None;
   }
   const auto count = static_cast<py::ssize_t>(node.children.size());
-  const bool matches = node.kind == Node::kDict
-                           ? PyDict_Check(value) && PyDict_GET_SIZE(value) == count
-                           : PyTuple_Check(value) && PyTuple_GET_SIZE(value) == count;
+  const bool matches =
+      node.kind == Node::kDict
+          ? PyDict_Check(value) && PyDict_GET_SIZE(value) == count
+          : PyTuple_Check(value) && PyTuple_GET_SIZE(value) == count && has_names_of(node, value);
   for (py::ssize_t index = 0; matches && index < count; ++index) {
     const Node& child = node.children[index];
     PyObject* found = node.kind == Node::kDict ? PyDict_GetItem(value, child.key.ptr())
@@ -95,6 +108,7 @@ bool StepReader::plain_scalar(const Leaf& leaf, PyObject* value, u8* to) {
   }
   if (leaf.kind != 'f' || leaf.element_bytes < 4) return false;
   if (leaf.element_bytes == 4 && std::abs(number) > std::numeric_limits<float>::max()) return false;
+  if (std::abs(number) >= leaf.exact_from && static_cast<float>(number) != number) return false;
   write_float({NumberKind::kFloat, static_cast<u32>(leaf.element_bytes)}, to, number);
   return true;
 }
@@ -122,7 +136,7 @@ ReadStep StepReader::read(py::handle step, LeadingAxes leading) const {
   ReadStep result{std::vector<ColumnInput>(count), std::vector<py::object>(count),
                   std::vector<std::array<i64, 2>>(count)};
   if (!collect(root_, step.ptr(), result.owners)) {
-    result.owners = flatten_(step).cast<std::vector<py::object>>();
+    result.owners = flatten_(step, leading.count).cast<std::vector<py::object>>();
   }
   size_t step_count = 1;
   for (int axis = 0; axis < leading.count; ++axis) step_count *= leading.lengths[axis];

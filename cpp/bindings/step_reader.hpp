@@ -24,17 +24,22 @@ struct ReadStep {
 
 class StepReader {
  public:
-  // `tree` nests dicts and tuples round column numbers. `leaves` has (dtype, shape, is ragged)
-  // for each column, or None for str and bytes.
+  // `tree` nests dicts and tuples round column numbers. `leaves` has for each column its dtype,
+  // shape, whether it is ragged, and the size from which `convert` must see a number that float32
+  // does not hold exactly; or None for str and bytes.
   StepReader(py::handle tree, const py::list& leaves, py::object flatten, py::object convert);
 
   ReadStep read(py::handle step, LeadingAxes leading) const;
+  // From now on, large numbers are rounded without `convert`.
+  void allow_rounding();
 
  private:
   struct Node {
     enum Kind { kLeaf, kDict, kTuple } kind;
     u32 column = 0;
     py::object key;
+    // A named tuple's `_fields`.
+    py::object names;
     std::vector<Node> children;
   };
   struct Leaf {
@@ -46,9 +51,11 @@ class StepReader {
     size_t element_bytes = 0;
     size_t bytes = 0;
     bool is_ragged = false;
+    double exact_from = INFINITY;
   };
 
   static Node parse(py::handle tree);
+  static bool has_names_of(const Node& node, PyObject* tuple);
   static bool collect(const Node& node, PyObject* value, std::vector<py::object>& values);
   const u8* exact_array(const Leaf& leaf, PyObject* value, LeadingAxes leading) const;
   bool read_as_is(const Leaf& leaf, PyObject* value, LeadingAxes leading, i64* scratch,

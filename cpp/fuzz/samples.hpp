@@ -46,7 +46,7 @@ inline std::shared_ptr<Layout> choose_layout(Choices& choices) {
       {.cell = kFrame, .reads_following_row = true, .from_last_step = is_step, .stack = stack});
   if (is_step) {
     columns[kDone].from_last_step = true;
-    columns[kReward] = {.role = Role::kRewardSum, .cell = kReward, .number = kFloat};
+    columns[kReward] = {.role = Role::kSum, .cell = kReward, .number = kFloat};
     columns.push_back({.role = Role::kDiscount, .cell = kReward, .number = kFloat});
   } else {
     rules.value = kValue;

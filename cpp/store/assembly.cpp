@@ -144,16 +144,18 @@ void Assembly::fill_variable(const ColumnOutput& output) const {
 void Assembly::fill_flags(const ColumnOutput& output) const {
   const Column column = layout_.columns[output.column];
   const u8 flag = layout_.cells[column.cell].flag;
-  if (layout_.rules.kind == ItemKind::kStep && (flag == kTerminated || layout_.rules.span == 1)) {
-    // No cut can show in these.
+  const bool shows_cuts = flag == kTruncated;
+  if (layout_.rules.kind == ItemKind::kStep && (!shows_cuts || layout_.rules.span == 1)) {
     return for_each_shown_step(column, [=, to = output.data](size_t item, Rows rows, u32 step) {
       to[item] = (rows.flags(step) & flag) != 0;
     });
   }
   for (size_t item = 0; item < items_.size(); ++item) {
     for_each_row(column, item, [&](size_t row, size_t position) {
-      output.data[row] =
-          (flags_shown(layout_, items_[item].rows, steps(item), position) & flag) != 0;
+      const Rows& rows = items_[item].rows;
+      const u8 flags = shows_cuts ? flags_shown(layout_, rows, steps(item), position)
+                                  : rows.flags(steps(item)[position]);
+      output.data[row] = (flags & flag) != 0;
     });
     zero_padding(column, item, output.data, 1);
   }
@@ -208,7 +210,7 @@ void Assembly::fill_blobs(const ColumnOutput& output, size_t item, FrameDecoder&
 
 void Assembly::fill_generated(const ColumnOutput& output) const {
   const Column& column = layout_.columns[output.column];
-  const u32 elements = column.role == Role::kDiscount ? 1 : reward_elements(layout_);
+  const u32 elements = column.role == Role::kDiscount ? 1 : element_count(layout_, output.column);
   const auto write = [&](size_t row, u32 element, double value) {
     write_float(column.number, output.data + (row * elements + element) * column.number.bytes,
                 value);
@@ -218,8 +220,8 @@ void Assembly::fill_generated(const ColumnOutput& output) const {
     const Rows& rows = items_[item].rows;
     const Steps covered = steps(item);
     for (u32 element = 0; element < elements; ++element) {
-      if (column.role == Role::kRewardSum) {
-        write(item, element, discounted_reward(layout_, rows, covered, element));
+      if (column.role == Role::kSum) {
+        write(item, element, discounted_sum(layout_, rows, covered, output.column, element));
       } else if (column.role == Role::kLambdaReturn) {
         for_each_lambda_return(layout_, rows, covered, element,
                                [&](size_t position, double lambda_return, double) {

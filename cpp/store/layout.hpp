@@ -5,6 +5,7 @@
 // or a batch shows of a cell. `obs` and `next_obs` are two columns of one cell, a row apart.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <vector>
 
@@ -34,6 +35,7 @@ struct Cell {
   Storage storage = Storage::kInline;
   u32 bytes = 0;
   NumberType number;
+  // For a flag cell: the bits that make it true. `done` has both end flags.
   u8 flag = 0;
   u32 image_row_bytes = 1;
 
@@ -46,7 +48,7 @@ struct Cell {
   bool is_paired() const { return next_column >= 0; }
 };
 
-enum class Role { kCopy, kRewardSum, kDiscount, kLambdaReturn };
+enum class Role { kCopy, kSum, kDiscount, kLambdaReturn };
 
 struct Column {
   Role role = Role::kCopy;
@@ -64,6 +66,46 @@ struct Column {
 enum class ItemKind { kStep, kSequence, kEpisode };
 enum class Boundary { kPad, kDrop, kCross };
 
+// One number in a written column.
+struct Element {
+  u32 column;
+  u32 index;
+};
+
+// A step's flags for one agent.
+struct AgentFlags {
+  std::optional<Element> terminated, truncated, done;
+  // In that order: whether the flag is the same for all agents, and so no sign of this one.
+  std::array<bool, 3> is_shared;
+};
+
+// Fields that look as if they mark episodes, and that end none. They only raise a Doubt.
+struct EndMark {
+  enum Kind {
+    kLastStep,
+    // Two kinds of last step that are also misread if the flags do end the episode there.
+    kTimeLimit,
+    kMask,
+    kFirstStep,
+    // One integer that changes between episodes.
+    kEpisodeId,
+  } kind;
+  // The mark is set where all its elements have this value.
+  double value;
+  std::vector<Element> elements;
+};
+
+// How a writer finds the ends of episodes: see episode_ends.hpp.
+struct EndRules {
+  // Empty if the flag cells `terminated` and `truncated` say everything.
+  std::vector<AgentFlags> agents;
+  // Whether `done` counts even beside both other flags: it is the episode's, and they are agents'.
+  bool done_ends_all = false;
+  std::vector<EndMark> marks;
+  // A paired cell that should not jump within an episode.
+  std::optional<u32> continuous_cell;
+};
+
 struct ItemRules {
   ItemKind kind = ItemKind::kStep;
   // nStep, or a sequence's length.
@@ -74,7 +116,8 @@ struct ItemRules {
   double td_lambda = 1;
   bool advantage_priority = false;
   // The columns of the reserved fields that the store reads. Their cells are inline.
-  std::optional<u32> reward, value, next_value, policy_version, done;
+  std::optional<u32> reward, value, next_value, policy_version;
+  EndRules ends;
 };
 
 // A key frame takes about as much as this many frames that are read against it.
@@ -82,7 +125,7 @@ inline constexpr u32 kRowsPerKeyFrame = 3;
 
 struct Layout {
   Layout(std::vector<Cell> all_cells, std::vector<Column> all_columns, ItemRules item_rules)
-      : cells(std::move(all_cells)), columns(std::move(all_columns)), rules(item_rules) {
+      : cells(std::move(all_cells)), columns(std::move(all_columns)), rules(std::move(item_rules)) {
     if (rules.kind == ItemKind::kEpisode) rules.span = UINT32_MAX;
     for (u32 index = 0; index < columns.size(); ++index) {
       const Column& column = columns[index];

@@ -22,9 +22,12 @@ BlobRef Tape::write_blob(const Cell& cell, size_t heap_index, Bytes value, ByteB
 bool Tape::continues_ghost(std::span<const Bytes> values) {
   bool continues = count_ > 0;
   size_t heap_index = 0;
+  const auto& continuous = layout_->rules.ends.continuous_cell;
+  const Cell* watched = continuous ? &layout_->cells[*continuous] : nullptr;
   for (const Cell& cell : layout_->cells) {
     const bool is_held = cell.is_paired() && ghost_holds(cell, heap_index, values[cell.column]);
     if (cell.is_paired() && !is_held) continues = false;
+    if (&cell == watched) followed_on_ = is_held;
     if (cell.in_heap())
       frames_[heap_index++].held = is_held ? rows().ref(count_ - 1, cell) : kNoBlob;
   }

@@ -20,6 +20,8 @@ class Tape {
     prefetch_bytes(rows_.data() + rows_.size(),
                    std::min(bytes, rows_.capacity() - rows_.size() + 1));
   }
+  // Whether the last step's value in EndRules::continuous_cell was the `next_` one before it.
+  bool followed_on() const { return followed_on_; }
   void mark_cut() { *mutable_row(count_ - 1) |= kAfterCut; }
   // Allows the rows before `row` of rows() to be dropped, and keeps up to `spare_bytes` allocated.
   void trim(u32 row, size_t spare_bytes);
@@ -52,6 +54,7 @@ class Tape {
   std::vector<double> priorities_;
   std::vector<Frames> frames_;
   u32 count_ = 0;
+  bool followed_on_ = false;
   u64 base_ = 0;
   BlobRef first_ref_ = 0;
 };

@@ -129,16 +129,17 @@ inline i64 policy_version_at(const Layout& layout, const Rows& rows, u32 step) {
   return read_integer(layout.cell_of(column).number, inline_value(layout, rows, column, step));
 }
 
-inline u32 reward_elements(const Layout& layout) {
-  const Cell& reward = layout.cell_of(*layout.rules.reward);
-  return reward.bytes / reward.number.bytes;
+inline u32 element_count(const Layout& layout, u32 column) {
+  const Cell& cell = layout.cell_of(column);
+  return cell.bytes / cell.number.bytes;
 }
 
-inline double discounted_reward(const Layout& layout, const Rows& rows, Steps steps, u32 element) {
-  double sum = number_at(layout, rows, *layout.rules.reward, steps[0], element), weight = 1;
+inline double discounted_sum(const Layout& layout, const Rows& rows, Steps steps, u32 column,
+                             u32 element) {
+  double sum = number_at(layout, rows, column, steps[0], element), weight = 1;
   for (u32 step : steps.subspan(1)) {
     weight *= layout.rules.gamma;
-    sum += weight * number_at(layout, rows, *layout.rules.reward, step, element);
+    sum += weight * number_at(layout, rows, column, step, element);
   }
   return sum;
 }

@@ -13,6 +13,8 @@ constexpr size_t kMaxStreamBytesPerCall = size_t{16} << 30;
 constexpr size_t kMaxStreamStepsPerCall = size_t{1} << 30;
 constexpr size_t kSpareBytes = 16 << 20;
 constexpr size_t kTouchedStreams = 32;
+// A field that has followed on less often may have done so by chance, as a small integer can.
+constexpr u8 kStepsBeforeJump = 8;
 
 }  // namespace
 
@@ -20,7 +22,8 @@ WriteQueue::WriteQueue(std::shared_ptr<const Layout> layout, u32 streams, size_t
                        u64 seed)
     : layout_(std::move(layout)),
       max_item_bytes_(std::min(max_item_bytes, kMaxBlobBytes)),
-      spare_bytes_per_stream_(kSpareBytes / streams) {
+      spare_bytes_per_stream_(kSpareBytes / streams),
+      ends_(*layout_, streams) {
   streams_.reserve(streams);
   for (u32 index = 0; index < streams; ++index) {
     streams_.emplace_back(*layout_, mixed(seed, index));
@@ -43,18 +46,6 @@ size_t WriteQueue::select_values(const StepsInput& input, size_t index) {
     total += values_[column].size();
   }
   return total;
-}
-
-u8 WriteQueue::end_flags() const {
-  u8 flags = 0;
-  for (const Cell& cell : layout_->cells) {
-    if (cell.storage == Storage::kFlag && values_[cell.column][0]) flags |= cell.flag;
-  }
-  const auto done = layout_->rules.done;
-  if (done && read_number(layout_->cell_of(*done).number, values_[*done].data()) != 0) {
-    flags |= kTerminated;
-  }
-  return flags;
 }
 
 void WriteQueue::check(const StepsInput& input) {
@@ -86,7 +77,7 @@ void WriteQueue::check(const StepsInput& input) {
                                " bytes; the limit, which follows from a shard's memory, is " +
                                std::to_string(max_item_bytes_));
       }
-      if (is_episode && end_flags()) episode_bytes = 0;
+      if (is_episode && ends_.flags(input, index)) episode_bytes = 0;
       if (!rules.advantage_priority) continue;
       for (const auto column : {rules.reward, rules.value, rules.next_value}) {
         if (!column) continue;
@@ -104,22 +95,26 @@ void WriteQueue::check(const StepsInput& input) {
   }
 }
 
-void WriteQueue::add(const StepsInput& input) {
+std::optional<Doubt> WriteQueue::add(const StepsInput& input) {
   values_.resize(input.columns.size());
   for (u32 column = 0; column < values_.size(); ++column) {
     const size_t bytes = layout_->cell_of(column).bytes;
     if (!input.columns[column].data && bytes > zeros_.size()) zeros_.resize(bytes);
   }
+  if (const auto doubt = ends_.read(input)) return doubt;
   check(input);
+  ends_.commit();
+  const bool had_jumped = has_jumped_;
   size_t index = 0;
   for (size_t time = 0; time < input.times; ++time) {
     for (u32 stream = 0; stream < streams_.size(); ++stream, ++index) {
       if (streams_.size() >= kManyStreams && stream % kTouchedStreams == 0) touch_streams(stream);
       if (input.mask && !input.mask[index]) continue;
       select_values(input, index);
-      add_step(stream, input.priorities ? input.priorities[index] : NAN);
+      add_step(stream, ends_.flags(input, index), input.priorities ? input.priorities[index] : NAN);
     }
   }
+  return has_jumped_ == had_jumped ? std::nullopt : std::optional(Doubt{Doubt::kJump});
 }
 
 void WriteQueue::touch_streams(size_t first) const {
@@ -128,14 +123,19 @@ void WriteQueue::touch_streams(size_t first) const {
   for (const Stream& stream : group) stream.tape.touch_end();
 }
 
-void WriteQueue::add_step(u32 stream_index, double priority) {
+void WriteQueue::add_step(u32 stream_index, u8 ends, double priority) {
   const ItemRules& rules = layout_->rules;
   Stream& stream = streams_[stream_index];
-  const u8 ends = end_flags();
   const size_t bytes_before = stream.tape.bytes();
   const u32 row = stream.tape.append(values_, ends | (stream.in_episode ? 0 : kEpisodeStart),
                                      priority, encoded_);
   stream.bytes_since_item += stream.tape.bytes() - bytes_before;
+  if (stream.tape.followed_on()) {
+    stream.steps_followed_on += stream.steps_followed_on < kStepsBeforeJump;
+  } else {
+    has_jumped_ |= stream.in_episode && stream.steps_followed_on == kStepsBeforeJump;
+    if (stream.in_episode) stream.steps_followed_on = 0;
+  }
 
   const bool starts_item =
       rules.kind == ItemKind::kEpisode
@@ -176,6 +176,7 @@ void WriteQueue::end_episodes(const u8* mask) {
   for (u32 index = 0; index < streams_.size(); ++index) {
     if (!streams_[index].in_episode || (mask && !mask[index])) continue;
     streams_[index].tape.mark_cut();
+    ends_.cut(index);
     finish_episode(index);
   }
 }
@@ -235,7 +236,7 @@ double WriteQueue::mixed_priority(const Tape& tape, u32 first_step) {
     steps_.clear();
     for_each_step(*layout_, rows, first_step, [&](u32 row) { steps_.push_back(row); });
     advantages_.assign(steps_.size(), 0);
-    const u32 elements = reward_elements(*layout_);
+    const u32 elements = element_count(*layout_, *layout_->rules.reward);
     for (u32 element = 0; element < elements; ++element) {
       for_each_lambda_return(*layout_, rows, steps_, element,
                              [&](size_t position, double lambda_return, double value) {

@@ -5,35 +5,20 @@
 #include <deque>
 #include <memory>
 
+#include "store/episode_ends.hpp"
 #include "store/tape.hpp"
 #include "store/write_batch.hpp"
 
 namespace replaymesh {
-
-// One column's values for several steps, end to end.
-struct ColumnInput {
-  // Null for an optional field that is absent.
-  const u8* data = nullptr;
-  // For a variable cell: where each step's value starts in `data`, and where the last one ends.
-  const i64* offsets = nullptr;
-};
-
-// `times` steps of every stream, time-major.
-struct StepsInput {
-  std::span<const ColumnInput> columns;
-  size_t times = 1;
-  // Either may be null. Otherwise they have an entry for each step.
-  const double* priorities = nullptr;
-  const u8* mask = nullptr;
-};
 
 class WriteQueue {
  public:
   // The streams' keys follow from `seed`, which no other queue may have.
   WriteQueue(std::shared_ptr<const Layout> layout, u32 streams, size_t max_item_bytes, u64 seed);
 
-  // Queues all the steps, or throws InvalidInput and queues none.
-  void add(const StepsInput& input);
+  // Queues all the steps, or throws InvalidInput and queues none. It returns each kind of doubt
+  // once, and has then queued nothing, except with kJump, which shows only as steps are stored.
+  std::optional<Doubt> add(const StepsInput& input);
   // Truncates the open episodes of the streams in `mask`, or of all for null.
   void end_episodes(const u8* mask);
 
@@ -47,6 +32,7 @@ class WriteQueue {
 
   // The steps that are stored only if their episodes go on or are ended.
   size_t unfinished_steps() const;
+  bool in_episode(u32 stream) const { return streams_[stream].in_episode; }
   size_t item_count() const { return items_.size(); }
   // Roughly the size of a write batch of all the items.
   size_t item_bytes() const { return item_bytes_; }
@@ -70,6 +56,8 @@ class WriteQueue {
     u64 stride_origin = 0;
     u64 covered_steps = 0;
     bool in_episode = false;
+    // Since the last jump within an episode: see Tape::followed_on().
+    u8 steps_followed_on = 0;
     size_t unacknowledged_items = 0;
     size_t bytes_since_item = 0;
   };
@@ -84,9 +72,8 @@ class WriteQueue {
 
   void check(const StepsInput& input);
   size_t select_values(const StepsInput& input, size_t index);
-  u8 end_flags() const;
   void touch_streams(size_t first) const;
-  void add_step(u32 stream_index, double priority);
+  void add_step(u32 stream_index, u8 ends, double priority);
   void finish_episode(u32 stream_index);
   void complete_item(u32 stream_index);
   void queue_item(u32 stream_index, u64 first_step);
@@ -97,6 +84,8 @@ class WriteQueue {
   size_t max_item_bytes_;
   size_t spare_bytes_per_stream_;
   std::vector<Stream> streams_;
+  EpisodeEnds ends_;
+  bool has_jumped_ = false;
   std::deque<QueuedItem> items_;
   size_t item_bytes_ = 0;
 

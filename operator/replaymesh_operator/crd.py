@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ import yaml
 from replaymesh import _manifest as manifest
 from replaymesh.model.config import MAX_TABLES
 from replaymesh.model.settings import resource as spec
+from replaymesh.model.settings import roles
 from replaymesh.model.settings import table as settings
 from replaymesh.model.settings.declaration import Rule, Setting, camel_case
 from replaymesh_operator.names import REPLAY_BUFFER, Json
@@ -67,6 +69,24 @@ def _object(cls: Any, custom: dict[str, Json], rules: list[Json]) -> Json:
     return {k: v for k, v in schema.items() if v} | {"x-kubernetes-validations": rules}
 
 
+def _roles() -> Json:
+    spellings = {role: role for role in roles.ROLES} | roles.ALIASES
+    properties = {
+        name: {"description": roles.ROLES[role].description, **_scalar(roles.ROLES[role])}
+        for name, role in spellings.items()
+    }
+    paths = [name for name, role in spellings.items() if role in roles.PATH_ROLES]
+    are_distinct = " && ".join(
+        f"!(has(self.{one}) && has(self.{other}) && self.{one} == self.{other})"
+        for one, other in itertools.combinations(paths, 2)
+    )
+    rules = [_rule(are_distinct, roles.SAME_PATH_MESSAGE)] + [
+        _rule(f"!(has(self.{alias}) && has(self.{role}))", f"roles names {role} twice")
+        for alias, role in roles.ALIASES.items()
+    ]
+    return {"type": "object", "properties": properties, "x-kubernetes-validations": rules}
+
+
 def _table() -> Json:
     axis = {"type": "integer", "minimum": 0, "maximum": 2**31 - 1}
     custom = {
@@ -84,7 +104,8 @@ def _table() -> Json:
         for field in dataclasses.fields(settings.Table)
         if field.name not in (*settings.LIVE_SETTINGS, "name")
     ]
-    return _object(settings.Table, {"fields": fields}, _rules(settings.TABLE_RULES) + fixed)
+    custom = {"fields": fields, "roles": _roles()}
+    return _object(settings.Table, custom, _rules(settings.TABLE_RULES) + fixed)
 
 
 def _spec() -> Json:

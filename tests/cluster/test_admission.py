@@ -32,6 +32,8 @@ BREAKING_RULES = [
     table(defaultPriority="advantage"),
     table(priorityDecay=0.5, sampler="uniform"),
     table(fields={"state": {"at": "first"}}),
+    table(fields={"cost": {"nStep": "sum"}}),
+    table(nStep=2, fields={"cost": {"nStep": "sum", "dtype": "int32"}}),
     table(fields={"obs": {"stack": 2, "ragged": True}}),
     table(fields={"text": {"dtype": "str", "shape": [2]}}),
     {"memory": "191Mi"},
@@ -47,6 +49,12 @@ OUT_OF_RANGE = {
     "sampler": table(sampler="random"),
     "samplesPerInsert": table(samplesPerInsert=0),
     "compress": table(fields={"obs": {"compress": "lz4"}}),
+    "nStep": table(nStep=2, fields={"cost": {"nStep": "mean"}}),
+    "rewards": table(roles={"rewards": "rew"}),
+    "roles.next": table(roles={"next": "next_obs"}),
+    "roles.reward": table(roles={"reward": ""}),
+    "two roles to one path": table(roles={"terminated": "end", "truncated": "end"}),
+    "policy_version twice": table(roles={"policy_version": "a", "policyVersion": "b"}),
     "capcity": table(capcity=1),
     "replay": {"tables": [{"capacity": 1}, {"capacity": 2}]},
 }
@@ -55,6 +63,9 @@ ACCEPTED = [
     table(samplesPerInsert=2, maxTimesSampled=2, whenFull="block", tolerance=0, priorityDecay=1),
     table(tdLambda=0.9, defaultPriority="advantage", fields={"h": {"at": "first"}}, **SEQUENCE),
     table(fields={"a.b": {"compress": False}, "c": {"dtype": "str", "shape": []}, "d": {}}),
+    table(roles={"reward": "next.reward", "done": "next.done", "next": "next.*"}),
+    table(roles={"policyVersion": "info.version", "next": "*_next"}),
+    table(roles={}, nStep=3, fields={"cost": {"nStep": "sum"}, "masks": {"nStep": "last"}}),
     {"memory": 2**30, "suspend": True, "storage": {"size": "1.5Gi"}},
 ]
 
@@ -107,6 +118,7 @@ def test_only_live_settings_can_be_edited(module_namespace):
         module_namespace.patch("rb", buffer.name, {"spec": spec}, *DRY)
 
     fixed = {
+        "roles": {"reward": "rew"},
         "sampler": "uniform",
         "remover": "lifo",
         "whenFull": "block",

@@ -15,7 +15,7 @@ from tests.compatibility.shards import CONFIGURE, FAILURE, REPORT, Shards, ask, 
 from tests.compatibility.sides import Raised
 
 #: For a new setting that none of the guesses suits, by class and name: a table that sets it.
-EXAMPLES = {}
+EXAMPLES = {("Table", "roles"): {"capacity": 10, "roles": {"reward": "rew"}}}
 
 
 def camel_case(name):

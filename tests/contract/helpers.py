@@ -1,9 +1,11 @@
 """Small tools that several test files share."""
 
 import concurrent.futures
+import contextlib
 import re
 import threading
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -15,6 +17,18 @@ import replaymesh as rm
 def column(buffer, field):
     """One field of every item, as a list, oldest first within each shard."""
     return [row for batch in buffer.scan() for row in batch[field].tolist()]
+
+
+@contextlib.contextmanager
+def told(*patterns):
+    """Exactly these warnings, in this order. With no pattern, none."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", rm.DataWarning)
+        yield
+    messages = [str(each.message) for each in caught if each.category is rm.DataWarning]
+    assert len(messages) == len(patterns), messages
+    for pattern, message in zip(patterns, messages, strict=True):
+        assert re.search(pattern, message), message
 
 
 def only_batch(buffer):

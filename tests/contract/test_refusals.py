@@ -45,7 +45,8 @@ def test_a_bad_step_is_refused_whole_with_its_path_what_was_expected_and_what_ca
         ({"note": b"bytes"}, "'note'.*str"),
         ({"note": 5}, "'note'.*str"),
         ({"scor": 1}, "'scor'.*score"),
-        ({7: 1}, "keys must be text"),
+        ({7: 1}, "'7' is not in the table"),
+        ({7.5: 1}, "keys must be text"),
     ]
     buffer = new_buffer(capacity=10, fields={"action": {"stack": 2}})
     buffer.add(GOOD)

@@ -9,6 +9,7 @@ from tests.docs.pages import PAGES
 
 CUSTOM_VALUES = {
     "fields": "See [below](#a-field)",
+    "roles": "See [layouts](layouts.md)",
     "shape": f"Up to {MAX_AXES} lengths",
     "compress": "`auto`, `true`, `false`",
 }

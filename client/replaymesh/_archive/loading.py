@@ -15,8 +15,8 @@ from replaymesh._archive.file import Progress
 from replaymesh._paths import path_to_read
 from replaymesh.model import _store
 from replaymesh.model.errors import Error, InvalidInput
+from replaymesh.model.inference import check_declarations
 from replaymesh.model.layout import TableLayout
-from replaymesh.model.schema import check_declarations
 from replaymesh.model.settings.declaration import camel_case
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.outbox import Outbox, PackedItems
@@ -28,7 +28,7 @@ from replaymesh.session.scanner import counting_scan
 from replaymesh.session.table_handle import TableHandle
 
 #: These say what an item is, so the stored steps mean something else under other values.
-_ITEM_SETTINGS = ("item", "n_step", "length", "boundary")
+_ITEM_SETTINGS = ("item", "n_step", "length", "boundary", "roles")
 _PIECE_BYTES = 4 << 20
 #: Each shard gets up to this many turns, so that it has items of every age. A turn is also many
 #: times the steps that the next shard repeats.
@@ -177,6 +177,8 @@ class _Loader:
         if new.max_policy_lag is not None and not saved.has_policy_version:
             raise InvalidInput(f"it has no policy_version for the maxPolicyLag of {new.name!r}")
         check_declarations(new, saved.schema)
+        if TableLayout(new, saved.schema).stored_form != saved.stored_form:
+            raise InvalidInput(f"it and table {new.name!r} have nStep: sum on different fields")
         if live is not None and (difference := saved.schema.difference_from(live.schema)):
             raise InvalidInput(f"its fields are not those of table {new.name!r}: {difference}")
 

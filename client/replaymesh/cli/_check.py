@@ -9,9 +9,12 @@ from replaymesh._manifest import read_manifest
 from replaymesh.cli._text import counted, printable, size_text
 from replaymesh.model.budget import Budget
 from replaymesh.model.errors import InvalidInput
-from replaymesh.model.schema import FieldSpec, declared, infer_schema, twin_of
+from replaymesh.model.inference import declared, infer_schema
+from replaymesh.model.outline import Outline
+from replaymesh.model.paths import twin_of
+from replaymesh.model.schema import FieldSpec
 from replaymesh.model.settings.resource import parse_bytes
-from replaymesh.model.settings.table import Field, Table
+from replaymesh.model.settings.table import Field, Table, next_pattern
 
 #: Where items leave in order of age, they share pages of the index. Otherwise each has its own.
 _INDEX_BYTES_PER_ITEM, _SCATTERED_INDEX_BYTES_PER_ITEM = 20, 86
@@ -74,7 +77,7 @@ def estimate_item(table: Table) -> Estimate:
     specs, unsized = {}, []
     for key in table.fields:
         path = tuple(key.split("."))
-        field = declared(table, path)
+        field = declared(table, path, {})
         if any(other.startswith(f"{key}.") for other in table.fields):
             continue
         if field.dtype is None or field.shape is None or field.ragged:
@@ -82,7 +85,9 @@ def estimate_item(table: Table) -> Estimate:
         else:
             specs[path] = _spec_of(table.name, key, field)
     # A `next_<x>` is the following step's `<x>`, so it takes no room of its own.
-    stored = [spec for path, spec in specs.items() if twin_of(path) not in specs]
+    stored = [
+        spec for path, spec in specs.items() if twin_of(path, next_pattern(table)) not in specs
+    ]
 
     gaps = []
     if not table.fields:
@@ -113,8 +118,10 @@ def _index_bytes(table: Table) -> int:
 
 def _spec_of(table_name: str, key: str, field: Field) -> FieldSpec:
     """What a writer would make of this declaration."""
-    alone = Table(capacity=1, fields={key: dataclasses.replace(field, optional=True, at=None)})
+    alone = Table(
+        capacity=1, fields={key: dataclasses.replace(field, optional=True, at=None, n_step=None)}
+    )
     try:
-        return infer_schema(alone, {}, 0).fields[0]
+        return infer_schema(alone, Outline({}, 0)).fields[0]
     except InvalidInput as error:
         raise InvalidInput(f"table {table_name!r}: {error}") from None

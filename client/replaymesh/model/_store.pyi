@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 _Bytes = bytes | memoryview
 
 NO_ROOM: int
+IN_DOUBT: int
 ID_COUNTER_BITS: int
+#: What is smaller fits 32 bits, and is hardly an id.
+SMALLEST_ID: int
 #: Between the arrivals of one item of a write and the next.
 ARRIVAL_STEP: int
 #: The range of stream places, for `Table.export_streams`, that has every item.
@@ -28,7 +31,7 @@ class Cell:
         bytes: int,
         number: str,
         number_bytes: int,
-        is_truncated: bool,
+        flag: str,
         image_row_bytes: int,
     ) -> None: ...
 
@@ -45,6 +48,18 @@ class Column:
         number_bytes: int,
     ) -> None: ...
 
+#: A column, and the index of one number in its value.
+_Element = tuple[int, int]
+
+class EndRules:
+    def __init__(
+        self,
+        agents: Sequence[tuple[Sequence[_Element | None], Sequence[bool]]],
+        done_ends_all: bool,
+        marks: Sequence[tuple[str, float, Sequence[_Element]]],
+        continuous_cell: int | None,
+    ) -> None: ...
+
 class ItemRules:
     def __init__(
         self,
@@ -59,7 +74,7 @@ class ItemRules:
         value: int | None,
         next_value: int | None,
         policy_version: int | None,
-        done: int | None,
+        ends: EndRules,
     ) -> None: ...
 
 class Layout:
@@ -71,8 +86,8 @@ class StepReader:
     def __init__(
         self,
         tree: Any,
-        leaves: list[tuple[np.dtype[Any], tuple[int, ...], bool] | None],
-        flatten: Callable[[Any], list[Any]],
+        leaves: list[tuple[np.dtype[Any], tuple[int, ...], bool, float] | None],
+        flatten: Callable[[Any, int], list[Any]],
         convert: Callable[[int, Any, tuple[int, ...]], Any],
         /,
     ) -> None: ...
@@ -85,10 +100,19 @@ class WriteQueue:
         num_envs: int | None,
         max_item_bytes: int,
         seed: int,
+        doubts: list[tuple[str, Any]],
         /,
     ) -> None: ...
     def add(self, step: Any, priorities: Any, mask: Any, times: int, /) -> int:
-        """0 if the steps are queued, 1 if their items are also due to be sent, or NO_ROOM."""
+        """0 if the steps are queued, 1 if their items are also due to be sent.
+
+        With NO_ROOM or IN_DOUBT nothing is queued. The latter lasts until `doubts` is emptied.
+        """
+    def allow_rounding(self) -> None: ...
+    def watch_context(self, watches: bool, /) -> None:
+        """Whether a call from another `contextvars` context than the last raises a doubt."""
+    def in_episode(self) -> bool:
+        """Whether the first stream's episode is open."""
     def end_episodes(self, mask: NDArray[np.bool_] | None, /) -> None: ...
     def unfinished_steps(self) -> int: ...
     def pack(
@@ -255,8 +279,8 @@ class Replies:
     def next_batch(self, count: int, /) -> BatchJob: ...
 
 class UpdateQueue:
-    def add(self, ids: Any, priorities: Any, /) -> int | None:
-        """The new length, or None if the arguments must be converted first."""
+    def add(self, ids: Any, priorities: Any, are_checked: bool, /) -> int | None:
+        """The new length, or None if the arguments must be converted or checked first."""
     def take(self, shard: int, /) -> bytes: ...
     def shards(self) -> list[int]: ...
     def __len__(self) -> int: ...

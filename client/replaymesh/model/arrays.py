@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import reprlib
+from collections.abc import Iterator, MappingView
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from replaymesh.model import _store
+from replaymesh.model.containers import plain_number, unwrapped
 from replaymesh.model.errors import Error, InvalidInput
 
 _FLOAT_KINDS = "fV"  # NumPy files bfloat16 under "V"
+#: NumPy's limit on axes.
+_MAX_NESTING = 64
+_ID_CURE = (
+    "ids need 64 bits, and JAX cuts arrays to 32 unless jax_enable_x64 is set. Keep batch.ids"
+    " out of jax.jit and jax.device_put, and pass it as it came"
+)
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
@@ -34,21 +43,35 @@ def describe(value: Any) -> str:
         return f"{value.dtype.name}{list(value.shape)}"
     if isinstance(value, np.ndarray | np.generic):
         return f"{value.dtype.name} {value}"
+    if getattr(value, "is_nested", None) is True:
+        return "a nested tensor"
     if getattr(value, "shape", None) and hasattr(value, "dtype"):
         return f"{value.dtype}{list(value.shape)}"
-    return f"{type(value).__name__} {reprlib.repr(value)}"
+    if hasattr(type(value), "null_count") and hasattr(value, "type"):
+        return f"an Arrow column of {len(value)} {value.type}"
+    return f"{type(value).__name__} {' '.join(reprlib.repr(value).splitlines())}"
 
 
 def to_host(value: Any) -> NDArray[Any]:
-    """An array of numbers from an array, a scalar, a list, or a torch or JAX value."""
+    """An array of numbers from a scalar, a sequence, or an array of any library."""
     if type(value).__module__.startswith("numpy.ma") and np.ma.is_masked(value):
         raise InvalidInput("masked values cannot be stored: fill them first")
     try:
-        array = as_array(value)
-    except (ValueError, TypeError, RuntimeError, AttributeError) as error:
+        array = _stacked(value, 0)
+    except MemoryError:
+        raise
+    except Exception as error:  # each library has errors of its own
         raise InvalidInput(f"{describe(value)} is not an array: {error}") from None
     if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
-        raise InvalidInput(f"{describe(value)} is not made of numbers of at most 64 bits")
+        cure = ": pass a list" if isinstance(value, Iterator | MappingView) else ""
+        raise InvalidInput(f"{describe(value)} is not made of numbers of at most 64 bits{cure}")
+    return array
+
+
+def _stacked(value: Any, depth: int) -> NDArray[Any]:
+    array = as_array(value := unwrapped(value))
+    if array.dtype == object and isinstance(value, list) and depth < _MAX_NESTING:
+        return np.asarray([_stacked(each, depth + 1) for each in value])
     return array
 
 
@@ -100,7 +123,7 @@ def cast(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def to_dtype(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     """`to_host`, then `cast`."""
-    array = to_host(value)
+    array = to_host(value := unwrapped(value))
     # NumPy makes floats of a list that mixes kinds of numbers, which rounds large integers.
     may_be_rounded = isinstance(value, list) and dtype.kind in "iu" and array.dtype == np.float64
     if may_be_rounded and (np.abs(array) >= 2**53).any():
@@ -127,16 +150,30 @@ def flat_ids(ids: Any) -> NDArray[np.int64]:
         array = to_host(ids)
         if array.size and array.dtype.kind not in "iu":
             raise InvalidInput(f"expected integers from batch.ids, got {describe(array)}")
+        if array.size and array.dtype.itemsize < 8:
+            raise InvalidInput(f"got {describe(array)}: {_ID_CURE}")
         flat = cast(array, np.dtype(np.int64)).reshape(-1)
     except InvalidInput as error:
         raise InvalidInput(f"ids: {error}") from None
     if (flat < 0).any():
-        raise InvalidInput(f"the id at position {np.argmax(flat < 0)} is negative")
+        raise InvalidInput(f"the id at position {np.argmax(flat < 0)} is negative: {_ID_CURE}")
     return flat
 
 
+def doubt_about_ids(ids: NDArray[np.int64]) -> str | None:
+    """Ids count from a clock, so a small one was cut down, or never was an id."""
+    if not len(ids) or ids.max() >= _store.SMALLEST_ID:
+        return None
+    return (
+        f"ids such as {ids[0]} name no item, so the call changes nothing. They are not positions"
+        f" in the table, and {_ID_CURE}"
+    )
+
+
 def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+    if type(value) is not int:
+        value = plain_number(value)
+    if isinstance(value, bool) or not isinstance(value, int):
         raise InvalidInput(f"{name} must be a whole number, got {describe(value)}")
     if not lowest <= value <= highest:
         raise InvalidInput(f"{name} must be from {lowest} to {highest}, got {value}")
@@ -144,8 +181,8 @@ def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
 
 
 def real_number(name: str, value: Any) -> float:
-    if getattr(value, "shape", None) == ():  # as a schedule in NumPy, torch or JAX gives
-        value = value.item()
+    if type(value) is not float:
+        value = plain_number(value)
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if not is_number or not 0 <= value <= 1000:
         raise InvalidInput(f"{name} must be a number from 0 to 1000, got {describe(value)}")

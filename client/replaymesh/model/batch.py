@@ -73,11 +73,12 @@ def _pad(values: NDArray[Any], lengths: NDArray[np.int64], fill: Any) -> NDArray
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Apply `function` to everything inside nested dicts and tuples."""
+    """Apply `function` to everything inside nested dicts, tuples and named tuples."""
     if isinstance(tree, dict):
         return {key: map_leaves(function, value) for key, value in tree.items()}
     if isinstance(tree, tuple):
-        return tuple(map_leaves(function, value) for value in tree)
+        values = [map_leaves(function, value) for value in tree]
+        return type(tree)(*values) if hasattr(tree, "_fields") else tuple(values)
     return function(tree)
 
 
@@ -86,7 +87,7 @@ class Batch:
     """Items, one in each row. The arrays are the caller's to keep and to change."""
 
     #: The fields, nested as they were written.
-    data: dict[str, Any]
+    data: dict[Any, Any]
     ids: NDArray[np.int64]
     #: Importance weights, of which the largest is 1.
     weights: NDArray[np.float32]
@@ -100,7 +101,7 @@ class Batch:
     #: For sequences and episodes: each one's number of steps.
     lengths: NDArray[np.int64] | None = None
 
-    def __getitem__(self, field: str) -> Any:
+    def __getitem__(self, field: str | int) -> Any:
         try:
             return self.data[field]
         except KeyError:
@@ -108,7 +109,7 @@ class Batch:
                 f"the batch has no field {field!r} at its top level, which has {list(self.data)}"
             ) from None
 
-    def get(self, field: str, default: Any = None) -> Any:
+    def get(self, field: str | int, default: Any = None) -> Any:
         return self.data.get(field, default)
 
     def __contains__(self, field: object) -> bool:
@@ -144,4 +145,4 @@ class Batch:
         return dataclasses.replace(self, data=map_leaves(pad, self.data), mask=_places(lengths))
 
     def __repr__(self) -> str:
-        return f"Batch({len(self)} items: {', '.join(self.data)})"
+        return f"Batch({len(self)} items: {', '.join(map(str, self.data))})"

@@ -12,16 +12,18 @@ from typing import Any
 import numpy as np
 
 from replaymesh.model import _store
-from replaymesh.model.arrays import describe, dtype_named, is_float
+from replaymesh.model.arrays import describe, dtype_named
 from replaymesh.model.batch import Batch, Ragged, map_leaves
+from replaymesh.model.episode_ends import EpisodeEnds
 from replaymesh.model.errors import InvalidInput
-from replaymesh.model.schema import TEXT_TYPES, FieldSpec, Path, Schema, dotted, twin_of
+from replaymesh.model.paths import Path, dotted, dotted_key, prefixes, twin_of
+from replaymesh.model.roles import END_FLAGS, Roles
+from replaymesh.model.schema import TEXT_TYPES, FieldSpec, Schema
 from replaymesh.model.settings.declaration import suggestion
-from replaymesh.model.settings.table import Table
+from replaymesh.model.settings.table import Table, next_pattern
 
 #: A larger value is kept outside its row, so that a draw copies it only if it is wanted.
 _MAX_INLINE_BYTES = 256
-_END_FLAGS = ("terminated", "truncated")
 
 
 def _number_type(field: FieldSpec) -> dict[str, Any]:
@@ -42,56 +44,27 @@ class TableLayout:
         self._table = table
         self._numbers = {field.path: number for number, field in enumerate(schema.fields)}
         self._projections: dict[tuple[str, ...] | None, Projection] = {}
-        self._computed = self._computed_fields()
+        self.roles = Roles(table, schema)
+        self._computed = self.roles.computed
         #: What a batch can hold: the written fields, then the generated ones.
         self.outputs = [*schema.fields, *self._generated_fields()]
-        self.store = self._build()
-
-    def _reserved(self, name: str, needed_by: str | None = None) -> FieldSpec | None:
-        number = self._numbers.get((name,))
-        if number is None and needed_by:
-            raise InvalidInput(f"{needed_by} needs a field {name!r} at the top of each step")
-        return None if number is None else self.schema.fields[number]
-
-    def _computed_fields(self) -> dict[str, FieldSpec]:
-        """The reserved fields whose values the store itself reads."""
-        table = self._table
-        needs: dict[str, str | None] = dict.fromkeys(_END_FLAGS)
-        if not any(map(self._reserved, _END_FLAGS)):
-            needs["done"] = None
-        if table.n_step:
-            needs["reward"] = "nStep"
-            if not any(twin_of(path) for path in self._numbers):
-                raise InvalidInput("nStep needs a next_ field, such as next_obs")
-        if table.td_lambda is not None:
-            needs |= {"reward": "tdLambda", "value": "tdLambda", "next_value": None}
-        needs["policy_version"] = None
-        found = {name: f for name, by in needs.items() if (f := self._reserved(name, by))}
-
-        for name, field in found.items():
-            if name in ("reward", "value", "next_value"):
-                rule, holds = "floats", is_float(field.dtype) and field.bytes > 0
-            elif name == "policy_version":
-                rule, holds = "one integer", "int" in field.dtype and math.prod(field.shape) == 1
-            else:
-                is_flag = field.dtype == "bool" or (name == "done" and "complex" not in field.dtype)
-                rule, holds = "one bool", is_flag and math.prod(field.shape) == 1
-            if not holds or field.varies or field.stack:
-                raise InvalidInput(
-                    f"field {name!r} is reserved: it must be {rule} in each step, with no stack"
-                    f" and not ragged; got {field.describe()}"
-                )
-        reward = self._reserved("reward")
-        if reward and not is_float(reward.dtype):
-            raise InvalidInput(f"field 'reward' must be a float, not {reward.dtype}")
-        sizes = {math.prod(found[n].shape) for n in ("reward", "value", "next_value") if n in found}
-        if len(sizes) > 1:
-            raise InvalidInput("tdLambda needs reward, value and next_value of the same shape")
-        return found
+        twins = {field.path: self._stored_twin(field) for field in schema.fields}
+        stored = [field for field in schema.fields if twins[field.path] is None]
+        cells = {field.path: number for number, field in enumerate(stored)}
+        paired = [(f, cells[twin]) for f in schema.fields if (twin := twins[f.path]) is not None]
+        self.ends = EpisodeEnds(self.roles, paired)
+        #: Two layouts of one schema can exchange items if this is equal.
+        self.stored_form = [(field.path, self._storage(field)) for field in stored]
+        self.store = _store.Layout(
+            [self._cell(field) for field in stored],
+            [self._column(field, twins, cells) for field in self.outputs],
+            self._rules(),
+        )
 
     def _generated_fields(self) -> list[FieldSpec]:
         computed = self._computed
-        dtypes = {computed[name].dtype for name in ("reward", "value") if name in computed}
+        dtypes = {field.dtype for field in self.roles.under("reward")}
+        dtypes |= {computed["value"].dtype} if "value" in computed else set()
         dtype = "float64" if "float64" in dtypes else "float32"
         if self._table.n_step:
             generated = FieldSpec(("discount",), dtype, ())
@@ -100,17 +73,21 @@ class TableLayout:
         else:
             return []
         if any(field.path[0] == generated.path[0] for field in self.schema.fields):
-            raise InvalidInput(f"field {generated.path[0]!r} is one that this table generates")
+            raise InvalidInput(
+                f"field {generated.path[0]!r} is one that this table generates:"
+                " give yours another name"
+            )
         return [generated]
 
     def _stored_twin(self, field: FieldSpec) -> Path | None:
         """The `<x>` whose following step holds this `next_<x>`, if they can share a cell."""
-        path = twin_of(field.path)
+        path = twin_of(field.path, next_pattern(self._table))
         twin = self.schema.fields[self._numbers[path]] if path in self._numbers else None
         can_share = (
             twin is not None
             and (twin.dtype, twin.shape, twin.ragged) == (field.dtype, field.shape, field.ragged)
             and self._storage(twin) != "flag"
+            and (not self._is_read(field) or field == self._computed.get("next_value"))
             and self._stored_twin(twin) is None
         )
         if twin and field.stack and not can_share:
@@ -120,8 +97,12 @@ class TableLayout:
             )
         return path if can_share else None
 
+    def _is_read(self, field: FieldSpec) -> bool:
+        """Whether the store computes with the stored value."""
+        return field in self._computed.values() or self.roles.n_step[field.path] == "sum"
+
     def _storage(self, field: FieldSpec) -> str:
-        if field in self._computed.values():
+        if self._is_read(field):
             return "flag" if field.dtype == "bool" else "inline"
         if field.varies:
             return "variable"
@@ -136,35 +117,33 @@ class TableLayout:
         return _store.Cell(
             storage=self._storage(field),
             bytes=field.bytes,
-            is_truncated=field.path == ("truncated",),
+            flag=next((role for role in END_FLAGS if self._computed.get(role) == field), ""),
             image_row_bytes=max(1, image_row if len(field.shape) > 1 else 1) * field.element_bytes,
             **_number_type(field),
         )
 
-    def _build(self) -> _store.Layout:
-        table = self._table
-        twins = {field.path: self._stored_twin(field) for field in self.schema.fields}
-        stored = [field for field in self.schema.fields if twins[field.path] is None]
-        cell_of = {field.path: number for number, field in enumerate(stored)}
-        columns = []
-        for field in self.outputs:
-            name = str(field.path[0])
-            is_generated = field.path not in twins
-            is_summed = table.n_step and field.path == ("reward",)
-            is_about_the_end = twin_of(field.path) or (name in (*_END_FLAGS, "done"))
-            column = _store.Column(
-                role=name if is_generated else "reward_sum" if is_summed else "copy",
-                cell=cell_of[("reward",) if is_generated else twins[field.path] or field.path],
-                reads_following_row=twins.get(field.path) is not None,
-                from_last_step=bool(table.n_step and is_about_the_end),
-                first_step_only=field.first_only,
-                stack=field.stack or 1,
-                **_number_type(field),
-            )
-            columns.append(column)
+    def _column(
+        self, field: FieldSpec, twins: dict[Path, Path | None], cells: dict[Path, int]
+    ) -> _store.Column:
+        twin, n_step = twins.get(field.path), self.roles.n_step.get(field.path)
+        if field.path in twins:
+            role, cell = "sum" if n_step == "sum" else "copy", cells[twin or field.path]
+        else:
+            role, cell = str(field.path[0]), cells[self.roles.under("reward")[0].path]
+        return _store.Column(
+            role=role,
+            cell=cell,
+            reads_following_row=twin is not None,
+            from_last_step=n_step == "last",
+            first_step_only=field.first_only,
+            stack=field.stack or 1,
+            **_number_type(field),
+        )
 
+    def _rules(self) -> _store.ItemRules:
+        table = self._table
         numbers = {name: self._numbers[field.path] for name, field in self._computed.items()}
-        rules = _store.ItemRules(
+        return _store.ItemRules(
             item=table.item,
             span=table.length or table.n_step or 1,
             stride=table.stride,
@@ -176,9 +155,8 @@ class TableLayout:
             value=numbers.get("value"),
             next_value=numbers.get("next_value"),
             policy_version=numbers.get("policy_version"),
-            done=numbers.get("done"),
+            ends=self.ends.store,
         )
-        return _store.Layout([self._cell(field) for field in stored], columns, rules)
 
     @property
     def has_policy_version(self) -> bool:
@@ -198,8 +176,10 @@ def field_names(fields: Iterable[str] | None) -> tuple[str, ...] | None:
     """Check a `fields=` argument."""
     if fields is None:
         return None
-    names = tuple(fields) if np.iterable(fields) and not isinstance(fields, str) else None
-    if names is None or not all(isinstance(name, str) for name in names):
+    names: tuple[Any, ...] = (None,)
+    if np.iterable(fields) and not isinstance(fields, str):
+        names = tuple(name if type(name) is str else dotted_key(name) for name in fields)
+    if None in names:
         raise InvalidInput(f"fields must be a list of dotted paths, got {describe(fields)}")
     return names
 
@@ -208,14 +188,13 @@ class Projection:
     """Some of a table's outputs, and how their arrays make a Batch."""
 
     def __init__(self, layout: TableLayout, names: tuple[str, ...] | None, length: int | None):
-        def prefixes(path: Path) -> set[str]:
-            return {dotted(path[:depth]) for depth in range(1, len(path) + 1)}
+        tuple_names = layout.schema.tuple_names()
 
         def is_wanted(path: Path) -> bool:
-            return names is None or not prefixes(path).isdisjoint(names)
+            return names is None or not set(prefixes(path, tuple_names)).isdisjoint(names)
 
         paths = [field.path for field in layout.outputs] + [path for path, _ in layout.schema.empty]
-        known = sorted(set().union(*map(prefixes, paths)))
+        known = sorted({name for path in paths for name in prefixes(path, tuple_names)})
         for name in names or ():
             if name not in known:
                 raise InvalidInput(f"the table has no field {name!r}: {suggestion(name, known)}")
@@ -226,7 +205,7 @@ class Projection:
         self._length = length
         self._varying = [place for place, field in enumerate(self._fields) if field.varies]
         empty = tuple(entry for entry in layout.schema.empty if is_wanted(entry[0]))
-        self._tree = Schema(tuple(self._fields), empty).tree()
+        self._tree = layout.schema.nest([(f.path, n) for n, f in enumerate(self._fields)], empty)
         is_flat = list(self._tree.values()) == list(range(len(numbers)))
         self._flat_keys = tuple(self._tree) if is_flat else None
 

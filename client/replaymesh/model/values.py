@@ -5,9 +5,10 @@ Nothing is ever evaluated.
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -15,59 +16,92 @@ import numpy as np
 
 from replaymesh.model.arrays import describe, dtype_named, to_host
 from replaymesh.model.batch import Ragged
+from replaymesh.model.containers import as_columns, as_mapping, named_tuple, plain_number, unwrapped
 from replaymesh.model.errors import InvalidInput, ProtocolError
 from replaymesh.model.schema import MAX_DEPTH
 from replaymesh.model.settings.table import DTYPES
 
 _OUTLINE_BYTES = struct.Struct("<I")
+#: The type's name and fields of each named tuple, by its place among all tuples of the outline.
+_TupleNames = dict[int, tuple[str, tuple[str, ...]]]
 
 
 def encode_value(value: Any) -> bytes:
-    buffers: list[Any] = []
-    outline = msgspec.json.encode(_outline(value, buffers, ()))
-    return b"".join([_OUTLINE_BYTES.pack(len(outline)), outline, *buffers])
+    writer = _Writer()
+    outline = msgspec.json.encode(writer.outline(value, ()))
+    # Last, where release 0.1.0 does not look, so that it still reads these as tuples.
+    names = msgspec.json.encode(writer.tuple_names) if writer.tuple_names else b""
+    return b"".join([_OUTLINE_BYTES.pack(len(outline)), outline, *writer.buffers, names])
 
 
-def _outline(value: Any, buffers: list[Any], path: tuple[Any, ...]) -> Any:
-    where = f" at {'.'.join(map(str, path))!r}" if path else ""
-    if len(path) > MAX_DEPTH:
-        raise InvalidInput(f"a value may be nested at most {MAX_DEPTH} deep")
-    if value is None or type(value) is bool:
-        return value
-    if type(value) is float:
-        return ["float", value.hex()]
-    if type(value) is int:
-        return ["int", hex(value)]
-    if isinstance(value, str | bytes | bytearray):
-        is_text = isinstance(value, str)
-        buffers.append(value.encode(errors="surrogatepass") if isinstance(value, str) else value)
-        return ["str" if is_text else "bytes", len(buffers[-1])]
-    if isinstance(value, Mapping):
-        if strange := [key for key in value if not isinstance(key, str | int)]:
-            raise InvalidInput(f"the keys{where} must be str or int, got {describe(strange[0])}")
-        outline = ["dict"]
-        for key, part in value.items():
-            outline += [_outline(each, buffers, (*path, key)) for each in (key, part)]
-        return outline
-    if isinstance(value, list | tuple):
+class _Writer:
+    def __init__(self) -> None:
+        self.buffers: list[Any] = []
+        self.tuple_names: _TupleNames = {}
+        self._tuple_count = 0
+
+    def outline(self, value: Any, path: tuple[Any, ...]) -> Any:
+        if len(path) > MAX_DEPTH:
+            raise InvalidInput(f"a value may be nested at most {MAX_DEPTH} deep")
+        if value is None or type(value) is bool:
+            return value
+        if type(value) is float:
+            return ["float", value.hex()]
+        if type(value) is int:
+            return ["int", hex(value)]
+        if isinstance(value, str | bytes | bytearray):
+            data = str.encode(value, errors="surrogatepass") if isinstance(value, str) else value
+            self.buffers.append(data)
+            return ["str" if isinstance(value, str) else "bytes", len(data)]
+        if isinstance(value, list | tuple):
+            return self._sequence(value, path)
+        if isinstance(value, Ragged):
+            return ["ragged", *(self.outline(part, path) for part in (value.values, value.lengths))]
+        if isinstance(value, np.ndarray) and value.dtype.kind in "OSUT":
+            return ["objects", value.shape, self.outline(value.ravel().tolist(), path)]
+        if (parts := as_mapping(value)) is not None:
+            return self._mapping(parts, path)
+        try:
+            return self._array(value)
+        except InvalidInput as error:
+            for other in (as_columns(value), unwrapped(value)):
+                if isinstance(other, dict | list):
+                    return self.outline(other, path)
+            cure = ": pass its state_dict()" if hasattr(value, "state_dict") else ""
+            raise InvalidInput(f"the value{_at(path)} cannot be sent: {error}{cure}") from None
+
+    def _sequence(self, value: list[Any] | tuple[Any, ...], path: tuple[Any, ...]) -> Any:
+        if isinstance(value, tuple):
+            if (parts := as_mapping(value)) is not None:
+                self.tuple_names[self._tuple_count] = (type(value).__name__, tuple(parts))
+            self._tuple_count += 1
         kind = "list" if isinstance(value, list) else "tuple"
-        return [kind, *(_outline(part, buffers, (*path, n)) for n, part in enumerate(value))]
-    if isinstance(value, Ragged):
-        return [
-            "ragged",
-            *(_outline(part, buffers, path) for part in (value.values, value.lengths)),
-        ]
-    if isinstance(value, np.ndarray) and value.dtype.kind in "OSUT":
-        return ["objects", value.shape, _outline(value.ravel().tolist(), buffers, path)]
-    try:
+        return [kind, *(self.outline(part, (*path, n)) for n, part in enumerate(value))]
+
+    def _mapping(self, parts: dict[Any, Any], path: tuple[Any, ...]) -> Any:
+        outline = ["dict"]
+        for key, part in parts.items():
+            key = plain_number(key)
+            if not isinstance(key, str | int):
+                raise InvalidInput(f"the keys{_at(path)} must be str or int, got {describe(key)}")
+            key = key if isinstance(key, str | bool) else int(key)
+            outline += [self.outline(each, (*path, key)) for each in (key, part)]
+        return outline
+
+    def _array(self, value: Any) -> Any:
+        if getattr(value, "is_nested", None) is True:
+            raise InvalidInput("its rows may differ in length")
         array = to_host(value)
         if array.dtype.name not in DTYPES:
             raise InvalidInput(f"the type {array.dtype.name} cannot be stored")
-    except InvalidInput as error:
-        raise InvalidInput(f"the value{where} cannot be sent: {error}") from None
-    native = np.asarray(array, dtype_named(array.dtype.name), order="C")
-    buffers.append(native.reshape(-1).view(np.uint8))
-    return ["scalar" if isinstance(value, np.generic) else "array", array.dtype.name, array.shape]
+        native = np.asarray(array, dtype_named(array.dtype.name), order="C")
+        self.buffers.append(native.reshape(-1).view(np.uint8))
+        kind = "scalar" if isinstance(value, np.generic) else "array"
+        return [kind, array.dtype.name, array.shape]
+
+
+def _at(path: tuple[Any, ...]) -> str:
+    return f" at {'.'.join(map(str, path))!r}" if path else ""
 
 
 def decode_value(payload: bytes | memoryview) -> Any:
@@ -75,9 +109,28 @@ def decode_value(payload: bytes | memoryview) -> Any:
     reader = _Reader(payload)
     try:
         (outline_bytes,) = _OUTLINE_BYTES.unpack(reader.take(_OUTLINE_BYTES.size))
-        return reader.build(msgspec.json.decode(reader.take(outline_bytes)))
+        value = reader.build(msgspec.json.decode(reader.take(outline_bytes)))
+        if not (names := reader.take_rest()):
+            return value
+        return _named(value, msgspec.json.decode(names, type=_TupleNames), itertools.count())
     except (ValueError, TypeError, OverflowError, RecursionError, msgspec.DecodeError) as error:
         raise ProtocolError(f"a value cannot be read: {error}") from None
+
+
+def _named(value: Any, names: _TupleNames, numbers: Iterator[int]) -> Any:
+    """Gives tuples their names, counting them in the order of the outline."""
+    if isinstance(value, tuple):
+        spec = names.get(next(numbers))
+        parts = tuple(_named(part, names, numbers) for part in value)
+        return parts if spec is None else named_tuple(*spec, parts)
+    if isinstance(value, dict):
+        return {key: _named(part, names, numbers) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_named(part, names, numbers) for part in value]
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        parts = tuple(_named(part, names, numbers) for part in value.flat)
+        return np.fromiter(parts, object, len(parts)).reshape(value.shape)
+    return value
 
 
 class _Reader:
@@ -91,6 +144,9 @@ class _Reader:
             raise ValueError("it is shorter than it claims")
         taken, self._rest = self._rest[:count], self._rest[count:]
         return taken
+
+    def take_rest(self) -> memoryview:
+        return self.take(len(self._rest))
 
     def build(self, outline: Any) -> Any:
         match outline:

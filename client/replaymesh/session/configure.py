@@ -25,12 +25,15 @@ def configure(table: TableHandle, changes: dict[str, Any], wait: Wait) -> None:
             "this buffer is run by the operator: change spec.tables in its ReplayBuffer instead,"
             " for example with kubectl edit"
         )
-    keyword_arguments(Table, {"capacity": 1, **changes}, camel=False)
+    keyword_arguments(Table, dict.fromkeys(["capacity", *changes], 1), camel=False)
     if fixed := [camel_case(name) for name in changes if name not in LIVE_SETTINGS]:
         raise InvalidInput(
             f"{', '.join(fixed)} cannot change in a table that exists; the live settings are"
             f" {', '.join(LIVE_SETTINGS)}"
         )
+    for name, value in changes.items():
+        if value is None and getattr(Table, name, ...) is not None:
+            raise InvalidInput(f"{camel_case(name)} cannot be unset: give a value, or leave it out")
     layout = table.find_layout(wait)
 
     def edit(config: BufferConfig) -> BufferConfig:

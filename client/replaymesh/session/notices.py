@@ -24,6 +24,14 @@ class Cause(enum.Enum):
     UPDATES_DROPPED = enum.auto()
     LEFT_DURING_SAVE = enum.auto()
     OPEN_EPISODES_DROPPED = enum.auto()
+    UNSEEN_END = enum.auto()
+    UNSEEN_NEXT = enum.auto()
+    TIME_LIMIT_AS_TERMINATION = enum.auto()
+    STALE_MASK = enum.auto()
+    MIXED_STREAMS = enum.auto()
+    TUPLE_AS_FIELDS = enum.auto()
+    ROUNDED = enum.auto()
+    NOT_IDS = enum.auto()
 
 
 class Notices:

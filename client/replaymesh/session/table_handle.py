@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaymesh.model import _store
-from replaymesh.model.arrays import cast, flat_ids, to_host
+from replaymesh.model.arrays import cast, doubt_about_ids, flat_ids, to_host
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.schema import Schema
@@ -80,9 +80,11 @@ class TableHandle(RemoteTable):
         is_due_soon = not self.session.channel.answers_at_once or self.session.has_waiters()
         if is_due_soon and not self.updates:
             self._updates_since = self.session.now()
-        queued = self.updates.add(ids, priorities)
+        queued = self.updates.add(ids, priorities, False)
         if queued is None:
-            queued = self.updates.add(*_matched(ids, priorities)) or 0
+            flat, values = _matched(ids, priorities)
+            self.doubt_ids(flat)
+            queued = self.updates.add(flat, values, True) or 0
         if is_due_soon:
             self.session.schedule(self)
         if queued > _MAX_QUEUED_UPDATES:
@@ -93,6 +95,11 @@ class TableHandle(RemoteTable):
                 self.session.begin_wait(None),
             )
             self.send_updates()
+
+    def doubt_ids(self, ids: Any) -> None:
+        if (message := doubt_about_ids(ids)) is not None:
+            self.session.notices.add(Cause.NOT_IDS, self.name, message)
+            self.session.issue_warnings()
 
     def send_updates(self) -> None:
         """Those for a shard that is down are dropped: it would be long before they applied."""
@@ -177,4 +184,10 @@ def _matched(ids: Any, priorities: Any) -> tuple[Any, Any]:
         return flat, np.full(len(flat), values)
     if values.size != len(flat):
         raise InvalidInput(f"{len(flat)} ids need as many priorities, got {list(values.shape)}")
+    # Transposed, they would have the right count and the wrong order.
+    shape = values.squeeze().shape
+    if len(shape) > 1 and len(of_ids := to_host(ids).squeeze().shape) > 1 and of_ids != shape:
+        raise InvalidInput(
+            f"ids of the shape {list(of_ids)} need priorities of that shape, got {list(shape)}"
+        )
     return flat, values.reshape(-1)

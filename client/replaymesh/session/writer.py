@@ -12,12 +12,14 @@ import numpy as np
 from replaymesh.model import _store
 from replaymesh.model.arrays import one_per_step, whole_number
 from replaymesh.model.errors import Closed, Error, InvalidInput, Timeout
+from replaymesh.model.inference import infer_schema
 from replaymesh.model.layout import TableLayout
-from replaymesh.model.schema import infer_schema
-from replaymesh.model.settings.table import holds_writers_back, ratio_tolerance
-from replaymesh.model.steps import step_reader, time_length
+from replaymesh.model.leading_axes import time_length, usual_time_length
+from replaymesh.model.outline import Outline
+from replaymesh.model.settings.table import holds_writers_back, ratio_tolerance, spans_steps
 from replaymesh.protocol.calls import Wait, check_timeout
 from replaymesh.protocol.outbox import Outbox
+from replaymesh.session.doubts import Doubts
 from replaymesh.session.notices import Cause
 from replaymesh.session.table_handle import TableHandle
 
@@ -29,6 +31,7 @@ MAX_HELD_ITEMS = 1 << 18
 _SEND_BYTES = 256 << 10
 _NO_TIME_AXIS = -1
 _NOT_QUEUED = -1
+_NOTHING_QUEUED = (_NOT_QUEUED, _store.NO_ROOM, _store.IN_DOUBT)
 #: How long the end of a `with` waits for the shards after an exception, and after Ctrl-C.
 CLOSE_SECONDS, INTERRUPTED_CLOSE_SECONDS = 10, 0.25
 
@@ -67,6 +70,8 @@ class Writer:
         self._refusal: Error | None = None
         #: Whether it serves `Buffer.add`, so that `Buffer.flush` waits for it.
         self._is_implicit = False
+        #: Set by callers that build steps from a Gymnasium space, whose tuples are never an axis.
+        self._has_known_tuples = False
         #: Calls off the report of a writer that ends without `close`.
         self._cancel_report: Callable[[], None] = lambda: None
 
@@ -81,7 +86,7 @@ class Writer:
 
     def extend(self, steps: Any, priorities: Any = None, mask: Any = None) -> None:
         """Store consecutive steps: values are [time, ...], or with `num_envs` [time, env, ...]."""
-        times = time_length(steps, self._num_envs)
+        times = usual_time_length(steps) or time_length(steps, self._num_envs, self._find_layout())
         if times == 0:
             return self._check_usable()  # the schema cannot be inferred from no steps
         shape = (times, *self._env_axis)
@@ -184,21 +189,33 @@ class Writer:
         if self._refusal is not None:
             raise type(self._refusal)(*self._refusal.args)
 
+    def _find_layout(self) -> TableLayout | None:
+        table = self._table
+        if table.layout is None:
+            self._check_usable()
+            with self._session.lock:
+                table.find_layout(self._session.begin_wait(self._timeout))
+        return table.layout
+
     def _attend(self, outcome: int, *steps: Any) -> None:
         session = self._session
         if outcome == _NOT_QUEUED:
             self._check_usable()
         with session.lock:
             # An `add` that raises must have stored nothing, so it warns only before it queues.
-            wait = session.begin_wait(self._timeout, warns=outcome in (_NOT_QUEUED, _store.NO_ROOM))
+            wait = session.begin_wait(self._timeout, warns=outcome in _NOTHING_QUEUED)
             if self._delivery is None:
                 outcome = self._queue_first(wait, *steps)
             delivery = self._delivery
             assert delivery is not None
-            while outcome in (_NOT_QUEUED, _store.NO_ROOM):
+            while outcome in _NOTHING_QUEUED:
+                delivery.doubts.review(delivery.queue, self._is_implicit)
+                session.issue_warnings()
                 delivery.wait_until(lambda: self._refusal or not delivery.queue.held()[2], wait)
                 self._check_usable()
                 outcome = delivery.add(*steps)
+            if delivery.doubts.noted:
+                delivery.doubts.review(delivery.queue, self._is_implicit)
             session.schedule(delivery)
             # The background thread gathers small amounts into one message. A large amount is sent
             # from here, which saves a thread switch.
@@ -213,43 +230,70 @@ class Writer:
         table = self._table
         layout = table.layout or table.find_layout(wait)
         if layout is None:
-            leading_axes = len(self._env_axis) + (times != _NO_TIME_AXIS)
-            proposal = TableLayout(table.settings, infer_schema(table.settings, step, leading_axes))
-            if table.settings.max_policy_lag is not None and not proposal.has_policy_version:
-                raise InvalidInput("maxPolicyLag needs a field 'policy_version' in each step")
-            # A bad first step must not decide the schema, so it is tried out first.
-            self._new_queue(proposal).add(step, priorities, mask, times)
+            proposal = self._try_first(step, priorities, mask, times)
+            self._session.issue_warnings()
             layout = table.agree_on_layout(proposal.schema, wait)
         self._check_usable()
         if self._delivery is None:
-            queue = self._new_queue(layout)
+            queue, doubts = self._new_queue(layout)
+            # With `num_envs`, tasks may share a writer by writing to different environments.
+            queue.watch_context(self._num_envs is None and spans_steps(table.settings))
             outbox = Outbox(table, layout, queue, streams=self._num_envs or 1, pinned=self._shard)
-            self._delivery = Delivery(table, queue, outbox, self._is_implicit)
+            self._delivery = Delivery(table, queue, doubts, outbox, self._is_implicit)
             if (report_at_end := self._session.report_at_end) is not None:
                 describe = functools.partial(_describe_unfinished, queue, table.name)
                 self._cancel_report = report_at_end(self, describe)
         return _NOT_QUEUED
 
-    def _new_queue(self, layout: TableLayout) -> _store.WriteQueue:
+    def _try_first(self, step: Any, priorities: Any, mask: Any, times: int) -> TableLayout:
+        """A bad first step must not decide the schema, so it is tried out on a queue of its own."""
+        settings = self._table.settings
+        leading = self._env_axis if times == _NO_TIME_AXIS else (times, *self._env_axis)
+        outline = Outline(step, len(leading))
+        try:
+            proposal = TableLayout(settings, infer_schema(settings, outline))
+            if settings.max_policy_lag is not None and not proposal.has_policy_version:
+                raise InvalidInput(
+                    "maxPolicyLag needs a field 'policy_version' in each step, or its path in roles"
+                )
+            queue, doubts = self._new_queue(proposal)
+            while queue.add(step, priorities, mask, times) == _store.IN_DOUBT:
+                doubts.review(queue, False)
+        except InvalidInput as error:
+            raise InvalidInput(f"{error}{outline.about_tuples()}") from None
+        doubts.review(queue, False)
+        if leading and not self._has_known_tuples:
+            doubts.review_first_step(outline, leading[0])
+        return proposal
+
+    def _new_queue(self, layout: TableLayout) -> tuple[_store.WriteQueue, Doubts]:
         # An item's write batch is a little larger than its values.
         max_item_bytes = self._session.max_message_bytes * 3 // 4
-        return _store.WriteQueue(
+        doubts = Doubts(layout, self._session.notices)
+        queue = _store.WriteQueue(
             layout.store,
-            step_reader(layout.schema),
+            doubts.reader.store,
             self._num_envs,
             max_item_bytes,
             self._table.new_key(),
+            doubts.noted,
         )
+        return queue, doubts
 
 
 class Delivery:
     """A write queue with its outbox, as a task of the session. It outlives a dropped writer."""
 
     def __init__(
-        self, table: TableHandle, queue: _store.WriteQueue, outbox: Outbox, is_implicit: bool
+        self,
+        table: TableHandle,
+        queue: _store.WriteQueue,
+        doubts: Doubts,
+        outbox: Outbox,
+        is_implicit: bool,
     ) -> None:
         self.queue, self.outbox, self.is_implicit = queue, outbox, is_implicit
-        self.add = queue.add
+        self.add, self.doubts = queue.add, doubts
         self._table = table
         self._limited_for: object = None
         self._limit()

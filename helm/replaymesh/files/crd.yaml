@@ -387,13 +387,97 @@ spec:
                             - true
                             - false
                             default: auto
+                          nStep:
+                            description: 'What an n-step item shows: its first step''s value, the discounted
+                              sum, or its last step''s. Default: first, unless the field has a role.'
+                            type: string
+                            enum:
+                            - first
+                            - sum
+                            - last
+                            maxLength: 5
                         x-kubernetes-validations:
                         - rule: '!(has(self.stack) && self.ragged)'
                           message: 'stack needs frames of one size: it cannot be used with ragged'
                         - rule: '!has(self.dtype) || !(self.dtype in [''str'', ''bytes'']) || !((has(self.shape)
                             && size(self.shape) > 0) || has(self.stack) || self.ragged)'
                           message: a str or bytes field takes no shape, stack or ragged
+                        - rule: '!has(self.nStep) || self.nStep != ''sum'' || !(has(self.stack) || self.ragged
+                            || (has(self.dtype) && !self.dtype.contains(''float'')))'
+                          message: 'nStep: sum needs floats of one size, with no stack'
                       default: {}
+                    roles:
+                      description: Gives the reserved meanings, such as the reward's, to other paths.
+                      type: object
+                      properties:
+                        reward:
+                          description: The dotted path of the reward.
+                          type: string
+                          minLength: 1
+                          maxLength: 512
+                        terminated:
+                          description: The dotted path of the flag for an end with nothing to bootstrap
+                            from.
+                          type: string
+                          minLength: 1
+                          maxLength: 512
+                        truncated:
+                          description: The dotted path of the flag for an end by a time limit.
+                          type: string
+                          minLength: 1
+                          maxLength: 512
+                        done:
+                          description: The dotted path of the flag for an end of either kind.
+                          type: string
+                          minLength: 1
+                          maxLength: 512
+                        value:
+                          description: The dotted path of the value estimate, for tdLambda.
+                          type: string
+                          minLength: 1
+                          maxLength: 512
+                        policy_version:
+                          description: The dotted path of the policy's version, for maxPolicyLag.
+                          type: string
+                          minLength: 1
+                          maxLength: 512
+                        next:
+                          description: The pattern of the following step's fields, where * stands for
+                            this step's.
+                          type: string
+                          pattern: ^([^*]+\*[^*]*|\*[^*]+)$
+                          minLength: 1
+                          maxLength: 512
+                        policyVersion:
+                          description: The dotted path of the policy's version, for maxPolicyLag.
+                          type: string
+                          minLength: 1
+                          maxLength: 512
+                      x-kubernetes-validations:
+                      - rule: '!(has(self.reward) && has(self.terminated) && self.reward == self.terminated)
+                          && !(has(self.reward) && has(self.truncated) && self.reward == self.truncated)
+                          && !(has(self.reward) && has(self.done) && self.reward == self.done) && !(has(self.reward)
+                          && has(self.value) && self.reward == self.value) && !(has(self.reward) && has(self.policy_version)
+                          && self.reward == self.policy_version) && !(has(self.reward) && has(self.policyVersion)
+                          && self.reward == self.policyVersion) && !(has(self.terminated) && has(self.truncated)
+                          && self.terminated == self.truncated) && !(has(self.terminated) && has(self.done)
+                          && self.terminated == self.done) && !(has(self.terminated) && has(self.value)
+                          && self.terminated == self.value) && !(has(self.terminated) && has(self.policy_version)
+                          && self.terminated == self.policy_version) && !(has(self.terminated) && has(self.policyVersion)
+                          && self.terminated == self.policyVersion) && !(has(self.truncated) && has(self.done)
+                          && self.truncated == self.done) && !(has(self.truncated) && has(self.value)
+                          && self.truncated == self.value) && !(has(self.truncated) && has(self.policy_version)
+                          && self.truncated == self.policy_version) && !(has(self.truncated) && has(self.policyVersion)
+                          && self.truncated == self.policyVersion) && !(has(self.done) && has(self.value)
+                          && self.done == self.value) && !(has(self.done) && has(self.policy_version)
+                          && self.done == self.policy_version) && !(has(self.done) && has(self.policyVersion)
+                          && self.done == self.policyVersion) && !(has(self.value) && has(self.policy_version)
+                          && self.value == self.policy_version) && !(has(self.value) && has(self.policyVersion)
+                          && self.value == self.policyVersion) && !(has(self.policy_version) && has(self.policyVersion)
+                          && self.policy_version == self.policyVersion)'
+                        message: roles gives two roles to one path
+                      - rule: '!(has(self.policyVersion) && has(self.policy_version))'
+                        message: roles names policy_version twice
                   x-kubernetes-validations:
                   - rule: self.minSize <= self.capacity
                     message: minSize is above capacity, so sampling could never start
@@ -419,6 +503,8 @@ spec:
                     message: 'priorityDecay needs sampler: prioritized'
                   - rule: self.item == 'sequence' || !has(self.fields) || self.fields.all(path, !has(self.fields[path].at))
                     message: 'a field with at: first needs item: sequence'
+                  - rule: has(self.nStep) || !has(self.fields) || self.fields.all(path, !has(self.fields[path].nStep))
+                    message: a field with nStep needs a table with nStep
                   - rule: 'has(self.sampler) ? has(oldSelf.sampler) && self.sampler == oldSelf.sampler
                       : !has(oldSelf.sampler)'
                     message: 'sampler cannot be changed: add a table of another name with the new settings'
@@ -454,6 +540,8 @@ spec:
                     message: 'tdLambda cannot be changed: add a table of another name with the new settings'
                   - rule: 'has(self.fields) ? has(oldSelf.fields) && self.fields == oldSelf.fields : !has(oldSelf.fields)'
                     message: 'fields cannot be changed: add a table of another name with the new settings'
+                  - rule: 'has(self.roles) ? has(oldSelf.roles) && self.roles == oldSelf.roles : !has(oldSelf.roles)'
+                    message: 'roles cannot be changed: add a table of another name with the new settings'
             x-kubernetes-validations:
             - rule: 'type(self.memory) == int ? self.memory >= 201326592 : !quantity(self.memory).isLessThan(quantity(''192Mi''))'
               message: memory must be at least 192Mi, as a shard's own code takes much of that

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import enum
 import functools
 import math
 import numbers
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
+from replaymesh.model.containers import as_mapping, plain_number
 from replaymesh.model.errors import InvalidInput
 
 Kind = Literal["integer", "number", "string", "boolean", "custom"]
@@ -37,6 +39,8 @@ class Setting:
 
     def checked(self, name: str, value: object) -> Any:
         """Return `value` as a plain Python value, or refuse it."""
+        if self.kind != "custom" and type(value) not in (int, float, str, bool):
+            value = plain_number(value.value if isinstance(value, enum.Enum) else value)
         if self.kind in ("integer", "number"):
             return self._checked_number(name, value)
         if self.kind == "boolean" and not isinstance(value, bool):
@@ -118,20 +122,31 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     return f"choose from {', '.join(map(repr, names[:40]))}"
 
 
-def keyword_arguments(cls: Any, given: object, *, camel: bool) -> dict[str, Any]:
-    """Turn a mapping of settings into arguments for `cls`, refusing unknown and missing ones."""
-    if not isinstance(given, Mapping):
+def keyword_arguments(
+    cls: Any, given: object, *, camel: bool | None, partial: bool = False
+) -> dict[str, Any]:
+    """Turn a mapping of settings into arguments for `cls`, refusing unknown and missing ones.
+
+    With `camel` as None, each name may be spelt either way. If `partial`, none is required.
+    """
+    if (entries := as_mapping(given)) is None:
         raise InvalidInput(f"expected a mapping of settings, got {given!r}")
     fields = {camel_case(f.name) if camel else f.name: f for f in dataclasses.fields(cls)}
-    for key in given:
-        if key not in fields:
+    spellings = fields | {camel_case(key): f for key, f in fields.items() if camel is None}
+    arguments = {}
+    for key, value in entries.items():
+        if key not in spellings:
             raise InvalidInput(f"unknown setting {key!r}: {suggestion(key, fields)}")
+        if (name := spellings[key].name) in arguments:
+            raise InvalidInput(f"{name} is given twice, also as {camel_case(name)}")
+        # As in Kubernetes, a null asks for the default.
+        if value is not None:
+            arguments[name] = value
     for key, field in fields.items():
         required = field.default is field.default_factory is dataclasses.MISSING
-        if required and given.get(key) is None:
+        if required and not partial and field.name not in arguments:
             raise InvalidInput(f"{key} is required")
-    # As in Kubernetes, a null in a manifest asks for the default.
-    return {fields[key].name: v for key, v in given.items() if v is not None or not camel}
+    return arguments
 
 
 def explains_arguments(cls: type[_Settings]) -> type[_Settings]:

@@ -6,7 +6,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from replaymesh.model.containers import as_mapping, plain_number, unwrapped
 from replaymesh.model.errors import InvalidInput
+from replaymesh.model.paths import dotted_key
 from replaymesh.model.settings.declaration import (
     Rule,
     Setting,
@@ -17,9 +19,10 @@ from replaymesh.model.settings.declaration import (
     keyword_arguments,
     setting,
 )
+from replaymesh.model.settings.roles import DEFAULT_NEXT, checked_roles
+from replaymesh.model.settings.roles import MAX_PATH_LENGTH as MAX_PATH_LENGTH
 
 MAX_FIELDS = 1024
-MAX_PATH_LENGTH = 512
 MAX_AXES = 16
 MAX_CAPACITY = 10**12
 SELECTORS = ("prioritized", "uniform", "fifo", "lifo", "highest", "lowest")
@@ -58,19 +61,29 @@ class Field:
     compress: bool | str = setting(
         "custom", "Lossless compression: auto (image-like fields), true or false.", "auto"
     )
+    n_step: str | None = setting(
+        "string",
+        "What an n-step item shows: its first step's value, the discounted sum, or its last"
+        " step's. Default: first, unless the field has a role.",
+        None,
+        choices=("first", "sum", "last"),
+    )
 
     def __post_init__(self) -> None:
         if self.dtype is not None and not isinstance(self.dtype, str):
             name = getattr(self.dtype, "name", None) or getattr(self.dtype, "__name__", self.dtype)
+            name = str(name).removeprefix("torch.")
             object.__setattr__(self, "dtype", {"float": "float32", "int": "int64"}.get(name, name))
         check_settings(self)
         if self.shape is not None:
-            if not isinstance(self.shape, list | tuple) or len(self.shape) > MAX_AXES:
+            shape = self.shape.tolist() if hasattr(self.shape, "tolist") else unwrapped(self.shape)
+            if not isinstance(shape, list) or len(shape) > MAX_AXES:
                 raise InvalidInput(
                     f"shape must be a list of at most {MAX_AXES} lengths, got {self.shape!r}"
                 )
-            object.__setattr__(self, "shape", tuple(_AXIS.checked("shape", n) for n in self.shape))
-        if not isinstance(self.compress, bool) and self.compress != "auto":
+            object.__setattr__(self, "shape", tuple(_AXIS.checked("shape", n) for n in shape))
+        object.__setattr__(self, "compress", plain_number(self.compress))
+        if not isinstance(self.compress, bool) and str(self.compress) != "auto":
             raise InvalidInput(f"compress must be auto, true or false, got {self.compress!r}")
         check_rules(self, FIELD_RULES)
 
@@ -86,6 +99,15 @@ FIELD_RULES = (
         lambda f: f.dtype not in ("str", "bytes") or not (f.shape or f.stack or f.ragged),
         "!has(self.dtype) || !(self.dtype in ['str', 'bytes'])"
         " || !((has(self.shape) && size(self.shape) > 0) || has(self.stack) || self.ragged)",
+    ),
+    Rule(
+        "nStep: sum needs floats of one size, with no stack",
+        lambda f: (
+            f.n_step != "sum" or not (f.stack or f.ragged or "float" not in (f.dtype or "float"))
+        ),
+        "!has(self.nStep) || self.nStep != 'sum'"
+        " || !(has(self.stack) || self.ragged"
+        " || (has(self.dtype) && !self.dtype.contains('float')))",
     ),
 )
 
@@ -212,11 +234,15 @@ class Table:
     fields: Mapping[str, Any] = setting(
         "custom", "Settings by dotted path. The first step decides what they leave open.", {}
     )
+    roles: dict[str, str] | None = setting(
+        "custom", "Gives the reserved meanings, such as the reward's, to other paths.", None
+    )
 
     def __post_init__(self) -> None:
         try:
             check_settings(self)
             object.__setattr__(self, "fields", _checked_fields(self.fields))
+            object.__setattr__(self, "roles", checked_roles(self.roles))
             check_rules(self, TABLE_RULES)
         except InvalidInput as error:
             raise InvalidInput(f"table {self.name!r}: {error}") from None
@@ -281,23 +307,34 @@ TABLE_RULES = (
         "self.item == 'sequence' || !has(self.fields)"
         " || self.fields.all(path, !has(self.fields[path].at))",
     ),
+    Rule(
+        "a field with nStep needs a table with nStep",
+        lambda t: t.n_step is not None or not any(f.n_step for f in t.fields.values()),
+        "has(self.nStep) || !has(self.fields)"
+        " || self.fields.all(path, !has(self.fields[path].nStep))",
+    ),
 )
 
 LIVE_SETTINGS = tuple(f.name for f in dataclasses.fields(Table) if f.metadata["setting"].live)
 
 
-def _checked_fields(fields: object) -> dict[str, Field]:
-    if not isinstance(fields, Mapping) or len(fields) > MAX_FIELDS:
+def _checked_fields(given: object) -> dict[str, Field]:
+    if (fields := as_mapping(given)) is None or len(fields) > MAX_FIELDS:
         raise InvalidInput(f"fields must map at most {MAX_FIELDS} dotted paths to their settings")
     checked = {}
     for path, field in fields.items():
+        path = dotted_key(path) or path
+        if path in checked:
+            raise InvalidInput(f"fields names {path!r} twice")
         if not isinstance(path, str) or not 0 < len(path) <= MAX_PATH_LENGTH:
             raise InvalidInput(
                 f"a path in fields must be text of 1 to {MAX_PATH_LENGTH} characters, got {path!r}"
             )
         try:
             if not isinstance(field, Field):
-                field = Field(**keyword_arguments(Field, field, camel=True))
+                field = Field(
+                    **keyword_arguments(Field, {} if field is None else field, camel=None)
+                )
         except InvalidInput as error:
             raise InvalidInput(f"field {path!r}: {error}") from None
         checked[path] = field
@@ -337,6 +374,26 @@ def ratio_tolerance(table: Table) -> float:
     if table.tolerance is not None:
         return table.tolerance
     return max(1024.0, (table.samples_per_insert or 0.0) * max(100.0, table.min_size / 10))
+
+
+def next_pattern(table: Table) -> str:
+    return (table.roles or {}).get("next", DEFAULT_NEXT)
+
+
+def spans_steps(table: Table) -> bool:
+    """Whether an item shows several steps of a stream, so that their order matters."""
+    return table.item == "episode" or (table.length or table.n_step or 1) > 1 or _stacks(table)
+
+
+def needs_episode_ends(table: Table) -> bool:
+    """Whether what an item shows depends on where episodes end."""
+    if table.n_step or table.td_lambda is not None or _stacks(table):
+        return True
+    return spans_steps(table) and table.boundary != "cross"
+
+
+def _stacks(table: Table) -> bool:
+    return any((field.stack or 1) > 1 for field in table.fields.values())
 
 
 def is_ordered(table: Table) -> bool:

@@ -1,0 +1,98 @@
+"""A writer's doubts: input that a right program can give, and that is more often a mistake.
+
+The write queue and its reader note them as they meet them. They become warnings before the steps
+are queued, so an `add` whose warning is raised as an error has stored nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from replaymesh.model import _store
+from replaymesh.model.layout import TableLayout
+from replaymesh.model.leading_axes import doubt_about_tuples
+from replaymesh.model.outline import Outline
+from replaymesh.model.paths import dotted
+from replaymesh.model.steps import StepReader
+from replaymesh.session.notices import Cause, Notices
+
+_CAUSES = {
+    "unseen_end": Cause.UNSEEN_END,
+    "jump": Cause.UNSEEN_END,
+    "time_limit": Cause.TIME_LIMIT_AS_TERMINATION,
+    "stale_mask": Cause.STALE_MASK,
+}
+
+
+def _note_rounding(noted: list[tuple[str, Any]], name: str, number: float) -> None:
+    noted.append(("rounding", (name, number)))
+
+
+class Doubts:
+    """Those of one write queue. Methods need the session's lock."""
+
+    def __init__(self, layout: TableLayout, notices: Notices) -> None:
+        #: Each has a kind and its details. The queue takes no steps while there are any.
+        self.noted: list[tuple[str, Any]] = []
+        # The C++ reader holds this callback, and the cycle collector cannot see into C++.
+        self.reader = StepReader(layout, functools.partial(_note_rounding, self.noted))
+        self._layout, self._notices, self._table = layout, notices, layout.roles.table
+        #: The asyncio task that wrote last.
+        self._task: weakref.ref[Any] | None = None
+        if (message := layout.ends.explain_unseen_next()) is not None:
+            self._tell(Cause.UNSEEN_NEXT, message)
+
+    def _tell(self, cause: Cause, message: str) -> None:
+        self._notices.add(cause, self._table.name, message)
+
+    def review(self, queue: _store.WriteQueue, is_threads_own: bool) -> None:
+        while self.noted:
+            kind, details = self.noted.pop(0)
+            if kind == "rounding":
+                self._tell_rounding(*details)
+                self.reader.allow_rounding()
+                queue.allow_rounding()
+            elif kind != "context":
+                self._tell(_CAUSES[kind], self._layout.ends.explain(kind, details))
+            elif (message := self._doubt_about_task(queue, is_threads_own)) is not None:
+                self._tell(Cause.MIXED_STREAMS, message)
+                queue.watch_context(False)
+
+    def review_first_step(self, outline: Outline, first_axis: int) -> None:
+        for path, message in doubt_about_tuples(outline, first_axis):
+            if not any(key.startswith(f"{dotted(path)}.") for key in self._table.fields):
+                self._tell(Cause.TUPLE_AS_FIELDS, message)
+
+    def _tell_rounding(self, name: str, number: float) -> None:
+        self._tell(
+            Cause.ROUNDED,
+            f"field {name!r} of table {self._table.name!r} is float32, as its first step implied,"
+            f" which stores {number!r} as {float(np.float32(number))!r}. Declare it under fields"
+            " with dtype: float64, or with dtype: float32 if that is precise enough",
+        )
+
+    def _doubt_about_task(self, queue: _store.WriteQueue, is_threads_own: bool) -> str | None:
+        cure = "Give each task its own buffer.writer()"
+        table = f"table {self._table.name!r}"
+        # The name that an event loop gives to the threads of its default executor.
+        if is_threads_own and threading.current_thread().name.startswith("asyncio_"):
+            return (
+                f"steps for {table} come through asyncio's thread pool, where each thread has a"
+                f" stream of its own, so items mix steps of different episodes. {cure}"
+            )
+        asyncio = sys.modules.get("asyncio")
+        task = asyncio.current_task() if asyncio and asyncio._get_running_loop() else None
+        last = None if self._task is None else self._task()
+        self._task = None if task is None else weakref.ref(task)
+        if task is None or last is None or last is task or last.done() or not queue.in_episode():
+            return None
+        return (
+            f"several asyncio tasks write to one stream of {table} in the middle of an episode, so"
+            f" its items mix their steps. {cure}"
+        )
