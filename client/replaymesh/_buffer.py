@@ -283,6 +283,7 @@ class Buffer:
             download = self._topics.read(
                 topic, stamp_of(after), False, self._session.begin_wait(None)
             )
+            self._session.warn_of_obstacle()
         return None if download is None else message_in(download)
 
     # --- Looking after it ---
@@ -432,6 +433,7 @@ class Buffer:
             self._is_inherited = True
             self._sampler.reseed()
         elif not session.is_closed:
+            session.channel.close()  # The new channel may need its descriptors.
             self._open(session.config, session.max_message_bytes, self._table.name, None)
 
     def _open(self, config: BufferConfig, limit: int, table: str | None, seed: int | None) -> None:

@@ -19,6 +19,7 @@ import msgspec
 from replaymesh.model.config import MAX_SHARDS, BufferConfig
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.inventory import Inventory
+from replaymesh.transport.descriptors import is_shortage
 
 _REMOVED_PREFIX = ".removed-"
 #: A running shard's inventory is never this far behind its log.
@@ -112,7 +113,9 @@ def latest_config(inventories: list[Inventory]) -> BufferConfig | None:
 def _ordinals_in(folder: Path, suffix: str) -> list[int]:
     try:
         names = os.listdir(folder)
-    except OSError:
+    except OSError as error:
+        if is_shortage(error):
+            raise  # or a folder with data would pass for an empty one
         return []
     matches = (re.fullmatch(rf"shard-(0|[1-9][0-9]*){re.escape(suffix)}", name) for name in names)
     return sorted(int(match[1]) for match in matches if match and int(match[1]) < MAX_SHARDS)

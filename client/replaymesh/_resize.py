@@ -75,7 +75,7 @@ class Resizer:
             if step != now or self._is_in_doubt:
                 self._record(now, step)
                 continue
-            if replicas(now, spec) != len(self._shards.addresses()):
+            if {len(self._shards.addresses()), len(self._shards.pids())} != {replicas(now, spec)}:
                 self._shards.set_count(replicas(now, spec))
                 self._shards.start(config)
                 continue

@@ -28,6 +28,7 @@ from replaymesh.model.settings.table import Table
 from replaymesh.protocol.calls import check_timeout
 from replaymesh.session.notices import warn
 from replaymesh.transport import credentials as variables
+from replaymesh.transport import descriptors
 from replaymesh.transport.addresses import join_address, read_host
 from replaymesh.transport.credentials import Credentials
 
@@ -53,18 +54,26 @@ def serve(
     outlives the processes, and a count that is given nowhere is the directory's own. Shard i
     listens on `port` + i, and has metrics on `metrics_port` + i.
     """
-    manifest = read_declared(tables)
-    name, has_shards = manifest.name, manifest.has_shards or shards is not None
-    spec = dataclasses.replace(manifest.spec, storage=None, suspend=False)
-    overrides: dict[str, Any] = {"shards": shards, "memory": memory}
-    spec = dataclasses.replace(spec, **{k: v for k, v in overrides.items() if v is not None})
-    for what, first in (("port", port), ("metrics_port", metrics_port or 0)):
-        whole_number(what, first, 0, 65536 - spec.shards)
-    # A buffer that can come back, with its data or at its address, must be known again by clients.
-    uid = name if directory is not None or port else f"{name}-{secrets.token_hex(8)}"
-    files = None if directory is None else DataDirectory(Path(data_path(directory)))
-    placement = Placement(read_host(host), port, metrics_port, files)
-    return Server(spec, has_shards, uid, token, placement)
+    with descriptors.needing(_descriptors_for(1), "serve"):
+        manifest = read_declared(tables)
+        name, has_shards = manifest.name, manifest.has_shards or shards is not None
+        spec = dataclasses.replace(manifest.spec, storage=None, suspend=False)
+        overrides: dict[str, Any] = {"shards": shards, "memory": memory}
+        spec = dataclasses.replace(spec, **{k: v for k, v in overrides.items() if v is not None})
+        for what, first in (("port", port), ("metrics_port", metrics_port or 0)):
+            whole_number(what, first, 0, 65536 - spec.shards)
+        # Clients must know a buffer again that comes back, with its data or at its address.
+        uid = name if directory is not None or port else f"{name}-{secrets.token_hex(8)}"
+        files = None if directory is None else DataDirectory(Path(data_path(directory)))
+        placement = Placement(read_host(host), port, metrics_port, files)
+        return Server(spec, has_shards, uid, token, placement)
+
+
+def _descriptors_for(shards: int, listening: int = 0) -> int:
+    """The fewest with which shards can be started: a listener and a connection for each."""
+    return (
+        descriptors.PER_CHANNEL + descriptors.PER_CONNECTION * shards + max(0, shards - listening)
+    )
 
 
 class Server:
@@ -87,25 +96,29 @@ class Server:
         for message in start.warnings:
             warn(message)
         try:
-            self._shards.set_count(start.members)
-            config = BufferConfig(
-                uid=uid,
-                # By the clock, so that it also passes the config that a client has kept.
-                epoch=max(start.epoch + 1, time.time_ns() // 1000),
-                shards=start.spec.shards,
-                endpoints=self._shards.endpoints(),
-                tables=start.spec.tables,
-            )
-            self._shards.start(config)
-            self._resizer = Resizer(self._shards, self._credentials, start.spec, config)
-            for message in start.losses(self._resizer.await_start()):
-                warn(message)
-            self._resizer.resize(config.shards, None)
-            if directory is not None:
-                directory.remove_leftovers(config.shards)
+            with descriptors.needing(_descriptors_for(start.members), "serve"):
+                self._start(start, uid, directory)
         except BaseException:
             self.close()
             raise
+
+    def _start(self, start: Start, uid: str, directory: DataDirectory | None) -> None:
+        self._shards.set_count(start.members)
+        config = BufferConfig(
+            uid=uid,
+            # By the clock, so that it also passes the config that a client has kept.
+            epoch=max(start.epoch + 1, time.time_ns() // 1000),
+            shards=start.spec.shards,
+            endpoints=self._shards.endpoints(),
+            tables=start.spec.tables,
+        )
+        self._shards.start(config)
+        self._resizer = Resizer(self._shards, self._credentials, start.spec, config)
+        for message in start.losses(self._resizer.await_start()):
+            warn(message)
+        self._resizer.resize(config.shards, None)
+        if directory is not None:
+            directory.remove_leftovers(config.shards)
 
     @property
     def address(self) -> str:
@@ -141,7 +154,9 @@ class Server:
         if not self._resizing.acquire(timeout=seconds):
             raise Timeout("another call of scale is still under way")
         try:
-            self._resizer.resize(shards, timeout)
+            running = len(self._shards.ports())
+            with descriptors.needing(_descriptors_for(max(shards, running), running), "scale"):
+                self._resizer.resize(shards, timeout)
         finally:
             self._resizing.release()
 

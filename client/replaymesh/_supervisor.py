@@ -21,6 +21,7 @@ from pathlib import Path
 from replaymesh._data_directory import DataDirectory, latest_config
 from replaymesh.model.config import EXIT_UNUSABLE, BufferConfig
 from replaymesh.model.errors import Closed, Error, InvalidInput
+from replaymesh.transport import descriptors
 from replaymesh.transport.addresses import join_address
 
 log = logging.getLogger("replaymesh")
@@ -30,6 +31,7 @@ _MAX_RESTART_DELAY_SECONDS = 5.0
 #: A shard that has exited by itself this many times in a row, each time at once, cannot start.
 _MAX_FAILED_STARTS = 3
 _FAILED_START_SECONDS = 10.0
+_RESPAWN_SECONDS = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +49,8 @@ class _Shard:
     process: subprocess.Popen[bytes] | None = None
     started_at: float = 0.0
     failed_starts: int = 0
+    #: Why no new process could be started for it.
+    obstacle: str | None = None
 
 
 def shard_command(flags: Mapping[str, object]) -> list[str]:
@@ -107,7 +111,7 @@ class Supervisor:
         try:
             listener = socket.create_server(address, family=family, backlog=4096)
         except OSError as error:
-            reason = os.strerror(error.errno or 0)
+            reason = descriptors.explain(OSError(error.errno, os.strerror(error.errno or 0)))
             raise Error(f"cannot listen on {join_address(*address)}: {reason}") from None
         listener.setblocking(False)
         return listener
@@ -195,15 +199,29 @@ class Supervisor:
         delay = min(0.25 * 2 ** min(shard.failed_starts, 8), _MAX_RESTART_DELAY_SECONDS)
         if code > 0 and lived < (_MAX_RESTART_DELAY_SECONDS if code == EXIT_UNUSABLE else delay):
             return
+        if shard.obstacle is not None:
+            if lived >= _RESPAWN_SECONDS:
+                self._respawn(ordinal, shard)
+            return
         has_failed = code > 0 and lived < _FAILED_START_SECONDS
         shard.failed_starts = shard.failed_starts + 1 if has_failed else 0
         log.warning("shard %d ended with status %d, and is started again", ordinal, code)
+        self._respawn(ordinal, shard)
+
+    def _respawn(self, ordinal: int, shard: _Shard) -> None:
         assert self._config is not None
         try:
             self._write_boot_config(self._config)
         except OSError as error:
-            log.warning("shard %d boots with an older config: %s", ordinal, error)
-        self._spawn(ordinal, shard)
+            if not descriptors.is_shortage(error):
+                log.warning("shard %d boots with an older config: %s", ordinal, error)
+        try:
+            self._spawn(ordinal, shard)
+            shard.obstacle = None
+        except OSError as error:
+            if shard.obstacle is None:
+                shard.obstacle = descriptors.explain(error)
+                log.warning("shard %d cannot be started yet: %s", ordinal, shard.obstacle)
 
     def check_health(self) -> None:
         with self._lock:

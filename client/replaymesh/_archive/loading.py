@@ -26,6 +26,7 @@ from replaymesh.protocol.shortage import memory_cure
 from replaymesh.session import admin
 from replaymesh.session.scanner import counting_scan
 from replaymesh.session.table_handle import TableHandle
+from replaymesh.transport import descriptors
 
 #: These say what an item is, so the stored steps mean something else under other values.
 _ITEM_SETTINGS = ("item", "n_step", "length", "boundary", "roles")
@@ -70,7 +71,8 @@ def load(
     except Error:
         raise
     except OSError as error:
-        raise InvalidInput(f"cannot load {path}: {error.strerror}") from None
+        kind = Error if descriptors.is_shortage(error) else InvalidInput
+        raise kind(f"cannot load {path}: {descriptors.explain(error)}") from None
 
 
 def read(

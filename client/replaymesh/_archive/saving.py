@@ -16,6 +16,7 @@ from replaymesh.model.errors import Error, InvalidInput
 from replaymesh.model.settings.table import table_to_manifest
 from replaymesh.session.scanner import Scanner
 from replaymesh.session.table_handle import TableHandle
+from replaymesh.transport import descriptors
 
 
 def save(
@@ -42,7 +43,7 @@ def save(
     except Error:
         raise
     except OSError as error:
-        raise Error(f"cannot save to {path}: {error.strerror}") from None
+        raise Error(f"cannot save to {path}: {descriptors.explain(error)}") from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

@@ -16,6 +16,7 @@ import replaymesh as rm
 from replaymesh.cli import _archives, _check, _serve, _status, _worker
 from replaymesh.cli._text import printable
 from replaymesh.collect._protocol import DEFAULT_QUEUE
+from replaymesh.transport import descriptors
 
 _EXIT_INTERRUPTED = 130
 _MAX_SECONDS = 1e6
@@ -152,7 +153,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader has closed the pipe, as `head` does. The flush at exit would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (rm.Error, OSError) as error:
-        print(f"{prefix}: {printable(str(error))}", file=sys.stderr)
+        cause = str(error)
+        if isinstance(error, OSError) and descriptors.is_shortage(error):
+            cause = descriptors.explain(error)
+        print(f"{prefix}: {printable(cause)}", file=sys.stderr)
         return 1
     return 0
 

@@ -32,6 +32,10 @@ class Channel(Protocol):
     def send(self, shard: int, call: int, request: Request, payload: Payload) -> bool:
         """Never waits. False means that there is no connection yet, and that nothing was sent."""
 
+    def obstacle(self, shard: int) -> str | None:
+        """Why the last `send` found no connection, if the cause lies in this process."""
+        return None
+
     def receive(self) -> list[Arrival]:
         """Never waits."""
 

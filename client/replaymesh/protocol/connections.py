@@ -72,6 +72,9 @@ class Connections:
     def note_shortfall(self, table: str, shard: int) -> None:
         """Called when a shard's status says that it lacks memory, or has lost items."""
 
+    def note_obstacle(self, shard: int, trouble: str) -> None:
+        """Called when a shard is skipped for a cause that lies in this process."""
+
     def on_restart(self, method: Callable[[int], None]) -> None:
         """Call it with each shard that restarts, for as long as its object lives."""
         self._restart_hooks.append(weakref.WeakMethod(method))
@@ -113,9 +116,13 @@ class Connections:
         troubled = [shard for shard in shards if self._links[shard].trouble]
         return "; ".join(
             f"shard {shard} at {self.config.endpoints[shard]} "
-            + (self._links[shard].trouble or "has not answered yet")
+            + (self._links[shard].trouble or self._obstacle(shard) or "has not answered yet")
             for shard in (troubled or shards)[:4]
         )
+
+    def _obstacle(self, shard: int) -> str | None:
+        obstacle = self.channel.obstacle(shard)
+        return obstacle and f"cannot be reached, as {obstacle}"
 
     def _compare_epochs(self, shard: int, epoch: int) -> None:
         pending = self._config_call
@@ -296,7 +303,9 @@ class Connections:
         # answering other calls but not this one, then this one was lost on the way.
         was_passed_over = link.heard_at > oldest.due_at + PATIENCE_SECONDS + patience / 5
         if not oldest.was_sent:
-            self._lose(shard, "cannot be reached")
+            if trouble := self._obstacle(shard):
+                self.note_obstacle(shard, trouble)
+            self._lose(shard, trouble or "cannot be reached")
         elif now > oldest.due_at + patience or was_passed_over:
             self._lose(shard, "does not answer")
         elif not all(call.is_overdue for call in overdue):

@@ -19,7 +19,7 @@ from replaymesh.protocol.calls import Call, Wait, Why
 from replaymesh.protocol.channel import Channel
 from replaymesh.protocol.connections import CHECK_SECONDS, Connections
 from replaymesh.session.lock import SessionLock
-from replaymesh.session.notices import Notices
+from replaymesh.session.notices import Cause, Notices
 from replaymesh.session.status_notices import check_status
 
 log = logging.getLogger("replaymesh")
@@ -47,7 +47,7 @@ class Session(Connections):
         self.notices = Notices()
         self._tasks: MutableMapping[Task, None] = {}
         self._logged_errors: set[type[Exception]] = set()
-        self._is_advancing = False
+        self._is_advancing = self._has_new_obstacle = False
         self.renew_lock()
         super().__init__(channel, config, max_message_bytes)
 
@@ -131,6 +131,18 @@ class Session(Connections):
         for settings in self.config.tables:
             if settings.name == table:
                 check_status(self.notices, self, settings, shard)
+
+    def note_obstacle(self, shard: int, trouble: str) -> None:
+        if self.notices.is_new(Cause.OUT_OF_DESCRIPTORS, ""):
+            self._has_new_obstacle = True
+            message = f"shard {shard} is left out of writes, draws and counts while it {trouble}"
+            self.notices.add(Cause.OUT_OF_DESCRIPTORS, "", message)
+
+    def warn_of_obstacle(self) -> None:
+        """For calls that issue no warnings otherwise, but whose answer lacks the skipped shards."""
+        if self._has_new_obstacle:
+            self._has_new_obstacle = False
+            self.issue_warnings()
 
     def issue_warnings(self) -> None:
         """Like a wait, this lets other threads in, and may raise."""
@@ -231,6 +243,7 @@ class Session(Connections):
             members = self.config.endpoints
             calls = [self.post(shard, request) for shard in self.reachable]
             self.await_answers(calls, wait)
+            self.warn_of_obstacle()
             answered = {call.shard: call for call in calls if call.succeeded()}
             if answered and self.config.endpoints == members:
                 return answered

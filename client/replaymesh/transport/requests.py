@@ -30,7 +30,10 @@ def exchange(
     timeout: float,
     first_only: bool = False,
 ) -> dict[int, Call]:
-    """Send `request` to each address, and return the calls, answered or not."""
+    """Send `request` to each address, and return the calls, answered or not.
+
+    Raises if this process could not open a connection, which is no fault of that shard.
+    """
     channel = ZmqChannel(credentials)
     channel.route_to(addresses, uid)
     calls = {shard: Call(shard, request, b"", 0.0, 0.0) for shard in addresses}
@@ -50,6 +53,10 @@ def exchange(
             for call in calls.values():
                 call.was_sent = call.was_sent or channel.send(call.shard, 1, request, b"")
             channel.block(min(left, 0.05))
+        else:
+            for shard, address in addresses.items():
+                if obstacle := channel.obstacle(shard):
+                    raise Error(f"cannot connect to {address}: {obstacle}")
     finally:
         channel.close()
     return calls

@@ -20,10 +20,11 @@ from typing import Any
 import zmq
 
 from replaymesh.model.config import BufferConfig
-from replaymesh.model.errors import Error, ProtocolError
+from replaymesh.model.errors import ProtocolError
 from replaymesh.protocol import wire
 from replaymesh.protocol.channel import Arrival, Channel
 from replaymesh.protocol.messages import Payload, Request
+from replaymesh.transport import descriptors
 from replaymesh.transport.addresses import Lookup, join_address, split_address
 from replaymesh.transport.credentials import Credentials
 
@@ -72,8 +73,10 @@ class ZmqChannel(Channel):
         #: Payloads in use, and their frames. pyzmq swallows a Ctrl-C that comes while it frees a
         #: frame, so they are freed in `receive`, during which the session defers signal handlers.
         self._lent: list[tuple[weakref.ref[Payload], object]] = []
-        self._selector = selectors.DefaultSelector()
-        self._wakeups = socket.socketpair()
+        self._obstacles: dict[int, str | None] = {}
+        with descriptors.needing(descriptors.PER_CHANNEL, "connect to the shards"):
+            self._selector = selectors.DefaultSelector()
+            self._wakeups = socket.socketpair()
         for end in self._wakeups:
             end.setblocking(False)
         self._selector.register(self._wakeups[0], selectors.EVENT_READ)
@@ -106,6 +109,12 @@ class ZmqChannel(Channel):
                 self.reset(shard)
 
     def _connect(self, shard: int) -> _Connection | None:
+        needed = descriptors.PER_CONNECTION + descriptors.PER_CONTEXT * (
+            os.getpid() not in _contexts
+        )
+        self._obstacles[shard] = descriptors.shortage(needed)
+        if self._obstacles[shard]:
+            return None
         host, port = self._addresses[shard]
         if shard not in self._lookups:
             self._lookups[shard] = (Lookup(host or "127.0.0.1", self.wake), self.now())
@@ -119,7 +128,8 @@ class ZmqChannel(Channel):
         try:
             dealer = _context().socket(zmq.DEALER)
         except zmq.ZMQError as error:
-            raise Error(f"cannot open a socket for shard {shard}: {error}; see ulimit -n") from None
+            self._obstacles[shard] = descriptors.explain(OSError(error.errno, error.strerror))
+            return None
         dealer.immediate, dealer.linger, dealer.ipv6 = True, 0, ":" in lookup.addresses[0]
         dealer.sndhwm = dealer.rcvhwm = 0  # the session bounds what is under way
         dealer.reconnect_ivl = 50
@@ -145,8 +155,10 @@ class ZmqChannel(Channel):
             # While it is still connecting there is nothing to check, and `block` should sleep.
             if connection.has_sent or _Backend.get(connection.socket, _EVENTS):
                 self._unchecked.add(connection)
+            self._obstacles[shard] = descriptors.shortage(1)
             return False
-        connection.has_sent = True
+        if not connection.has_sent:
+            connection.has_sent, self._obstacles[shard] = True, None
         self._unchecked.add(connection)
         if len(frames) == 2:
             try:
@@ -157,6 +169,9 @@ class ZmqChannel(Channel):
                 if not isinstance(error, zmq.Again):
                     raise
         return True
+
+    def obstacle(self, shard: int) -> str | None:
+        return self._obstacles.get(shard)
 
     def receive(self) -> list[Arrival]:
         self._note_signals(0)
