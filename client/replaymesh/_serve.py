@@ -18,19 +18,19 @@ from replaymesh._declared import read_declared
 from replaymesh._paths import data_path
 from replaymesh._resize import Resizer
 from replaymesh._restart import Start, plan_start
+from replaymesh._running import Arguments, RunningServers
 from replaymesh._secrets import make_secrets
 from replaymesh._supervisor import Placement, Supervisor
 from replaymesh.model.arrays import whole_number
 from replaymesh.model.config import MAX_SHARDS, BufferConfig
 from replaymesh.model.errors import InvalidInput, Timeout
-from replaymesh.model.settings.resource import BufferSpec, parse_bytes
+from replaymesh.model.settings.resource import parse_bytes
 from replaymesh.model.settings.table import Table
 from replaymesh.protocol.calls import check_timeout
 from replaymesh.session.notices import warn
-from replaymesh.transport import credentials as variables
 from replaymesh.transport import descriptors
 from replaymesh.transport.addresses import join_address, read_host
-from replaymesh.transport.credentials import Credentials
+from replaymesh.transport.credentials import ADDRESS_VARIABLE, Credentials
 
 
 def serve(
@@ -56,17 +56,16 @@ def serve(
     """
     with descriptors.needing(_descriptors_for(1), "serve"):
         manifest = read_declared(tables)
-        name, has_shards = manifest.name, manifest.has_shards or shards is not None
         spec = dataclasses.replace(manifest.spec, storage=None, suspend=False)
         overrides: dict[str, Any] = {"shards": shards, "memory": memory}
         spec = dataclasses.replace(spec, **{k: v for k, v in overrides.items() if v is not None})
         for what, first in (("port", port), ("metrics_port", metrics_port or 0)):
             whole_number(what, first, 0, 65536 - spec.shards)
-        # Clients must know a buffer again that comes back, with its data or at its address.
-        uid = name if directory is not None or port else f"{name}-{secrets.token_hex(8)}"
         files = None if directory is None else DataDirectory(Path(data_path(directory)))
         placement = Placement(read_host(host), port, metrics_port, files)
-        return Server(spec, has_shards, uid, token, placement)
+        has_shards = manifest.has_shards or shards is not None
+        arguments = Arguments(manifest.name, spec, has_shards, token, placement)
+        return _running.find(arguments) or Server(arguments)
 
 
 def _descriptors_for(shards: int, listening: int = 0) -> int:
@@ -79,25 +78,28 @@ def _descriptors_for(shards: int, listening: int = 0) -> int:
 class Server:
     """Running shards. They are restarted if they die, and end with this process."""
 
-    def __init__(
-        self, spec: BufferSpec, has_shards: bool, uid: str, token: str | None, placement: Placement
-    ) -> None:
+    def __init__(self, arguments: Arguments) -> None:
+        spec, placement, uid = arguments.spec, arguments.placement, arguments.name
+        # A buffer that can come back, with its data or at its address, must keep its uid.
+        if placement.directory is None and not placement.port:
+            uid += f"-{secrets.token_hex(8)}"
         self._resizing = threading.Lock()
-        self._secrets = make_secrets(token, spec.encryption)
-        self._credentials = Credentials.from_variables(self._secrets)
-        self._shards = Supervisor(placement, parse_bytes(spec.memory), self._secrets)
+        made = make_secrets(arguments.token, spec.encryption)
+        self._credentials = Credentials.from_variables(made)
+        self._shards = Supervisor(placement, parse_bytes(spec.memory), made)
         if not self._credentials.token and not self._shards.host.is_loopback:
             raise InvalidInput(
                 f"{placement.host} can be reached from other machines, so set a token"
             )
         start, directory = Start(spec, spec.shards), placement.directory
         if directory is not None:
-            start = plan_start(directory, uid, spec, spec.shards if has_shards else None)
+            start = plan_start(directory, uid, spec, spec.shards if arguments.has_shards else None)
         for message in start.warnings:
             warn(message)
         try:
             with descriptors.needing(_descriptors_for(start.members), "serve"):
                 self._start(start, uid, directory)
+            _running.add(self, arguments)
         except BaseException:
             self.close()
             raise
@@ -133,10 +135,7 @@ class Server:
     @property
     def environment(self) -> dict[str, str]:
         """The variables with which `connect()` needs no arguments."""
-        public = {
-            k: v for k, v in self._secrets.items() if k != variables.SERVER_SECRET_KEY_VARIABLE
-        }
-        return {variables.ADDRESS_VARIABLE: self.address, **public}
+        return {ADDRESS_VARIABLE: self.address, **self._credentials.to_variables()}
 
     def connect(
         self, table: str | None = None, seed: int | None = None, timeout: float | None = 60
@@ -162,6 +161,7 @@ class Server:
 
     def close(self) -> None:
         """Stop the shards. Without a directory, their data is gone."""
+        _running.discard(self)
         self._shards.close()
 
     def __enter__(self) -> Self:
@@ -172,3 +172,6 @@ class Server:
 
     def __repr__(self) -> str:
         return f"Server(at {self.address})" if self.pids else "Server(closed)"
+
+
+_running = RunningServers[Server]()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import dataclasses
 import ipaddress
 import logging
@@ -250,11 +251,14 @@ def _stop(shards: list[_Shard]) -> None:
     for process in processes:
         process.terminate()
         process.send_signal(signal.SIGCONT)  # in case it was paused
-    for process in processes:
-        try:
-            process.wait(_STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
-    for shard in shards:
-        shard.listener.close()
+    with contextlib.ExitStack() as stack:  # Ctrl-C during the wait must not leave the ports taken.
+        listeners = [stack.enter_context(shard.listener) for shard in shards]
+        for process in processes:
+            try:
+                process.wait(_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+        for listener in listeners:
+            with contextlib.suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)  # A forked child may hold it too.

@@ -6,7 +6,7 @@ INTEGRATIONS := .venv-integrations
 $(INTEGRATIONS)/tools: tests/integrations/requirements.txt requirements-dev.txt
 	$(PYTHON) -m venv $(INTEGRATIONS)
 	$(INTEGRATIONS)/bin/pip install --quiet -c requirements-dev.txt -r $< \
-		ml_dtypes msgspec prometheus_client pytest pytest-timeout pytest-xdist PyYAML pyzmq scipy
+		ml_dtypes msgspec prometheus_client psutil pytest pytest-timeout pytest-xdist PyYAML pyzmq scipy
 	touch $@
 
 # The main venv builds the extension, as a wheel that is installed here as a user would install it.

@@ -64,6 +64,10 @@ class Credentials:
         server_key = _read_key(variables, SERVER_PUBLIC_KEY_VARIABLE)
         return Credentials(text, server_key, *read_key_pair(variables, CLIENT_PAIR))
 
+    def to_variables(self) -> dict[str, str]:
+        names = (TOKEN_VARIABLE, SERVER_PUBLIC_KEY_VARIABLE, *CLIENT_PAIR)
+        return {name: v for name, v in zip(names, dataclasses.astuple(self), strict=True) if v}
+
 
 def token_text(token: object) -> str | None:
     if isinstance(token, bytes):
