@@ -156,8 +156,8 @@ def test_what_cannot_be_recorded_is_refused():
     with pytest.raises(rm.InvalidInput, match="reward"):
         env.annotate(reward=1)
     odd = Counter(1, 1)
-    odd.observation_space = spaces.Dict(words=spaces.Sequence(spaces.Discrete(2)))
-    with pytest.raises(rm.InvalidInput, match=r"obs\.words, a Sequence"):
+    odd.observation_space = spaces.Dict(words=spaces.Sequence(spaces.Text(2)))
+    with pytest.raises(rm.InvalidInput, match=r"obs\.words, a Text space inside a Sequence"):
         RecordSteps(odd, buffer)
 
 

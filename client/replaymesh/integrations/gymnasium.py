@@ -1,58 +1,30 @@
 """Gymnasium wrappers that write every step to a buffer, whatever the autoreset mode.
 
 A step has `obs`, `action`, `reward`, `next_obs`, `terminated` and `truncated`. Its `next_obs` is
-always the observation that followed it, never that of a reset.
+never the observation of a reset.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import replaymesh as rm
 from replaymesh.integrations._extras import needs_extra
+from replaymesh.model.arrays import describe
 
 with needs_extra("gymnasium"):
     import gymnasium as gym
-    from gymnasium import spaces
     from gymnasium.vector import AutoresetMode
+
+    from replaymesh.integrations._autoreset import conventions_of, reset_mask
+    from replaymesh.integrations._recorder import Recorder
 
 __all__ = ["RecordSteps", "RecordVectorSteps"]
 
-_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-_OWN_FIELDS = {"obs", "action", "reward", "next_obs", "terminated", "truncated", "info"}
-_NO_RESET = "call reset() before step(): the first observation has not been recorded"
-
-
-class _Recorder:
-    """What the two wrappers share. Nothing here knows of episodes."""
-
-    def __init__(
-        self,
-        buffer: rm.Buffer,
-        observation_space: gym.Space[Any],
-        action_space: gym.Space[Any],
-        info_keys: Sequence[str],
-        **writer_options: Any,
-    ) -> None:
-        _check_space(observation_space, "obs")
-        _check_space(action_space, "action")
-        if isinstance(info_keys, str):
-            raise rm.InvalidInput(f"info_keys must be a list of str, got {info_keys!r}")
-        self.info_keys = tuple(info_keys)
-        self.writer = buffer.writer(**writer_options)
-        self._extras: dict[str, Any] = {}
-
-    def annotate(self, fields: dict[str, Any]) -> None:
-        if taken := _OWN_FIELDS.intersection(fields):
-            raise rm.InvalidInput(f"the wrapper writes {sorted(taken)} itself")
-        self._extras.update(fields)
-
-    def write(self, step: dict[str, Any], **options: Any) -> None:
-        extras, self._extras = self._extras, {}
-        self.writer.add({**step, **extras}, **options)
+_OF_A_VECTOR = ("num_envs", "single_observation_space", "single_action_space", "reset", "step")
 
 
 class RecordSteps(gym.Wrapper[Any, Any, Any, Any]):
@@ -61,8 +33,10 @@ class RecordSteps(gym.Wrapper[Any, Any, Any, Any]):
     It records what it sees, so put it outside `TimeLimit` and whatever changes observations.
 
     Args:
-        info_keys: Entries of each step's `info` to store, under the field `info`.
+        info_keys: Entries of each step's `info` to store, under the field `info`. A step that
+            lacks one stores zeros.
         timeout: How long `step` may wait for a buffer that makes writers wait.
+        autoreset_mode: How the environment resets itself, if it does not say, or says it wrongly.
     """
 
     def __init__(
@@ -72,14 +46,21 @@ class RecordSteps(gym.Wrapper[Any, Any, Any, Any]):
         *,
         info_keys: Sequence[str] = (),
         timeout: float | None = None,
+        autoreset_mode: AutoresetMode | str | None = None,
     ) -> None:
+        if not isinstance(env, gym.Env):
+            cure = ": use RecordVectorSteps" if hasattr(env, "num_envs") else ""
+            raise rm.InvalidInput(f"RecordSteps wraps a gymnasium.Env, got {describe(env)}{cure}")
         super().__init__(env)
-        self._recorder = _Recorder(
-            buffer, env.observation_space, env.action_space, info_keys, timeout=timeout
+        self._recorder = Recorder(
+            buffer,
+            getattr(env, "observation_space", None),
+            getattr(env, "action_space", None),
+            conventions_of(env, autoreset_mode, is_vector=False),
+            info_keys,
+            None,
+            timeout,
         )
-        self._autoresets = _has_autoreset(env)
-        self._obs: Any = None
-        self._ended = False
 
     def annotate(self, **fields: Any) -> None:
         """Store more fields with the next step, such as a log-probability."""
@@ -87,33 +68,21 @@ class RecordSteps(gym.Wrapper[Any, Any, Any, Any]):
 
     def flush(self, timeout: float | None = 60) -> None:
         """Wait until the buffer holds every complete item."""
-        self._recorder.writer.flush(timeout=timeout)
+        self._recorder.flush(timeout)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(seed=seed, options=options)
-        self._recorder.writer.end_episode()
-        self._obs, self._ended = _copied(self.observation_space, obs), False
-        return obs, info
+        result = self.env.reset(seed=seed, options=options)
+        self._recorder.reset(result, np.ones(1, bool))
+        return result
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        if self._obs is None:
-            raise rm.InvalidInput(_NO_RESET)
-        taken = _copied(self.action_space, action)  # First, as an environment may clip in place.
-        result = next_obs, reward, terminated, truncated, info = self.env.step(action)
-        obs, self._obs = self._obs, _copied(self.observation_space, next_obs)
-        was_reset, self._ended = self._ended and self._autoresets, terminated or truncated
-        if not was_reset:
-            step = _step(obs, taken, reward, self._obs, terminated, truncated)
-            if keys := self._recorder.info_keys:
-                step["info"] = {key: info[key] for key in keys if key in info}
-            self._recorder.write(step)
-        return result
+        return self._recorder.step(self.env.step, action)
 
     def close(self) -> None:
         try:
-            self._recorder.writer.close()
+            self._recorder.close()
         finally:
             self.env.close()
 
@@ -131,21 +100,20 @@ class RecordVectorSteps(gym.vector.VectorWrapper):
         *,
         info_keys: Sequence[str] = (),
         timeout: float | None = None,
+        autoreset_mode: AutoresetMode | str | None = None,
     ) -> None:
-        super().__init__(env)
-        # The attribute first: in some releases, all instances of a class share one `metadata`.
-        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
-        self._recorder = _Recorder(
+        conventions = conventions_of(env, autoreset_mode, is_vector=True)
+        vector = env if isinstance(env, gym.vector.VectorEnv) else _AsVectorEnv(env)
+        super().__init__(vector)
+        self._recorder = Recorder(
             buffer,
-            env.single_observation_space,
-            env.single_action_space,
+            _of_a_vector(vector, "single_observation_space"),
+            _of_a_vector(vector, "single_action_space"),
+            conventions,
             info_keys,
-            num_envs=env.num_envs,
-            timeout=timeout,
+            _of_a_vector(vector, "num_envs"),
+            timeout,
         )
-        self._obs: Any = None
-        self._ended = np.zeros(env.num_envs, bool)
 
     def annotate(self, **fields: Any) -> None:
         """Store more fields with the next step, such as log-probabilities."""
@@ -153,116 +121,57 @@ class RecordVectorSteps(gym.vector.VectorWrapper):
 
     def flush(self, timeout: float | None = 60) -> None:
         """Wait until the buffer holds every complete item."""
-        self._recorder.writer.flush(timeout=timeout)
+        self._recorder.flush(timeout)
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         # Read first, because Gymnasium takes it out of the options.
-        mask = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
-        obs, info = self.env.reset(seed=seed, options=options)
-        self._recorder.writer.end_episode(mask=mask)
-        self._obs = _copied(self.single_observation_space, obs)
-        self._ended &= ~mask
-        return obs, info
+        mask = reset_mask(options, self.num_envs)
+        result = self.env.reset(seed=seed, options=options)
+        self._recorder.reset(result, mask)
+        return result
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        if self._obs is None:
-            raise rm.InvalidInput(_NO_RESET)
-        space = self.single_observation_space
-        taken = _copied(self.single_action_space, actions)
-        result = shown, reward, terminated, truncated, info = self.env.step(actions)
-        obs, self._obs = self._obs, _copied(space, shown)
-        # In next-step mode, the step after an episode's end is only its reset.
-        stored = ~self._ended | (self._mode != AutoresetMode.NEXT_STEP)
-        self._ended = np.logical_or(terminated, truncated)
-
-        # In same-step mode, what is shown at an episode's end already belongs to the next.
-        restarted = self._ended & (self._mode == AutoresetMode.SAME_STEP)
-        next_obs = _copied(space, shown) if restarted.any() else self._obs
-        for index in np.flatnonzero(restarted).tolist():
-            _set_row(next_obs, index, info["final_obs"][index])
-
-        step = _step(obs, taken, reward, next_obs, terminated, truncated)
-        if keys := self._recorder.info_keys:
-            step["info"] = _vector_info(keys, info, restarted)
-        self._recorder.write(step, mask=stored)
-        return result
+        return self._recorder.step(self.env.step, actions)
 
     def close(self, **kwargs: Any) -> None:
         try:
-            self._recorder.writer.close()
+            self._recorder.close()
         finally:
             self.env.close(**kwargs)
 
 
-def _step(
-    obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any
-) -> dict[str, Any]:
-    return {
-        "obs": obs,
-        "action": action,
-        "reward": np.asarray(reward, np.float32),
-        "next_obs": next_obs,
-        "terminated": np.asarray(terminated, bool),
-        "truncated": np.asarray(truncated, bool),
-    }
+class _AsVectorEnv(gym.vector.VectorEnv):
+    """Simulators on a GPU often have a vector's interface without its base class."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        for name in _OF_A_VECTOR:
+            setattr(self, name, _of_a_vector(env, name))
+        for name in (
+            "observation_space",
+            "action_space",
+            "metadata",
+            "render_mode",
+            "render",
+            "close",
+        ):
+            if hasattr(env, name):
+                setattr(self, name, getattr(env, name))
+
+    @property
+    def unwrapped(self) -> Any:
+        return getattr(self._env, "unwrapped", self._env)
 
 
-def _vector_info(
-    keys: Sequence[str], info: Mapping[str, Any], restarted: np.ndarray
-) -> dict[str, Any]:
-    """The steps' own entries, with zeros for environments that gave none, as Gymnasium has."""
-    final = info.get("final_info", {})
-    found: dict[str, Any] = {}
-    for key in keys:
-        like = info.get(key, final.get(key))
-        if isinstance(like, Mapping):
-            inner = {**info.get(key, {}), "final_info": final.get(key, {})}
-            names = [name for name in {**like, **final.get(key, {})} if not name.startswith("_")]
-            found[key] = _vector_info(names, inner, restarted)
-        elif like is not None:
-            found[key] = np.array(info[key]) if key in info else np.zeros_like(like)
-            found[key][restarted] = final[key][restarted] if key in final else 0
-    return found
-
-
-def _check_space(space: gym.Space[Any], path: str) -> None:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        for key, part in parts:
-            _check_space(part, f"{path}.{key}")
-    elif not isinstance(space, _ARRAY_SPACES):
+def _of_a_vector(env: Any, name: str) -> Any:
+    # The wrappers of a gymnasium.Env hide the attributes of what is inside them.
+    if isinstance(env, gym.Wrapper) and env.has_wrapper_attr(name):
+        return env.get_wrapper_attr(name)
+    if not hasattr(env, name):
         raise rm.InvalidInput(
-            f"cannot record {path}, a {type(space).__name__} space: only Box, Discrete,"
-            " MultiDiscrete and MultiBinary, and Dict and Tuple spaces of those"
+            f"RecordVectorSteps needs a vector environment with {name}, which {type(env).__name__}"
+            " lacks: set it, or for one environment use RecordSteps"
         )
-
-
-def _copied(space: gym.Space[Any], value: Any) -> Any:
-    """A copy as arrays of the space's types. Environments and agents reuse their own arrays."""
-    if isinstance(space, spaces.Dict):
-        return {key: _copied(part, value[key]) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_copied(part, item) for part, item in zip(space.spaces, value, strict=True))
-    array = np.asarray(value)
-    typed = array.astype(space.dtype)
-    if array.dtype != typed.dtype and typed.dtype.kind != "f" and not np.array_equal(array, typed):
-        raise rm.InvalidInput(f"{value!r} does not fit the type of its space, {space}")
-    return typed
-
-
-def _set_row(batch: Any, index: int, value: Any) -> None:
-    if isinstance(batch, np.ndarray):
-        batch[index] = value
-    else:
-        for key in batch if isinstance(batch, dict) else range(len(batch)):
-            _set_row(batch[key], index, value[key])
-
-
-def _has_autoreset(env: gym.Env[Any, Any]) -> bool:
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.Autoreset):
-            return True
-        env = env.env
-    return False
+    return getattr(env, name)
