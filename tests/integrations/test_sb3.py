@@ -93,7 +93,9 @@ def test_it_gives_the_transitions_that_the_own_buffer_gives(
 def test_n_step_returns_stop_at_time_limits_and_at_a_new_learn_call():
     options = {"n_steps": 3, "gamma": 0.5}
     env = gym.wrappers.TransformReward(pendulum(), lambda _: 1.0)
-    model = SAC("MlpPolicy", env, learning_starts=1000, **OURS, replay_buffer_kwargs=options)
+    model = SAC(
+        "MlpPolicy", env, gamma=0.5, learning_starts=1000, **OURS, replay_buffer_kwargs=options
+    )
     model.learn(4).learn(7)
     samples = model.replay_buffer.sample(2000)
     columns = torch.cat([samples.rewards, samples.discounts, samples.observations], 1)

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 import replaymesh as rm
+from replaymesh._recording import results
+from replaymesh._recording.cautions import Cautions
+from replaymesh._recording.destination import Destination, found_at
 from replaymesh.integrations._extras import needs_extra
+from replaymesh.model.arrays import describe, whole_number
+from replaymesh.model.settings.table import holds_writers_back
 
 with needs_extra("sb3"):
     import torch
@@ -16,7 +23,21 @@ with needs_extra("sb3"):
     from stable_baselines3.common import buffers, type_aliases
     from stable_baselines3.common.vec_env import VecNormalize
 
+    from replaymesh.integrations import _sb3_model, _spaces
+    from replaymesh.integrations._sb3_source import PROBE_SECONDS, Copy, Source, joined, origin_of
+    from replaymesh.integrations._sb3_values import (
+        normalized,
+        question_actions,
+        question_priorities,
+        shaped,
+        typed,
+    )
+
 __all__ = ["ReplayBuffer"]
+
+_DEFAULT_GAMMA = 0.99
+#: A table that stays too small for this long has no other writer to wait for.
+_GROWTH_SECONDS = 1.0
 
 
 class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
@@ -30,8 +51,9 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         buffer: An in-process or a connected buffer, or a function that returns one, such as
             `rm.connect`. Its table decides the capacity and `nStep`. Default: a new in-process
             buffer of `buffer_size` transitions, drawn uniformly.
-        n_steps, gamma: For n-step returns from that default buffer.
+        n_steps, gamma: For n-step returns from that default buffer. Default: the model's.
         timeout: How long a call may wait for the buffer.
+        unsupported: Refused by name.
     """
 
     def __init__(
@@ -48,9 +70,24 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         n_steps: int = 1,
         gamma: float = 0.99,
         timeout: float | None = 60,
+        **unsupported: Any,
     ) -> None:
+        _sb3_model.refuse_arguments(set(unsupported))
+        # Not the parent's __init__, which would allocate the arrays that this class replaces.
+        buffers.BaseBuffer.__init__(
+            self, buffer_size, observation_space, action_space, device, n_envs
+        )
+        self.optimize_memory_usage = False
+        self.handle_timeout_termination = handle_timeout_termination
+        self._timeout = timeout
+        model = _sb3_model.model_in("_setup_model")
+        run = self._run = _Run(whole_number("n_steps", n_steps, 1, 10_000))
         if buffer is None:
-            buffer = rm.Buffer(
+            if model is not None:
+                given = model.replay_buffer_kwargs
+                n_steps = model.n_steps if n_steps == 1 and "n_steps" not in given else n_steps
+                gamma = model.gamma if gamma == _DEFAULT_GAMMA and "gamma" not in given else gamma
+            self.buffer = rm.Buffer(
                 capacity=buffer_size,
                 sampler="uniform",
                 n_step=None if n_steps == 1 else n_steps,
@@ -58,26 +95,45 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
                 # The algorithm's `seed` has seeded NumPy by now.
                 seed=int(np.random.randint(2**31)),
             )
-        elif n_steps != 1:
-            raise rm.InvalidInput("with a buffer of your own, set nStep on its table, not n_steps")
-        #: The ReplayMesh buffer.
-        self.buffer = buffer() if callable(buffer) else buffer
-        table = self.buffer.settings
-        if table.item != "step" or any(field.stack for field in table.fields.values()):
+        elif isinstance(buffer, rm.Buffer) and buffer.address is None:
+            self.buffer = buffer
+        elif isinstance(buffer, rm.Buffer) or callable(buffer):
+            run.source = buffer if isinstance(buffer, Source) else Source(buffer)
+            if model is not None and "buffer" in model.replay_buffer_kwargs:
+                model.replay_buffer_kwargs = {**model.replay_buffer_kwargs, "buffer": run.source}
+            # A model that is loaded to predict needs no buffer.
+            if not _sb3_model.is_loading_a_model():
+                self.buffer = run.source(timeout)
+        else:
             raise rm.InvalidInput(
-                f"table {table.name!r} must have item: step and no stack: Stable-Baselines3 trains"
-                " on single transitions, and its VecFrameStack stacks frames itself"
+                "buffer must be a buffer, or a function that returns one such as rm.connect,"
+                f" got {describe(buffer)}"
             )
-        # Not the parent's __init__, which would allocate the arrays that this class replaces.
-        buffers.BaseBuffer.__init__(
-            self, table.capacity, observation_space, action_space, device, n_envs
-        )
-        self.optimize_memory_usage = False
-        self.handle_timeout_termination = handle_timeout_termination
-        self._timeout = timeout
-        self._writer: rm.Writer | None = None
-        self._unflushed = False
-        self._last_next_obs: dict[str, np.ndarray] | None = None
+        if model is not None and run.destination is not None:
+            _sb3_model.compare_returns(self.buffer.settings, model, run.cautions)
+        run.cautions.issue()
+
+    @property
+    def buffer(self) -> rm.Buffer:
+        """The ReplayMesh buffer. That of a loaded model connects when it is first needed."""
+        return self._destination.buffer
+
+    @buffer.setter
+    def buffer(self, buffer: rm.Buffer) -> None:
+        run, destination = self._run, Destination(buffer, self._timeout)
+        _sb3_model.check_table(buffer.settings, run.n_steps, run.cautions)
+        self._start_anew(self._timeout)
+        run.destination, self.buffer_size = destination, buffer.settings.capacity
+
+    @property
+    def _destination(self) -> Destination:
+        run = self._run
+        if run.destination is None and run.source is not None:
+            self.buffer = run.source(self._timeout)
+        assert run.destination is not None
+        return run.destination
+
+    # --- Writing ---
 
     def add(
         self,
@@ -88,79 +144,158 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         done: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        if self._writer is None:
-            self._writer = self.buffer.writer(num_envs=self.n_envs, timeout=self._timeout)
-        obs, next_obs = (
-            _typed(self.observation_space, obs),
-            _typed(self.observation_space, next_obs),
-        )
-        done = np.asarray(done, bool).reshape(self.n_envs)
-        timed_out = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
-        timed_out &= done & self.handle_timeout_termination
+        run, destination = self._run, self._destination
+        if run.writer is None:
+            self.n_envs = len(infos)  # A saved buffer may go to a model with another number.
+            run.writer = self.buffer.writer(num_envs=self.n_envs, timeout=self._timeout)
+        count = self.n_envs
+        obs = typed(self.observation_space, obs, "obs", count)
+        next_obs = typed(self.observation_space, next_obs, "next_obs", count)
+        done = results.flags("done", done, count).ravel()
+        timed_out = [info.get("TimeLimit.truncated", False) for info in infos]
+        truncated = results.flags("infos", timed_out, count).ravel()
+        truncated &= done & bool(self.handle_timeout_termination)
+        step = {
+            "obs": obs,
+            "action": typed(self.action_space, action, "action", count),
+            "reward": shaped(results.numbers("reward", reward), "reward", (count,)).astype(
+                np.float32
+            ),
+            "next_obs": next_obs,
+            "terminated": done & ~truncated,
+            "truncated": truncated,
+        }
         if self.buffer.settings.n_step is not None:
-            self._end_abandoned_episodes(self._writer, obs, next_obs)
-        shape = (self.n_envs, *(self.action_space.shape or ()))
-        self._writer.add(
-            {
-                "obs": obs,
-                "action": _typed(self.action_space, np.reshape(action, shape)),
-                "reward": np.asarray(reward, np.float32).reshape(self.n_envs),
-                "next_obs": next_obs,
-                "terminated": done & ~timed_out,
-                "truncated": timed_out,
-            }
-        )
-        self._unflushed = True
+            self._end_abandoned_episodes(run.writer, obs, next_obs)
+        with self._explaining_waits():
+            run.writer.add(destination.renamed(step))
+        run.is_flushed, run.added = False, run.added + count
+        if not run.may_train and (model := _sb3_model.model_in("_store_transition")):
+            self._postpone_training(model)
+        run.cautions.issue()
 
     def _end_abandoned_episodes(self, writer: rm.Writer, obs: Any, next_obs: Any) -> None:
         """A new `learn` resets the environments unannounced. No return may reach across that."""
-        if not isinstance(obs, dict):
-            obs, next_obs = {"": obs}, {"": next_obs}
-        if self._last_next_obs is not None:
-            jumped = np.zeros(self.n_envs, bool)
-            for key, last in self._last_next_obs.items():
-                jumped |= (obs[key] != last).reshape(self.n_envs, -1).any(axis=1)
-            if jumped.any():
+        last, self._run.last_next_obs = self._run.last_next_obs, next_obs
+        if last is not None:
+            equal = _spaces.flattened(_spaces.map_columns(_spaces.equal_rows, obs, last))
+            if (jumped := ~np.all(equal, axis=0)).any():
                 writer.end_episode(mask=jumped)
-        self._last_next_obs = next_obs
+
+    def _postpone_training(self, model: Any) -> None:
+        """The model collects and trains in turns, so it would wait for its own steps for ever."""
+        run, table = self._run, self.buffer.settings
+        is_first = run.learning_starts is None
+        if not is_first:
+            model.learning_starts = run.learning_starts
+        if model.num_timesteps <= model.learning_starts or model.gradient_steps == 0:
+            return
+        needed = _sb3_model.items_needed(table, model.batch_size)
+        if run.added >= needed or self._holds(needed, waits_for_others=is_first):
+            run.may_train, run.learning_starts = True, None
+            return
+        run.cautions.add(
+            "learning_starts",
+            f"table {table.name!r} gives no batch until it holds {needed} items, so the model goes"
+            f" on collecting beyond its learning_starts of {model.learning_starts}: raise that, or"
+            f" lower {'minSize' if needed == table.min_size else 'batch_size'}",
+        )
+        run.learning_starts, model.learning_starts = model.learning_starts, model.num_timesteps
+
+    def _holds(self, needed: int, waits_for_others: bool) -> bool:
+        self.flush()
+        start, before, size = time.monotonic(), -1, len(self.buffer)
+        while waits_for_others and before < size < needed:
+            if self._timeout is not None and time.monotonic() - start > self._timeout:
+                break
+            time.sleep(_GROWTH_SECONDS)
+            before, size = size, len(self.buffer)
+        return size >= needed
+
+    def flush(self) -> None:
+        """Wait until the buffer holds every complete transition. `sample` does this first."""
+        run = self._run
+        if run.writer is not None and not run.is_flushed:
+            with self._explaining_waits():
+                run.writer.flush(timeout=self._timeout)
+            run.is_flushed = True
+
+    def _complete_transitions(self) -> None:
+        """Give the latest steps returns over fewer than `nStep`, as the library does."""
+        if self._run.writer is not None and self.buffer.settings.n_step is not None:
+            self._run.writer.end_episode()
+            self._run.is_flushed = False
+        self.flush()
+
+    @contextlib.contextmanager
+    def _explaining_waits(self) -> Iterator[None]:
+        try:
+            yield
+        except rm.Timeout as error:
+            table = self.buffer.settings
+            if not holds_writers_back(table) and table.max_times_sampled is None:
+                raise
+            raise rm.Timeout(
+                f"{error}. The model collects and trains in turns, so only other programs can end"
+                " this wait: without them, leave samplesPerInsert and maxTimesSampled out"
+            ) from None
+
+    # --- Drawing ---
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        run, table = self._run, self.buffer.settings
         self.flush()
-        batch = self.buffer.sample(batch_size, timeout=self._timeout)
+        if model := _sb3_model.model_in("train"):
+            _sb3_model.compare_returns(table, model, run.cautions)
+        if not run.has_drawn and len(self.buffer) < _sb3_model.items_needed(table, batch_size):
+            self._complete_transitions()
+        with self._explaining_waits():
+            batch = self.buffer.sample(batch_size, timeout=self._timeout)
+        run.has_drawn = True
 
-        def column(values: np.ndarray) -> np.ndarray:
-            return values.astype(np.float32, copy=False).reshape(-1, 1)
+        def field(name: str) -> Any:
+            path = self._destination.path_of(name)
+            if (found := found_at(batch.data, path)) is None:
+                raise rm.InvalidInput(
+                    f"table {table.name!r} has no field {path!r}, only {list(batch)}: its writers"
+                    " must use the fields of RecordSteps, or its roles must name theirs"
+                )
+            return found
 
-        action = batch["action"].reshape(batch_size, self.action_dim)
+        def column(name: str) -> np.ndarray:
+            return shaped(field(name), name, (batch_size, 1)).astype(np.float32, copy=False)
+
+        action = shaped(field("action"), "action", (batch_size, self.action_dim))
         samples = {
-            "observations": self._observations(batch["obs"], batch_size, env),
+            "observations": self._observations(field("obs"), batch_size, env),
             "actions": self._tensor(
                 action.astype(self._maybe_cast_dtype(action.dtype), copy=False)
             ),
-            "next_observations": self._observations(batch["next_obs"], batch_size, env),
-            "dones": self._tensor(column(batch["terminated"])),
-            "rewards": self._tensor(self._normalize_reward(column(batch["reward"]), env)),
+            "next_observations": self._observations(field("next_obs"), batch_size, env),
+            "dones": self._tensor(column("terminated")),
+            "rewards": self._tensor(normalized(column("reward"), table, env, run.cautions)),
         }
-        if self.buffer.settings.n_step is not None:
-            samples["discounts"] = self._tensor(column(batch["discount"]))
+        if table.n_step is not None:
+            samples["discounts"] = self._tensor(column("discount"))
+        question_priorities(batch, table, run.cautions)
+        if model and isinstance(self.action_space, spaces.Box):
+            question_actions(action, table, run.cautions)
+        run.cautions.issue()
         if isinstance(self.observation_space, spaces.Dict):
             return type_aliases.DictReplayBufferSamples(**samples)
         return type_aliases.ReplayBufferSamples(**samples)
 
     def _observations(self, obs: Any, rows: int, env: VecNormalize | None) -> Any:
-        if isinstance(obs, dict):
-            obs = {key: obs[key].reshape(rows, *shape) for key, shape in self.obs_shape.items()}
+        if isinstance(self.obs_shape, dict):
+            obs = {
+                key: shaped(found_at(obs, key), f"obs.{key}", (rows, *shape))
+                for key, shape in self.obs_shape.items()
+            }
             return {key: self._tensor(part) for key, part in self._normalize_obs(obs, env).items()}
-        return self._tensor(self._normalize_obs(obs.reshape(rows, *self.obs_shape), env))
+        return self._tensor(self._normalize_obs(shaped(obs, "obs", (rows, *self.obs_shape)), env))
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return self.to_torch(array, copy=False)
-
-    def flush(self) -> None:
-        """Wait until the buffer holds every complete transition. `sample` does this first."""
-        if self._writer is not None and self._unflushed:
-            self._writer.flush(timeout=self._timeout)
-            self._unflushed = False
 
     def size(self) -> int:
         """The transitions in the table for each environment, as Stable-Baselines3 counts them."""
@@ -169,17 +304,61 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
 
     def reset(self) -> None:
         """Empty the table, also of what others wrote."""
-        if self._writer is not None:
-            self._writer.close()
-        self._writer = self._last_next_obs = None
+        self._start_anew(self._timeout)
         self.buffer.clear()
 
+    def _start_anew(self, timeout: float | None) -> None:
+        run = self._run
+        writer, run.writer, run.last_next_obs = run.writer, None, None
+        run.added, run.may_train, run.has_drawn = 0, False, False
+        if writer is not None:
+            writer.close(timeout=timeout)
+
+    # --- Saving and loading ---
+
     def __getstate__(self) -> dict[str, Any]:
-        self.flush()
-        return {**vars(self), "_writer": None, "_last_next_obs": None}
+        self._complete_transitions()
+        buffer = self.buffer
+        state = {name: value for name, value in vars(self).items() if name != "_run"}
+        if buffer.address is None:
+            return {**state, "buffer": buffer}
+        origin, copy = origin_of(buffer), Copy(buffer, self._timeout)
+        for message in copy.warnings:
+            self._run.cautions.add(message, message)
+        self._run.cautions.issue()
+        return {**state, "buffer": copy, "_origin": origin}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saved, origin = state.pop("buffer"), state.pop("_origin", None)
+        for name in ("_writer", "_unflushed", "_last_next_obs"):  # Release 0.1.0 saved these.
+            state.pop(name, None)
+        self.__dict__.update(state)
+        self._run = _Run(n_steps=1)
+        self.buffer = saved
+        model = _sb3_model.model_in("load_replay_buffer")
+        earlier = getattr(model, "replay_buffer", None)
+        run = earlier._run if isinstance(earlier, ReplayBuffer) else _Run(n_steps=1)
+        if saved.address is None and earlier is not None and run.source is not None:
+            with contextlib.suppress(rm.Closed, rm.Timeout):
+                earlier._start_anew(PROBE_SECONDS)
+            live = None if run.destination is None else run.destination.buffer
+            self.buffer = joined(saved, origin, live, run.source, self._timeout, self._run.cautions)
+            self._run.source = run.source
+        self._run.cautions.issue()
 
 
-def _typed(space: spaces.Space[Any], value: Any) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _typed(part, value[key]) for key, part in space.spaces.items()}
-    return np.array(value, space.dtype)
+class _Run:
+    """What a `ReplayBuffer` has only in this process."""
+
+    def __init__(self, n_steps: int) -> None:
+        #: What the table's `nStep` must be, or 1 for any.
+        self.n_steps = n_steps
+        self.source: Source | None = None
+        self.destination: Destination | None = None
+        self.cautions = Cautions()
+        self.writer: rm.Writer | None = None
+        self.last_next_obs: Any = None
+        self.added = 0
+        self.is_flushed, self.may_train, self.has_drawn = True, False, False
+        #: The model's own, while training is postponed.
+        self.learning_starts: int | None = None
