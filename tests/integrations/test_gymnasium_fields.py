@@ -331,6 +331,16 @@ def test_nested_observations_come_by_part_or_by_environment(space, convert):
     assert found == [(3011, 7), (3012, 7), (3019, 7), (5011, 8), (5012, 8), (5013, 8)]
 
 
+def test_a_tuple_space_with_as_many_parts_as_environments_is_not_questioned(any_buffer):
+    buffer = any_buffer(capacity=100)
+    envs = RecordVectorSteps(gym.make_vec("Blackjack-v1", 3), buffer)
+    first, _ = envs.reset(seed=0)
+    envs.step([0, 0, 0])
+    envs.close()
+    obs = buffer.get(np.concatenate([batch.ids for batch in buffer.scan()]))["obs"]
+    assert sorted(zip(*obs, strict=True)) == sorted(zip(*first, strict=True))
+
+
 def test_observations_that_disagree_with_their_space_are_told():
     def record(**obs):
         envs = reshaped(DICT, lambda count: {"count": count, **obs})

@@ -10,6 +10,7 @@ from typing import Any
 from replaymesh._buffer import Buffer
 from replaymesh.model.arrays import describe
 from replaymesh.model.errors import DataWarning, InvalidInput
+from replaymesh.model.paths import dotted
 from replaymesh.model.schema import Schema
 from replaymesh.model.settings.table import Field
 
@@ -21,7 +22,7 @@ class Destination:
                 f"buffer must come from rm.Buffer or rm.connect, got {describe(buffer)}"
             )
         self.buffer, self._timeout = buffer, timeout
-        roles = dict(getattr(buffer.settings, "roles", None) or {})
+        roles = buffer.settings.roles or {}
         names = {"next_obs": roles.get("next", "next_*").replace("*", "obs")}
         for role in ("reward", "terminated", "truncated", "policy_version"):
             names[role] = roles.get(role, role)
@@ -60,14 +61,26 @@ class Destination:
             layout = table.layout or table.find_layout(session.begin_wait(self._timeout))
         return None if layout is None else layout.schema
 
-    def declare_ragged(self, paths: Iterable[str], write: Callable[[Buffer], None]) -> None:
-        """Give a new table the fields of the steps that `write` writes, with these ones ragged."""
+    def declare(self, steps: Any, paths: Iterable[str], write: Callable[[Buffer], None]) -> None:
+        """Give a new table the fields of the steps that `write` writes, with these paths ragged.
+
+        It also settles that the steps' tuples are meant as fields, which a writer would question.
+        """
         settings = self.buffer.settings
         ragged = {
             path: dataclasses.replace(settings.fields.get(path, Field()), ragged=True)
             for path in paths
         }
-        if not ragged or self.schema() is not None:
+        if not ragged and not _has_tuples(steps):
+            return
+        if (schema := self.schema()) is not None:
+            for spec in sorted(schema.fields, key=lambda spec: len(dotted(spec.path))):
+                if dotted(spec.path) in ragged and not spec.ragged:
+                    raise InvalidInput(
+                        f"{schema.name_of(spec.path)!r} varies in length, but the first steps of"
+                        f" table {settings.name!r} made it {spec.describe()}: declare it with"
+                        " ragged: true in the table's fields"
+                    )
             return
         # Tried on a table of its own first, so that a bad step decides nothing.
         with warnings.catch_warnings(action="ignore", category=DataWarning):
@@ -91,6 +104,10 @@ def found_at(nested: Any, path: str) -> Any:
         if mark == "." and (found := found_at(nested.get(path[:end]), path[end + 1 :])) is not None:
             return found
     return None
+
+
+def _has_tuples(value: Any) -> bool:
+    return type(value) is tuple or (type(value) is dict and any(map(_has_tuples, value.values())))
 
 
 def _placed(nested: Any, keys: list[str], value: Any, name: str, depth: int = 0) -> Any:

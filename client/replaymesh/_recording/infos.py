@@ -14,7 +14,7 @@ from replaymesh._recording.results import flags, numbers
 from replaymesh.model.arrays import describe, dtype_named
 from replaymesh.model.batch import map_leaves
 from replaymesh.model.errors import InvalidInput
-from replaymesh.model.schema import dotted
+from replaymesh.model.paths import dotted
 
 #: One of `info_keys`, and then the keys of the dicts inside that entry.
 Keys = tuple[Any, ...]
@@ -160,7 +160,8 @@ class InfoFields:
         self._is_settled = False
         #: Keys of which nothing was known at the first step, so that they count as one number.
         self._guessed: set[str] = set()
-        self._unseen = set(keys)
+        #: Keys that no step has had, and that the table neither has nor declares.
+        self._unseen: set[str] = set()
 
     def completed(self, columns: Columns, count: int) -> dict[str, Any]:
         """The value of the field `info`, for `count` rows."""
@@ -181,11 +182,11 @@ class InfoFields:
                 _put(info, keys, _repeated(blank, count))
         return info
 
-    def report_unseen(self, cautions: Cautions) -> None:
-        for key in sorted(self._unseen & self._guessed):
+    def report_unseen(self, cautions: Cautions, seen_before: Iterable[str] = ()) -> None:
+        for key in sorted(self._unseen.difference(seen_before)):
             cautions.add(
                 f"info.{key}",
-                f"no step's info has had the key {key!r} of info_keys, so only zeros are stored for"
+                f"no step's info has had the key {key!r} of info_keys, so nothing is recorded for"
                 f" it: check its spelling, or if it is rare, declare the dtype of 'info.{key}' in"
                 " the table's fields",
             )
@@ -200,6 +201,7 @@ class InfoFields:
                 is_named = spec.path[0] == "info" and all(type(key) is str for key in keys)
                 if is_named and any(_is_under(dotted(keys), key) for key in self.keys):
                     self._blanks[dotted(keys)] = keys, _blank(spec.dtype, spec.shape, spec.ragged)
+            self._unseen = {k for k in self.keys if not any(_is_under(n, k) for n in self._blanks)}
             return
         declared = self._destination.buffer.settings.fields if self._destination else {}
         for key in self.keys:
@@ -220,6 +222,7 @@ class InfoFields:
                         _blank(field.dtype, field.shape, field.ragged),
                     )
             if not any(seen[0] == key for seen in columns):
+                self._unseen |= set() if paths else {key}
                 self._guess(
                     key, {path[len(prefix) + 1 :] for path in paths} - {""}, declared.get(prefix)
                 )
@@ -266,6 +269,8 @@ def _blank_like(name: str, values: Any, present: NDArray[np.bool_]) -> Any:
     def blank(leaf: Any) -> Any:
         if isinstance(leaf, str | bytes):
             return leaf[:0]
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSUT":
+            return np.full_like(leaf, "")
         return (
             type(leaf)()
             if type(leaf) in (int, float)

@@ -66,8 +66,8 @@ def flags(name: str, value: Any, count: int | None) -> NDArray[np.bool_]:
     if count is None:
         if array.size != 1:
             raise InvalidInput(
-                f"{name} must be one flag, got {describe(value)}: record a vector of environments"
-                " with RecordVectorSteps"
+                f"{name} must be one flag, got {describe(value)}: this takes one environment, and"
+                " RecordVectorSteps a vector of them"
             )
     elif array.ndim == 0:
         array = np.full(count, array)

@@ -9,9 +9,13 @@ from typing import Any, Self
 import numpy as np
 
 import replaymesh as rm
+from replaymesh._recording import infos
+from replaymesh._recording.cautions import Cautions
+from replaymesh._recording.destination import Destination, found_at
 from replaymesh.collect._dispatch import Dispatcher, Input, Request
 from replaymesh.collect._episodes import Episodes, assemble
 from replaymesh.collect._local import LocalProcesses, pickled_factory
+from replaymesh.collect._nested import ragged_paths
 from replaymesh.collect._player import Factory
 from replaymesh.collect._protocol import check_queue
 from replaymesh.model.arrays import whole_number
@@ -34,7 +38,8 @@ class Collector:
         workers: How many. Worker `i` is seeded with `seed + i`.
         max_episode_steps: Episodes are truncated at this length.
         buffer: Where collected steps are stored: an in-process or a connected buffer.
-        info_keys: Entries of each step's `info` to keep, under the field `info`.
+        info_keys: Entries of each step's `info` to keep, under the field `info`. A step that
+            lacks one has zeros.
         patience: Seconds of silence after which a worker's process is given up.
     """
 
@@ -54,8 +59,9 @@ class Collector:
             raise rm.InvalidInput("give either a factory, for local workers, or a queue")
         if queue is not None:
             check_queue(queue)
-        if isinstance(info_keys, str) or not all(isinstance(key, str) for key in info_keys):
-            raise rm.InvalidInput(f"info_keys must be a list of str, got {info_keys!r}")
+        self._info_keys = infos.checked_keys(info_keys)
+        if buffer is not None:
+            Destination(buffer, None)  # Refuses what is no buffer, before any episode is played.
         if not isinstance(patience, int | float) or not 1 <= patience <= 86_400:
             raise rm.InvalidInput(f"patience must be 1 to 86400 seconds, got {patience!r}")
         self._factory = None if factory is None else pickled_factory(factory)
@@ -65,7 +71,9 @@ class Collector:
             "max_episode_steps", max_episode_steps, 1, _MAX_COUNT
         )
         self._seed = whole_number("seed", seed, 0, _MAX_COUNT)
-        self._info_keys, self._patience = tuple(info_keys), float(patience)
+        self._patience = float(patience)
+        self._cautions = Cautions()
+        self._seen_keys: set[str] = set()
 
         self._parameters: Sequence[Input | None] = [None] * self._workers
         self._tasks: Sequence[Input | None] = [None] * self._workers
@@ -150,9 +158,26 @@ class Collector:
                 for parameters, task in zip(self._parameters, self._tasks, strict=True)
             ]
             played = assemble(self._started().run(requests, timeout), self._version)
-        if store and self._buffer is not None:
-            _store(played, self._buffer, timeout)
+        destination = Destination(self._buffer, timeout) if store and self._buffer else None
+        if self._info_keys:
+            played.data["info"] = self._completed_info(played, destination)
+        if destination is not None:
+            _store(played, destination, timeout)
+        self._cautions.issue()
         return played
+
+    def _completed_info(self, played: Episodes, destination: Destination | None) -> dict[str, Any]:
+        """With zeros for the entries that no step of this collection has."""
+        count, found = int(played.lengths.sum()), played["info"]
+        columns = {
+            keys: infos.Column(values, np.ones(count, bool)) for keys, values in infos.leaves(found)
+        }
+        fields = infos.InfoFields(self._info_keys, destination)
+        info = fields.completed(columns, count)
+        with self._lock:
+            self._seen_keys.update(found)
+            fields.report_unseen(self._cautions, self._seen_keys)
+        return info
 
     def _started(self) -> Dispatcher:
         if self._closed.is_set():
@@ -195,11 +220,16 @@ class Collector:
         return [Input(f"{name}/{index}", encode_value(value)) for index, value in enumerate(values)]
 
 
-def _store(episodes: Episodes, buffer: rm.Buffer, timeout: float | None) -> None:
+def _store(episodes: Episodes, destination: Destination, timeout: float | None) -> None:
     # The caller writes, not the workers, so an episode that was played twice is stored once.
-    steps, table = episodes.data, buffer.settings
-    if table.max_policy_lag is not None or "policy_version" in table.fields:
-        steps = {"policy_version": np.full(episodes.lengths.sum(), episodes.version), **steps}
-    with buffer.writer(timeout=timeout) as writer:
+    steps, table = episodes.data, destination.buffer.settings
+    is_named = "policy_version" in table.fields or "policy_version" in (table.roles or {})
+    if table.max_policy_lag is not None or is_named:
+        versions = np.full(episodes.lengths.sum(), episodes.version)
+        if found_at(steps, destination.path_of("policy_version")) is None:
+            steps = {"policy_version": versions, **steps}
+    steps = destination.renamed(steps)
+    destination.declare(steps, ragged_paths(steps), lambda trial: trial.writer().extend(steps))
+    with destination.buffer.writer(timeout=timeout) as writer:
         writer.extend(steps)
         writer.flush(timeout=timeout)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from replaymesh.collect._nested import concatenated, rows
+from replaymesh.collect._nested import joined, rows
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -52,17 +52,14 @@ class Episodes:
 def assemble(played: list[list[dict[str, Any]]], version: int) -> Episodes:
     """Join each worker's episodes, in which `obs` has one more row and stands in for `next_obs`."""
     episodes = [episode for by_worker in played for episode in by_worker]
-    steps = [
-        {
-            **episode,
-            "obs": rows(episode["obs"], np.s_[:-1]),
-            "next_obs": rows(episode["obs"], np.s_[1:]),
-        }
-        for episode in episodes
-    ]
+    lengths = [len(episode["reward"]) for episode in episodes]
+    observations = joined([each["obs"] for each in episodes], [n + 1 for n in lengths], ("obs",))
+    before = np.arange(sum(lengths)) + np.repeat(np.arange(len(episodes)), lengths)
+    steps = joined([{**episode, "obs": None} for episode in episodes], lengths)
     return Episodes(
-        data=concatenated(steps),
-        lengths=np.array([len(episode["reward"]) for episode in episodes]),
+        data=steps
+        | {"obs": rows(observations, before), "next_obs": rows(observations, before + 1)},
+        lengths=np.array(lengths),
         workers=np.repeat(np.arange(len(played)), [len(by_worker) for by_worker in played]),
         version=version,
     )

@@ -12,9 +12,10 @@ from typing import Any, Protocol
 import numpy as np
 
 import replaymesh as rm
-from replaymesh.collect._nested import snapshot, stacked
-
-_OWN_FIELDS = {"obs", "action", "reward", "next_obs", "terminated", "truncated", "info"}
+from replaymesh._recording import infos, results
+from replaymesh.collect._nested import joined, snapshot
+from replaymesh.model.arrays import describe
+from replaymesh.model.containers import as_mapping
 
 
 class Environment(Protocol):
@@ -67,8 +68,9 @@ class Player:
             )
         self._env: Any = built[0]
         self._policy: Any = built[1]
-        if hasattr(self._env, "action_space"):
-            self._env.action_space.seed(seed)
+        action_space: Any = getattr(self._env, "action_space", None)
+        if hasattr(action_space, "seed"):
+            action_space.seed(seed)
         self.seed = seed
         self._reset_seed: int | None = seed
 
@@ -86,30 +88,38 @@ class Player:
         self, max_steps: int, info_keys: tuple[str, ...], before_step: Callable[[], None]
     ) -> dict[str, Any]:
         """One episode's fields by step, where `obs` also has the observation after the last."""
-        obs, _ = self._env.reset(seed=self._reset_seed)
+        obs, _ = results.reset_result(self._env.reset(seed=self._reset_seed))
         self._reset_seed = None
         if hasattr(self._policy, "reset"):
             self._policy.reset()
-        observations = [snapshot(obs)]
+        observations = [snapshot(obs, ("obs",))]
         steps: list[dict[str, Any]] = []
         terminated = truncated = False
         while not (terminated or truncated):
             before_step()
             action = self._policy.act(obs)
             step = snapshot({"action": action, **self._extras()})
-            obs, reward, terminated, truncated, info = self._env.step(action)
+            obs, reward, ended, cut, info = results.step_result(self._env.step(action))
+            terminated = results.flags("terminated", ended, None).item()
+            truncated = results.flags("truncated", cut, None).item()
+            # An environment that resets itself already shows the next episode.
+            if (terminated or truncated) and (final := results.final_obs_in(info)) is not None:
+                obs, info = final, info.get("final_info", info)
             truncated = truncated or (len(observations) == max_steps and not terminated)
-            step["reward"] = np.array(reward, np.float32)
-            step["terminated"], step["truncated"] = np.bool_(terminated), np.bool_(truncated)
+            step["reward"] = results.rewards(reward, None)[None]
+            step["terminated"], step["truncated"] = np.array([terminated]), np.array([truncated])
             if info_keys:
-                step["info"] = snapshot({key: info[key] for key in info_keys})
+                step["info"] = snapshot(infos.selected(info, info_keys), ("info",))
             steps.append(step)
-            observations.append(snapshot(obs))
-        return {"obs": stacked(observations), **stacked(steps)}
+            observations.append(snapshot(obs, ("obs",)))
+        all_obs = joined(observations, [1] * len(observations), ("obs",))
+        return {"obs": all_obs, **joined(steps, [1] * len(steps))}
 
     def _extras(self) -> dict[str, Any]:
-        extras = self._policy.extras() if hasattr(self._policy, "extras") else {}
-        if taken := _OWN_FIELDS.intersection(extras):
+        given = self._policy.extras() if hasattr(self._policy, "extras") else {}
+        if (extras := as_mapping(given)) is None:
+            raise rm.InvalidInput(f"a policy's extras must be a dict, got {describe(given)}")
+        if taken := results.OWN_FIELDS.intersection(extras):
             raise rm.InvalidInput(f"a policy's extras cannot be named {sorted(taken)}")
         return extras
 

@@ -38,7 +38,8 @@ class Recorder:
     ) -> None:
         self._destination = Destination(buffer, timeout)
         self._observation_space, self._action_space = observation_space, action_space
-        self._undeclared = [
+        self._is_declared = False
+        self._ragged = [
             *_spaces.ragged_paths(observation_space, "obs"),
             *_spaces.ragged_paths(action_space, "action"),
         ]
@@ -152,13 +153,13 @@ class Recorder:
             mask = None
             for name in step.keys() & {"obs", "action", "next_obs", "info"}:
                 step[name] = _spaces.map_columns(lambda column: column[0], step[name])
-        step = self._destination.renamed(step | extras)
-        if self._undeclared:
-            self._destination.declare_ragged(
-                self._undeclared, lambda trial: trial.writer(num_envs=self._num_envs).add(step)
+        whole = self._destination.renamed(step | extras)
+        if not self._is_declared:
+            self._destination.declare(
+                step, self._ragged, lambda trial: trial.writer(num_envs=self._num_envs).add(whole)
             )
-            self._undeclared = []
-        self._writer.add(step, mask=mask)
+            self._is_declared = True
+        self._writer.add(whole, mask=mask)
 
     def _read(self, space: _spaces.Space, value: Any, path: str) -> Any:
         if self._num_envs is None:

@@ -113,17 +113,14 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             _sb3_model.compare_returns(self.buffer.settings, model, run.cautions)
         run.cautions.issue()
 
-    @property
-    def buffer(self) -> rm.Buffer:
-        """The ReplayMesh buffer. That of a loaded model connects when it is first needed."""
-        return self._destination.buffer
-
-    @buffer.setter
-    def buffer(self, buffer: rm.Buffer) -> None:
+    def _use(self, buffer: rm.Buffer) -> None:
         run, destination = self._run, Destination(buffer, self._timeout)
         _sb3_model.check_table(buffer.settings, run.n_steps, run.cautions)
         self._start_anew(self._timeout)
         run.destination, self.buffer_size = destination, buffer.settings.capacity
+
+    #: The ReplayMesh buffer. That of a loaded model connects when it is first needed.
+    buffer: rm.Buffer = property(lambda self: self._destination.buffer, _use)  # type: ignore[assignment]
 
     @property
     def _destination(self) -> Destination:

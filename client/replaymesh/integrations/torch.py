@@ -66,7 +66,7 @@ def _pad(values: torch.Tensor, places: torch.Tensor, fill: Any = 0) -> torch.Ten
 class TensorBatch:
     """An `rm.Batch` with tensors for its arrays. `str` and `bytes` fields stay object arrays."""
 
-    data: dict[str, Any]
+    data: dict[Any, Any]
     #: These stay in NumPy on the host, for `update_priorities`.
     ids: np.ndarray
     weights: torch.Tensor
@@ -78,14 +78,14 @@ class TensorBatch:
     #: What `weights` were divided by, as a logarithm. Known only to a `ReplayDataset`.
     _log_divisor: float | None = dataclasses.field(default=None, repr=False)
 
-    def __getitem__(self, field: str) -> Any:
+    def __getitem__(self, field: str | int) -> Any:
         if field not in self.data:
             raise _NoSuchField(
                 f"the batch has no field {field!r} at its top level, which has {list(self.data)}"
             )
         return self.data[field]
 
-    def get(self, field: str, default: Any = None) -> Any:
+    def get(self, field: str | int, default: Any = None) -> Any:
         return self.data.get(field, default)
 
     def __contains__(self, field: object) -> bool:
