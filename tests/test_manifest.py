@@ -167,6 +167,7 @@ def test_an_octal_number_is_told_of(tmp_path):
 UNLIKE_KUBECTL = [
     (CLEAN.replace("name: replay", "name: y"), 'line 9: .*y as true.*write "y"', {"name": "y"}),
     (CLEAN + "      policyTopic: 1.10\n", 'as 1.1, .*write "1.10"', {"policy_topic": "1.10"}),
+    (CLEAN + "      roles: {reward: y}\n", "reward must be text", {"roles": {"reward": "y"}}),
     (CLEAN.replace("obs:", "08:"), "the key 08 as 8", {"fields": {"08": {"stack": 4}}}),
     (CLEAN.replace("pong}", "pong, labels: {run: 7}}"), "run must be text", {}),
     (CLEAN + "      <<: {nStep: 5}\n", "line 15: .*replace the 'nStep' above it; put << first", {}),

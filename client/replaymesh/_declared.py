@@ -9,8 +9,8 @@ from typing import Any
 from replaymesh._manifest import Manifest, manifest_of, read_manifest
 from replaymesh.model.arrays import describe
 from replaymesh.model.errors import InvalidInput
-from replaymesh.model.settings.declaration import camel_case
-from replaymesh.model.settings.resource import spec_from_manifest
+from replaymesh.model.settings.declaration import keyword_arguments
+from replaymesh.model.settings.resource import BufferSpec
 from replaymesh.model.settings.table import Table
 
 _NAME = "local"
@@ -30,15 +30,14 @@ def read_declared(given: object) -> Manifest:
         return manifest_of(spec)
     if not (isinstance(spec, dict) and "tables" in spec):
         spec = {"tables": spec if isinstance(spec, list) else [spec]}
-    spec = _in_camel_case(spec)
     tables = spec["tables"]
     if not isinstance(tables, list) or not all(isinstance(t, Table | dict) for t in tables):
         raise InvalidInput(
             "serve takes a list of rm.Table or of mappings of settings, a manifest, or a"
             f" manifest's path; got {describe(given)}"
         )
-    spec["tables"] = [_table_in_camel_case(table) for table in tables]
-    return Manifest(_NAME, spec_from_manifest(spec), has_shards=spec.get("shards") is not None)
+    spec["tables"] = [t if isinstance(t, Table) else _built(Table, t) for t in tables]
+    return Manifest(_NAME, _built(BufferSpec, spec), has_shards=spec.get("shards") is not None)
 
 
 def _plain(value: object) -> Any:
@@ -49,20 +48,6 @@ def _plain(value: object) -> Any:
     return value
 
 
-def _table_in_camel_case(table: Any) -> Any:
-    table = _in_camel_case(table)
-    if isinstance(table, dict) and isinstance(fields := table.get("fields"), dict):
-        table["fields"] = {path: _in_camel_case(field) for path, field in fields.items()}
-    return table
-
-
-def _in_camel_case(settings: Any) -> Any:
+def _built(cls: Any, settings: object) -> Any:
     """A program's config may spell settings as `rm.Table` does, or as a manifest does."""
-    if not isinstance(settings, dict):
-        return settings
-    spelt = {}
-    for key, value in settings.items():
-        if (name := camel_case(str(key))) in spelt:
-            raise InvalidInput(f"{name} is given twice, in two spellings; keep one")
-        spelt[name] = value
-    return spelt
+    return cls(**keyword_arguments(cls, settings, camel=None))

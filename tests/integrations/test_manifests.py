@@ -89,8 +89,8 @@ def test_serve_takes_an_omegaconf_config():
     [
         ("capacity: ???", "Missing mandatory value: capacity"),
         ("capacity: ${size}", "'size' not found"),
-        ("{capacity: 9, n_step: 2, nStep: 3}", "nStep is given twice"),
-        ("[{capacity: 9, n_stpe: 2}]", "did you mean 'nStep'"),
+        ("{capacity: 9, n_step: 2, nStep: 3}", "n_step is given twice"),
+        ("[{capacity: 9, n_stpe: 2}]", "did you mean 'n_step'"),
         ("[replay]", "serve takes a list of rm.Table"),
         ("{kind: Job, spec: {}}", "apiVersion must be"),
     ],
