@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 import replaymesh as rm
-from replaymesh.integrations.gymnasium import RecordSteps
+from replaymesh.integrations.gymnasium import RecordSteps, RecordVectorSteps
 from replaymesh.integrations.sb3 import ReplayBuffer
 from tests.integrations.test_sb3 import cartpole, cartpole_as_dict, distinct_rows, pendulum
 
@@ -178,3 +178,25 @@ def test_what_other_writers_get_wrong_is_told(any_buffer):
 def test_arguments_that_cannot_be_right_are_refused_by_name(options, cause):
     with pytest.raises(rm.InvalidInput, match=cause):
         small(**options)
+
+
+def test_calls_by_hand_are_checked_and_store_nothing_when_refused():
+    env = pendulum()
+    buffer = ReplayBuffer(10, env.observation_space, env.action_space, n_steps=3, gamma=0.5)
+    step = [np.zeros(3), np.ones(3), np.zeros(1), 2.0, False, [{}]]
+    for place, value, cause in [
+        (0, np.zeros(4), r"obs in the shape \[1, 3\]"),
+        (2, "left", "action: "),
+        (4, [False, True], "done needs one flag"),
+        (5, {"lives": 3}, "infos must be a list"),
+    ]:
+        with pytest.raises(rm.InvalidInput, match=cause):
+            buffer.add(*step[:place], value, *step[place + 1 :])
+    buffer.add(*step)
+    samples = buffer.sample(1)
+    assert (samples.rewards.item(), samples.discounts.item(), buffer.size()) == (2, 0.5, 1)
+
+
+def test_a_vec_env_is_not_taken_for_gymnasiums():
+    with pytest.raises(rm.InvalidInput, match="each wrapped in RecordSteps"):
+        RecordVectorSteps(make_vec_env(cartpole, 2), rm.Buffer(capacity=10))

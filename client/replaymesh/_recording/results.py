@@ -47,6 +47,8 @@ def numbers(name: str, value: Any) -> NDArray[Any]:
 
 def rewards(value: Any, count: int | None) -> NDArray[np.float32]:
     """A copy, in the shape given: a reward may be a vector."""
+    if count is None and isinstance(value, float | int) and abs(value) < 1e38:
+        return np.array(value, np.float32)  # The usual case, without the cost of checking it.
     array = numbers("reward", _of_one_agent("reward", value))
     if count is not None and array.shape[:1] != (count,):
         raise InvalidInput(
@@ -60,6 +62,8 @@ def rewards(value: Any, count: int | None) -> NDArray[np.float32]:
 
 def flags(name: str, value: Any, count: int | None) -> NDArray[np.bool_]:
     """A copy, with any axes of length 1 that were given. None is false, and one serves for all."""
+    if count is None and isinstance(value, bool | np.bool_):
+        return np.array(value)
     array = numbers(name, False if value is None else _of_one_agent(name, value))
     if array.dtype.kind not in "biu" and (array != np.round(array.astype(np.float32))).any():
         raise InvalidInput(f"{name} must be true or false, got {describe(value)}")

@@ -170,6 +170,11 @@ def _of_a_vector(env: Any, name: str) -> Any:
     if isinstance(env, gym.Wrapper) and env.has_wrapper_attr(name):
         return env.get_wrapper_attr(name)
     if not hasattr(env, name):
+        if hasattr(env, "env_method"):
+            raise rm.InvalidInput(
+                "a VecEnv of Stable-Baselines3 is not Gymnasium's: give it environments that are"
+                " each wrapped in RecordSteps, or use replaymesh.integrations.sb3"
+            )
         raise rm.InvalidInput(
             f"RecordVectorSteps needs a vector environment with {name}, which {type(env).__name__}"
             " lacks: set it, or for one environment use RecordSteps"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -142,6 +142,14 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         infos: list[dict[str, Any]],
     ) -> None:
         run, destination = self._run, self._destination
+        if (
+            isinstance(infos, Mapping)
+            or not isinstance(infos, Collection)
+            or not all(isinstance(info, Mapping) for info in infos)
+        ):
+            raise rm.InvalidInput(
+                f"infos must be a list with a dict for each environment, got {describe(infos)}"
+            )
         if run.writer is None:
             self.n_envs = len(infos)  # A saved buffer may go to a model with another number.
             run.writer = self.buffer.writer(num_envs=self.n_envs, timeout=self._timeout)
