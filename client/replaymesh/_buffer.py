@@ -317,7 +317,7 @@ class Buffer:
 
     def delete(self, ids: Any, timeout: _Timeout = 60) -> int:
         """Remove these items, and return how many were still there."""
-        flat = flat_ids(ids)
+        flat = flat_ids(list(ids) if isinstance(ids, set | frozenset) else ids)
         with self._changing(timeout) as wait:
             self._table.doubt_ids(flat)
             return admin.delete(self._table, flat, wait)

@@ -27,7 +27,11 @@ class Record:
 
 def ducked(**parts):
     """No Mapping, as Tianshou's Batch and ml_collections' ConfigDict are none."""
-    methods = {"keys": lambda _: parts.keys(), "__getitem__": lambda _, key: parts[key]}
+    methods = {
+        "__getattr__": lambda _, name: getattr(parts, name),
+        "__getitem__": lambda _, key: parts[key],
+        "__array__": lambda *_, **__: np.array(None),
+    }
     return type("Ducked", (), methods)()
 
 
@@ -101,6 +105,22 @@ def test_any_sequence_may_hold_a_fields_steps(listed):
     assert (batch["note"].tolist(), batch["info"]["a"].tolist()) == (["a", "bc"] * 2, [1, 2, 0, 1])
     assert [row.tolist() for row in batch["tokens"]] == [[], [5, 6]] * 2
     assert buffer.delete(listed(batch.ids[:2].tolist())) == 2
+
+
+def test_ids_may_be_a_dicts_keys_or_for_delete_a_set():
+    buffer = rm.Buffer(capacity=10)
+    buffer.extend({"x": [1, 2]})
+    errors = dict(zip(only_batch(buffer).ids.tolist(), [3, 4], strict=True))
+    buffer.update_priorities(errors.keys(), errors.values())
+    with pytest.raises(rm.InvalidInput, match="pass a list"):
+        buffer.update_priorities(set(errors), [5, 6])
+    assert only_batch(buffer).priorities.tolist() == [3, 4]
+    assert buffer.delete(set(errors)) == 2
+
+
+def test_a_masked_row_in_a_list_is_refused():
+    with pytest.raises(rm.InvalidInput, match=r"'x'.*masked"):
+        rm.Buffer(capacity=10).extend({"x": [np.ma.masked_array([1, 2], [False, True])]})
 
 
 def test_a_structured_array_is_a_table_of_steps():

@@ -52,7 +52,7 @@ def kind_of_end(terminated, truncated, done):
 @pytest.mark.parametrize("are_declared", [False, True], ids=["absent", "optional"])
 def test_every_combination_of_the_three_flags(are_declared):
     names = ("terminated", "truncated", "done")
-    fields = {name: {"dtype": "bool", "optional": True} for name in names if are_declared}
+    fields = {name: {"optional": True} for name in names if are_declared}
     for flags in itertools.product([None, False, True], repeat=3):
         buffer = rm.Buffer(capacity=10, n_step=2, gamma=0.5, fields=fields)
         given = {name: flag for name, flag in zip(names, flags, strict=True) if flag is not None}

@@ -5,10 +5,12 @@ import collections
 import dataclasses
 
 import gymnasium as gym
+import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 import torch
@@ -204,6 +206,7 @@ LIST_COLUMNS = {
     "arrow-chunks": lambda: pa.chunked_array([arrow_rows()[:1], arrow_rows()[1:]]),
     "pandas": lambda: arrow_rows().to_pandas().set_axis([7, 5, 6]),
     "pandas-arrow": lambda: pd.Series(arrow_rows(), dtype=pd.ArrowDtype(pa.list_(pa.int32()))),
+    "polars": lambda: pl.Series(arrow_rows()),
     "jagged": lambda: torch_rows(torch.jagged),
     "nested": lambda: torch_rows(torch.strided),
 }
@@ -239,6 +242,7 @@ def arrow_table():
 TABLES = {
     "table": lambda table: table,
     "batch": lambda table: table.to_batches()[0],
+    "polars": pl.DataFrame,
     "frame": lambda table: table.to_pandas(),
 }
 
@@ -262,6 +266,7 @@ def test_a_table_of_steps_keeps_its_types(new_buffer, kind):
     "gappy",
     [
         pa.array([1.5, None]),
+        pl.Series([1.5, None]),
         pa.chunked_array([[1.5], [None]], pa.float32()),
         pd.Series([1.5, None], dtype="Float64"),
     ],
@@ -298,6 +303,22 @@ def test_what_cannot_be_stored_is_refused_with_its_path(value):
             with pytest.raises(rm.InvalidInput, match="'x"):
                 call({"x": value()})
     assert len(filled) == 1
+
+
+def test_an_hdf5_file_is_a_table_of_steps(tmp_path):
+    buffer = rm.Buffer(capacity=10)
+    with h5py.File(tmp_path / "steps.hdf5", "w") as file:
+        file["infos/qpos"], file["task"] = np.eye(2), ["fold", "wipe"]
+        buffer.extend(file)
+    assert_same_array(only_batch(buffer)["infos"]["qpos"], np.eye(2))
+    assert column(buffer, "task") == [b"fold", b"wipe"]
+
+
+def test_a_ragged_takes_tensors_and_explains_rows():
+    ragged = rm.Ragged(torch.ones(3, requires_grad=True), torch.tensor([1, 2]))
+    assert ragged[1].tolist() == [1, 1]
+    with pytest.raises(rm.InvalidInput, match="end to end"):
+        rm.Ragged([[1], [2, 3]], [1, 2])
 
 
 def test_a_step_written_inside_jit_is_refused():

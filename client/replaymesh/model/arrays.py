@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterator, MappingView
+from collections.abc import Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,9 @@ def describe(value: Any) -> str:
 
 def to_host(value: Any) -> NDArray[Any]:
     """An array of numbers from a scalar, a sequence, or an array of any library."""
-    if type(value).__module__.startswith("numpy.ma") and np.ma.is_masked(value):
+    parts = value if type(value) is list else [value]
+    may_be_masked = any(kind.__module__.startswith("numpy.ma") for kind in set(map(type, parts)))
+    if may_be_masked and any(map(np.ma.is_masked, parts)):
         raise InvalidInput("masked values cannot be stored: fill them first")
     try:
         array = _stacked(value, 0)
@@ -63,7 +65,7 @@ def to_host(value: Any) -> NDArray[Any]:
     except Exception as error:  # each library has errors of its own
         raise InvalidInput(f"{describe(value)} is not an array: {error}") from None
     if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
-        cure = ": pass a list" if isinstance(value, Iterator | MappingView) else ""
+        cure = ": pass a list" if isinstance(value, Iterator | Set) else ""
         raise InvalidInput(f"{describe(value)} is not made of numbers of at most 64 bits{cure}")
     return array
 

@@ -9,6 +9,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from replaymesh.model.arrays import to_host
 from replaymesh.model.errors import InvalidInput
 
 
@@ -23,8 +24,13 @@ class Ragged:
     __slots__ = ("_ends", "lengths", "values")
 
     def __init__(self, values: ArrayLike, lengths: ArrayLike) -> None:
-        self.values: NDArray[Any] = np.asarray(values)
-        given = np.asarray(lengths)
+        try:
+            self.values: NDArray[Any] = values if type(values) is np.ndarray else to_host(values)
+            given = lengths if type(lengths) is np.ndarray else to_host(lengths)
+        except InvalidInput as error:
+            raise InvalidInput(
+                f"a Ragged takes its values end to end, and lengths: {error}"
+            ) from None
         is_whole = given.dtype.kind in "iu" or given.size == 0
         if self.values.ndim == 0 or given.ndim != 1 or not is_whole or (given < 0).any():
             raise InvalidInput("a Ragged takes an array of values and a flat list of row lengths")

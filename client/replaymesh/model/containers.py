@@ -10,7 +10,7 @@ import collections
 import dataclasses
 import functools
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MappingView, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,15 +34,16 @@ def as_mapping(value: Any) -> dict[Any, Any] | None:
         return _by_keys(value)
     if _is_arrow(value) and str(value.type).startswith("struct<"):
         return dict(zip((field.name for field in value.type), value.flatten(), strict=True))
-    if hasattr(type(value), "__array__") and not hasattr(value, "batch_size"):
-        return None  # a tensorclass has that method too, and is a record
+    # Tianshou's Batch and a tensorclass can also be made into arrays, but are records.
+    is_keyed = hasattr(type(value), "__getitem__") and callable(getattr(value, "keys", None))
+    if hasattr(type(value), "iloc") or (hasattr(type(value), "__array__") and not is_keyed):
+        return None
     if isinstance(value, types.SimpleNamespace) or type(value).__name__ == "Namespace":
         return dict(vars(value))
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if attributes := getattr(type(value), "__attrs_attrs__", None):
         return {attribute.name: getattr(value, attribute.name) for attribute in attributes}
-    is_keyed = hasattr(type(value), "keys") and hasattr(type(value), "__getitem__")
     return _by_keys(value) if is_keyed else None
 
 
@@ -52,6 +53,8 @@ def as_columns(value: Any) -> dict[Any, Any] | None:
         return {name: value[name] for name in names}
     if hasattr(type(value), "column_names"):
         return _by_keys(value, value.column_names)
+    if hasattr(type(value), "get_columns"):
+        return _by_keys(value, value.columns)
     if hasattr(type(value), "iloc"):
         return _by_keys(value)
     return as_mapping(value)
@@ -94,7 +97,9 @@ def unwrapped(value: Any) -> Any:
     if hasattr(type(value), "as_py"):  # one of Arrow's scalars, which may be a list
         items = getattr(value, "values", None)
         return value.as_py() if items is None else unwrapped(items)
-    is_sequence = isinstance(value, Sequence) and not isinstance(value, _TEXT_AND_BUFFERS)
+    is_sequence = isinstance(value, Sequence | MappingView) and not isinstance(
+        value, _TEXT_AND_BUFFERS
+    )
     if is_sequence and not hasattr(type(value), "__array__"):
         try:
             return list(value)
@@ -102,13 +107,20 @@ def unwrapped(value: Any) -> Any:
             raise InvalidInput(f"a {type(value).__name__} cannot be read: {error}") from None
     if getattr(value, "is_nested", None) is True:
         return list(value.unbind())
-    # NumPy would make NaN of what these two libraries mark as missing.
+    # NumPy would make NaN of what Arrow, Polars and pandas mark as missing.
     if _is_arrow(value):
         return list(map(unwrapped, value)) if _has_nulls(value) else unwrapped(np.asarray(value))
+    if hasattr(type(value), "to_list") and hasattr(type(value), "null_count"):
+        if value.null_count() or value.dtype.is_nested():
+            return list(map(unwrapped, value))
+        return unwrapped(np.asarray(value))
     if hasattr(type(value), "isna") and value.ndim == 1:
         if isinstance(value.dtype, np.dtype) or not value.isna().any():
             return unwrapped(np.asarray(value))
         return [None if is_na else each for each, is_na in zip(value, value.isna(), strict=True)]
+    dtype = getattr(value, "dtype", None)
+    if isinstance(dtype, np.dtype) and dtype.kind == "O":  # such as text in an HDF5 file
+        return unwrapped(np.asarray(value))
     return value
 
 

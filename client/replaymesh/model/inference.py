@@ -151,6 +151,7 @@ def _infer_field(
 ) -> FieldSpec:
     field = declared(table, path, names)
     reserved = _reserved_dtype(table, path, names, field)
+    is_done = dotted(with_names(path, names)) == role_paths(table.roles).get("done")
     given = [each for each in listed_values(value, leading_axes) if each is not None]
     dtype: str
     shape: tuple[int, ...]
@@ -158,7 +159,7 @@ def _infer_field(
         dtype, shape = _observe(value, given, leading_axes, field)
     elif not field.optional:
         raise InvalidInput("it is None; declare it with optional: true to store zeros")
-    elif (known := field.dtype or reserved) is None:
+    elif (known := field.dtype or reserved or ("bool" if is_done else None)) is None:
         raise InvalidInput("the first step lacks it, so declare its dtype, and shape if it has one")
     else:
         dtype, shape = known, ()

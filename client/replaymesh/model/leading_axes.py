@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ def usual_time_length(steps: Any) -> int:
 
 def time_length(steps: Any, num_envs: int | None, layout: TableLayout | None) -> int:
     """The length of the first axis of `extend`'s values."""
-    if isinstance(steps, list) or type(steps) is tuple:
+    if isinstance(steps, list | deque | Iterator) or type(steps) is tuple:
         raise InvalidInput(
             f"extend takes one dict whose values are [time, ...], got a {type(steps).__name__}:"
             " for a list of steps, call add with each"

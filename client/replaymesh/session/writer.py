@@ -70,8 +70,6 @@ class Writer:
         self._refusal: Error | None = None
         #: Whether it serves `Buffer.add`, so that `Buffer.flush` waits for it.
         self._is_implicit = False
-        #: Set by callers that build steps from a Gymnasium space, whose tuples are never an axis.
-        self._has_known_tuples = False
         #: Calls off the report of a writer that ends without `close`.
         self._cancel_report: Callable[[], None] = lambda: None
 
@@ -262,7 +260,7 @@ class Writer:
         except InvalidInput as error:
             raise InvalidInput(f"{error}{outline.about_tuples()}") from None
         doubts.review(queue, False)
-        if leading and not self._has_known_tuples:
+        if leading:
             doubts.review_first_step(outline, leading[0])
         return proposal
 
