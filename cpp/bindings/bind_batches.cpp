@@ -173,7 +173,8 @@ class BatchJob {
   std::unique_ptr<std::shared_future<void>> filling_;
 };
 
-constexpr u64 kSmallestId = u64{1} << 32;
+// Ids count from a clock. One that has been an int32 is smaller, and a float32 leaves a multiple.
+constexpr u64 kSmallestId = u64{1} << 32, kRoundedIdStep = 1 << 24;
 
 // Priority updates that have not been sent, by shard.
 class UpdateQueue {
@@ -212,7 +213,8 @@ class UpdateQueue {
     const Packed<Priority> priority(
         {static_cast<const u8*>(values.data()), count * sizeof(Priority)});
 
-    if (!are_checked && count > 0 && id[0] < kSmallestId) return false;
+    if (!are_checked && count > 0 && (id[0] < kSmallestId || id[0] % kRoundedIdStep == 0))
+      return false;
     for (size_t index = 0; index < count; ++index) {
       if (id[index] < kNoId && is_valid_priority(priority[index])) [[likely]]
         continue;
@@ -307,6 +309,7 @@ void bind_batches(py::module_& module) {
         return std::make_unique<BatchJob>(std::move(self), count);
       });
   module.attr("SMALLEST_ID") = kSmallestId;
+  module.attr("ROUNDED_ID_STEP") = kRoundedIdStep;
   py::class_<UpdateQueue>(module, "UpdateQueue")
       .def(py::init())
       .def("add", &UpdateQueue::add)

@@ -40,24 +40,36 @@ using Place = std::pair<u32, u32>;
 using MaybePlace = std::optional<Place>;
 using Agent = std::pair<std::array<MaybePlace, 3>, std::array<bool, 3>>;
 
-EndRules make_end_rules(
-    const std::vector<Agent>& agents, bool done_ends_all,
-    const std::vector<std::tuple<std::string, double, std::vector<Place>>>& marks,
-    std::optional<u32> continuous_cell) {
-  const auto element = [](const MaybePlace& place) -> std::optional<Element> {
-    if (!place) return std::nullopt;
-    return Element{place->first, place->second};
+Element to_element(Place place) { return {place.first, place.second}; }
+
+AgentFlags to_agent(const Agent& agent) {
+  const auto flag = [&](size_t number) -> std::optional<Element> {
+    if (!agent.first[number]) return std::nullopt;
+    return to_element(*agent.first[number]);
   };
-  EndRules rules{{}, done_ends_all, {}, continuous_cell};
-  for (const auto& [flags, is_shared] : agents) {
-    rules.agents.push_back({element(flags[0]), element(flags[1]), element(flags[2]), is_shared});
-  }
-  for (const auto& [name, value, places] : marks) {
-    const auto kind = enum_named<EndMark::Kind>(
-        name, {"last_step", "time_limit", "mask", "first_step", "episode_id"});
-    rules.marks.push_back({kind, value, {}});
-    for (const Place& place : places) rules.marks.back().elements.push_back(*element(place));
-  }
+  return {flag(0), flag(1), flag(2), agent.second};
+}
+
+EndMark make_mark(Name kind, bool is_inverted, bool doubts_set_if_terminated,
+                  bool doubts_unset_if_terminated, bool doubts_set_if_truncated,
+                  bool is_stale_if_set, const std::vector<Place>& places) {
+  EndMark mark{enum_named<EndMark::Kind>(kind, {"last_step", "first_step", "episode_id"}),
+               is_inverted,
+               doubts_set_if_terminated,
+               doubts_unset_if_terminated,
+               doubts_set_if_truncated,
+               is_stale_if_set,
+               {}};
+  std::ranges::transform(places, std::back_inserter(mark.elements), to_element);
+  return mark;
+}
+
+EndRules make_end_rules(const std::vector<Agent>& agents, const std::optional<Agent>& whole,
+                        bool done_ends_all, std::vector<EndMark> marks,
+                        std::optional<u32> continuous_cell) {
+  EndRules rules{{}, {}, done_ends_all, std::move(marks), continuous_cell};
+  std::ranges::transform(agents, std::back_inserter(rules.agents), to_agent);
+  if (whole) rules.whole = to_agent(*whole);
   return rules;
 }
 
@@ -87,8 +99,12 @@ void bind_layout(py::module_& module) {
   py::class_<Column>(module, "Column")
       .def(py::init(&make_column), "role"_a, "cell"_a, "reads_following_row"_a, "from_last_step"_a,
            "first_step_only"_a, "stack"_a, "number"_a, "number_bytes"_a);
+  py::class_<EndMark>(module, "EndMark")
+      .def(py::init(&make_mark), "kind"_a, "is_inverted"_a, "doubts_set_if_terminated"_a,
+           "doubts_unset_if_terminated"_a, "doubts_set_if_truncated"_a, "is_stale_if_set"_a,
+           "elements"_a);
   py::class_<EndRules>(module, "EndRules")
-      .def(py::init(&make_end_rules), "agents"_a, "done_ends_all"_a, "marks"_a,
+      .def(py::init(&make_end_rules), "agents"_a, "whole"_a, "done_ends_all"_a, "marks"_a,
            "continuous_cell"_a);
   py::class_<ItemRules>(module, "ItemRules")
       .def(py::init(&make_rules), "item"_a, "span"_a, "stride"_a, "boundary"_a, "gamma"_a,

@@ -37,11 +37,7 @@ class SharedWriteQueue {
     if (times >= 0) leading.lengths[leading.count++] = times;
     if (num_envs_) leading.lengths[leading.count++] = *num_envs_;
     const ReadStep read = reader_.read(step, leading);
-    // Each asyncio task has a context of its own, and this is far cheaper than asking asyncio.
-    if (watches_context_ && context_ != PyThreadState_Get()->context) {
-      context_ = PyThreadState_Get()->context;
-      doubts_.append(py::make_tuple("context", 0));
-    }
+    if (watches_context_) note_change_of_context();
     if (!doubts_.empty()) return kInDoubt;
 
     StepsInput input{read.columns, times < 0 ? 1 : static_cast<size_t>(times)};
@@ -59,13 +55,16 @@ class SharedWriteQueue {
       doubt = queue_.add(input);
       if (!doubt) return queue_.item_bytes() >= due_at_bytes_ ? kQueuedAndDue : kQueued;
     }
-    constexpr const char* kKinds[] = {"unseen_end", "time_limit", "stale_mask", "jump"};
+    constexpr const char* kKinds[] = {"unseen_end", "other_end", "stale_mask", "jump"};
     doubts_.append(py::make_tuple(kKinds[doubt->kind], doubt->mark));
     return doubt->kind == Doubt::kJump ? kQueuedAndDue : kInDoubt;
   }
 
   void allow_rounding() { reader_.allow_rounding(); }
-  void watch_context(bool watches) { watches_context_ = watches; }
+  void watch_context(bool watches, bool each_entry) {
+    watches_context_ = watches;
+    watches_entries_ = each_entry;
+  }
   bool in_episode() {
     const std::lock_guard lock(mutex_);
     return queue_.in_episode(0);
@@ -117,6 +116,15 @@ class SharedWriteQueue {
   }
 
  private:
+  // Each asyncio task has a context of its own, and this is far cheaper than asking asyncio.
+  void note_change_of_context() {
+    const PyThreadState* thread = PyThreadState_Get();
+    if (context_ == thread->context && !(watches_entries_ && entries_ != thread->context_ver))
+      return;
+    context_ = thread->context;
+    entries_ = thread->context_ver;
+    doubts_.append(py::make_tuple("context", 0));
+  }
   bool is_full() const {
     return queue_.item_count() >= max_items_ || queue_.item_bytes() >= max_bytes_;
   }
@@ -125,6 +133,9 @@ class SharedWriteQueue {
   // The reader's Python functions add to it too. The caller empties it.
   py::list doubts_;
   bool watches_context_ = false;
+  // A context that has been freed may leave its address to the next one.
+  bool watches_entries_ = false;
+  u64 entries_ = 0;
   // Only compared. It starts as no context, not even the null one.
   const void* context_ = this;
   std::optional<u32> num_envs_;

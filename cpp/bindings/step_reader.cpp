@@ -152,7 +152,16 @@ ReadStep StepReader::read(py::handle step, LeadingAxes leading) const {
     for (int axis = 0; axis < leading.count; ++axis) axes[axis] = leading.lengths[axis];
     value = convert_(column, value, axes);
     if (leaf.dtype && !leaf.is_ragged) {
-      input.data = exact_array(leaf, value.ptr(), leading);
+      py::object array = value;
+      if (PyTuple_Check(value.ptr())) {
+        const auto [values, present] = value.cast<std::pair<py::object, py::array>>();
+        if (static_cast<size_t>(present.nbytes()) != step_count) {
+          throw std::logic_error("a converted value has the wrong number of steps");
+        }
+        array = values;
+        input.present = static_cast<const u8*>(present.data());
+      }
+      input.data = exact_array(leaf, array.ptr(), leading);
       if (!input.data) throw std::logic_error("a converted value has the wrong type or shape");
       continue;
     }

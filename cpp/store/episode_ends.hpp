@@ -14,8 +14,8 @@ struct Doubt {
   enum Kind : u8 {
     // A mark shows an end, and the stream goes on with the same episode.
     kUnseenEnd,
-    // A mark shows a time limit at a step that counts as terminated.
-    kTimeLimitAsTermination,
+    // A mark shows a truncation at a step that counts as terminated, or the reverse.
+    kOtherEnd,
     // A mark that is 0 at an end is shown from an n-step item's first step.
     kStaleMask,
     // Within an episode, a step does not start from the `next_` value of the one before.
@@ -35,6 +35,11 @@ class EpisodeEnds {
   // kTerminated and kTruncated, for a step of the input last read.
   u8 flags(const StepsInput& input, size_t index) const {
     return is_plain_ ? own_flags(input, index) : flags_[index];
+  }
+  // Sets the flags of agents that ended earlier and that this step leaves out, so that an item
+  // which shows this step's flags still has them. Call it for the steps in order.
+  void restore_flags(size_t index, std::span<Bytes> values) {
+    if (restored_ < absent_flags_.size()) restore_absent_flags(index, values);
   }
   // The steps last read are being queued.
   void commit() {
@@ -62,17 +67,20 @@ class EpisodeEnds {
 
   // The flags that have a bit of their own in the row, and so are always stored as written.
   u8 own_flags(const StepsInput& input, size_t index) const {
-    const auto is_set = [&](int column) {
+    const auto has = [&](int column) {
       const u8* data = column < 0 ? nullptr : input.columns[column].data;
       return data && data[index];
     };
-    return (is_set(terminated_) ? kTerminated : 0) | (is_set(truncated_) ? kTruncated : 0);
+    return (has(terminated_) ? kTerminated : 0) | (has(truncated_) ? kTruncated : 0);
   }
   const u8* address(const StepsInput& input, size_t index, Element element) const;
   std::optional<bool> is_true(const StepsInput& input, size_t index,
                               const std::optional<Element>& element) const;
-  bool all_equal(const StepsInput& input, size_t index, const EndMark& mark, double value) const;
-  u8 agents_flags(const StepsInput& input, size_t index, std::span<u8> agents) const;
+  std::optional<bool> is_set(const StepsInput& input, size_t index, const EndMark& mark) const;
+  u8 state_of(const StepsInput& input, size_t index, const AgentFlags& agent) const;
+  u8 agents_flags(const StepsInput& input, size_t index, std::span<u8> agents);
+  void note_absent_flags(const StepsInput& input, size_t index, const AgentFlags& agent, u8 state);
+  void restore_absent_flags(size_t index, std::span<Bytes> values);
   std::optional<Doubt> compare_marks(const StepsInput& input, size_t index, u8 flags,
                                      Stream& stream) const;
 
@@ -84,6 +92,10 @@ class EpisodeEnds {
   u32 raised_ = 0;
   State now_, next_;
   std::vector<u8> flags_;
+  // By step: the flags that restore_flags() sets, how many it has set, and their columns' values.
+  std::vector<std::pair<size_t, Element>> absent_flags_;
+  size_t restored_ = 0;
+  std::vector<std::vector<u8>> restored_values_;
 };
 
 }  // namespace replaymesh

@@ -81,17 +81,15 @@ struct AgentFlags {
 
 // Fields that look as if they mark episodes, and that end none. They only raise a Doubt.
 struct EndMark {
-  enum Kind {
-    kLastStep,
-    // Two kinds of last step that are also misread if the flags do end the episode there.
-    kTimeLimit,
-    kMask,
-    kFirstStep,
-    // One integer that changes between episodes.
-    kEpisodeId,
-  } kind;
-  // The mark is set where all its elements have this value.
-  double value;
+  // kEpisodeId is one integer that changes between episodes.
+  enum Kind { kLastStep, kFirstStep, kEpisodeId } kind;
+  // It is set where all its elements are true, or all are 0 if it is inverted.
+  bool is_inverted = false;
+  // Where the flags do end the episode, a last step's mark is in doubt in these cases.
+  bool doubts_set_if_terminated = false;
+  bool doubts_unset_if_terminated = false;
+  bool doubts_set_if_truncated = false;
+  bool is_stale_if_set = false;
   std::vector<Element> elements;
 };
 
@@ -99,6 +97,8 @@ struct EndMark {
 struct EndRules {
   // Empty if the flag cells `terminated` and `truncated` say everything.
   std::vector<AgentFlags> agents;
+  // Flags for all agents at once. Then an agent may come back after it has ended.
+  std::optional<AgentFlags> whole;
   // Whether `done` counts even beside both other flags: it is the episode's, and they are agents'.
   bool done_ends_all = false;
   std::vector<EndMark> marks;

@@ -11,6 +11,8 @@ struct ColumnInput {
   const u8* data = nullptr;
   // For a variable cell: where each step's value starts in `data`, and where the last one ends.
   const i64* offsets = nullptr;
+  // If only some steps have the field: 1 for each of those. The others have zeros in `data`.
+  const u8* present = nullptr;
 };
 
 // `times` steps of every stream, time-major.

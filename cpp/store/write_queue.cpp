@@ -34,7 +34,7 @@ WriteQueue::WriteQueue(std::shared_ptr<const Layout> layout, u32 streams, size_t
 size_t WriteQueue::select_values(const StepsInput& input, size_t index) {
   size_t total = 1;
   for (u32 column = 0; column < values_.size(); ++column) {
-    const auto [data, offsets] = input.columns[column];
+    const auto [data, offsets, _] = input.columns[column];
     const Cell& cell = layout_->cell_of(column);
     if (cell.storage != Storage::kVariable) {
       values_[column] = {data ? data + index * cell.bytes : zeros_.data(), cell.bytes};
@@ -111,6 +111,7 @@ std::optional<Doubt> WriteQueue::add(const StepsInput& input) {
       if (streams_.size() >= kManyStreams && stream % kTouchedStreams == 0) touch_streams(stream);
       if (input.mask && !input.mask[index]) continue;
       select_values(input, index);
+      ends_.restore_flags(index, values_);
       add_step(stream, ends_.flags(input, index), input.priorities ? input.priorities[index] : NAN);
     }
   }

@@ -18,7 +18,7 @@ struct Writer {
     ItemRules rules;
     rules.kind = ItemKind::kEpisode;
     for (u32 agent : {0, 1}) rules.ends.agents.push_back({{}, {}, Element{0, agent}, {}});
-    rules.ends.marks.push_back({EndMark::kLastStep, 1, {{1, 0}}});
+    rules.ends.marks.push_back({.kind = EndMark::kLastStep, .elements = {{1, 0}}});
     return std::make_shared<const Layout>(cells, columns, rules);
   }
 
@@ -58,6 +58,19 @@ TEST(a_doubt_queues_nothing_and_comes_once) {
   writer.queue.end_episodes(nullptr);
   CHECK(!writer.add(done, marks));
   CHECK_EQ(writer.queue.item_count(), 2);
+}
+
+TEST(an_agent_that_has_ended_and_is_left_out_is_stored_as_ended) {
+  const auto layout = Writer::layout();
+  EpisodeEnds ends(*layout, 1);
+  const u8 done[] = {0, 1, 0, 0}, present[] = {1, 0};
+  const ColumnInput columns[] = {{done, nullptr, present}, {}};
+  CHECK(!ends.read({columns, 2}));
+  for (size_t index : {0, 1}) {
+    Bytes values[] = {{done + 2 * index, 2}, {}};
+    ends.restore_flags(index, values);
+    CHECK(values[0][0] == 0 && values[0][1] == 1);
+  }
 }
 
 TEST(a_mark_before_end_episodes_is_no_doubt) {

@@ -217,9 +217,27 @@ def test_tuples_from_zip_are_never_misread_in_silence(count):
         assert_same_array(next(buffer.scan(5000))["obs"], np.stack(rows * 2))
 
 
+def test_a_tuple_of_rows_of_different_types_is_told():
+    with told("zip"):
+        rm.Buffer(capacity=10).extend({"obs": ([0, 0], np.ones(2)), "n": [0, 1]})
+
+
+def test_a_dataclass_that_is_a_sequence_is_one_field():
+    class Point(Record):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return (self.x, self.y)[index]
+
+    buffer = rm.Buffer(capacity=10)
+    buffer.add({"at": Point(1, 2)})
+    assert column(buffer, "at") == [[1, 2]]
+
+
 def test_a_tuple_that_is_meant_as_fields_is_stored_so():
     pair = (np.int8([1, 2]), np.int8([3, 4]))
-    for fields, obs in (({"obs.0": {}}, pair), ({}, Pair(*pair)), ({}, (pair[0], np.ones(2)))):
+    for fields, obs in (({"obs.0": {}}, pair), ({}, Pair(*pair)), ({}, (pair[0], np.ones((2, 3))))):
         buffer = rm.Buffer(capacity=10, fields=fields)
         buffer.extend({"obs": obs, "n": [0, 1]})
         assert only_batch(buffer)["obs"][0].tolist() == [1, 2]
@@ -232,12 +250,12 @@ TIME = 1798212000.02
 def test_a_number_that_float32_changes_by_much_is_told_once(later):
     for write in (lambda b, x: b.add({"t": x}), lambda b, x: b.extend({"t": [x]})):
         buffer = rm.Buffer(capacity=10)
-        for harmless in (0.1, 12345.678, 1e9, -np.inf, np.nan, 300000.501):
+        for harmless in (0.1, 12345.678, 1e9, -1e20, -np.inf, np.nan, 300000.501):
             write(buffer, harmless)
         with told("'t'.*dtype: float64"):
             write(buffer, later)
             write(buffer, later)
-        assert len(buffer) == 8
+        assert len(buffer) == 9
     rm.Buffer(capacity=10, fields={"t": {"dtype": "float32"}}).add({"t": later})
     rm.Buffer(capacity=10).add({"reward": later})
     with told("'t'"):

@@ -68,44 +68,51 @@ def test_every_combination_of_the_three_flags(are_declared):
 
 
 def model_of_agents(episode_steps):
-    """The kind of each step's end, for dicts of (terminated, truncated) by agent."""
+    """Each step's kind of end and stored flags, for dicts of (terminated, truncated) by agent."""
     states = {}
     for flags in episode_steps:
+        left_out = {a: (states.get(a) == "terminated", states.get(a) == "truncated") for a in "abc"}
         for agent, (terminated, truncated) in flags.items():
             states[agent] = states.get(agent) or kind_of_end(terminated, truncated, None)
+        end = None
         if states and all(states.values()):
-            yield "truncated" if "truncated" in states.values() else "terminated"
-            states = {}
-        else:
-            yield None
+            end, states = "truncated" if "truncated" in states.values() else "terminated", {}
+        yield end, left_out | flags
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_agents_that_come_end_and_leave_at_random(seed):
-    draw = random.Random(seed).random
+@pytest.mark.parametrize("call", ["add", "extend", "vector"])
+@pytest.mark.parametrize("seed", range(3))
+def test_agents_that_come_end_and_leave_at_random(seed, call):
+    draw, names = random.Random(seed).random, ("terminated", "truncated")
     flags = [
-        {agent: (draw() < 0.3, draw() < 0.1) for agent in "abc" if draw() < 0.7} for _ in range(200)
+        {agent: (draw() < 0.3, draw() < 0.1) for agent in "abc" if draw() < 0.6} for _ in range(200)
     ]
-    fields = {
-        f"{n}.{agent}": {"dtype": "bool", "optional": True}
-        for n in ("terminated", "truncated")
-        for agent in "abc"
-    }
+    optional = {"dtype": "bool", "optional": True}
+    fields = {f"{name}.{agent}": optional for name in names for agent in "abc"}
     buffer = rm.Buffer(capacity=1000, n_step=1, gamma=0.5, fields=fields | {"obs": {"stack": 2}})
-    for time, each in enumerate(flags):
-        step = {"obs": time, "next_obs": time + 1, "reward": 1.0}
-        for place, name in enumerate(("terminated", "truncated")):
-            step[name] = {agent: pair[place] for agent, pair in each.items()}
-        buffer.add(step)
-    batch, ends = only_batch(buffer), list(model_of_agents(flags))
+    columns = {"obs": range(200), "next_obs": range(1, 201), "reward": [1.0] * 200}
+    for place, name in enumerate(names):
+        columns[name] = [{agent: pair[place] for agent, pair in each.items()} for each in flags]
+    if call == "vector":
+        with buffer.writer(num_envs=1) as writer:
+            writer.extend({name: [[value] for value in rows] for name, rows in columns.items()})
+    else:
+        (add_each if call == "add" else rm.Buffer.extend)(buffer, columns)
+
+    batch, (ends, stored) = only_batch(buffer), zip(*model_of_agents(flags), strict=True)
     assert {"terminated", "truncated", None} == set(ends)
     assert batch["discount"].tolist() == [0 if end == "terminated" else 0.5 for end in ends]
     # A stack repeats the first frame of an episode.
     starts = batch["obs"][:, 0] == batch["obs"][:, 1]
     assert starts.tolist() == [True] + [end is not None for end in ends[:-1]]
-    for agent in "abc":
-        written = [each.get(agent, (False,))[0] for each in flags]
-        assert batch["terminated"][agent].tolist() == written
+    for (place, name), agent in itertools.product(enumerate(names), "abc"):
+        assert batch[name][agent].tolist() == [each[agent][place] for each in stored]
+
+
+def test_a_flag_that_one_step_of_a_call_lacks_lets_done_count():
+    buffer = rm.Buffer(**N_STEP, fields={"truncated": {"optional": True}})
+    buffer.extend(steps(terminated=NEVER, truncated=[False, None, False, None], done=LAST))
+    assert column(buffer, "reward") == RIGHT
 
 
 @pytest.mark.parametrize(
@@ -118,6 +125,15 @@ def test_agents_that_come_end_and_leave_at_random(seed):
         ({"terminated": {"a": LAST, "b": NEVER}, "truncated": {"a": NEVER, "b": LAST}}, 1),
         ({"terminated": {"team": np.stack([FIRST, LAST], 1)}}, 0),
         ({"terminated": {"a": [True] * 4, "__all__": LAST}}, 0),
+        ({"terminated": {"a": FIRST, "b": NEVER, "__all__": LAST}}, 0),
+        ({"terminated": {"__all__": LAST}}, 0),
+        (
+            {
+                "terminated": {"a": LAST, "b": NEVER, "__all__": NEVER},
+                "truncated": {"a": NEVER, "b": LAST, "__all__": NEVER},
+            },
+            1,
+        ),
         ({"done": {"a": [0, 1, 0, 1], "b": [1.0] * 4}}, 0),
         ({"done": LAST, "terminated": {"a": LAST}, "truncated": {"a": NEVER}}, 0),
         ({"done": LAST, "terminated": {"a": NEVER}, "truncated": {"a": LAST}}, 1),
@@ -164,11 +180,13 @@ def test_a_refused_call_does_not_end_an_agent():
 LAST_STEP_NAMES = [
     *("terminals", "terminal", "is_terminal", "terminations", "terminateds", "isTerminal"),
     *("dones", "Done", "is_done", "episode_done", "dones_float", "is_last", "episode_end", "d"),
+    *("done_bool", "done_no_max", "dw"),
     *("timeouts", "truncations", "time_outs", "truncateds", "env/done", "next.done", "reset_buf"),
 ]
 UNSEEN = [
     *({name: LAST} for name in LAST_STEP_NAMES),
     {"terminals": np.float32(LAST)[:, None]},
+    {"terminals": [0, 2, 0, 2]},
     {"info": {"done": LAST}},
     {"terminations": {"a": [True] * 4, "b": LAST}},
     {"terminated": NEVER, "truncated": NEVER, "done": LAST},
@@ -217,7 +235,8 @@ def test_only_a_table_whose_items_depend_on_ends_tells(settings, is_told):
 def test_fields_that_agree_with_the_flags_or_mean_something_else_are_not_told(write):
     buffer = rm.Buffer(**N_STEP)
     others = {"is_first": FIRST, "is_last": LAST, "episode_index": [0, 0, 1, 1], "done": LAST}
-    others |= {"end": [1] * 4, "action_mask": [0] * 4, "mask": np.zeros((4, 2)), "success": FIRST}
+    others |= {"end": [1] * 4, "action_mask": [0] * 4, "mask": [0] * 4, "success": FIRST}
+    others |= {"action": {"d": FIRST, "masks": [0] * 4, "next_piece": [1] * 4, "state2": [1] * 4}}
     others |= {"agents": {"a": {"done": [True] * 4}, "b": {"done": LAST}}}
     write(buffer, steps(terminated=LAST, truncated=NEVER, **others))
     assert column(buffer, "reward") == RIGHT
@@ -237,6 +256,41 @@ def test_a_warning_that_is_an_error_stores_nothing_and_fixes_no_fields():
         buffer.add(second)
     buffer.end_episode()
     assert column(buffer, "reward") == [1]
+
+
+SECOND = [False, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("flags", "roles", "cure", "cured"),
+    [
+        ({"done": LAST, "timeouts": SECOND}, {}, "truncated: timeouts", None),
+        ({"done": LAST, "terminal": [0, 1, 0, 0]}, {}, "terminated: terminal", None),
+        (
+            {"is_last": LAST, "is_terminal": [0, 1, 0, 0]},
+            {"done": "is_last"},
+            "done: is_last, terminated: is_terminal",
+            None,
+        ),
+        ({"truncated": LAST, "terminal": [0, 1, 0, 0]}, {}, "terminated: terminal", None),
+        ({"done": LAST, "masks": [1, 0, 1, 1]}, {}, "Add a flag", {"terminated": [0, 1, 0, 0]}),
+        (
+            {"terminated": LAST, "truncated": NEVER, "timeouts": SECOND},
+            {},
+            "set truncated",
+            {"terminated": [0, 1, 0, 0], "truncated": SECOND},
+        ),
+    ],
+)
+def test_a_field_that_shows_the_other_kind_of_end_is_told_a_cure(flags, roles, cure, cured):
+    """The first episode terminates, and the second reaches a time limit."""
+    fields = {"masks": {"nStep": "last"}} if "masks" in flags else {}
+    with told(f"disagree.*{cure}"):
+        rm.Buffer(**N_STEP, roles=roles, fields=fields).extend(steps(**flags))
+    roles = roles if cured else dict(pair.split(": ") for pair in cure.split(", "))
+    buffer = rm.Buffer(**N_STEP, roles=roles, fields=fields)
+    buffer.extend(steps(**flags | (cured or {})))
+    assert (column(buffer, "reward"), column(buffer, "discount")) == (RIGHT, [0, 0, 1, 1])
 
 
 def test_a_mask_that_an_n_step_item_takes_from_its_first_step_is_told(write):

@@ -157,6 +157,10 @@ def test_what_cannot_work_is_refused_by_name(settings, cause):
 def test_a_next_field_that_the_pattern_misses_is_told():
     with told("'goal_next'.*roles.*nStep: last"):
         rm.Buffer(capacity=10, n_step=2).add(STEP | {"goal_next": 1})
+    for name, roles in (("value_next", None), ("next_value", {"value": "vf"})):
+        buffer = rm.Buffer(capacity=10, item="sequence", length=1, td_lambda=1, roles=roles)
+        with told(f"'{name}'.*tdLambda.*roles"):
+            buffer.add(STEP | {"value": 1.0, "vf": 1.0, name: 2.0})
 
 
 def test_an_archive_or_a_pickle_keeps_its_meaning(tmp_path):

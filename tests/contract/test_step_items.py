@@ -115,6 +115,7 @@ def test_done_means_nothing_beside_an_end_flag(new_buffer):
     assert column(buffer, "discount") == [0.5]
 
 
+@pytest.mark.filterwarnings("ignore:field 'info.terminated' marks the end")
 def test_reserved_names_count_only_at_the_top(new_buffer):
     buffer = new_buffer(capacity=10, n_step=2, gamma=1)
     inner = {"terminated": 7, "reward": 5, "discount": 3, "next_obs": 2}

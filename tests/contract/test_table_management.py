@@ -18,6 +18,7 @@ from tests.contract.helpers import (
 from tests.contract.servers import PLAIN
 
 
+@pytest.mark.filterwarnings("ignore:ids such as 5 name no item")
 def test_a_table_that_was_never_written_to_is_just_empty(any_buffer):
     buffer = any_buffer(capacity=9)
     buffer.flush()

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import h5py
@@ -15,7 +16,7 @@ import pyarrow as pa
 import pytest
 import torch
 from omegaconf import OmegaConf
-from tensordict import TensorDict, tensorclass
+from tensordict import TensorDict, lazy_stack, tensorclass
 
 import replaymesh as rm
 from tests.contract.helpers import assert_same_array, column, only_batch, told
@@ -83,9 +84,16 @@ def test_asyncio_tasks_that_share_a_stream_are_told(new_buffer):
     for add in (episodes().add, episodes().writer().add):
         with told(r"asyncio tasks.*buffer\.writer\(\)"):
             asyncio.run(together(lambda: add))  # noqa: B023 - called at once
-    pooled = new_buffer(capacity=10, item="sequence", length=2)
-    with told("thread pool"):
-        asyncio.run(play(lambda step: asyncio.to_thread(pooled.add, step), 0))
+
+    async def through_a_pool(buffer):
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2, "asyncio"))
+        await asyncio.to_thread(buffer.extend, {"obs": [0, 1], "terminated": [False, True]})
+        await asyncio.to_thread(buffer.extend, {"obs": [0, 1], "terminated": [False, True]})
+        with told("thread pool"):
+            for _ in range(3):
+                await asyncio.to_thread(buffer.add, {"obs": 0, "terminated": False})
+
+    asyncio.run(through_a_pool(new_buffer(capacity=10, item="sequence", length=2)))
 
     one, other, plain = episodes(), episodes(), new_buffer(capacity=10)
     writers = [one.writer() for _ in range(3)]
@@ -277,8 +285,35 @@ def test_a_missing_value_never_becomes_nan(gappy):
     buffer = rm.Buffer(capacity=10, fields={"x": {"optional": True}})
     buffer.extend({"x": gappy})
     assert column(buffer, "x") == [1.5, 0]
-    with pytest.raises(rm.InvalidInput, match="'x'"):
-        rm.Buffer(capacity=10).extend({"x": pa.array([[1.5, None]])})
+
+
+def test_a_null_inside_a_list_is_refused():
+    inner = pa.array([[1.5, None]])
+    for lists in (inner, pl.Series(inner), pd.Series(inner, dtype=pd.ArrowDtype(inner.type))):
+        with pytest.raises(rm.InvalidInput, match="'x'"):
+            rm.Buffer(capacity=10).extend({"x": lists})
+
+
+def test_an_arrow_column_of_tensors_keeps_their_shape():
+    frames, buffer = np.arange(8).reshape(2, 2, 2), rm.Buffer(capacity=10)
+    buffer.extend(pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(frames)}))
+    assert_same_array(only_batch(buffer)["x"], frames)
+
+
+def test_a_lazy_stack_loses_no_key():
+    rows, buffer = [TensorDict(x=0), TensorDict(x=1, y=2)], rm.Buffer(capacity=10)
+    with pytest.raises(rm.InvalidInput, match=r"'y'.*optional"):
+        buffer.extend(lazy_stack(rows))
+    buffer.extend(lazy_stack(rows[1:] * 2))
+    assert column(buffer, "y") == [2, 2]
+
+
+def test_ids_that_have_been_floats_are_told():
+    buffer = rm.Buffer(capacity=10)
+    buffer.extend({"x": [1, 2]})
+    rounded = torch.Tensor(only_batch(buffer).ids).long().numpy()
+    with told("rounded to float32"):
+        buffer.update_priorities(rounded, np.ones(2))
 
 
 @pytest.mark.parametrize(

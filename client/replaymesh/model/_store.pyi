@@ -13,6 +13,8 @@ IN_DOUBT: int
 ID_COUNTER_BITS: int
 #: What is smaller fits 32 bits, and is hardly an id.
 SMALLEST_ID: int
+#: An id that has been a float32 is a multiple of this.
+ROUNDED_ID_STEP: int
 #: Between the arrivals of one item of a write and the next.
 ARRIVAL_STEP: int
 #: The range of stream places, for `Table.export_streams`, that has every item.
@@ -51,12 +53,28 @@ class Column:
 #: A column, and the index of one number in its value.
 _Element = tuple[int, int]
 
+#: Its three flags, and which of them it shares with all other agents.
+_Agent = tuple[Sequence[_Element | None], Sequence[bool]]
+
+class EndMark:
+    def __init__(
+        self,
+        kind: str,
+        is_inverted: bool,
+        doubts_set_if_terminated: bool,
+        doubts_unset_if_terminated: bool,
+        doubts_set_if_truncated: bool,
+        is_stale_if_set: bool,
+        elements: Sequence[_Element],
+    ) -> None: ...
+
 class EndRules:
     def __init__(
         self,
-        agents: Sequence[tuple[Sequence[_Element | None], Sequence[bool]]],
+        agents: Sequence[_Agent],
+        whole: _Agent | None,
         done_ends_all: bool,
-        marks: Sequence[tuple[str, float, Sequence[_Element]]],
+        marks: Sequence[EndMark],
         continuous_cell: int | None,
     ) -> None: ...
 
@@ -109,8 +127,8 @@ class WriteQueue:
         With NO_ROOM or IN_DOUBT nothing is queued. The latter lasts until `doubts` is emptied.
         """
     def allow_rounding(self) -> None: ...
-    def watch_context(self, watches: bool, /) -> None:
-        """Whether a call from another `contextvars` context than the last raises a doubt."""
+    def watch_context(self, watches: bool, each_entry: bool, /) -> None:
+        """Raise a doubt at a call from another `contextvars` context, or after any change of it."""
     def in_episode(self) -> bool:
         """Whether the first stream's episode is open."""
     def end_episodes(self, mask: NDArray[np.bool_] | None, /) -> None: ...

@@ -163,13 +163,18 @@ def flat_ids(ids: Any) -> NDArray[np.int64]:
 
 
 def doubt_about_ids(ids: NDArray[np.int64]) -> str | None:
-    """Ids count from a clock, so a small one was cut down, or never was an id."""
-    if not len(ids) or ids.max() >= _store.SMALLEST_ID:
-        return None
-    return (
-        f"ids such as {ids[0]} name no item, so the call changes nothing. They are not positions"
-        f" in the table, and {_ID_CURE}"
-    )
+    """Ids count from a clock, so small or round ones were cut down, or never were ids."""
+    if len(ids) and ids.max() < _store.SMALLEST_ID:
+        return (
+            f"ids such as {ids[0]} name no item, so the call changes nothing. They are not"
+            f" positions in the table: {_ID_CURE}"
+        )
+    if len(ids) > 1 and not (ids % _store.ROUNDED_ID_STEP).any():
+        return (
+            f"ids such as {ids[0]} have been rounded to float32, as by torch.Tensor(ids), and no"
+            " longer name their items: keep batch.ids as int64"
+        )
+    return None
 
 
 def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:

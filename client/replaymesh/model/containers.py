@@ -36,7 +36,9 @@ def as_mapping(value: Any) -> dict[Any, Any] | None:
         return dict(zip((field.name for field in value.type), value.flatten(), strict=True))
     # Tianshou's Batch and a tensorclass can also be made into arrays, but are records.
     is_keyed = hasattr(type(value), "__getitem__") and callable(getattr(value, "keys", None))
-    if hasattr(type(value), "iloc") or (hasattr(type(value), "__array__") and not is_keyed):
+    is_indexed = hasattr(type(value), "__len__") and hasattr(type(value), "__getitem__")
+    is_array = is_indexed or hasattr(type(value), "__array__")
+    if hasattr(type(value), "iloc") or (is_array and not is_keyed):
         return None
     if isinstance(value, types.SimpleNamespace) or type(value).__name__ == "Namespace":
         return dict(vars(value))
@@ -67,6 +69,16 @@ def _by_keys(value: Any, keys: Any = None) -> dict[Any, Any]:
         parts = {key: _part(value, key) for key in keys}
     except Exception as error:  # such as an OmegaConf value that is missing
         raise InvalidInput(f"a {type(value).__name__} cannot be read: {error}") from None
+    rows = (
+        value.tensordicts
+        if hasattr(type(value), "lazy_stack") and hasattr(value, "tensordicts")
+        else ()
+    )
+    if others := [key for row in rows for key in row.keys() if key not in parts]:  # noqa: SIM118
+        raise InvalidInput(
+            f"only some rows of a lazy stack have {others[0]!r}: add them one by one, to a table"
+            " that declares it with optional: true"
+        )
     if len(parts) < len(keys):
         repeated = collections.Counter(keys).most_common(1)[0][0]
         raise InvalidInput(f"a {type(value).__name__} has the name {repeated!r} twice")
@@ -108,7 +120,12 @@ def unwrapped(value: Any) -> Any:
     if getattr(value, "is_nested", None) is True:
         return list(value.unbind())
     # NumPy would make NaN of what Arrow, Polars and pandas mark as missing.
+    if hasattr(getattr(value, "dtype", None), "pyarrow_dtype"):
+        value = getattr(value, "array", value).__arrow_array__()
     if _is_arrow(value):
+        if hasattr(value.type, "permutation") and not value.null_count:  # a column of tensors
+            whole = value.combine_chunks() if hasattr(value, "chunks") else value
+            return whole.to_numpy_ndarray()
         return list(map(unwrapped, value)) if _has_nulls(value) else unwrapped(np.asarray(value))
     if hasattr(type(value), "to_list") and hasattr(type(value), "null_count"):
         if value.null_count() or value.dtype.is_nested():
@@ -170,21 +187,25 @@ def transposed(value: Any, axes: int, tuples_too: bool) -> dict[Any, Any] | None
         return None
 
     def parts(each: Any) -> dict[Any, Any] | None:
-        if each is None:
+        is_row = axes > 1 and isinstance(each, list)
+        if each is None or (is_row and all(inner is None for inner in each)):
             return {}
         if isinstance(each, tuple) and not tuples_too:
             return None
-        return transposed(each, axes - 1, tuples_too) or parts_of(each)
+        inner = transposed(each, axes - 1, tuples_too)
+        return parts_of(each) if inner is None else inner
 
     records = []
     for row in rows:
         if (record := parts(row)) is None:
             return None
         records.append(record)
-    if all(row is None for row in rows):
+    if all(each is None for each in listed_values(rows, axes)):
         return None
     keys = dict.fromkeys(key for record in records for key in record)
-    return {key: [record.get(key) for record in records] for key in keys}
+    blanks = [map_listed(lambda _: None, row, axes - 1) for row in rows]
+    pairs = list(zip(records, blanks, strict=True))
+    return {key: [record.get(key, blank) for record, blank in pairs] for key in keys}
 
 
 @functools.lru_cache(1024)

@@ -34,12 +34,13 @@ class Converter:
         self._field, self._name, self.on_rounding = field, name, on_rounding
         self._dtype = dtype_named("uint8" if field.dtype in TEXT_TYPES else field.dtype)
 
-    def convert(self, given: Any, leading: tuple[int, ...]) -> NDArray[Any] | _Packed:
-        field, value = self._field, given
+    def convert(self, given: Any, leading: tuple[int, ...]) -> NDArray[Any] | tuple[Any, Any]:
+        """An array, with which steps have it if some may not. Or if its size varies, `_Packed`."""
+        field, value, listed = self._field, given, None
         try:
             value = unwrapped(given)
             if field.optional and leading and isinstance(value, list):
-                value = map_listed(self._or_blank, value, len(leading))
+                listed, value = value, map_listed(self._or_blank, value, len(leading))
             if field.dtype in TEXT_TYPES:
                 return self._pack_text(_one_per_step(value, leading))
             if field.ragged:
@@ -48,7 +49,7 @@ class Converter:
             if array.shape != leading + field.shape:
                 given = array if isinstance(value, list) else given
                 raise InvalidInput("the shapes differ")
-            return array
+            return array if listed is None else (array, _presence(listed, leading))
         except InvalidInput as error:
             raise InvalidInput(
                 f"field {self._name!r}: expected {field.describe(leading)},"
@@ -57,7 +58,7 @@ class Converter:
 
     def _or_blank(self, value: Any) -> Any:
         field = self._field
-        if value is not None:
+        if (value := unwrapped(value)) is not None:
             return value
         if field.dtype in TEXT_TYPES:
             return "" if field.dtype == "str" else b""
@@ -70,8 +71,11 @@ class Converter:
         array = cast(exact, self._dtype)
         if exact.dtype != self._dtype and (is_large := np.abs(array) >= ROUNDED_FROM).any():
             large = exact[is_large & np.isfinite(array)].astype(np.float64)
-            if (changed := large[np.abs(large.astype(np.float32) - large) > MAX_ROUNDING]).size:
-                self.on_rounding(self._name, float(changed[0]))
+            changed = large[np.abs(large.astype(np.float32) - large) > MAX_ROUNDING]
+            # A round number, such as -1e20, only stands for "very large".
+            numbers = (n for n in np.unique(changed).tolist() if float(f"{n:.2e}") != n)
+            if (number := next(numbers, None)) is not None:
+                self.on_rounding(self._name, number)
         return array
 
     def _cure(self, value: Any, leading: tuple[int, ...]) -> str:
@@ -151,6 +155,14 @@ class Converter:
             raise InvalidInput(
                 "the steps' values are not arrays with the same further axes"
             ) from None
+
+
+def _presence(value: Any, leading: tuple[int, ...]) -> NDArray[np.bool_]:
+    if leading and isinstance(rows := unwrapped(value), list):
+        if len(leading) == 1:
+            return np.array([unwrapped(row) is not None for row in rows], bool)
+        return np.array([_presence(row, leading[1:]) for row in rows], bool)
+    return np.full(leading, value is not None)
 
 
 def _one_per_step(value: Any, leading: tuple[int, ...]) -> list[Any]:

@@ -14,8 +14,9 @@ import numpy as np
 from replaymesh.model import _store
 from replaymesh.model.arrays import describe, dtype_named
 from replaymesh.model.batch import Batch, Ragged, map_leaves
-from replaymesh.model.episode_ends import EpisodeEnds
+from replaymesh.model.episode_ends import end_rules, flag_fields
 from replaymesh.model.errors import InvalidInput
+from replaymesh.model.marks import Marks
 from replaymesh.model.paths import Path, dotted, dotted_key, prefixes, twin_of
 from replaymesh.model.roles import END_FLAGS, Roles
 from replaymesh.model.schema import TEXT_TYPES, FieldSpec, Schema
@@ -52,7 +53,7 @@ class TableLayout:
         stored = [field for field in schema.fields if twins[field.path] is None]
         cells = {field.path: number for number, field in enumerate(stored)}
         paired = [(f, cells[twin]) for f in schema.fields if (twin := twins[f.path]) is not None]
-        self.ends = EpisodeEnds(self.roles, paired)
+        self.marks = Marks(self.roles, flag_fields(self.roles), paired)
         #: Two layouts of one schema can exchange items if this is equal.
         self.stored_form = [(field.path, self._storage(field)) for field in stored]
         self.store = _store.Layout(
@@ -155,7 +156,7 @@ class TableLayout:
             value=numbers.get("value"),
             next_value=numbers.get("next_value"),
             policy_version=numbers.get("policy_version"),
-            ends=self.ends.store,
+            ends=end_rules(self.roles, self.marks),
         )
 
     @property

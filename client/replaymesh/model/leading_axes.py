@@ -86,6 +86,13 @@ def _check_time_is_first(steps: Any) -> None:
         )
 
 
+def _shape_of(value: Any) -> tuple[int, ...] | None:
+    try:
+        return to_host(value).shape
+    except InvalidInput:
+        return None
+
+
 def doubt_about_tuples(outline: Outline, first_axis: int) -> Iterable[tuple[Path, str]]:
     """Tuples that could as well be an axis, as those from `zip(*steps)` are."""
     tuples = outline.plain_tuples
@@ -94,10 +101,6 @@ def doubt_about_tuples(outline: Outline, first_axis: int) -> Iterable[tuple[Path
     for path, value in tuples.items():
         if len(value) != first_axis and not (are_all_zipped and len(path) == 1):
             continue
-        kinds = {
-            (tuple(getattr(part, "shape", ())), str(getattr(part, "dtype", type(part))))
-            for part in value
-        }
-        if len(kinds) == 1:
+        if len(set(map(_shape_of, value))) == 1:
             cure = f". If it is meant so, declare {dotted((*path, 0))!r} under fields"
             yield path, about_tuple(path, value) + cure

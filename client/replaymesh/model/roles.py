@@ -15,6 +15,9 @@ from replaymesh.model.settings.table import Table, next_pattern
 
 END_FLAGS = ("terminated", "truncated", "done")
 
+#: A column, and the index of one number in its value.
+Element = tuple[int, int]
+
 
 class Roles:
     """Raises InvalidInput if the settings need something that the schema lacks."""
@@ -25,6 +28,7 @@ class Roles:
         self._pattern = next_pattern(table)
         self._paths = role_paths(table.roles)
         self._prefixes = {field.path: prefixes(field.path, self._names) for field in schema.fields}
+        self._columns = {field.path: number for number, field in enumerate(schema.fields)}
         self._check_given()
         #: The single fields whose values the store itself reads, by role.
         self.computed = self._computed_fields()
@@ -60,6 +64,9 @@ class Roles:
 
     def has_role(self, field: FieldSpec, *roles: str) -> bool:
         return any(self._paths.get(role) in self._prefixes[field.path] for role in roles)
+
+    def elements(self, fields: list[FieldSpec]) -> list[Element]:
+        return [(self._columns[f.path], n) for f in fields for n in range(math.prod(f.shape))]
 
     def _is_next_state(self, field: FieldSpec) -> bool:
         is_last = declared(self.table, field.path, self._names).n_step == "last"

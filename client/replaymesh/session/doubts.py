@@ -25,7 +25,7 @@ from replaymesh.session.notices import Cause, Notices
 _CAUSES = {
     "unseen_end": Cause.UNSEEN_END,
     "jump": Cause.UNSEEN_END,
-    "time_limit": Cause.TIME_LIMIT_AS_TERMINATION,
+    "other_end": Cause.OTHER_KIND_OF_END,
     "stale_mask": Cause.STALE_MASK,
 }
 
@@ -45,13 +45,19 @@ class Doubts:
         self._layout, self._notices, self._table = layout, notices, layout.roles.table
         #: The asyncio task that wrote last.
         self._task: weakref.ref[Any] | None = None
-        if (message := layout.ends.explain_unseen_next()) is not None:
+        self._is_pooled = False
+        if (message := layout.marks.explain_unseen_next()) is not None:
             self._tell(Cause.UNSEEN_NEXT, message)
 
     def _tell(self, cause: Cause, message: str) -> None:
         self._notices.add(cause, self._table.name, message)
 
-    def review(self, queue: _store.WriteQueue, is_threads_own: bool) -> None:
+    def watch_tasks(self, queue: _store.WriteQueue, is_threads_own: bool) -> None:
+        # The name that an event loop gives to the threads of its default executor.
+        self._is_pooled = is_threads_own and threading.current_thread().name.startswith("asyncio_")
+        queue.watch_context(True, self._is_pooled)
+
+    def review(self, queue: _store.WriteQueue) -> None:
         while self.noted:
             kind, details = self.noted.pop(0)
             if kind == "rounding":
@@ -59,10 +65,10 @@ class Doubts:
                 self.reader.allow_rounding()
                 queue.allow_rounding()
             elif kind != "context":
-                self._tell(_CAUSES[kind], self._layout.ends.explain(kind, details))
-            elif (message := self._doubt_about_task(queue, is_threads_own)) is not None:
+                self._tell(_CAUSES[kind], self._layout.marks.explain(kind, details))
+            elif (message := self._doubt_about_task(queue)) is not None:
                 self._tell(Cause.MIXED_STREAMS, message)
-                queue.watch_context(False)
+                queue.watch_context(False, False)
 
     def review_first_step(self, outline: Outline, first_axis: int) -> None:
         for path, message in doubt_about_tuples(outline, first_axis):
@@ -77,14 +83,13 @@ class Doubts:
             " with dtype: float64, or with dtype: float32 if that is precise enough",
         )
 
-    def _doubt_about_task(self, queue: _store.WriteQueue, is_threads_own: bool) -> str | None:
+    def _doubt_about_task(self, queue: _store.WriteQueue) -> str | None:
         cure = "Give each task its own buffer.writer()"
         table = f"table {self._table.name!r}"
-        # The name that an event loop gives to the threads of its default executor.
-        if is_threads_own and threading.current_thread().name.startswith("asyncio_"):
+        if self._is_pooled and queue.in_episode():
             return (
                 f"steps for {table} come through asyncio's thread pool, where each thread has a"
-                f" stream of its own, so items mix steps of different episodes. {cure}"
+                f" stream of its own, so items can mix steps of different episodes. {cure}"
             )
         asyncio = sys.modules.get("asyncio")
         task = asyncio.current_task() if asyncio and asyncio._get_running_loop() else None

@@ -27,7 +27,7 @@ class Cause(enum.Enum):
     OPEN_EPISODES_DROPPED = enum.auto()
     UNSEEN_END = enum.auto()
     UNSEEN_NEXT = enum.auto()
-    TIME_LIMIT_AS_TERMINATION = enum.auto()
+    OTHER_KIND_OF_END = enum.auto()
     STALE_MASK = enum.auto()
     MIXED_STREAMS = enum.auto()
     TUPLE_AS_FIELDS = enum.auto()

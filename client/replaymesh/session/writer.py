@@ -207,13 +207,13 @@ class Writer:
             delivery = self._delivery
             assert delivery is not None
             while outcome in _NOTHING_QUEUED:
-                delivery.doubts.review(delivery.queue, self._is_implicit)
+                delivery.doubts.review(delivery.queue)
                 session.issue_warnings()
                 delivery.wait_until(lambda: self._refusal or not delivery.queue.held()[2], wait)
                 self._check_usable()
                 outcome = delivery.add(*steps)
             if delivery.doubts.noted:
-                delivery.doubts.review(delivery.queue, self._is_implicit)
+                delivery.doubts.review(delivery.queue)
             session.schedule(delivery)
             # The background thread gathers small amounts into one message. A large amount is sent
             # from here, which saves a thread switch.
@@ -235,7 +235,8 @@ class Writer:
         if self._delivery is None:
             queue, doubts = self._new_queue(layout)
             # With `num_envs`, tasks may share a writer by writing to different environments.
-            queue.watch_context(self._num_envs is None and spans_steps(table.settings))
+            if self._num_envs is None and spans_steps(table.settings):
+                doubts.watch_tasks(queue, self._is_implicit)
             outbox = Outbox(table, layout, queue, streams=self._num_envs or 1, pinned=self._shard)
             self._delivery = Delivery(table, queue, doubts, outbox, self._is_implicit)
             if (report_at_end := self._session.report_at_end) is not None:
@@ -256,10 +257,10 @@ class Writer:
                 )
             queue, doubts = self._new_queue(proposal)
             while queue.add(step, priorities, mask, times) == _store.IN_DOUBT:
-                doubts.review(queue, False)
+                doubts.review(queue)
         except InvalidInput as error:
             raise InvalidInput(f"{error}{outline.about_tuples()}") from None
-        doubts.review(queue, False)
+        doubts.review(queue)
         if leading:
             doubts.review_first_step(outline, leading[0])
         return proposal
