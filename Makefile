@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 CPP_SOURCES := $(shell find cpp -name '*.cpp' -o -name '*.hpp')
 
-.PHONY: install bytecode demo test lint format
+.PHONY: install bytecode demo test test-load lint format
 
 $(VENV)/tools: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -25,7 +25,10 @@ demo: install
 
 # More workers than cores, since many tests wait for processes and deadlines.
 test: bytecode
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal -m "not load"
+
+test-load: bytecode
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m load
 
 lint: install
 	$(BIN)/ruff check .

@@ -170,6 +170,7 @@ def test_items_that_a_dead_learner_had_prefetched_are_delivered_to_another(buffe
 
 
 @pytest.mark.parametrize("shards", [0, 3])
+@pytest.mark.load
 def test_four_learners_get_each_of_100_000_items_exactly_once(buffer_on, shards):
     buffer = buffer_on(shards, capacity=6000, **QUEUE)
     learners = [buffer.table(buffer.settings.name) if shards else buffer for _ in range(4)]

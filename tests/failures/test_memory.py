@@ -33,6 +33,7 @@ def test_a_writer_waits_for_a_paused_shard_in_bounded_memory():
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.load
 def test_resident_memory_levels_off_over_20_turnovers_of_mixed_sizes():
     with rm.serve(crowd.table(), memory="192Mi") as server, server.connect() as buffer:
         (pid,), resident = server.pids, []
@@ -49,6 +50,7 @@ def test_resident_memory_levels_off_over_20_turnovers_of_mixed_sizes():
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.load
 def test_a_shard_offered_ten_times_its_memory_by_200_writers_stays_within_it():
     with rm.serve(crowd.table(), memory="256Mi") as server, server.connect() as buffer:
         (pid,) = server.pids
@@ -61,6 +63,7 @@ def test_a_shard_offered_ten_times_its_memory_by_200_writers_stays_within_it():
         assert memory_bytes(pid, "VmHWM") < 256 * MIB
 
 
+@pytest.mark.load
 def test_replies_that_learners_do_not_read_cannot_fill_a_shard(raw_client):
     table = rm.Table(capacity=64)
     with rm.serve(table, memory="256Mi") as server, server.connect() as buffer:

@@ -1,12 +1,12 @@
 # PyTorch is large, so it and what needs it have a venv of their own.
 INTEGRATIONS := .venv-integrations
 
-.PHONY: test-integrations sac-comparison learning-curves
+.PHONY: install-integrations test-integrations sac-comparison learning-curves
 
 $(INTEGRATIONS)/tools: tests/integrations/requirements.txt requirements-dev.txt
 	$(PYTHON) -m venv $(INTEGRATIONS)
 	$(INTEGRATIONS)/bin/pip install --quiet -c requirements-dev.txt -r $< \
-		ml_dtypes msgspec prometheus_client psutil pytest pytest-timeout pytest-xdist PyYAML pyzmq scipy
+		ml_dtypes msgspec prometheus_client psutil pytest pytest-timeout pytest-xdist PyYAML pyzmq scipy xxhash
 	touch $@
 
 # The main venv builds the extension, as a wheel that is installed here as a user would install it.
@@ -18,8 +18,10 @@ $(INTEGRATIONS)/installed: $(INTEGRATIONS)/tools $(VENV)/installed \
 	$(INTEGRATIONS)/bin/pip install --quiet --no-deps --force-reinstall $(INTEGRATIONS)/wheel/*.whl
 	touch $@
 
-test-integrations: $(INTEGRATIONS)/installed
-	OMP_NUM_THREADS=1 $(INTEGRATIONS)/bin/pytest -n 2 --timeout 300 tests/integrations
+install-integrations: $(INTEGRATIONS)/installed
+
+test-integrations: install-integrations
+	OMP_NUM_THREADS=1 $(INTEGRATIONS)/bin/pytest -n 2 --dist worksteal --timeout 300 tests/integrations
 
 sac-comparison: $(INTEGRATIONS)/installed
 	$(INTEGRATIONS)/bin/python -m tests.integrations.sac_comparison

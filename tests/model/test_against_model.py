@@ -16,11 +16,12 @@ from tests.model.comparison import check_batch, keys_of
 from tests.model.contract_model import Shard, Stream, in_order
 from tests.model.scenarios import Scenario
 
-# Now and then a scenario's `next_` value is not the following step's, on purpose.
-pytestmark = pytest.mark.filterwarnings("ignore:a step of table .* does not start from")
-
-# Writers are replaced at any step, so episode tables drop open episodes, and say so.
-pytestmark = pytest.mark.filterwarnings("ignore:.*of open episodes:replaymesh.DataWarning")
+pytestmark = [
+    # Writers are replaced at any step, so episode tables drop open episodes, and say so.
+    pytest.mark.filterwarnings("ignore:.*of open episodes:replaymesh.DataWarning"),
+    # Now and then a scenario's `next_` value is not the following step's, on purpose.
+    pytest.mark.filterwarnings("ignore:.* does not start from:replaymesh.DataWarning"),
+]
 
 #: For a longer search than the usual one: MODEL_EFFORT=50 pytest tests/model
 EFFORT = int(os.environ.get("MODEL_EFFORT", "1"))

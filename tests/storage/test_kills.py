@@ -65,6 +65,7 @@ class Load:
                 self.delivered += queue.sample(32, timeout=None)["number"].tolist()
 
 
+@pytest.mark.load
 def test_fifty_kills_under_load_lose_nothing_and_repeat_nothing(tmp_path, capfd):
     tables = [
         rm.Table(name="kept", capacity=10**7),
