@@ -112,6 +112,7 @@ REFUSED = [
     (CLEAN.replace("nStep: ", "nStep:\xa0"), r"\\xa0' in line 12 with a space"),
     (f"```yaml\n{CLEAN}```\n", "line 1 .*Markdown fences"),
     (CLEAN.replace("nStep: 3", "nStep: *n"), "line 12 .*undefined alias"),
+    (CLEAN.replace("nStep: 3", "roles: {next: *_next}"), "line 12 .*in quotes"),
     (CLEAN.replace("nStep: 3", "<<: 3"), "line 12: << takes a mapping"),
     (CLEAN + "        1: {}\n        '1': {}\n", "line 16: '1' is given twice"),
     (CLEAN.encode("utf-16-le"), "line 1 has the character .*save the file as UTF-8"),

@@ -100,6 +100,8 @@ class YamlFile:
             cure = "; indent with spaces"
         elif "<document start>" in str(error.problem):
             cure = "; put a line of --- between two documents"
+        elif "alias" in f"{error.problem}{error.context}":
+            cure = '; put a pattern that starts with * in quotes, as in next: "*_next"'
         elif "{{" in line:
             cure = "; if it is a template, render it first"
         elif line.startswith("```"):

@@ -47,7 +47,7 @@ bool StepReader::has_names_of(const Node& node, PyObject* tuple) {
   return node.names.equal(py::getattr(tuple, "_fields", py::none()));
 }
 
-bool StepReader::collect(const Node& node, PyObject* value, std::vector<py::object>& values) {
+bool StepReader::collect(const Node& node, PyObject* value, std::span<py::object> values) {
   if (node.kind == Node::kLeaf) {
     values[node.column] = py::reinterpret_borrow<py::object>(value);
     return value != Py_None;
@@ -131,12 +131,15 @@ bool StepReader::read_as_is(const Leaf& leaf, PyObject* value, LeadingAxes leadi
   return input.data != nullptr;
 }
 
-ReadStep StepReader::read(py::handle step, LeadingAxes leading) const {
+ReadStep StepReader::read(py::handle step, LeadingAxes leading,
+                          std::pmr::memory_resource& memory) const {
   const size_t count = leaves_.size();
-  ReadStep result{std::vector<ColumnInput>(count), std::vector<py::object>(count),
-                  std::vector<std::array<i64, 2>>(count)};
+  ReadStep result{std::pmr::vector<ColumnInput>(count, &memory),
+                  std::pmr::vector<py::object>(count, &memory),
+                  std::pmr::vector<std::array<i64, 2>>(count, &memory)};
   if (!collect(root_, step.ptr(), result.owners)) {
-    result.owners = flatten_(step, leading.count).cast<std::vector<py::object>>();
+    const auto values = flatten_(step, leading.count).cast<std::vector<py::object>>();
+    result.owners.assign(values.begin(), values.end());
   }
   size_t step_count = 1;
   for (int axis = 0; axis < leading.count; ++axis) step_count *= leading.lengths[axis];

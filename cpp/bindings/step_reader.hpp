@@ -2,6 +2,8 @@
 // structure and type; the rest goes to two Python functions, which convert it or say what is wrong.
 #pragma once
 
+#include <memory_resource>
+
 #include "bindings/python.hpp"
 #include "store/write_queue.hpp"
 
@@ -15,10 +17,10 @@ struct LeadingAxes {
 
 // Pointers into one step, and what keeps them valid.
 struct ReadStep {
-  std::vector<ColumnInput> columns;
-  std::vector<py::object> owners;
+  std::pmr::vector<ColumnInput> columns;
+  std::pmr::vector<py::object> owners;
   // For each column: a scalar's bytes, or where one ragged value starts and ends.
-  std::vector<std::array<i64, 2>> scratch;
+  std::pmr::vector<std::array<i64, 2>> scratch;
   size_t bytes = 0;
 };
 
@@ -29,7 +31,7 @@ class StepReader {
   // does not hold exactly; or None for str and bytes.
   StepReader(py::handle tree, const py::list& leaves, py::object flatten, py::object convert);
 
-  ReadStep read(py::handle step, LeadingAxes leading) const;
+  ReadStep read(py::handle step, LeadingAxes leading, std::pmr::memory_resource& memory) const;
   // From now on, large numbers are rounded without `convert`.
   void allow_rounding();
 
@@ -56,7 +58,7 @@ class StepReader {
 
   static Node parse(py::handle tree);
   static bool has_names_of(const Node& node, PyObject* tuple);
-  static bool collect(const Node& node, PyObject* value, std::vector<py::object>& values);
+  static bool collect(const Node& node, PyObject* value, std::span<py::object> values);
   const u8* exact_array(const Leaf& leaf, PyObject* value, LeadingAxes leading) const;
   bool read_as_is(const Leaf& leaf, PyObject* value, LeadingAxes leading, i64* scratch,
                   ColumnInput& input) const;
