@@ -12,6 +12,8 @@ from replaymesh import _archive
 from tests.footprint.simulated import Shards
 from tests.footprint.streams import FACTOR, INDEX_BYTES, Streams
 
+pytestmark = pytest.mark.load
+
 SEEDS = range(int(os.environ.get("FOOTPRINT_SEEDS", "12")))
 STEP_BYTES = (100, 1000, 10_000, 300, 100_000, 3000, 100, 30_000, 2100, 1_000_000, 200, 5000)
 #: A shard leaves this much waste alone.

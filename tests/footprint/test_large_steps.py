@@ -10,6 +10,8 @@ from tests.footprint.streams import FACTOR, INDEX_BYTES, Streams
 from tests.storage.embedded import clients_of, config_of, new_state
 from tests.storage.shards import Shard, segments
 
+pytestmark = pytest.mark.load
+
 DREAMER = {"capacity": 4000, "item": "sequence", "length": 65, "boundary": "cross"}
 IMAGES = Streams(84 * 84 * 3, length=65)
 
