@@ -41,3 +41,13 @@ def any_buffer(request, buffer_on):
 def topic():
     """A name of this test's own, since topics belong to a whole server and servers are shared."""
     return f"topic-{next(_topic_numbers)}"
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty home folder, with an empty current folder beside it."""
+    for name in ("home", "work"):
+        (tmp_path / name).mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path / "work")
+    return tmp_path / "home"

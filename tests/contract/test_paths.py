@@ -9,16 +9,10 @@ import pytest
 import replaymesh as rm
 from tests.contract.helpers import column
 
-pytestmark = pytest.mark.filterwarnings("error::replaymesh.DataWarning")
-
-
-@pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    for name in ("home", "work"):
-        (tmp_path / name).mkdir()
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.chdir(tmp_path / "work")
-    return tmp_path / "home"
+pytestmark = [
+    pytest.mark.filterwarnings("error::replaymesh.DataWarning"),
+    pytest.mark.usefixtures("home"),
+]
 
 
 def holding(number):

@@ -8,17 +8,11 @@ import pytest
 import replaymesh as rm
 from tests.cli.command import manifest, output_of, refusal_of, serving
 
-pytestmark = pytest.mark.filterwarnings("error::replaymesh.DataWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::replaymesh.DataWarning"),
+    pytest.mark.usefixtures("home"),
+]
 TABLE = rm.Table(capacity=1000)
-
-
-@pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    for name in ("home", "work"):
-        (tmp_path / name).mkdir()
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.chdir(tmp_path / "work")
-    return tmp_path / "home"
 
 
 def add_and_list(directory, number):

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import pickle
-from collections.abc import Callable, ItemsView, Iterator, KeysView, Sequence, ValuesView
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 import replaymesh as rm
 from replaymesh.integrations._extras import needs_extra
 from replaymesh.model.arrays import describe, real_number, whole_number
-from replaymesh.model.batch import _NoSuchField
+from replaymesh.model.batch import _ByField, map_leaves
 from replaymesh.model.layout import field_names
 from replaymesh.protocol.messages import MAX_ROWS
 from replaymesh.session.notices import warn
@@ -62,8 +62,8 @@ def _pad(values: torch.Tensor, places: torch.Tensor, fill: Any = 0) -> torch.Ten
     return padded
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class TensorBatch:
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class TensorBatch(_ByField):
     """An `rm.Batch` with tensors for its arrays. `str` and `bytes` fields stay object arrays."""
 
     data: dict[Any, Any]
@@ -76,35 +76,7 @@ class TensorBatch:
     mask: torch.Tensor | None
     lengths: torch.Tensor | None
     #: What `weights` were divided by, as a logarithm. Known only to a `ReplayDataset`.
-    _log_divisor: float | None = dataclasses.field(default=None, repr=False)
-
-    def __getitem__(self, field: str | int) -> Any:
-        if field not in self.data:
-            raise _NoSuchField(
-                f"the batch has no field {field!r} at its top level, which has {list(self.data)}"
-            )
-        return self.data[field]
-
-    def get(self, field: str | int, default: Any = None) -> Any:
-        return self.data.get(field, default)
-
-    def __contains__(self, field: object) -> bool:
-        return field in self.data
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.data)
-
-    def keys(self) -> KeysView[str]:
-        return self.data.keys()
-
-    def values(self) -> ValuesView[Any]:
-        return self.data.values()
-
-    def items(self) -> ItemsView[str, Any]:
-        return self.data.items()
-
-    def __len__(self) -> int:
-        return len(self.ids)
+    _log_divisor: float | None = None
 
     def padded(self) -> TensorBatch:
         """Episodes as sequences: [batch, time] with zeros after each end, and a `mask`."""
@@ -122,9 +94,6 @@ class TensorBatch:
             return texts
 
         return dataclasses.replace(self, data=_map_leaves(pad, self.data), mask=places)
-
-    def __repr__(self) -> str:
-        return f"TensorBatch({len(self)} items: {', '.join(map(str, self.data))})"
 
     def to(self, device: torch.device | str, *, non_blocking: bool = False) -> TensorBatch:
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
@@ -330,9 +299,4 @@ def _as_tensor(leaf: Any) -> Any:
 
 def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """As for a `Batch`, but a `RaggedTensor` is a leaf although it is a tuple."""
-    if isinstance(value, dict):
-        return {key: _map_leaves(function, item) for key, item in value.items()}
-    if isinstance(value, tuple) and not isinstance(value, RaggedTensor):
-        items = [_map_leaves(function, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    return function(value)
+    return map_leaves(function, value, leaf=RaggedTensor)

@@ -78,34 +78,22 @@ def _pad(values: NDArray[Any], lengths: NDArray[np.int64], fill: Any) -> NDArray
     return padded
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Apply `function` to everything inside nested dicts, tuples and named tuples."""
+def map_leaves(function: Callable[[Any], Any], tree: Any, leaf: type | tuple[()] = ()) -> Any:
+    """Apply `function` to everything inside nested dicts and tuples. A `leaf` is not entered."""
     if isinstance(tree, dict):
-        return {key: map_leaves(function, value) for key, value in tree.items()}
-    if isinstance(tree, tuple):
-        values = [map_leaves(function, value) for value in tree]
+        return {key: map_leaves(function, value, leaf) for key, value in tree.items()}
+    if isinstance(tree, tuple) and not isinstance(tree, leaf):
+        values = [map_leaves(function, value, leaf) for value in tree]
         return type(tree)(*values) if hasattr(tree, "_fields") else tuple(values)
     return function(tree)
 
 
-@dataclasses.dataclass(slots=True, eq=False, repr=False)
-class Batch:
-    """Items, one in each row. The arrays are the caller's to keep and to change."""
+class _ByField:
+    """What batches of arrays and of tensors share: a mapping of fields, as long as its items."""
 
-    #: The fields, nested as they were written.
+    __slots__ = ()
     data: dict[Any, Any]
     ids: NDArray[np.int64]
-    #: Importance weights, of which the largest is 1.
-    weights: NDArray[np.float32]
-    #: Each row's chance of being drawn.
-    probabilities: NDArray[np.float64]
-    priorities: NDArray[np.float64]
-    #: The items on all reachable shards.
-    table_size: int
-    #: For sequences: [batch, length], false on padding.
-    mask: NDArray[np.bool_] | None = None
-    #: For sequences and episodes: each one's number of steps.
-    lengths: NDArray[np.int64] | None = None
 
     def __getitem__(self, field: str | int) -> Any:
         try:
@@ -136,6 +124,29 @@ class Batch:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self)} items: {', '.join(map(str, self.data))})"
+
+
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
+class Batch(_ByField):
+    """Items, one in each row. The arrays are the caller's to keep and to change."""
+
+    #: The fields, nested as they were written.
+    data: dict[Any, Any]
+    ids: NDArray[np.int64]
+    #: Importance weights, of which the largest is 1.
+    weights: NDArray[np.float32]
+    #: Each row's chance of being drawn.
+    probabilities: NDArray[np.float64]
+    priorities: NDArray[np.float64]
+    #: The items on all reachable shards.
+    table_size: int
+    #: For sequences: [batch, length], false on padding.
+    mask: NDArray[np.bool_] | None = None
+    #: For sequences and episodes: each one's number of steps.
+    lengths: NDArray[np.int64] | None = None
+
     def padded(self) -> Batch:
         """Episodes as sequences: [batch, time] with zeros after each end, and a `mask`."""
         lengths = self.lengths
@@ -149,6 +160,3 @@ class Batch:
             return _pad(leaf, lengths, leaf.flat[0][:0] if is_text else 0)
 
         return dataclasses.replace(self, data=map_leaves(pad, self.data), mask=_places(lengths))
-
-    def __repr__(self) -> str:
-        return f"Batch({len(self)} items: {', '.join(map(str, self.data))})"
