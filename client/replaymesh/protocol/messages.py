@@ -157,6 +157,8 @@ class Draw(_Message, tag=21):
     lease: Count
     #: Up to this size, the excerpt has all of its items' values, so that they can be given back.
     whole_bytes: Count = 0
+    #: Whether the excerpt's rows may lack the cells that `columns` do not show.
+    narrows: bool = False
 
 
 class Commit(_Message, tag=22):
@@ -195,6 +197,8 @@ class Get(_Message, tag=25):
     table: str
     schema: Count
     columns: bytes
+    #: As in Draw.
+    narrows: bool = False
 
 
 class Scan(_Message, tag=26):
@@ -214,6 +218,8 @@ class Scan(_Message, tag=26):
     streams: bytes = b""
     #: Whether to count the items in [begin, end).
     counts: bool = False
+    #: As in Draw.
+    narrows: bool = False
 
 
 class Delete(_Message, tag=27):

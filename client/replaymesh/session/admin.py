@@ -71,7 +71,7 @@ def get(
         raise refuse(0) if len(ids) else InvalidInput(f"table {table.name!r} has no fields yet")
     projection = layout.project(fields)
     shards, places = np.unique(_owners(ids), return_inverse=True)
-    request = m.Get(table.name, layout.fingerprint, projection.columns)
+    request = m.Get(table.name, layout.fingerprint, projection.columns, narrows=True)
     asked = {int(s): (request, ids[places == place].tobytes()) for place, s in enumerate(shards)}
     calls = session.ask_each(asked, wait)
     for place, shard in enumerate(asked):

@@ -239,6 +239,7 @@ class Sampler:
                 clears=status.clears,
                 lease=lease and lease + shard,
                 whole_bytes=lease and self._leases.whole_bytes(projection),
+                narrows=True,
             )
             updates = table.updates.take(shard)
             call = session.post(shard, draw, updates, count * self._reply_bytes_per_row)

@@ -122,7 +122,7 @@ class Scanner:
     ) -> Call:
         assert self.layout is not None
         table, ages = self._table.name, self._ranges[shard]
-        scan = m.Scan(table, self.layout.fingerprint, columns, *ages, count, streams)
+        scan = m.Scan(table, self.layout.fingerprint, columns, *ages, count, streams, narrows=True)
         call = self._session.ask_each({shard: (scan, b"")}, wait).get(shard)
         is_disturbed = call is None or call.status is None or call.status.is_moving
         if is_disturbed or call is None or self._session.config.shards != self._shard_count:
