@@ -86,6 +86,8 @@ def _needs_text(place: tuple[Any, ...]) -> bool:
             return True
         case ("spec", "tables", _, "roles", _):
             return True
+        case ("spec", _):
+            owner = BufferSpec
         case ("spec", "storage", _):
             owner = Storage
         case ("spec", "tables", _, _):
@@ -118,7 +120,7 @@ def _name(resource: dict[Any, Any]) -> object:
 def manifest_of(resource: dict[Any, Any]) -> Manifest:
     for key in resource:
         if key not in _KEYS:
-            in_spec = key in {field.name for field in dataclasses.fields(BufferSpec)}
+            in_spec = key in {camel_case(field.name) for field in dataclasses.fields(BufferSpec)}
             cure = "indent it under spec" if in_spec else suggestion(key, _KEYS)
             raise InvalidInput(f"unknown key {key!r}: {cure}")
     if resource.get("apiVersion") != API_VERSION:

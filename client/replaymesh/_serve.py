@@ -47,17 +47,23 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 0,
     metrics_port: int | None = None,
+    default_table: str | None = None,
 ) -> Server:
     """Start shard processes for these tables, or for a manifest: its path, or a mapping.
 
     `shards` and `memory` default to the manifest's, or to 1 and "1Gi". With `directory`, the data
     outlives the processes, and a count that is given nowhere is the directory's own. Shard i
-    listens on `port` + i, and has metrics on `metrics_port` + i.
+    listens on `port` + i, and has metrics on `metrics_port` + i. `default_table`, by default the
+    manifest's, is for clients that name no table.
     """
     with descriptors.needing(_descriptors_for(1), "serve"):
         manifest = read_declared(tables)
         spec = dataclasses.replace(manifest.spec, storage=None, suspend=False)
-        overrides: dict[str, Any] = {"shards": shards, "memory": memory}
+        overrides: dict[str, Any] = {
+            "shards": shards,
+            "memory": memory,
+            "default_table": default_table,
+        }
         spec = dataclasses.replace(spec, **{k: v for k, v in overrides.items() if v is not None})
         for what, first in (("port", port), ("metrics_port", metrics_port or 0)):
             whole_number(what, first, 0, 65536 - spec.shards)
@@ -113,6 +119,7 @@ class Server:
             shards=start.spec.shards,
             endpoints=self._shards.endpoints(),
             tables=start.spec.tables,
+            default_table=start.spec.default_table,
         )
         self._shards.start(config)
         self._resizer = Resizer(self._shards, self._credentials, start.spec, config)

@@ -148,6 +148,10 @@ def _spec() -> Json:
             "self.tables.all(table, table.capacity >= self.shards)",
             "a table's capacity is below shards, so a shard would hold nothing",
         ),
+        {
+            "rule": "!has(self.defaultTable) || self.tables.exists(t, t.name == self.defaultTable)",
+            "messageExpression": '"defaultTable \'" + self.defaultTable + "\' is no table"',
+        },
         _fixed("encryption", _NEW_BUFFER),
         _rule(
             "has(self.storage) == has(oldSelf.storage)",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 from collections.abc import Iterable, Mapping
 
-from replaymesh.model.config import DATA_PORT
+from replaymesh.model.config import DATA_PORT, BufferConfig
 from replaymesh.model.errors import Error
 from replaymesh.model.report import ShardReport
 from replaymesh_operator import names
@@ -167,3 +167,19 @@ def why_behind(observed: Observed, members: int, epoch: int, answers: Answers) -
             message = "The shards are evening out their items."
             problems.append(Problem("Rebalancing", message, passing=True))
     return worst(problems)
+
+
+def why_default_is_unknown(
+    observed: Observed, config: BufferConfig, held: Mapping[int, BufferConfig]
+) -> Problem | None:
+    """Shards of 0.1.0 take a config and leave its default table out. `held` is each one's own."""
+    for ordinal, own in sorted(held.items()):
+        if own.epoch == config.epoch and own.default_table != config.default_table:
+            return Problem(
+                "ShardsTooOld",
+                f"Pod {observed.name}-{ordinal} runs a release that lacks defaultTable. To restart"
+                f" the shards on the operator's image, set the annotation {names.RESTART}.",
+                # A restart that is under way cures it.
+                passing=bool(observed.outdated_pods()),
+            )
+    return None

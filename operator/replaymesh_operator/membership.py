@@ -13,7 +13,14 @@ from replaymesh.model.membership import Awaiting, Membership, Misfit, Obstacle, 
 from replaymesh.model.report import ShardReport
 from replaymesh.model.settings.resource import BufferSpec
 from replaymesh_operator import names
-from replaymesh_operator.observed import Observed, dig, digest, is_running, volume_owner
+from replaymesh_operator.observed import (
+    Observed,
+    dig,
+    digest,
+    is_running,
+    shard_container,
+    volume_owner,
+)
 from replaymesh_operator.problem import Problem, size_text
 
 
@@ -90,8 +97,13 @@ def versioned_config(
             for table in spec.tables
         ),
         managed=True,
+        default_table=spec.default_table,
     )
     content = digest(config.to_json())
+    if spec.default_table is not None:
+        # A shard of 0.1.0 logs the config without it, so its successor needs a later epoch.
+        images = {shard_container(pod).get("imageID", "") for pod in observed.pods.values()}
+        content = digest([content, sorted(images - {""})])
     highest = max([membership.epoch, *(report.epoch for report in reports.values())])
     if content != membership.digest or highest > membership.epoch:
         # The clock keeps epochs rising even where the status was lost, as after a restore.

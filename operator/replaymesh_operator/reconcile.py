@@ -14,7 +14,9 @@ from replaymesh.model.errors import InvalidInput
 from replaymesh.model.membership import Membership, next_step, replicas
 from replaymesh.model.report import ShardReport
 from replaymesh.model.settings.resource import BufferSpec, spec_from_manifest
-from replaymesh.transport.requests import ask_shards
+from replaymesh.protocol import messages as m
+from replaymesh.transport.addresses import join_address
+from replaymesh.transport.requests import ask_shards, exchange
 from replaymesh_operator import diagnosis, names, status
 from replaymesh_operator.api import Api, ApiError
 from replaymesh_operator.children import may_restart, wanted_children
@@ -152,15 +154,27 @@ class Reconciler:
                 raise
             advice = "Check podTemplate, quotas and admission policies."
             refusal = Problem("Rejected", f"The API server refuses a change. {advice} {error}")
-        return membership, answers, refusal or resizing or held_back
+        too_old = self._check_default_table(observed, config, answers)
+        return membership, answers, refusal or resizing or held_back or too_old
+
+    def _check_default_table(
+        self, observed: Observed, config: BufferConfig, answers: Answers
+    ) -> Problem | None:
+        reports = _reports(answers)
+        answering = {o: address for o, address in _addresses(observed).items() if o in reports}
+        if config.default_table is None or not answering:
+            return None
+        credentials = admin_credentials(self._secrets)
+        calls = exchange(answering, config.uid, credentials, m.Hello(), ASK_SECONDS)
+        held = {
+            ordinal: BufferConfig.from_json(call.answer.config)
+            for ordinal, call in calls.items()
+            if isinstance(call.answer, m.Welcome)
+        }
+        return diagnosis.why_default_is_unknown(observed, config, held)
 
     def _ask(self, observed: Observed, uid: str, config: BufferConfig | None = None) -> Answers:
-        addresses = {
-            ordinal: f"[{ip}]:{DATA_PORT}" if ":" in ip else f"{ip}:{DATA_PORT}"
-            for ordinal, pod in observed.pods.items()
-            if is_running(pod) and not is_deleted(pod) and (ip := dig(pod, "status", "podIP"))
-        }
-        if not addresses:
+        if not (addresses := _addresses(observed)):
             return {}
         credentials = admin_credentials(self._secrets)
         return ask_shards(addresses, uid, credentials, config=config, timeout=ASK_SECONDS)
@@ -200,6 +214,14 @@ class Reconciler:
             self._api.create(names.EVENT, event)
         except ApiError as error:  # The status already says the same, so the pass has not failed.
             logger.warning("Could not record an Event: %s", error, extra=about)
+
+
+def _addresses(observed: Observed) -> dict[int, str]:
+    return {
+        ordinal: join_address(ip, DATA_PORT)
+        for ordinal, pod in observed.pods.items()
+        if is_running(pod) and not is_deleted(pod) and (ip := dig(pod, "status", "podIP"))
+    }
 
 
 def _reports(answers: Answers) -> dict[int, ShardReport]:

@@ -56,6 +56,8 @@ OUT_OF_RANGE = {
     "two roles to one path": table(roles={"terminated": "end", "truncated": "end"}),
     "policy_version twice": table(roles={"policy_version": "a", "policyVersion": "b"}),
     "capcity": table(capcity=1),
+    "defaultTable 'online' is no table": {"defaultTable": "online"},
+    "defaultTable": {"defaultTable": ""},
     "replay": {"tables": [{"capacity": 1}, {"capacity": 2}]},
 }
 ACCEPTED = [
@@ -66,6 +68,7 @@ ACCEPTED = [
     table(roles={"reward": "next.reward", "done": "next.done", "next": "next.*"}),
     table(roles={"policyVersion": "info.version", "next": "*_next"}),
     table(roles={}, nStep=3, fields={"cost": {"nStep": "sum"}, "masks": {"nStep": "last"}}),
+    {"defaultTable": "replay"},
     {"memory": 2**30, "suspend": True, "storage": {"size": "1.5Gi"}},
 ]
 

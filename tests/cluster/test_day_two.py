@@ -54,10 +54,10 @@ def test_live_settings_and_new_tables_arrive_without_a_restart(namespace):
     buffer.fill(100)
     processes = buffer.processes()
 
-    buffer.edit(tables=[{"capacity": 10}, {"name": "added", "capacity": 500}])
+    buffer.edit(tables=[{"capacity": 10}, {"name": "added", "capacity": 500}], defaultTable="added")
     buffer.settled(LIVE_SECONDS)
     printed = buffer.python("""
-        with rm.connect(table="replay") as old, rm.connect(table="added") as new:
+        with rm.connect(table="replay") as old, rm.connect() as new:
             new.extend({"x": np.arange(7)})
             new.flush()
             print(old.stats().capacity, len(old) <= 10, len(new))

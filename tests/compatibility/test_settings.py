@@ -91,3 +91,14 @@ def test_old_shards_refuse_each_new_setting_by_name(old, new, tmp_path):
             assert_same({"steps": new.run(actions.scan, buffer)}, {"steps": before[0]}, ids=True)
             buffer.configure(capacity=10)
             assert new.run(len, buffer) == 10
+
+
+def test_old_clients_that_name_their_table_work_beside_a_default_table(old, new):
+    tables = [{"name": name, "capacity": 10} for name in ("replay", "online")]
+    with new.rm.serve(tables, 2, default_table="online") as server:
+        with old.rm.connect(server.address, "online") as buffer:
+            buffer.add({"x": 1})
+        with new.rm.connect(server.address) as buffer:
+            assert new.run(len, buffer) == 1
+        with pytest.raises(Raised, match="several tables"):
+            old.rm.connect(server.address)

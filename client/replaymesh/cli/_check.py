@@ -8,12 +8,13 @@ import dataclasses
 from replaymesh._manifest import read_manifest
 from replaymesh.cli._text import counted, printable, size_text
 from replaymesh.model.budget import Budget
+from replaymesh.model.config import USUAL_TABLE
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.inference import declared, infer_schema
 from replaymesh.model.outline import Outline
 from replaymesh.model.paths import twin_of
 from replaymesh.model.schema import FieldSpec
-from replaymesh.model.settings.resource import parse_bytes
+from replaymesh.model.settings.resource import BufferSpec, parse_bytes
 from replaymesh.model.settings.table import Field, Table, next_pattern
 
 #: Where items leave in order of age, they share pages of the index. Otherwise each has its own.
@@ -53,6 +54,8 @@ def check(options: argparse.Namespace) -> None:
         least += table.capacity * item.plain
         most += table.capacity * (item.plain + item.compressible)
         lines.append(f"Table {table.name}: {_describe(table, item)}.")
+    if len(spec.tables) > 1:
+        lines.append(_describe_default(spec))
     if least > room * spec.shards:
         lines.append(
             f"Warning: the tables need at least {size_text(least)}, so they will not reach their"
@@ -62,6 +65,13 @@ def check(options: argparse.Namespace) -> None:
         factor = (most - least) / max(1, room * spec.shards - least)
         lines.append(f"They fit only if compression shrinks those fields {factor:,.1f} times.")
     print("\n".join(map(printable, lines)))
+
+
+def _describe_default(spec: BufferSpec) -> str:
+    name = spec.default_table or USUAL_TABLE
+    if any(table.name == name for table in spec.tables):
+        return f"A client that names no table gets {name}."
+    return "Every client must name its table, as there is no defaultTable."
 
 
 def _describe(table: Table, item: Estimate) -> str:

@@ -16,6 +16,8 @@ DATA_PORT = 7450
 HTTP_PORT = 9450
 #: The exit code of a shard that can never start as it is, such as on another buffer's volume.
 EXIT_UNUSABLE = 3
+#: Of several tables, the one for a client that names none, unless the buffer has a defaultTable.
+USUAL_TABLE = "replay"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,20 +37,27 @@ class BufferConfig:
     tables: tuple[Table, ...]
     #: Whether an operator owns this config, so that only its credential may replace it.
     managed: bool = False
+    #: The table for a client that names none. Release 0.1.0 reads a config without it.
+    default_table: str | None = None
 
     def __post_init__(self) -> None:
-        check_tables(self.tables, self.shards)
+        check_tables(self.tables, self.shards, self.default_table)
         if not self.shards <= len(self.endpoints) <= MAX_SHARDS:
             raise InvalidInput(f"{len(self.endpoints)} endpoints do not suit {self.shards} shards")
 
     def table(self, name: str | None) -> Table:
-        """The table of that name, or for None the only one."""
+        """The table of that name, or for None the buffer's default."""
         names = [table.name for table in self.tables]
-        if name is None and len(names) > 1:
-            raise InvalidInput(f"this buffer has several tables: pass table=, one of {names}")
-        if name is not None and name not in names:
+        if name is None:
+            name = self.default_table or (names[0] if len(names) == 1 else USUAL_TABLE)
+            if name not in names:
+                raise InvalidInput(
+                    f"this buffer has several tables: pass table=, one of {names}, or give the"
+                    " buffer a defaultTable"
+                )
+        if name not in names:
             raise InvalidInput(f"this buffer has no table {name!r}: {suggestion(name, names)}")
-        return self.tables[0 if name is None else names.index(name)]
+        return self.tables[names.index(name)]
 
     def capacity_part(self, table: Table, ordinal: int) -> int:
         """How many of the table's items belong on one shard."""
@@ -62,6 +71,8 @@ class BufferConfig:
     @functools.cached_property
     def _json(self) -> str:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        if self.default_table is None:  # So that the digests of existing configs stay.
+            del fields["default_table"]
         tables = [table_to_manifest(table) for table in self.tables]
         return json.dumps({**fields, "tables": tables}, sort_keys=True)
 
@@ -76,6 +87,7 @@ class BufferConfig:
                 endpoints=tuple(map(str, given["endpoints"])),
                 tables=tuple(map(table_from_manifest, given["tables"])),
                 managed=bool(given["managed"]),
+                default_table=given.get("default_table"),
             )
         except InvalidInput:
             raise
@@ -86,8 +98,8 @@ class BufferConfig:
         return config
 
 
-def check_tables(tables: tuple[Table, ...], shards: int) -> None:
-    """Refuse a set of tables that cannot be spread over this many shards."""
+def check_tables(tables: tuple[Table, ...], shards: int, default: str | None) -> None:
+    """Refuse tables that cannot be spread over this many shards, or that lack the default one."""
     if isinstance(shards, bool) or not isinstance(shards, int) or not 1 <= shards <= MAX_SHARDS:
         raise InvalidInput(f"shards must be a whole number from 1 to {MAX_SHARDS}, got {shards!r}")
     if not 1 <= len(tables) <= MAX_TABLES:
@@ -100,3 +112,5 @@ def check_tables(tables: tuple[Table, ...], shards: int) -> None:
             raise InvalidInput(
                 f"table {table.name!r}: capacity is below shards, so a shard would hold nothing"
             )
+    if default is not None and default not in names:
+        raise InvalidInput(f"defaultTable {default!r} is no table: {suggestion(default, names)}")

@@ -542,6 +542,12 @@ spec:
                     message: 'fields cannot be changed: add a table of another name with the new settings'
                   - rule: 'has(self.roles) ? has(oldSelf.roles) && self.roles == oldSelf.roles : !has(oldSelf.roles)'
                     message: 'roles cannot be changed: add a table of another name with the new settings'
+              defaultTable:
+                description: 'The table for clients that name none. Default: the only one, or else the
+                  one named replay. Changes without a restart.'
+                type: string
+                minLength: 1
+                maxLength: 63
             x-kubernetes-validations:
             - rule: 'type(self.memory) == int ? self.memory >= 201326592 : !quantity(self.memory).isLessThan(quantity(''192Mi''))'
               message: memory must be at least 192Mi, as a shard's own code takes much of that
@@ -549,6 +555,8 @@ spec:
               message: suspend needs storage, or the data would be lost
             - rule: self.tables.all(table, table.capacity >= self.shards)
               message: a table's capacity is below shards, so a shard would hold nothing
+            - rule: '!has(self.defaultTable) || self.tables.exists(t, t.name == self.defaultTable)'
+              messageExpression: '"defaultTable ''" + self.defaultTable + "'' is no table"'
             - rule: 'has(self.encryption) ? has(oldSelf.encryption) && self.encryption == oldSelf.encryption
                 : !has(oldSelf.encryption)'
               message: 'encryption cannot be changed: make a new ReplayBuffer, and carry the data over

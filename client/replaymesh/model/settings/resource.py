@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
-from replaymesh.model.config import MAX_SHARDS, check_tables
+from replaymesh.model.config import MAX_SHARDS, USUAL_TABLE, check_tables
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.settings.declaration import (
     Rule,
@@ -19,7 +19,7 @@ from replaymesh.model.settings.declaration import (
     keyword_arguments,
     setting,
 )
-from replaymesh.model.settings.table import Table, table_from_manifest
+from replaymesh.model.settings.table import MAX_NAME_LENGTH, Table, table_from_manifest
 
 MIN_MEMORY = "192Mi"
 MAX_BYTES = 2**60
@@ -111,6 +111,14 @@ class BufferSpec:
     tables: tuple[Table, ...] = setting(
         "custom", "The buffer's tables. More may be added later; none may be removed."
     )
+    default_table: str | None = setting(
+        "string",
+        "The table for clients that name none. Default: the only one, or else the one named"
+        f" {USUAL_TABLE}.",
+        None,
+        live=True,
+        max_length=MAX_NAME_LENGTH,
+    )
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -127,7 +135,7 @@ class BufferSpec:
             raise InvalidInput("tables must be a list: in YAML, start each table with '- '")
         tables = tuple(t if isinstance(t, Table) else table_from_manifest(t) for t in self.tables)
         object.__setattr__(self, "tables", tables)
-        check_tables(tables, self.shards)
+        check_tables(tables, self.shards, self.default_table)
         check_rules(self, SPEC_RULES)
 
 

@@ -22,6 +22,7 @@ from replaymesh.model.settings.declaration import (
 from replaymesh.model.settings.roles import DEFAULT_NEXT, checked_roles
 from replaymesh.model.settings.roles import MAX_PATH_LENGTH as MAX_PATH_LENGTH
 
+MAX_NAME_LENGTH = 63
 MAX_FIELDS = 1024
 MAX_AXES = 16
 MAX_CAPACITY = 10**12
@@ -122,7 +123,7 @@ class Table:
         "What clients call the table.",
         "replay",
         pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$",
-        max_length=63,
+        max_length=MAX_NAME_LENGTH,
     )
     capacity: int = setting(
         "integer",
