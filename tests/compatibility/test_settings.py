@@ -102,3 +102,14 @@ def test_old_clients_that_name_their_table_work_beside_a_default_table(old, new)
             assert new.run(len, buffer) == 1
         with pytest.raises(Raised, match="several tables"):
             old.rm.connect(server.address)
+
+
+def test_the_default_table_outlasts_an_old_clients_configure(old, new):
+    tables = [{"name": name, "capacity": 10} for name in ("replay", "online")]
+    with new.rm.serve(tables, 2, default_table="online") as server:
+        with old.rm.connect(server.address, "replay") as buffer:
+            buffer.configure(capacity=20)
+        ports = [each.rpartition(":")[2] for each in config_at(server.address)["endpoints"]]
+        configs = [config_at(f"127.0.0.1:{port}") for port in ports]
+        assert [config["tables"][0]["capacity"] for config in configs] == [20] * 2
+        assert [config.get("default_table") for config in configs] == ["online"] * 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from msgspec.structs import replace
@@ -51,11 +52,20 @@ def fit_memory(state: ShardState) -> Decision[None]:
 
 def configure(state: ShardState, request: m.Configure) -> Decision[m.Answer]:
     config, present = BufferConfig.from_json(request.config), state.config
+    if config.default_table is None and not present.managed:
+        # A client of 0.1.0 drops the key. With no operator, only a new start changes it.
+        config = _keeping_default_table(present, config)
     is_next = request.replaces == present.epoch < config.epoch
     if request.replaces is not None and not is_next and config != present:
         return m.Refused(Reason.EPOCH)
     yield from adopt(state, config)
     return m.Report(shard_report(state))
+
+
+def _keeping_default_table(present: BufferConfig, config: BufferConfig) -> BufferConfig:
+    if all(table.name != present.default_table for table in config.tables):
+        return config
+    return dataclasses.replace(config, default_table=present.default_table)
 
 
 def adopt(state: ShardState, config: BufferConfig) -> Decision[None]:
