@@ -84,7 +84,7 @@ def _needs_text(place: tuple[Any, ...]) -> bool:
     match place:
         case ("metadata", "name" | "namespace") | ("metadata", "labels" | "annotations", _):
             return True
-        case ("spec", "tables", _, "roles", _):
+        case ("spec", "tables", _, "roles", _) | ("spec", "expose", "annotations", _):
             return True
         case ("spec", _):
             owner = BufferSpec

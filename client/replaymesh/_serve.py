@@ -54,7 +54,8 @@ def serve(
     `shards` and `memory` default to the manifest's, or to 1 and "1Gi". With `directory`, the data
     outlives the processes, and a count that is given nowhere is the directory's own. Shard i
     listens on `port` + i, and has metrics on `metrics_port` + i. `default_table`, by default the
-    manifest's, is for clients that name no table.
+    manifest's, is for clients that name no table. `directory` and `host` stand for a manifest's
+    `storage` and `expose`.
     """
     with descriptors.needing(_descriptors_for(1), "serve"):
         manifest = read_declared(tables)
@@ -96,6 +97,11 @@ class Server:
         if not self._credentials.token and not self._shards.host.is_loopback:
             raise InvalidInput(
                 f"{placement.host} can be reached from other machines, so set a token"
+            )
+        if spec.expose and spec.expose.source_ranges and not self._shards.host.is_loopback:
+            warn(
+                "expose.sourceRanges needs a load balancer, so here whoever reaches"
+                f" {placement.host} can try to connect: limit that with a firewall"
             )
         start, directory = Start(spec, spec.shards), placement.directory
         if directory is not None:

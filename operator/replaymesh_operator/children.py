@@ -9,6 +9,7 @@ from replaymesh.model.config import DATA_PORT, HTTP_PORT, BufferConfig
 from replaymesh.model.settings.resource import BufferSpec, Storage
 from replaymesh.transport.credentials import ADDRESS_VARIABLE
 from replaymesh_operator import names
+from replaymesh_operator.exposure import service_spec
 from replaymesh_operator.membership import address
 from replaymesh_operator.names import Child, Json
 from replaymesh_operator.observed import Observed, dig
@@ -35,11 +36,16 @@ def wanted_children(
         names.BUDGET: {"spec": _disruption_budget(observed.name)},
         names.SHARDS: {"spec": _stateful_set(observed, spec, config.uid, template, replicas)},
     }
+    expose = None if names.EXTERNAL_SERVICE in observed.strangers else spec.expose
     if options.network_policy:
-        contents[names.POLICY] = {"spec": _network_policy(observed.name, options)}
+        contents[names.POLICY] = {"spec": _network_policy(observed.name, bool(expose), options)}
+    if expose:
+        contents[names.EXTERNAL_SERVICE] = {"spec": service_spec(observed.name, expose)}
     children = {child: _header(observed, child) | content for child, content in contents.items()}
     kept = json.dumps(template, sort_keys=True, separators=(",", ":"))
     children[names.SHARDS]["metadata"]["annotations"] = {names.TEMPLATE: kept}
+    if expose and expose.annotations:
+        children[names.EXTERNAL_SERVICE]["metadata"]["annotations"] = dict(expose.annotations)
     return children
 
 
@@ -91,18 +97,20 @@ def _disruption_budget(name: str) -> Json:
     }
 
 
-def _network_policy(name: str, options: Options) -> Json:
+def _network_policy(name: str, is_exposed: bool, options: Options) -> Json:
     def namespace(name: str) -> Json:
         return {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}}
 
+    data: Json = {"ports": [{"port": DATA_PORT, "protocol": "TCP"}]}
+    # Traffic from outside arrives with the address of a node or of a load balancer in place of
+    # its own, so no rule can tell it from any other. Encryption and the token keep strangers out.
+    if not is_exposed:
+        data["from"] = [{"podSelector": {}}, namespace(options.operator_namespace)]
     return {
         "podSelector": {"matchLabels": names.selector(name)},
         "policyTypes": ["Ingress"],
         "ingress": [
-            {
-                "ports": [{"port": DATA_PORT, "protocol": "TCP"}],
-                "from": [{"podSelector": {}}, namespace(options.operator_namespace)],
-            },
+            data,
             {
                 "ports": [{"port": HTTP_PORT, "protocol": "TCP"}],
                 "from": [namespace(options.metrics_namespace)],

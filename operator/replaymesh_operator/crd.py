@@ -11,8 +11,8 @@ import yaml
 
 from replaymesh import _manifest as manifest
 from replaymesh.model.config import MAX_TABLES
+from replaymesh.model.settings import expose, roles
 from replaymesh.model.settings import resource as spec
-from replaymesh.model.settings import roles
 from replaymesh.model.settings import table as settings
 from replaymesh.model.settings.declaration import Rule, Setting, camel_case
 from replaymesh_operator.names import REPLAY_BUFFER, Json
@@ -108,6 +108,23 @@ def _table() -> Json:
     return _object(settings.Table, custom, _rules(settings.TABLE_RULES) + fixed)
 
 
+def _expose() -> Json:
+    custom: dict[str, Json] = {
+        "annotations": {
+            "type": "object",
+            "maxProperties": expose.MAX_ANNOTATIONS,
+            "additionalProperties": {"type": "string", "maxLength": expose.MAX_ANNOTATION_LENGTH},
+            "x-kubernetes-validations": [_rule(expose.KEY_CEL, expose.KEY_MESSAGE)],
+        },
+        "sourceRanges": {
+            "type": "array",
+            "maxItems": expose.MAX_SOURCE_RANGES,
+            "items": {"type": "string", "pattern": expose.RANGE_PATTERN, "maxLength": 18},
+        },
+    }
+    return _object(expose.Expose, custom, _rules(expose.EXPOSE_RULES))
+
+
 def _spec() -> Json:
     storage_rules = [
         _rule(
@@ -125,6 +142,7 @@ def _spec() -> Json:
     custom: dict[str, Json] = {
         "memory": _QUANTITY,
         "storage": _object(spec.Storage, {"size": _QUANTITY}, storage_rules),
+        "expose": _expose(),
         "podTemplate": {
             "type": "object",
             "properties": {
@@ -196,6 +214,9 @@ def _status() -> Json:
         ),
         "observedGeneration": _value("integer", "The generation that this status describes."),
         "address": _value("string", "Where clients connect."),
+        "externalAddress": _value(
+            "string", "Where clients outside the cluster connect, once expose has an address."
+        ),
         "endpoints": _value("array", "Each shard's address.", items={"type": "string"}),
         "shards": _value("integer", "The shards that belong to the buffer now."),
         "readyShards": _value("integer", "How many of them are serving."),
@@ -232,6 +253,7 @@ def _columns() -> list[Json]:
         ("State", "string", condition("Settled", "reason"), 0),
         ("Age", "date", ".metadata.creationTimestamp", 0),
         ("Address", "string", ".status.address", 1),
+        ("External", "string", ".status.externalAddress", 1),
         ("Message", "string", condition("Settled", "message"), 1),
     ]
     return [dict(zip(("name", "type", "jsonPath", "priority"), c, strict=True)) for c in columns]

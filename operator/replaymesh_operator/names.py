@@ -42,8 +42,11 @@ HEADLESS_SERVICE = Child(SERVICE)
 POLICY = Child(NETWORK_POLICY)
 BUDGET = Child(DISRUPTION_BUDGET)
 SHARDS = Child(STATEFUL_SET)
+#: Only with `spec.expose`. A buffer's name leaves room for this suffix in a Service's 63 letters.
+EXTERNAL_SERVICE = Child(SERVICE, "-external")
 #: In the order in which they are made: a pod should find all that it needs.
-CHILDREN = (SHARD_SECRET, CONNECTION_SECRET, CONFIG, HEADLESS_SERVICE, POLICY, BUDGET, SHARDS)
+FOR_SHARDS = (SHARD_SECRET, CONNECTION_SECRET, CONFIG, HEADLESS_SERVICE, POLICY, BUDGET, SHARDS)
+CHILDREN = (*FOR_SHARDS, EXTERNAL_SERVICE)
 
 MANAGER = "replaymesh-operator"
 CONTAINER = "shard"

@@ -28,8 +28,8 @@ def digest(value: object) -> str:
 class Observed:
     buffer: Json
     children: dict[Child, Json] = dataclasses.field(default_factory=dict)
-    #: Objects that have a child's name but are not this buffer's, as "Kind name".
-    strangers: list[str] = dataclasses.field(default_factory=list)
+    #: The children whose names are taken by objects that are not this buffer's.
+    strangers: list[Child] = dataclasses.field(default_factory=list)
     #: By ordinal.
     pods: dict[int, Json] = dataclasses.field(default_factory=dict)
     claims: dict[int, Json] = dataclasses.field(default_factory=dict)
@@ -81,7 +81,7 @@ def observe(api: Api, name: str) -> Observed | None:
         if found is not None and is_owned_by(found, observed.uid):
             observed.children[child] = found
         elif found is not None:
-            observed.strangers.append(f"{child.kind.name} {name}{child.suffix}")
+            observed.strangers.append(child)
     selector = names.selector_text(name)
     if shard_set := observed.children.get(names.SHARDS):
         uid = shard_set["metadata"]["uid"]

@@ -21,6 +21,7 @@ from replaymesh_operator import diagnosis, names, status
 from replaymesh_operator.api import Api, ApiError
 from replaymesh_operator.children import may_restart, wanted_children
 from replaymesh_operator.diagnosis import Answers, worst
+from replaymesh_operator.exposure import why_no_address
 from replaymesh_operator.membership import (
     recorded_membership,
     resize_problem,
@@ -94,10 +95,7 @@ class Reconciler:
                 return RESYNC_SECONDS
         if not observed.strangers:  # Those are not watched, so they are read again at each pass.
             self._observed = observed
-        obstacle = verdict.settled
-        # One missed answer must not hold new settings back for a whole steady poll.
-        changing = obstacle is not None and (obstacle.passing or obstacle.reason == "Unreachable")
-        return CHANGING_POLL_SECONDS if changing else STEADY_POLL_SECONDS
+        return CHANGING_POLL_SECONDS if _is_changing(verdict.settled) else STEADY_POLL_SECONDS
 
     def _converge(self, observed: Observed) -> tuple[Verdict, Json]:
         try:
@@ -105,13 +103,12 @@ class Reconciler:
             check_override(spec.pod_template)
         except InvalidInput as error:
             return _blocked(observed, Problem("InvalidSpec", f"{error}. Nothing was changed."))
-        if not self._options.network_policy:
-            unneeded = f"{names.POLICY.kind.name} {observed.name}"
-            observed.strangers = [name for name in observed.strangers if name != unneeded]
-        if observed.strangers:
+        needed = {names.POLICY: self._options.network_policy, names.EXTERNAL_SERVICE: spec.expose}
+        observed.strangers = [child for child in observed.strangers if needed.get(child, True)]
+        if taken := [child for child in observed.strangers if child in names.FOR_SHARDS]:
             message = (
-                f"{observed.strangers[0]} exists and does not belong to this buffer, so it is"
-                " left alone. Delete it, or give the buffer another name."
+                f"{taken[0].kind.name} {observed.name}{taken[0].suffix} exists and does not belong"
+                " to this buffer, so it is left alone. Delete it, or give the buffer another name."
             )
             return _blocked(observed, Problem("NameTaken", message))
 
@@ -143,17 +140,19 @@ class Reconciler:
         wanted = wanted_children(observed, spec, self._options, config, self._secrets, count)
         refusal = None
         try:
-            for child in names.CHILDREN:
+            for child in names.FOR_SHARDS:
                 self._apply(observed, child, wanted.get(child))
             self._replace_stuck_pods(observed)
             if spec.storage:
                 answering = reports.keys()
                 refusal = tend_volumes(self._api, observed, spec.storage, membership, answering)
         except ApiError as error:
-            if error.passing:
-                raise
-            advice = "Check podTemplate, quotas and admission policies."
-            refusal = Problem("Rejected", f"The API server refuses a change. {advice} {error}")
+            refusal = _rejected(error, "podTemplate")
+        # Apart from the rest, so that neither's refusal holds the other up.
+        try:
+            self._apply(observed, names.EXTERNAL_SERVICE, wanted.get(names.EXTERNAL_SERVICE))
+        except ApiError as error:
+            refusal = worst([refusal, _rejected(error, "expose")])
         too_old = self._check_default_table(observed, config, answers)
         return membership, answers, refusal or resizing or held_back or too_old
 
@@ -183,7 +182,7 @@ class Reconciler:
         """Apply a child, unless neither it nor its wanted form has changed since the last time."""
         found = observed.children.get(child)
         if wanted is None:
-            if found is not None:
+            if found is not None and not is_deleted(found):  # A load balancer takes time to go.
                 self._api.delete(child.kind, found)
                 del observed.children[child]
             return
@@ -200,11 +199,10 @@ class Reconciler:
 
     def _write_status(self, observed: Observed, changes: Json) -> None:
         old = observed.buffer.get("status", {})
-        if old | changes != old:
+        new = {key: value for key, value in (old | changes).items() if value is not None}
+        if new != old:
             kind = names.REPLAY_BUFFER
-            observed.buffer = self._api.replace_part(
-                kind, observed.buffer, "/status", old | changes
-            )
+            observed.buffer = self._api.replace_part(kind, observed.buffer, "/status", new)
 
     def _tell(self, observed: Observed, event: Json) -> None:
         level = logging.WARNING if event["type"] == "Warning" else logging.INFO
@@ -214,6 +212,22 @@ class Reconciler:
             self._api.create(names.EVENT, event)
         except ApiError as error:  # The status already says the same, so the pass has not failed.
             logger.warning("Could not record an Event: %s", error, extra=about)
+
+
+def _is_changing(obstacle: Problem | None) -> bool:
+    # A watch reports a load balancer's address, which may never come.
+    if obstacle is None or obstacle.reason == "AddressPending":
+        return False
+    # One missed answer must not hold new settings back for a whole steady poll.
+    return obstacle.passing or obstacle.reason == "Unreachable"
+
+
+def _rejected(error: ApiError, setting: str) -> Problem:
+    """Raises the error again if another attempt may succeed."""
+    if error.passing:
+        raise error
+    advice = f"Check {setting}, quotas and admission policies."
+    return Problem("Rejected", f"The API server refuses a change. {advice} {error}")
 
 
 def _addresses(observed: Observed) -> dict[int, str]:
@@ -242,9 +256,12 @@ def _verdict(
     answers: Answers,
     pending: Problem | None,
 ) -> Verdict:
+    # It comes last, as it may stay for good and would hide the progress of the rest.
+    no_address = why_no_address(observed, spec.expose)
     if spec.suspend and not (pending is _PAUSED and observed.pods):
         stopping = Problem("Suspending", "The shards are stopping.", passing=True)
-        return Verdict(ready=_SUSPENDED, settled=pending or (stopping if observed.pods else None))
+        settled = pending or (stopping if observed.pods else no_address)
+        return Verdict(ready=_SUSPENDED, settled=settled)
     ready = diagnosis.why_not_ready(observed, range(membership.members), answers)
     if ready is not None and names.SHARDS not in observed.children:
         ready = pending or ready
@@ -255,4 +272,4 @@ def _verdict(
         diagnosis.why_behind(observed, membership.members, membership.epoch, answers),
     ]
     degraded = diagnosis.why_degraded(observed, answers, time.time())
-    return Verdict(ready=ready, settled=worst(obstacles), degraded=degraded)
+    return Verdict(ready=ready, settled=worst(obstacles) or no_address, degraded=degraded)

@@ -11,6 +11,7 @@ from replaymesh.model.report import ShardReport
 from replaymesh.model.settings.resource import BufferSpec
 from replaymesh_operator import names
 from replaymesh_operator.children import owner_reference
+from replaymesh_operator.exposure import external_address
 from replaymesh_operator.membership import address, endpoints
 from replaymesh_operator.names import Json
 from replaymesh_operator.observed import Observed, dig, is_ready
@@ -43,7 +44,7 @@ class Verdict:
 def figures(
     observed: Observed, spec: BufferSpec, membership: Membership, reports: Mapping[int, ShardReport]
 ) -> Json:
-    """The part of the status that describes the shards and tables."""
+    """The part of the status that describes the shards and tables. None removes a field."""
     members = range(membership.members)
     known = {t["name"]: t for t in dig(observed.buffer, "status", "tables") or ()}
     # A count that lacks a shard would suggest lost data, so the last complete one is kept.
@@ -57,6 +58,7 @@ def figures(
         tables.append(entry | {"capacity": table.capacity})
     return {
         "address": address(observed),
+        "externalAddress": external_address(observed),
         "endpoints": list(endpoints(observed, membership)),
         "shards": membership.members,
         "readyShards": sum(is_ready(observed.pods.get(ordinal)) for ordinal in members),

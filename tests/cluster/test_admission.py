@@ -9,6 +9,7 @@ import pytest
 import replaymesh as rm
 from replaymesh.model.settings import table as settings
 from replaymesh.model.settings.declaration import camel_case
+from replaymesh.model.settings.expose import EXPOSE_RULES
 from replaymesh.model.settings.resource import SPEC_RULES, spec_from_manifest
 from tests.cluster.cluster import Refused, kubectl, manifest
 
@@ -18,6 +19,10 @@ SEQUENCE = {"item": "sequence", "length": 4}
 
 def table(**given):
     return {"tables": [{"capacity": 100, **given}]}
+
+
+def exposed(**given):
+    return {"encryption": True, "expose": given}
 
 
 BREAKING_RULES = [
@@ -39,6 +44,11 @@ BREAKING_RULES = [
     {"memory": "191Mi"},
     {"memory": 1024},
     {"suspend": True},
+    {"expose": {}},
+    exposed(type="NodePort", sourceRanges=["192.0.2.0/24"]),
+    exposed(sourceRanges=["192.0.2.0/24", "192.0.2.7/24"]),
+    exposed(sourceRanges=["192.0.2.128/24"]),
+    exposed(sourceRanges=["128.0.0.0/0"]),
 ]
 OUT_OF_RANGE = {
     "shards": {"shards": 257},
@@ -57,6 +67,15 @@ OUT_OF_RANGE = {
     "policy_version twice": table(roles={"policy_version": "a", "policyVersion": "b"}),
     "capcity": table(capcity=1),
     "defaultTable 'online' is no table": {"defaultTable": "online"},
+    "type": exposed(type="ClusterIP"),
+    "sourceRanges": exposed(sourceRanges=["192.0.2.7"]),
+    "sourceRanges.*2001": exposed(sourceRanges=["2001:db8::/32"]),
+    "sourceRanges.*256": exposed(sourceRanges=["192.0.256.0/24"]),
+    "sourceRanges.*at most 64": exposed(sourceRanges=[f"192.0.2.{n}/32" for n in range(65)]),
+    "annotations.*internal": exposed(annotations={"internal": True}),
+    "annotations.*4096": exposed(annotations={"a": "x" * 4097}),
+    "annotations.*at most 48": exposed(annotations={f"a{n}": "" for n in range(49)}),
+    "a key of annotations": exposed(annotations={"two words": "x"}),
     "defaultTable": {"defaultTable": ""},
     "replay": {"tables": [{"capacity": 1}, {"capacity": 2}]},
 }
@@ -69,6 +88,13 @@ ACCEPTED = [
     table(roles={"policyVersion": "info.version", "next": "*_next"}),
     table(roles={}, nStep=3, fields={"cost": {"nStep": "sum"}, "masks": {"nStep": "last"}}),
     {"defaultTable": "replay"},
+    exposed(),
+    exposed(type="NodePort", annotations={"example.com/A_b.c": "true", "plain": ""}),
+    exposed(sourceRanges=["0.0.0.0/0", "192.0.2.128/25", "255.255.255.255/32"]),
+    exposed(
+        sourceRanges=[f"192.0.2.{n}/32" for n in range(64)],
+        annotations={f"{'d' * 189}/{n:063}": "x" * 4096 for n in range(48)},
+    ),
     {"memory": 2**30, "suspend": True, "storage": {"size": "1.5Gi"}},
 ]
 
@@ -81,7 +107,7 @@ def test_the_server_refuses_each_broken_rule_in_pythons_words(module_namespace):
             spec_from_manifest(resource["spec"])
         with pytest.raises(Refused) as remotely:
             module_namespace.apply(resource, flags=DRY)
-        rules = (*settings.TABLE_RULES, *settings.FIELD_RULES, *SPEC_RULES)
+        rules = (*settings.TABLE_RULES, *settings.FIELD_RULES, *SPEC_RULES, *EXPOSE_RULES)
         (rule,) = (rule for rule in rules if rule.message in str(locally.value))
         assert rule.message in str(remotely.value)
         seen.add(rule)

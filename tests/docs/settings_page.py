@@ -3,6 +3,7 @@
 import dataclasses
 import re
 
+from replaymesh.model.settings import expose
 from replaymesh.model.settings.declaration import camel_case
 from replaymesh.model.settings.table import FIELD_RULES, MAX_AXES, TABLE_RULES, Field, Table
 from tests.docs.pages import PAGES
@@ -11,6 +12,8 @@ CUSTOM_VALUES = {
     "fields": "See [below](#a-field)",
     "roles": "See [layouts](layouts.md)",
     "shape": f"Up to {MAX_AXES} lengths",
+    "annotations": f"Up to {expose.MAX_ANNOTATIONS} entries of text",
+    "source_ranges": f"Up to {expose.MAX_SOURCE_RANGES}; only with `LoadBalancer`",
     "compress": "`auto`, `true`, `false`",
 }
 
@@ -37,9 +40,9 @@ def values(field):
 def default(field):
     if field.default is field.default_factory is dataclasses.MISSING:
         return "required"
-    if field.default in (None, dataclasses.MISSING):
+    if field.default in (None, (), dataclasses.MISSING):
         return "unset"
-    return f"`{str(field.default).lower()}`"
+    return f"`{str(field.default).lower() if isinstance(field.default, bool) else field.default}`"
 
 
 def table_of(cls):
@@ -57,6 +60,7 @@ def render():
     sections = {
         "table": table_of(Table),
         "field": table_of(Field),
+        "expose": table_of(expose.Expose),
         "rules": "\n".join(f"- {rule.message}." for rule in TABLE_RULES + FIELD_RULES),
     }
     text = PAGES["settings"].read_text()

@@ -51,11 +51,13 @@ def serve(options: argparse.Namespace) -> None:
         if directory is None and spec.storage is not None:
             where += ": on this machine, --directory stands for spec.storage"
         shards, tables = counted(len(server.pids), "shard"), counted(len(spec.tables), "table")
-        for line in (
+        lines = [
             f"Serving {manifest.name}: {tables} on {shards}. Ctrl-C stops it.",
             f"The data is {where}.",
-            f"In a client's shell: {setup}",
-        ):
+        ]
+        if spec.expose is not None:
+            lines.append(f"It listens on {options.host}: here, --host stands for spec.expose.")
+        for line in (*lines, f"In a client's shell: {setup}"):
             print(printable(line), file=sys.stderr)
         print(server.address, flush=True)
         while True:

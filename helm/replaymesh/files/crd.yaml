@@ -57,6 +57,10 @@ spec:
       type: string
       jsonPath: .status.address
       priority: 1
+    - name: External
+      type: string
+      jsonPath: .status.externalAddress
+      priority: 1
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Settled")].message
@@ -124,6 +128,51 @@ spec:
                 description: Encrypt traffic with ZeroMQ CURVE. A token is required either way.
                 type: boolean
                 default: false
+              expose:
+                description: A Service for clients outside the cluster, named <name>-external. Needs encryption.
+                  Changes without a restart.
+                type: object
+                properties:
+                  type:
+                    description: The type of the Service.
+                    type: string
+                    enum:
+                    - LoadBalancer
+                    - NodePort
+                    maxLength: 12
+                    default: LoadBalancer
+                  annotations:
+                    description: Put on the Service, such as to ask a cloud for an internal load balancer.
+                    type: object
+                    maxProperties: 48
+                    additionalProperties:
+                      type: string
+                      maxLength: 4096
+                    x-kubernetes-validations:
+                    - rule: self.all(key, size(key) <= 253 && key.matches('^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                      message: a key of annotations must look like example.com/name, in at most 253 characters
+                    default: {}
+                  sourceRanges:
+                    description: 'The IPv4 networks that the load balancer admits, such as 192.0.2.0/24.
+                      Default: all.'
+                    type: array
+                    maxItems: 64
+                    items:
+                      type: string
+                      pattern: ^((25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])\.){3}(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])/(3[0-2]|[12]?[0-9])$
+                      maxLength: 18
+                    default: []
+                x-kubernetes-validations:
+                - rule: self.type == 'LoadBalancer' || size(self.sourceRanges) == 0
+                  message: 'sourceRanges needs type: LoadBalancer, as a node port admits whoever reaches
+                    the node'
+                - rule: self.sourceRanges.all(text, [text.replace('/', '.').split('.')].all(n, (((int(n[0])
+                    * 256 + int(n[1])) * 256 + int(n[2])) * 256 + int(n[3])) % [4294967296, 2147483648,
+                    1073741824, 536870912, 268435456, 134217728, 67108864, 33554432, 16777216, 8388608,
+                    4194304, 2097152, 1048576, 524288, 262144, 131072, 65536, 32768, 16384, 8192, 4096,
+                    2048, 1024, 512, 256, 128, 64, 32, 16, 8, 4, 2, 1][int(n[4])] == 0))
+                  message: 'an entry of sourceRanges has bits set beyond its prefix: write 192.0.2.0/24
+                    for a network, or 192.0.2.7/32 for one address'
               suspend:
                 description: Run no pods, and keep the volumes. Needs storage.
                 type: boolean
@@ -553,6 +602,9 @@ spec:
               message: memory must be at least 192Mi, as a shard's own code takes much of that
             - rule: '!self.suspend || has(self.storage)'
               message: suspend needs storage, or the data would be lost
+            - rule: '!has(self.expose) || self.encryption'
+              message: 'expose needs encryption: true, or the data and the token would leave the cluster
+                in the clear'
             - rule: self.tables.all(table, table.capacity >= self.shards)
               message: a table's capacity is below shards, so a shard would hold nothing
             - rule: '!has(self.defaultTable) || self.tables.exists(t, t.name == self.defaultTable)'
@@ -606,6 +658,9 @@ spec:
                 format: int64
               address:
                 description: Where clients connect.
+                type: string
+              externalAddress:
+                description: Where clients outside the cluster connect, once expose has an address.
                 type: string
               endpoints:
                 description: Each shard's address.

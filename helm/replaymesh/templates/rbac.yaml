@@ -10,8 +10,12 @@
   resources: [replaybuffers/finalizers]
   verbs: [update]
 - apiGroups: [""]
-  resources: [configmaps, secrets, services]
+  resources: [configmaps, secrets]
   verbs: [get, list, watch, create, patch]
+# delete: when a buffer's expose is removed.
+- apiGroups: [""]
+  resources: [services]
+  verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [apps]
   resources: [statefulsets]
   verbs: [get, list, watch, create, patch]

@@ -19,6 +19,7 @@ from replaymesh.model.settings.declaration import (
     keyword_arguments,
     setting,
 )
+from replaymesh.model.settings.expose import Expose
 from replaymesh.model.settings.table import MAX_NAME_LENGTH, Table, table_from_manifest
 
 MIN_MEMORY = "192Mi"
@@ -50,6 +51,16 @@ def parse_bytes(quantity: object, name: str = "memory") -> int:
 def _quantity(name: str, quantity: object) -> str | int:
     count = parse_bytes(quantity, name)
     return quantity if isinstance(quantity, str) else count
+
+
+def _section(name: str, cls: type, given: object) -> object:
+    """A group of settings as its class, from a manifest's mapping."""
+    if given is None or isinstance(given, cls):
+        return given
+    try:
+        return cls(**keyword_arguments(cls, given, camel=True))
+    except InvalidInput as error:
+        raise InvalidInput(f"{name}: {error}") from None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,6 +112,12 @@ class BufferSpec:
     encryption: bool = setting(
         "boolean", "Encrypt traffic with ZeroMQ CURVE. A token is required either way.", False
     )
+    expose: Expose | None = setting(
+        "custom",
+        "A Service for clients outside the cluster, named <name>-external. Needs encryption.",
+        None,
+        live=True,
+    )
     suspend: bool = setting("boolean", "Run no pods, and keep the volumes. Needs storage.", False)
     pod_template: Mapping[str, Any] = setting(
         "custom",
@@ -123,12 +140,8 @@ class BufferSpec:
     def __post_init__(self) -> None:
         check_settings(self)
         object.__setattr__(self, "memory", _quantity("memory", self.memory))
-        if self.storage is not None and not isinstance(self.storage, Storage):
-            try:
-                storage = Storage(**keyword_arguments(Storage, self.storage, camel=True))
-            except InvalidInput as error:
-                raise InvalidInput(f"storage: {error}") from None
-            object.__setattr__(self, "storage", storage)
+        object.__setattr__(self, "storage", _section("storage", Storage, self.storage))
+        object.__setattr__(self, "expose", _section("expose", Expose, self.expose))
         if not isinstance(self.pod_template, Mapping):
             raise InvalidInput(f"podTemplate must be a mapping, got {self.pod_template!r}")
         if not isinstance(self.tables, list | tuple):
@@ -150,6 +163,12 @@ SPEC_RULES = (
         "suspend needs storage, or the data would be lost",
         lambda spec: not spec.suspend or spec.storage is not None,
         "!self.suspend || has(self.storage)",
+    ),
+    Rule(
+        "expose needs encryption: true, or the data and the token would leave the cluster in the"
+        " clear",
+        lambda spec: spec.expose is None or spec.encryption,
+        "!has(self.expose) || self.encryption",
     ),
 )
 
