@@ -46,8 +46,7 @@ void offer_changes(Table& table, Choices& choices) {
     case 2:
       return table.replay_removal(Packed<IdRun>(corrupt(bytes_of<IdRun>({{id, 1}}), choices)));
     default:
-      return table.update(
-          Packed<PriorityUpdate>(corrupt(bytes_of<PriorityUpdate>({{id, 2.0}}), choices)));
+      table.update(Packed<PriorityUpdate>(corrupt(bytes_of<PriorityUpdate>({{id, 2.0}}), choices)));
   }
 }
 
