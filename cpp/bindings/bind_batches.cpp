@@ -9,6 +9,7 @@
 #include "bindings/excerpts.hpp"
 #include "store/assembly.hpp"
 #include "store/deal.hpp"
+#include "store/narrow_excerpt.hpp"
 #include "store/table.hpp"
 
 namespace replaymesh::bindings {
@@ -22,8 +23,24 @@ constexpr size_t kBackgroundBytes = 1 << 20;
 
 // The wanted columns, each with its dtype and the shape of one row (or of one ragged element).
 struct Projection {
+  using Columns = std::vector<std::tuple<u32, py::dtype, Shape>>;
+
+  Projection(std::shared_ptr<Layout> table_layout, Columns wanted)
+      : layout(std::move(table_layout)),
+        columns(std::move(wanted)),
+        narrowing(*layout, numbers()),
+        narrow_layout(narrowing.narrow_layout()) {}
+
+  std::vector<u32> numbers() const {
+    std::vector<u32> all;
+    for (const auto& column : columns) all.push_back(std::get<u32>(column));
+    return all;
+  }
+
   std::shared_ptr<Layout> layout;
-  std::vector<std::tuple<u32, py::dtype, Shape>> columns;
+  Columns columns;
+  Narrowing narrowing;
+  Layout narrow_layout;
 };
 
 // Shards' replies, from which one batch after another is taken.
@@ -34,9 +51,16 @@ struct Replies {
       : projection(std::move(wanted)),
         scales(std::move(reply_scales)),
         owners(std::move(row_owners)) {
-    for (py::handle excerpt : excerpts) {
-      readers.emplace_back(*projection->layout, memory.emplace_back(excerpt).bytes());
+    for (py::handle excerpt : excerpts) narrows |= is_narrow(memory.emplace_back(excerpt).bytes());
+    readers.reserve(memory.size());
+    for (const Borrowed& excerpt : memory) {
+      readers.push_back(narrows ? read_narrowed(projection->narrowing, excerpt.bytes())
+                                : ExcerptReader(*projection->layout, excerpt.bytes()));
     }
+  }
+
+  const Layout& row_layout() const {
+    return narrows ? projection->narrow_layout : *projection->layout;
   }
 
   std::shared_ptr<Projection> projection;
@@ -45,6 +69,8 @@ struct Replies {
   std::vector<double> scales;
   std::string owners;
   size_t rows_taken = 0;
+  // A batch's rows have one layout, so one narrow excerpt makes the others narrow too.
+  bool narrows = false;
 };
 
 // One batch, which may still be being filled by another thread.
@@ -54,7 +80,7 @@ class BatchJob {
       : projection_(replies->projection),
         replies_(std::move(replies)),
         probabilities_(count),
-        assembly_(layout(), take_rows(count)) {
+        assembly_(replies_->row_layout(), take_rows(count)) {
     allocate_columns();
   }
   // Straight from a table's blocks. They may change, so the arrays are filled at once.
@@ -254,10 +280,8 @@ std::pair<std::unique_ptr<BatchJob>, double> draw_batch(Table& table,
   if (layout.heap_cells.empty() && rows * layout.row_bytes < kBackgroundBytes / 4) {
     job = std::make_unique<BatchJob>(std::move(projection), table.sources_of(slots), scale);
   } else {
-    std::vector<u32> columns;
-    for (const auto& column : projection->columns) columns.push_back(std::get<u32>(column));
     py::list excerpts;
-    excerpts.append(excerpt_of(table, slots, columns, SIZE_MAX));
+    excerpts.append(excerpt_of(table, slots, projection->numbers(), SIZE_MAX, ExcerptForm::kWide));
     job = std::make_unique<BatchJob>(
         std::make_shared<Replies>(std::move(projection), excerpts, std::vector{scale}, ""), count);
   }
@@ -298,7 +322,7 @@ void bind_batches(py::module_& module) {
   module.def("split_values", &split_values);
   module.def("release_idle_arrays", &ArrayPool::release_idle);
   py::class_<Projection, std::shared_ptr<Projection>>(module, "Projection")
-      .def(py::init<std::shared_ptr<Layout>, decltype(Projection::columns)>());
+      .def(py::init<std::shared_ptr<Layout>, Projection::Columns>());
   py::class_<BatchJob>(module, "BatchJob")
       .def_property_readonly("bytes", &BatchJob::bytes)
       .def("start", &BatchJob::start)

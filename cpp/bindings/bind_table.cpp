@@ -60,10 +60,15 @@ py::object write(Table& table, py::handle batch, Lane lane, size_t skip, size_t 
   return py::make_tuple(*count, table.first_arrival(), take_outcome(table));
 }
 
+ExcerptForm form_of(bool whole, bool narrows) {
+  return whole ? ExcerptForm::kWhole : narrows ? ExcerptForm::kNarrow : ExcerptForm::kWide;
+}
+
 py::tuple draw(Table& table, size_t count, u64 seed, py::handle columns, size_t max_bytes,
-               double now, bool whole) {
+               double now, bool whole, bool narrows) {
   const std::vector<Slot> slots = table.pick(count, seed);
-  py::object excerpt = excerpt_of(table, slots, columns_in(columns), max_bytes, whole);
+  py::object excerpt =
+      excerpt_of(table, slots, columns_in(columns), max_bytes, form_of(whole, narrows));
   const py::bytes sidecar = whole ? to_bytes(table.describe(slots)) : py::bytes();
   const double age_seconds = excerpt.is_none() ? 0 : table.note_drawn(slots, now);
   return py::make_tuple(excerpt, table.leases() ? to_bytes(table.ids_of(slots)) : py::bytes(),
@@ -106,7 +111,7 @@ void bind_writing(py::class_<Table>& table) {
 void bind_reading(py::class_<Table>& table) {
   table
       .def("draw", &draw, "count"_a, "seed"_a, "columns"_a, "max_bytes"_a, "now"_a,
-           "whole"_a = false)
+           "whole"_a = false, "narrows"_a = false)
       .def("end_lease", [](Table& self, py::handle ids,
                            bool delivered) { self.end_lease(Borrowed(ids).as<u64>(), delivered); })
       .def("first_missing",
@@ -115,10 +120,14 @@ void bind_reading(py::class_<Table>& table) {
              const auto found = std::ranges::find(slots, kNoSlot);
              return found == slots.end() ? std::nullopt : std::optional(found - slots.begin());
            })
-      .def("get",
-           [](const Table& self, py::handle ids, py::handle columns, size_t max_bytes) {
-             return excerpt_of(self, slots_of(self, ids), columns_in(columns), max_bytes);
-           })
+      .def(
+          "get",
+          [](const Table& self, py::handle ids, py::handle columns, size_t max_bytes,
+             bool narrows) {
+            return excerpt_of(self, slots_of(self, ids), columns_in(columns), max_bytes,
+                              form_of(false, narrows));
+          },
+          "ids"_a, "columns"_a, "max_bytes"_a, "narrows"_a = false)
       .def(
           "ids_in_order",
           [](const Table& self, u64 begin, u64 end, size_t max_items) {

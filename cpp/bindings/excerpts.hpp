@@ -7,13 +7,13 @@ namespace replaymesh::bindings {
 
 // A memoryview, or None if it would be larger than `max_bytes`.
 inline py::object excerpt_of(const Table& table, std::span<const Slot> slots,
-                             std::span<const u32> columns, size_t max_bytes, bool whole = false) {
+                             std::span<const u32> columns, size_t max_bytes, ExcerptForm form) {
   // Turns a count of items into work comparable with copying bytes.
   constexpr size_t kBytesPerItemOfWork = 512;
   std::optional<ByteBuffer> excerpt;
   {
     const ReleaseGilFor copying(slots.size() * kBytesPerItemOfWork);
-    excerpt = table.excerpt(slots, columns, max_bytes, whole);
+    excerpt = table.excerpt(slots, columns, max_bytes, form);
   }
   return excerpt ? to_memoryview(std::move(*excerpt)) : py::none();
 }

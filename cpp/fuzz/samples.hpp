@@ -105,16 +105,23 @@ inline std::vector<u32> all_columns(const Layout& layout) {
   return columns;
 }
 
+inline std::vector<u32> choose_columns(const Layout& layout, Choices& choices) {
+  std::vector<u32> columns = all_columns(layout);
+  const auto unwanted = choices.ConsumeIntegral<std::uint16_t>();
+  std::erase_if(columns, [&](u32 column) { return unwanted >> column & 1; });
+  return columns;
+}
+
 // Does what a learner does, into arrays of exactly the promised size. May throw Malformed.
-inline void assemble(const Layout& layout, Bytes excerpt) {
-  ExcerptReader reader(layout, excerpt);
+inline std::deque<std::vector<u8>> assemble(const Layout& layout, ExcerptReader reader,
+                                            std::span<const u32> columns) {
   std::vector<ExcerptSource> items;
   while (reader.remaining() > 0) items.push_back(reader.next());
   const Assembly assembly(layout, std::move(items));
   std::deque<std::vector<u8>> arrays;
   std::deque<std::vector<i64>> lengths;
   std::vector<ColumnOutput> outputs;
-  for (u32 index : all_columns(layout)) {
+  for (u32 index : columns) {
     const Column& column = layout.columns[index];
     const Cell& cell = layout.cell_of(index);
     const size_t rows = assembly.row_count(index);
@@ -124,6 +131,11 @@ inline void assemble(const Layout& layout, Bytes excerpt) {
                        lengths.emplace_back(rows).data()});
   }
   assembly.fill(outputs);
+  return arrays;
+}
+
+inline void assemble(const Layout& layout, Bytes excerpt) {
+  assemble(layout, ExcerptReader(layout, excerpt), all_columns(layout));
 }
 
 }  // namespace replaymesh::fuzz

@@ -3,6 +3,7 @@
 
 #include "fuzz/samples.hpp"
 #include "store/batch_chain.hpp"
+#include "store/narrow_excerpt.hpp"
 
 namespace replaymesh::fuzz {
 
@@ -53,7 +54,15 @@ void offer_changes(Table& table, Choices& choices) {
 void read_back(Table& table, const std::shared_ptr<Layout>& layout, Choices& choices) {
   const std::vector<Slot> everything = table.by_age({});
   expect(everything.size() == table.size(), "every item is found in order");
-  assemble(*layout, table.excerpt(everything, all_columns(*layout), SIZE_MAX)->bytes());
+  const auto wide = table.excerpt(everything, all_columns(*layout), SIZE_MAX);
+  assemble(*layout, wide->bytes());
+
+  const std::vector<u32> columns = choose_columns(*layout, choices);
+  const Narrowing narrowing(*layout, columns);
+  const auto narrow = table.excerpt(everything, columns, SIZE_MAX, ExcerptForm::kNarrow);
+  expect(assemble(narrowing.narrow_layout(), read_narrowed(narrowing, narrow->bytes()), columns) ==
+             assemble(*layout, ExcerptReader(*layout, wide->bytes()), columns),
+         "every form gives the same arrays");
 
   const std::vector<Slot> drawn = table.pick(std::min<size_t>(table.candidates(), 3), 0);
   const std::vector<u64> ids = table.ids_of(drawn);

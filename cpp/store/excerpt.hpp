@@ -2,6 +2,8 @@
 // only the blobs that the wanted columns show. The shard copies; the reader does the rest.
 //
 //   u64 count | ExcerptItem... | each item's rows | one heap
+//
+// This is the wide form. For the other, see narrow_excerpt.hpp.
 #pragma once
 
 #include "store/window.hpp"
@@ -16,6 +18,14 @@ struct ExcerptItem {
   u32 first_step;
 };
 
+enum class ExcerptForm {
+  kWide,
+  // Wide, with every value of its items, whatever the columns.
+  kWhole,
+  // Narrow, unless all columns are wanted: rows are copied and read fastest as they are.
+  kNarrow,
+};
+
 struct ExcerptSource {
   ExcerptItem item;
   // The whole block, in which `item.first_step` counts.
@@ -27,10 +37,17 @@ struct ExcerptSource {
 std::optional<ByteBuffer> write_excerpt(const Layout& layout, std::span<ExcerptSource> sources,
                                         std::span<const u32> columns, size_t max_bytes, bool whole);
 
-// Hands out an excerpt's items one by one. The bytes must outlive it and what it returns.
+// Hands out an excerpt's items one by one. It and the bytes must outlive what it returns.
 class ExcerptReader {
  public:
   ExcerptReader(const Layout& layout, Bytes bytes);
+  // For `count` items that have been checked, and then their rows.
+  ExcerptReader(ByteBuffer unpacked, size_t count, u32 row_bytes, HeapView heap)
+      : unpacked_(std::move(unpacked)),
+        row_bytes_(row_bytes),
+        items_(unpacked_.bytes().first(count * sizeof(ExcerptItem))),
+        next_row_(unpacked_.data() + count * sizeof(ExcerptItem)),
+        heap_(heap) {}
 
   size_t remaining() const { return items_.size() - taken_; }
   ExcerptSource next() {
@@ -42,6 +59,7 @@ class ExcerptReader {
   }
 
  private:
+  ByteBuffer unpacked_;
   u32 row_bytes_;
   Packed<ExcerptItem> items_;
   const u8* next_row_;

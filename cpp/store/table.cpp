@@ -1,5 +1,7 @@
 #include "store/table.hpp"
 
+#include "store/narrow_excerpt.hpp"
+
 namespace replaymesh {
 
 namespace {
@@ -431,10 +433,13 @@ std::vector<ExcerptSource> Table::sources_of(std::span<const Slot> slots) const 
 }
 
 std::optional<ByteBuffer> Table::excerpt(std::span<const Slot> slots, std::span<const u32> columns,
-                                         size_t max_bytes, bool whole) const {
+                                         size_t max_bytes, ExcerptForm form) const {
   for (u32 column : columns) require_format(column < layout_->columns.size(), "no such column");
   std::vector<ExcerptSource> sources = sources_of(slots);
-  return write_excerpt(*layout_, sources, columns, max_bytes, whole);
+  if (form == ExcerptForm::kNarrow && columns.size() < layout_->columns.size()) {
+    return write_narrow_excerpt(Narrowing(*layout_, columns), sources, max_bytes);
+  }
+  return write_excerpt(*layout_, sources, columns, max_bytes, form == ExcerptForm::kWhole);
 }
 
 std::vector<DrawnItem> Table::describe(std::span<const Slot> slots) const {

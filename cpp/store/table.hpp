@@ -101,7 +101,7 @@ class Table {
   // The items where they lie, which holds until the table next changes.
   std::vector<ExcerptSource> sources_of(std::span<const Slot> slots) const;
   std::optional<ByteBuffer> excerpt(std::span<const Slot> slots, std::span<const u32> columns,
-                                    size_t max_bytes, bool whole = false) const;
+                                    size_t max_bytes, ExcerptForm form = ExcerptForm::kWide) const;
   // What batch_from_excerpt needs besides a whole excerpt.
   std::vector<DrawnItem> describe(std::span<const Slot> slots) const;
   Exporter exporter() const;

@@ -183,14 +183,15 @@ inline std::unique_ptr<Table> new_table(const Actor& actor, size_t capacity, Sel
 }
 
 // For each item of an excerpt, its columns. The arrays have no slack, so an overrun is caught.
-inline std::vector<std::vector<Value>> assemble(const Layout& layout, Bytes excerpt) {
+inline std::vector<std::vector<Value>> assemble(const Layout& layout, ExcerptReader reader,
+                                                std::span<const u32> wanted) {
   std::vector<std::vector<Value>> items;
-  for (ExcerptReader reader(layout, excerpt); reader.remaining() > 0;) {
+  while (reader.remaining() > 0) {
     const Assembly assembly(layout, {reader.next()});
     std::vector<Value>& columns = items.emplace_back(4);
     std::vector<i64> lengths(assembly.row_count(kObs));
     std::vector<ColumnOutput> outputs;
-    for (u32 column : kAllColumns) {
+    for (u32 column : wanted) {
       const Cell& cell = layout.cell_of(column);
       const size_t count = cell.storage == Storage::kVariable
                                ? assembly.variable_elements(column)
@@ -201,6 +202,17 @@ inline std::vector<std::vector<Value>> assemble(const Layout& layout, Bytes exce
     assembly.fill(outputs);
   }
   return items;
+}
+
+inline std::vector<std::vector<Value>> assemble(const Layout& layout, Bytes excerpt) {
+  return assemble(layout, ExcerptReader(layout, excerpt), kAllColumns);
+}
+
+// One byte changed, in a copy that ends where its memory ends.
+inline Value damaged(Bytes bytes, size_t place, Random& random) {
+  Value copy(bytes.begin(), bytes.end());
+  copy[place] ^= random.next() % 2 ? 1 << random.next() % 8 : 0xFF;
+  return copy;
 }
 
 inline ByteBuffer excerpt_of_all(const Table& table) {

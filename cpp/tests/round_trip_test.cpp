@@ -14,13 +14,6 @@ ByteBuffer small_batch(Actor& actor) {
   return actor.queue.pack(4, SIZE_MAX, {}).batch;
 }
 
-// One byte changed, in a copy that ends where its memory ends.
-Value damaged(Bytes bytes, size_t place, Random& random) {
-  Value copy(bytes.begin(), bytes.end());
-  copy[place] ^= random.next() % 2 ? 1 << random.next() % 8 : 0xFF;
-  return copy;
-}
-
 }  // namespace
 
 TEST(items_survive_any_cutting_into_batches_blocks_and_tables) {
@@ -233,7 +226,7 @@ TEST(drawn_items_can_be_given_back_as_they_were) {
     // This uses up the first five. The learner has seen two.
     const std::vector<Slot> slots = table.pick(8, 0);
     const std::vector<u64> ids = table.ids_of(slots);
-    const ByteBuffer excerpt = table.excerpt(slots, {}, SIZE_MAX, /*whole=*/true).value();
+    const ByteBuffer excerpt = table.excerpt(slots, {}, SIZE_MAX, ExcerptForm::kWhole).value();
     const std::vector<DrawnItem> sidecar = table.describe(slots);
     deliver(slots);
     const auto [used_up, other_ids] =

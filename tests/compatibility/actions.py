@@ -162,6 +162,13 @@ def get(buffer, ids):
     return items_of(buffer.get(ids))
 
 
+def read_fields(buffer, fields):
+    """The items of a draw, of a scan and of one `get` of them all, with only these fields."""
+    scanned = [item for batch in buffer.scan(20, fields) for item in items_of(batch)]
+    got = buffer.get([item.id for item in scanned], fields)
+    return items_of(buffer.sample(5, fields=fields, timeout=30)), scanned, items_of(got)
+
+
 def use_up(buffer):
     """How many more times a queue delivers each of its items."""
     deliveries = collections.Counter()

@@ -7,6 +7,7 @@ import pytest
 from tests.cli.command import eventually
 from tests.compatibility import actions, kinds
 from tests.compatibility.checks import assert_among, assert_covers, assert_same, numbers
+from tests.compatibility.shards import Shards
 from tests.compatibility.sides import Raised
 
 NAMES = list(kinds.TABLES)
@@ -66,6 +67,37 @@ def test_every_kind_of_table(pair, old, written, tmp_path, count):
             local = side.run(actions.in_process, kinds.ROOMY)
             local.each(actions.load, tmp_path)
             assert_same(local.each(actions.scan), saved, order=False)
+
+
+def test_some_fields_from_shards_of_both_releases(old, new, written, tmp_path):
+    """Only today's shard narrows its excerpts, and only for today's client."""
+    wanted = {
+        "n-step": ["reward", "next_obs", "discount"],
+        "stacks": ["obs"],
+        "pad": ["next_obs", "tokens", "truncated"],
+        "td-lambda": ["state", "lambda_return"],
+        "episodes": ["text"],
+        "twice": ["obs"],
+    }
+    with Shards(tmp_path, only(*wanted), 2) as shards:
+        shards.start_all(old, new)
+        with new.run(actions.connect, shards.address, list(wanted)) as buffers:
+            for start in (0, 1000):
+                buffers.each(actions.write, start)
+        for client in (old, new):
+            with client.run(actions.connect, shards.address, list(wanted)) as buffers:
+                for name, some in wanted.items():
+                    fields = ["number", *some]
+                    drawn, scanned, got = client.run(actions.read_fields, buffers.of(name), fields)
+                    assert {item.shard for item in got} == {0, 1}
+                    assert sorted(numbers(scanned)) == sorted(numbers(written[name]))
+                    assert_same({name: got}, {name: scanned}, ids=True)
+                    whole = {item.number: item.fields for item in written[name]}
+                    for item in drawn + scanned:
+                        assert item.fields.keys() - {"mask", "lengths"} == {
+                            f"/{f!r}" for f in fields
+                        }
+                        assert item.fields.items() <= whole[item.number].items(), name
 
 
 def test_draws_and_evictions_follow_the_tables_rules(pair, old, tmp_path):

@@ -64,8 +64,10 @@ def exercise(buffer):
     fill(buffer)
     ids = next(iter(buffer.scan(4))).ids
     buffer.get(ids[:1])
+    buffer.get(ids, ["reward"])
     buffer.update_priorities(ids, np.arange(len(ids)))
     buffer.sample(1)
+    buffer.sample(1, fields=["reward"])
     buffer.delete(ids[:1])
     buffer.publish("policy", b"weights", version=2)
     buffer.fetch("policy")

@@ -232,7 +232,7 @@ def _drew(state: ShardState, part: TablePart, entry: j.Drew, _: Payload, now: fl
     rows: memoryview | _store.BatchJob | None
     if entry.into is None:
         rows, leased, age_seconds, sidecar = store.draw(
-            draw.count, draw.seed, draw.columns, entry.max_bytes, now, entry.is_whole
+            draw.count, draw.seed, draw.columns, entry.max_bytes, now, entry.is_whole, entry.narrows
         )
     else:
         rows, age_seconds = _store.draw_batch(store, entry.into, draw.count, draw.seed, now)

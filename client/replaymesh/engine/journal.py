@@ -282,6 +282,7 @@ class Drew(Record):
     max_bytes: int
     is_whole: bool = False
     into: _store.Projection | None = None
+    narrows: bool = False
 
 
 class Refunded(Record):

@@ -204,13 +204,24 @@ class Table:
     def close_lane(self, lane: int, /) -> None: ...
     def close_blocks(self) -> None: ...
     def draw(
-        self, count: int, seed: int, columns: bytes, max_bytes: int, now: float, whole: bool = False
+        self,
+        count: int,
+        seed: int,
+        columns: bytes,
+        max_bytes: int,
+        now: float,
+        whole: bool = False,
+        narrows: bool = False,
     ) -> tuple[memoryview | None, bytes, float, bytes]:
         """An excerpt, or None if it would be too large; the ids that are now leased; the sum of
-        the items' ages; and if it is `whole`, the sidecar for `batch_from_excerpt`."""
+        the items' ages; and if it is `whole`, the sidecar for `batch_from_excerpt`.
+
+        With `narrows`, an excerpt of some columns has the narrow form, unless it is `whole`."""
     def end_lease(self, ids: _Bytes, delivered: bool, /) -> None: ...
     def first_missing(self, ids: _Bytes, /) -> int | None: ...
-    def get(self, ids: _Bytes, columns: bytes, max_bytes: int, /) -> memoryview | None: ...
+    def get(
+        self, ids: _Bytes, columns: bytes, max_bytes: int, narrows: bool = False
+    ) -> memoryview | None: ...
     def ids_in_order(self, begin: int, end: int, max_items: int, /) -> bytes:
         """In order of id. It sorts all the items in the range."""
     def has_any(self, begin_id: int, end_id: int, /) -> bool: ...

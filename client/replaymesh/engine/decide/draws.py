@@ -13,6 +13,7 @@ from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
 from replaymesh.engine.status import why_undeliverable
 from replaymesh.model import _store
+from replaymesh.model.budget import UNLIMITED
 from replaymesh.model.errors import InvalidInput
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.reasons import Reason
@@ -60,7 +61,8 @@ def draw(
     if request.count * _SCRATCH_BYTES_PER_ROW <= limit:
         if request.whole_bytes and request.count <= MAX_WHOLE_ROWS:
             drawn = yield j.Drew(part.name, request, min(limit, request.whole_bytes), True)
-        drawn = drawn or (yield j.Drew(part.name, request, limit, False, into))
+        narrows = request.narrows and has_wire(state)
+        drawn = drawn or (yield j.Drew(part.name, request, limit, False, into, narrows))
     if drawn is None:
         raise too_large(state, request.count)
     return m.Drawn(mass, drawn[1]), drawn[0]
@@ -82,6 +84,11 @@ def _refusal(state: ShardState, part: TablePart, request: m.Draw) -> str | None:
     if request.count and (problem := why_undeliverable(state, part)):
         return Reason.STORAGE.because(problem)
     return None
+
+
+def has_wire(state: ShardState) -> bool:
+    """Only an in-process shard has no budget. Its excerpts go nowhere, so they are not narrowed."""
+    return state.budget is not UNLIMITED
 
 
 def most_rows(state: ShardState) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from replaymesh.engine.decide.draws import most_rows, too_large
+from replaymesh.engine.decide.draws import has_wire, most_rows, too_large
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
 from replaymesh.model import _store
@@ -21,7 +21,8 @@ def get(state: ShardState, part: TablePart, request: m.Get, ids: m.Payload, _: f
     missing = part.store.first_missing(ids) if request.schema == part.fingerprint else 0
     if missing is not None:
         return m.Missing(missing)
-    excerpt = part.store.get(ids, request.columns, state.budget.transit_bytes)
+    narrows = request.narrows and has_wire(state)
+    excerpt = part.store.get(ids, request.columns, state.budget.transit_bytes, narrows)
     if excerpt is None:
         raise too_large(state, count)
     return m.Done(), excerpt
@@ -49,7 +50,8 @@ def scan(state: ShardState, part: TablePart, request: m.Scan, _: m.Payload, now:
     if request.columns is None:
         data, _, ids, _ = store.export_items(ids, wanted_bytes)
     else:
-        while (data := store.get(ids, request.columns, limit)) is None and len(ids) > 8:
+        narrows = request.narrows and has_wire(state)
+        while (data := store.get(ids, request.columns, limit, narrows)) is None and len(ids) > 8:
             ids = ids[: len(ids) // 16 * 8]
     if data is None:
         raise too_large(state, 1)
