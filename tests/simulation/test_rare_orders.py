@@ -156,3 +156,14 @@ def test_a_clear_waits_for_the_last_items_of_a_hand_over(scene):
     client.clear()
     scene.until(lambda: scene.cluster.is_steady)
     assert len(client) == 0
+
+
+@arranged(shards=1, capacity=100)
+def test_a_writer_that_has_missed_a_resize_evicts_nothing_while_there_is_room(scene):
+    writer = scene.connect().writer()
+    writer.extend(numbered(0, 10))
+    writer.flush()
+    scene.resize(2)
+    writer.extend(numbered(10, 80))
+    writer.flush()
+    assert_each_number_once(scene.connect("auditor"), 90)

@@ -344,6 +344,8 @@ def adopt_config(state: ShardState, config: BufferConfig) -> None:
     for name, part in state.parts.items():
         if part.layout and fixed_differences(part.settings, tables[name]):
             raise ProtocolError(f"the log changes the fixed settings of table {name!r}")
+    if config.shards > state.config.shards:
+        state.grown_at = config.epoch
     state.config = config
     # On restore, the tables so far are the boot config's, and may differ in any way.
     state.parts = {name: state.parts.get(name) or TablePart(tables[name]) for name in tables}

@@ -57,6 +57,8 @@ class ShardState:
         self.topics = Topics()
         self.receipts = Receipts()
         self.departure: Departure | None = None
+        #: The epoch at which the number of shards last rose, or 0.
+        self.grown_at = 0
         #: The epoch at which shard 0 took over this leaving shard's accounts.
         self.retired_at: int | None = None
 

@@ -54,7 +54,9 @@ def write(
     part.require_schema(request.schema)
     if origin == "move" and request.epoch > state.config.epoch:
         return (yield from _turn_away(request, Reason.EPOCH))
-    items, reason = yield from room(state, part, len(batch), origin, request.spills)
+    # A writer that has not heard of a resize cannot know that no other shard has room.
+    is_behind = request.epoch < state.grown_at and origin in ("writer", "load")
+    items, reason = yield from room(state, part, len(batch), origin, request.spills or is_behind)
     if items == 0:
         return (yield from _turn_away(request, reason))
     if request.highest_version is not None:
