@@ -106,3 +106,26 @@ def test_rows_that_lack_most_of_their_values_are_reported():
             learner.close(timeout=None)
 
     run_with_half_a_batch(script, ["number"], leases.MAX_WHOLE_BYTES // 10, lost="answer")
+
+
+def test_a_use_is_not_undone_while_another_learner_holds_the_item_for_its_last():
+    scene = Scene(1, sampler="fifo", max_times_sampled=2)
+
+    def main():
+        with scene.connect("writer") as client:
+            client.extend(steps(np.arange(COUNT), 10))
+        first, second = scene.connect("first"), scene.connect("second")
+        ids = first.sample(COUNT).ids
+        channel = second._session.channel
+
+        def send(shard, call, request, payload, send=channel.send):
+            if isinstance(request, m.Commit):
+                first._session.post(0, m.Uncount("replay", 1), ids.tobytes())
+            return send(shard, call, request, payload)
+
+        channel.send = send
+        second.sample(COUNT)
+        # The second was told that it used them up, and would write them back if it had to.
+        assert len(second) == 0
+
+    scene.world.run(main)

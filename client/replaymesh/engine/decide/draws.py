@@ -129,7 +129,10 @@ def uncount(
     if part.layout is None or state.receipts.has_finished(request.key):
         return m.Written(0)
     states = np.frombuffer(part.store.states_of(ids), _STATE)
-    states = states[states["times"] > 0]
+    # A leaseholder has been told an item's count. If that made this its last use and it stayed
+    # after all, giving it back would store it twice.
+    leased = np.frombuffer(b"".join([lease.ids for lease in part.leases.values()]), "<u8")
+    states = states[(states["times"] > 0) & ~np.isin(states["id"], leased)]
     states["times"] -= 1
     yield j.Uncounted(part.name, request.key, len(states)), states.tobytes()
     return m.Written(len(states))
