@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hmac
 import logging
 import time
@@ -19,6 +20,7 @@ from replaymesh.model.errors import Error, ProtocolError
 from replaymesh.protocol import messages as m
 from replaymesh.protocol import wire
 from replaymesh.transport import credentials as variables
+from replaymesh.transport import tcp
 from replaymesh.transport.addresses import join_address
 
 log = logging.getLogger("replaymesh")
@@ -76,10 +78,23 @@ class Listener:
         except zmq.ZMQError as error:
             raise Error(f"cannot listen on {join_address(host, port)}: {error.strerror}") from None
 
-    def wait(self, seconds: float) -> None:
+    def watch(self, descriptor: int) -> None:
+        """Have `wait` end when this is readable."""
+        self._poller.register(descriptor, zmq.POLLIN)
+
+    def wait(self, seconds: float) -> bool:
+        """Returns whether the watched descriptor is readable."""
+        is_readable = False
         for ready, _ in self._poller.poll(int(seconds * 1000)):
-            if ready is not self._router:
-                self._check_key(ready)
+            if ready is self._router:
+                continue
+            if isinstance(ready, zmq.Socket):
+                # All of them: a busy shard gets here only now and then, and handshakes time out.
+                while _Backend.get(ready, _EVENTS) & _READABLE:
+                    self._check_key(ready)
+            else:
+                is_readable = True
+        return is_readable
 
     def _check_key(self, checks: zmq.Socket[bytes]) -> None:
         version, number, *_, key = checks.recv_multipart()
@@ -109,10 +124,17 @@ class Listener:
                 failure = m.Failure("elsewhere", "another shard has that address now")
             elif self._token and not is_admin and not hmac.compare_digest(token, self._token):
                 failure = m.Failure("token", _explain_token(token))
+            elif (
+                type(request := wire.decode_request(received.message)) is m.Forward
+                and received.uid_digest != self._identity[1]
+            ):
+                failure = m.Failure("elsewhere", "another buffer has that address now")
             else:
-                request = wire.decode_request(received.message)
                 ticket = Ticket(client, call, type(request))
-                return Incoming(ticket, request, received.payload, is_admin)
+                incoming = Incoming(ticket, request, received.payload, is_admin)
+                if type(request) is m.Announce:
+                    incoming.meter = functools.partial(tcp.received_bytes, tcp.descriptor_of(frame))
+                return incoming
         except ProtocolError as error:
             failure = m.Failure("protocol", str(error))
         self._complain(f"a request: {failure.message}")
@@ -131,7 +153,7 @@ class Listener:
         if leading:
             _Backend.send(router, leading[0], _MORE)
         if leading and ticket.operation is m.Fetch:
-            # A topic's value is held anyway, once for all its readers.
+            # A topic's value is held once for all its readers, and `Downloads` counts it.
             _Backend.send(router, zmq.Frame(last, copy=False), _DONTWAIT, False)
             return
         self._untracked_bytes += len(last)

@@ -66,10 +66,12 @@ class Server:
         allocator.keep_freed_memory(self._state.budget.transit_bytes)
         if self._restore():
             self._save_inventory()
-            self._shard.start(ZmqChannel(self._listener.credentials), random.Random())
+            peers = ZmqChannel(self._listener.credentials)
+            self._shard.start(peers, random.Random())
+            self._listener.watch(peers.fileno())
             self.vitals.is_ready = True
             log.info("ready")
-            self._serve()
+            self._serve(peers)
             self.vitals.is_ready = False
             self._shard.close()
             self._save_inventory(is_final=True)
@@ -97,7 +99,7 @@ class Server:
                 return False
         return True
 
-    def _serve(self) -> None:
+    def _serve(self, peers: ZmqChannel) -> None:
         listener, shard, storage, clock = self._listener, self._shard, self._storage, time.monotonic
         tick_at = 0.0
         while not self._is_stopping:
@@ -106,12 +108,17 @@ class Server:
             if incoming is not None:
                 shard.receive(incoming, now)
                 self.vitals.observe(incoming.ticket.operation, clock() - now)
+            if shard.awaits_peers():
+                shard.hear_peers(now)
             if now >= tick_at:
                 tick_at = now + (_BUSY_TICK_SECONDS if shard.tick(now) else _TICK_SECONDS)
                 shard.do_chore("housekeeping", self._keep_house, now)
             has_chores = storage and shard.do_chore("maintaining the log", storage.maintain, now)
-            if incoming is None and not has_chores:
-                listener.wait(max(_BUSY_TICK_SECONDS, tick_at - now))
+            if incoming is not None or has_chores:
+                continue
+            if not peers.may_sleep() or listener.wait(max(_BUSY_TICK_SECONDS, tick_at - now)):
+                peers.block(0)
+                shard.hear_peers(clock())
 
     def _keep_house(self, now: float) -> None:
         self._listener.wait(0)  # a busy shard must still check new clients' keys

@@ -3,6 +3,7 @@
 from replaymesh._archive import LoadResult
 from replaymesh._buffer import Buffer, connect
 from replaymesh._serve import Server, serve
+from replaymesh._subscription import Subscription
 from replaymesh.model.batch import Batch, Ragged
 from replaymesh.model.errors import (
     Closed,
@@ -34,6 +35,7 @@ __all__ = [
     "Ragged",
     "Server",
     "Stats",
+    "Subscription",
     "Table",
     "Timeout",
     "Unauthorized",

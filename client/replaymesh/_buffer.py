@@ -15,6 +15,8 @@ from typing import Any, Self
 
 from replaymesh import _archive, _fork, _interrupts
 from replaymesh._background import Background
+from replaymesh._remote import Remote
+from replaymesh._subscription import Feeds, LocalFeed, Subscription
 from replaymesh.model import _store
 from replaymesh.model.arrays import describe, flat_ids, real_number, whole_number
 from replaymesh.model.batch import Batch
@@ -37,11 +39,9 @@ from replaymesh.session.table_handle import TableHandle
 from replaymesh.session.topics import Message, TopicClient, check_topic, message_in, stamp_of
 from replaymesh.session.writer import CLOSE_SECONDS, INTERRUPTED_CLOSE_SECONDS, Writer
 from replaymesh.session.writer_group import WriterGroup
-from replaymesh.transport.addresses import read_address
 from replaymesh.transport.credentials import ADDRESS_VARIABLE, Credentials
 from replaymesh.transport.in_process import LocalChannel
-from replaymesh.transport.requests import ask_any
-from replaymesh.transport.zeromq import ZmqChannel
+from replaymesh.transport.routes import Route
 
 _Timeout = float | None
 _FORKED = (
@@ -57,6 +57,8 @@ class Buffer:
     """
 
     _local: LocalChannel | None = None
+    _remote: Remote | None = None
+    _feeds: Feeds | None = None
 
     def __init__(
         self,
@@ -76,7 +78,6 @@ class Buffer:
         config = BufferConfig(uid="local", epoch=1, shards=1, endpoints=("",), tables=(table,))
         draws = _random(seed)
         channel = LocalChannel(config, seed=draws.getrandbits(62))
-        self._remote: tuple[str, Credentials] | None = None
         self._attach(Session(channel, config, m.NO_LIMIT), table.name, draws)
 
     def _attach(self, session: Session, table: str | None, draws: random.Random) -> None:
@@ -102,13 +103,14 @@ class Buffer:
     @property
     def address(self) -> str | None:
         """Where the shards were found, or None in-process."""
-        return self._remote and self._remote[0]
+        return None if self._remote is None else self._remote.address
 
     def table(self, name: str, timeout: _Timeout = 60) -> Buffer:
         """A new connection to another table of the same buffer."""
-        if self._remote is None:
+        if (remote := self._remote) is None:
             raise InvalidInput("an in-process buffer has one table: use rm.serve for several")
-        return _connect(*self._remote, name, None, timeout)
+        direct = remote.route.direct
+        return _connect(remote.address, remote.credentials, name, None, timeout, direct)
 
     # --- Writing ---
 
@@ -184,19 +186,19 @@ class Buffer:
                 if self._local and session.is_idle():
                     drawn = sampler.draw_in_place(size, fields)
                 drawn = drawn or sampler.draw_one(size, fields, self._begin(timeout, warns=True))
-            return sampler.finish(drawn[0], drawn[1], beta, drawn[2])
+            return sampler.finish(drawn, beta)
         except BaseException:
             sampler.put_back(drawn[3] if drawn else None)
             raise
 
     def _next_prefetched(self, prefetcher: Prefetcher, beta: float, timeout: _Timeout) -> Batch:
-        round = None
+        drawn = None
         try:
             with self._session.lock:
-                round, job = prefetcher.next(self._begin(timeout, warns=True))
-            return self._sampler.finish(round.projection, job, beta, round.table_size)
+                drawn = prefetcher.next(self._begin(timeout, warns=True))
+            return self._sampler.finish(drawn, beta)
         except BaseException:
-            self._sampler.put_back(round.taken if round else None)
+            self._sampler.put_back(drawn[3] if drawn else None)
             raise
 
     def batches(
@@ -277,7 +279,7 @@ class Buffer:
         return message_in(download)
 
     def poll(self, topic: str, after: Message | None = None) -> Message | None:
-        """The same as `fetch`, but None at once if there is no such message."""
+        """The same as `fetch`, but None if there is no such message. It costs a round trip."""
         check_topic(topic)
         with self._session.lock:
             download = self._topics.read(
@@ -285,6 +287,25 @@ class Buffer:
             )
             self._session.warn_of_obstacle()
         return None if download is None else message_in(download)
+
+    def version(self, topic: str, timeout: _Timeout = 60) -> int | None:
+        """The topic's latest version, or None if it has none. The value is not downloaded."""
+        check_topic(topic)
+        with self._session.lock:
+            return self._topics.version(topic, self._session.begin_wait(timeout))
+
+    def subscribe(self, topic: str) -> Subscription:
+        """Follow the topic in the background. Reading the result's `.latest` never waits."""
+        check_topic(topic)
+        self._session.check_open()
+        if self._remote is None:
+            read = LocalFeed(lambda after: self.poll(topic, after)).latest
+            return Subscription(topic, self, read, lambda _: None)
+        assert self._feeds is not None
+        return self._feeds.subscribe(topic, self, self._note_feeds)
+
+    def _note_feeds(self) -> None:
+        self._session.serves_control_loop = bool(self._feeds and self._feeds.by_topic)
 
     # --- Looking after it ---
 
@@ -373,6 +394,8 @@ class Buffer:
     def _close(self, timeout: _Timeout, may_raise: bool) -> None:
         # In-process the table itself ends here, so there is nowhere to deliver to.
         delivers = self._remote is not None
+        if self._feeds is not None:
+            self._feeds.stop()
         closing.close(self._table, self._stop_using, timeout, delivers, may_raise)
 
     def _stop_using(self) -> None:
@@ -400,9 +423,7 @@ class Buffer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._remote is not None:
-            address, credentials = self._remote
-            config, limit = self._session.config.to_json(), self._session.max_message_bytes
-            return _reconnect, (address, vars(credentials), self._table.name, config, limit)
+            return _reconnect, self._remote.to_pickle(self._table.name)
         with self._session.lock:
             self._begin(None)
         archive = io.BytesIO()
@@ -434,16 +455,19 @@ class Buffer:
             self._sampler.reseed()
         elif not session.is_closed:
             session.channel.close()  # The new channel may need its descriptors.
-            self._open(session.config, session.max_message_bytes, self._table.name, None)
+            self._open(self._remote, self._table.name, None)
 
-    def _open(self, config: BufferConfig, limit: int, table: str | None, seed: int | None) -> None:
-        assert self._remote is not None
-        address, credentials = self._remote
-        channel = ZmqChannel(credentials, address)
-        channel.stay_open_at_exit()
-        session = Session(channel, config, limit)
-        Background(session)
-        self._attach(session, table, _random(seed))
+    def _open(self, remote: Remote, table: str | None, seed: int | None) -> Self:
+        if self._feeds is None:
+            self._feeds = Feeds(remote.open_session)
+            weakref.finalize(self, self._feeds.stop)
+        else:
+            self._feeds.after_fork()
+        self._remote, remote.session = remote, remote.open_session()
+        Background(remote.session)
+        self._attach(remote.session, table, _random(seed))
+        self._note_feeds()
+        return self
 
 
 def connect(
@@ -452,25 +476,30 @@ def connect(
     token: str | None = None,
     seed: int | None = None,
     timeout: _Timeout = 60,
+    direct: bool | None = None,
 ) -> Buffer:
     """Connect to a buffer's shards, by default as REPLAYMESH_ADDRESS and REPLAYMESH_TOKEN say.
 
-    `table` may be left out if there is only one.
+    With no `table`, it is the only one, or the buffer's `defaultTable`, or the one named "replay".
+    `direct` says whether to go to each shard's own address, or to all through this one. By default
+    that is found out.
     """
     if address is None and not (address := os.environ.get(ADDRESS_VARIABLE)):
         raise InvalidInput(f"pass the buffer's address, or set {ADDRESS_VARIABLE}")
-    return _connect(address, Credentials.from_variables(os.environ, token), table, seed, timeout)
+    credentials = Credentials.from_variables(os.environ, token)
+    return _connect(address, credentials, table, seed, timeout, direct)
 
 
 def _connect(
-    address: str, credentials: Credentials, table: str | None, seed: int | None, timeout: _Timeout
+    address: str,
+    credentials: Credentials,
+    table: str | None,
+    seed: int | None,
+    timeout: _Timeout,
+    direct: bool | None = None,
 ) -> Buffer:
-    address = read_address(address)
-    welcome, _ = ask_any(address, credentials, m.Hello(), timeout)
-    buffer = Buffer.__new__(Buffer)
-    buffer._remote = (address, credentials)
-    buffer._open(BufferConfig.from_json(welcome.config), welcome.max_message_bytes, table, seed)
-    return buffer
+    remote = Remote.find(address, credentials, direct, timeout)
+    return Buffer.__new__(Buffer)._open(remote, table, seed)
 
 
 def _random(seed: int | None) -> random.Random:
@@ -481,12 +510,17 @@ def _random(seed: int | None) -> random.Random:
 
 
 def _reconnect(
-    address: str, secrets: dict[str, Any], table: str, config: str, limit: int
+    address: str,
+    secrets: dict[str, Any],
+    table: str,
+    config: str,
+    limit: int,
+    direct: bool | None = None,
+    is_relayed: bool = False,
 ) -> Buffer:
-    buffer = Buffer.__new__(Buffer)
-    buffer._remote = (address, Credentials(**secrets))
-    buffer._open(BufferConfig.from_json(config), limit, table, None)
-    return buffer
+    route = Route(direct, is_relayed)
+    remote = Remote(address, Credentials(**secrets), BufferConfig.from_json(config), limit, route)
+    return Buffer.__new__(Buffer)._open(remote, table, None)
 
 
 def _restore(settings: dict[str, Any], archive: bytes) -> Buffer:

@@ -151,10 +151,15 @@ class Server:
         return {ADDRESS_VARIABLE: self.address, **self._credentials.to_variables()}
 
     def connect(
-        self, table: str | None = None, seed: int | None = None, timeout: float | None = 60
+        self,
+        table: str | None = None,
+        seed: int | None = None,
+        timeout: float | None = 60,
+        direct: bool | None = None,
     ) -> Buffer:
         """`rm.connect`, with this server's address, token and keys."""
-        return _connect(self._shards.addresses()[0], self._credentials, table, seed, timeout)
+        address = self._shards.addresses()[0]
+        return _connect(address, self._credentials, table, seed, timeout, direct)
 
     def scale(self, shards: int, timeout: float | None = None) -> None:
         """Change the number of shards, and return once the items have been handed over.

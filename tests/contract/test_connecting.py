@@ -1,6 +1,7 @@
 """rm.serve and rm.connect: addresses, tables and tokens."""
 
 import base64
+import copy
 import secrets
 import warnings
 
@@ -207,3 +208,35 @@ def test_a_damaged_key_is_named_on_both_sides(server, keys, encrypted, monkeypat
         pytest.raises(rm.DataWarning, match=f"makes new keys.*also set {name}"),
     ):
         rm.serve(encrypted)
+
+
+@pytest.mark.parametrize(
+    ("direct", "variable", "is_relayed"),
+    [
+        (None, "", False),
+        (None, " Auto\n", False),
+        (None, '"False"', True),
+        (None, "0", True),
+        (False, "true", True),
+        (True, "false", False),
+    ],
+)
+def test_the_argument_or_the_environment_chooses_the_route(
+    buffer_on, monkeypatch, direct, variable, is_relayed
+):
+    first = buffer_on(3, capacity=30)
+    monkeypatch.setenv("REPLAYMESH_DIRECT", variable)
+    with rm.connect(first.address, first.settings.name, direct=direct) as buffer:
+        for each in (buffer, buffer.table(first.settings.name), copy.copy(buffer)):
+            with each:
+                assert each.stats().shards == 3
+                sockets = [c.socket for c in each._session.channel._connections.values()]
+                assert len({socket.last_endpoint for socket in sockets}) == (1 if is_relayed else 3)
+
+
+def test_a_route_that_makes_no_sense_is_refused(monkeypatch):
+    with pytest.raises(rm.InvalidInput, match="direct must be True, False or None"):
+        rm.connect("127.0.0.1:1", direct="false")
+    monkeypatch.setenv("REPLAYMESH_DIRECT", "never")
+    with pytest.raises(rm.InvalidInput, match="REPLAYMESH_DIRECT must be true, false or auto"):
+        rm.connect("127.0.0.1:1")

@@ -206,3 +206,12 @@ def test_any_fields_equal_those_of_whole_items(buffer_on, excerpts, seed):
         assert drawn.probabilities == pytest.approx(same.probabilities, rel=1e-12)
         for part, batch in zip(buffer.scan(fields=fields), scanned, strict=True):
             assert_part_of(part, batch, fields)
+
+
+def test_deep_prefetching_of_a_tiny_field_fits_a_small_shard():
+    table = rm.Table(capacity=1000, sampler="uniform")
+    with rm.serve([table], memory="192Mi") as server, server.connect() as buffer:
+        buffer.extend({"reward": np.ones(200, np.float32), "action": np.arange(200)})
+        buffer.flush()
+        batches = buffer.batches(4096, prefetch=128, fields=["reward"])
+        assert [len(next(batches)) for _ in range(200)] == [4096] * 200

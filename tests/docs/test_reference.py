@@ -4,7 +4,7 @@ import re
 
 from replaymesh import _manifest, _resize, _supervisor, _yaml
 from replaymesh.cli._text import size_text
-from replaymesh.engine import apply, engine
+from replaymesh.engine import apply, engine, relay
 from replaymesh.engine.decide.settings import MAX_TOPICS
 from replaymesh.model import config, schema
 from replaymesh.model.budget import Budget
@@ -51,6 +51,7 @@ LIMITS = {
     "Tables": config.MAX_TABLES,
     "Topics": MAX_TOPICS,
     "Requests waiting": engine.MAX_WAITERS,
+    "Requests that one shard is relaying": relay.MAX_FORWARDS,
     "A resource's name": _manifest.MAX_NAME_LENGTH,
     "A manifest's size": _manifest.MAX_FILE_BYTES >> 20,
     "A manifest's values": _yaml.MAX_NODES,
@@ -62,6 +63,7 @@ LIMITS = {
     "Items in a batch": messages.MAX_ROWS,
     "`num_envs`": writer.MAX_ENVS,
     "Bytes held back": writer.MAX_HELD_BYTES >> 20,
+    "The same, while the buffer has a": writer.MAX_HELD_BYTES_IN_CONTROL_LOOP >> 20,
     "Items held back": writer.MAX_HELD_ITEMS,
     "A silent shard": connections.PATIENCE_SECONDS,
     "An item of a use-limited": apply.LEASE_SECONDS,

@@ -83,7 +83,7 @@ class Shard:
             "config": self.config_path,
             "ordinal": ordinal,
             "memory": 256 * MIB,
-            "port": config.endpoints[ordinal].rpartition(":")[2],
+            "port": flags.get("port") or config.endpoints[ordinal].rpartition(":")[2],
             "termination_log": folder / "exit",
             "parent": os.getpid(),
             "log_level": "debug",

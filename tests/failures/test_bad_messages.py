@@ -85,6 +85,12 @@ def test_requests_with_absurd_fields_and_payloads_are_answered(server, raw_clien
         changes = [{name: bad} for name, good in fields.items() for bad in absurd[type(good)]]
         for change in [{}, {}, {}, *changes]:
             changed = msgspec.structs.replace(request, **change)
+            if isinstance(changed, m.Announce):  # it is answered only if it cannot be read
+                client.send(changed)
+                client.send(m.Hello())
+                while type(answer := client.answer()) is not m.Welcome:
+                    assert answer.kind == "protocol", changed
+                continue
             answer = client.ask(changed, chance.randbytes(chance.choice([0, 0, 7, 16, 256])))
             assert answer is not None, changed
             assert not (isinstance(answer, m.Failure) and answer.kind == "internal"), changed

@@ -50,7 +50,8 @@ def seeds():
         *(
             (m.GetStatus("steps", 0), b""),
             (m.Fetch("news", 0, 9, True), b""),
-            (m.Clear("steps"), b""),
+            (m.Clear("steps", 0), b""),
+            (m.Renew("queue", 1), b""),
         ),
     )
     yield samples.join((msgspec.msgpack.encode(request), load) for request, load in others)

@@ -38,4 +38,5 @@ def carry(one, other, seconds):
                     packet = os.read(end, _MAX_PACKET_BYTES)
                     under_way.append((time.monotonic() + seconds, opposite[end], packet))
         while under_way and under_way[0][0] <= time.monotonic():
-            os.write(*under_way.popleft()[1:])
+            with contextlib.suppress(OSError):  # that end is not up yet
+                os.write(*under_way.popleft()[1:])

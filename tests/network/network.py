@@ -53,6 +53,7 @@ class Network(contextlib.ExitStack):
     def __init__(self, link, servers):
         super().__init__()
         self.link, self.client = link, own_host()
+        self._handles = itertools.count(1)
         self._prefix = prefix = f"10.{next(_subnets)}"
         self.addresses = [f"{prefix}.1.{10 + ordinal}" for ordinal in range(servers)]
         #: A second address of server 0, as a NodePort or a load balancer gives.
@@ -120,7 +121,9 @@ class Network(contextlib.ExitStack):
     def set_rate(self, mbit):
         self.link = dataclasses.replace(self.link, mbit=mbit)
         burst = max(4000, self.link.bytes_in(0.004))
-        shape = f"root handle 1: tbf rate {mbit}mbit burst {burst} latency {_QUEUE_MS}ms"
+        # A new handle makes a new queue. In the old one, a packet above the new burst would stick.
+        handle = next(self._handles)
+        shape = f"root handle {handle}: tbf rate {mbit}mbit burst {burst} latency {_QUEUE_MS}ms"
         self._router.tc(*(f"qdisc replace dev {device} {shape}" for device in ("near", "far")))
 
     def cut(self):

@@ -1,6 +1,7 @@
 """A buffer on the far side of a shaped link, for tests and benchmarks. It needs root."""
 
 import contextlib
+import dataclasses
 import enum
 import os
 import secrets
@@ -31,14 +32,16 @@ class Route(enum.StrEnum):
 class Rig(contextlib.ExitStack):
     """Each shard has a host of its own. All want a token, and by default encryption unless direct.
 
-    `settings` are the table's.
+    At first `members` of them belong to the buffer, by default all. `settings` are the table's.
     """
 
-    def __init__(self, link, route=Route.DIRECT, *, shards=3, encryption=None, **settings):
+    def __init__(
+        self, link, route=Route.DIRECT, *, shards=3, members=None, encryption=None, **settings
+    ):
         super().__init__()
         self.network, self._route = Network(link, shards), route
         self._endpoints = [f"{address}:{_PORT}" for address in self.network.addresses]
-        self._config = config_for(self._endpoints, **settings)
+        self._config = config_for(self._endpoints[:members], **settings)
         self._encryption = route is not Route.DIRECT if encryption is None else encryption
 
     def __enter__(self):
@@ -58,7 +61,7 @@ class Rig(contextlib.ExitStack):
         self._credentials = Credentials.from_variables(made)
         os.environ.update(self._credentials.to_variables())
         scratch = self.enter_context(scratch_folder())
-        flags = {"host": "0.0.0.0", "memory": 1024 * MIB, "log_level": "info"}
+        flags = {"host": "0.0.0.0", "port": _PORT, "memory": 1024 * MIB, "log_level": "info"}
         self.shards = []
         for ordinal, server in enumerate(self.network.servers):
             # A folder each, or one shard's config would be rewritten while another reads it.
@@ -77,6 +80,11 @@ class Rig(contextlib.ExitStack):
         if self._route is Route.FORWARDER:
             return self.network.forward(_PORT)
         return f"{self.network.public_address}:{_PORT}"
+
+    def admit_all_shards(self):
+        members = {"shards": len(self._endpoints), "endpoints": tuple(self._endpoints)}
+        config = dataclasses.replace(self._config, epoch=2, **members)
+        self.ask_each_shard(m.Configure(config.to_json()))
 
     def connect(self):
         """Across the link. The client is left to find out what it can reach."""

@@ -1,4 +1,4 @@
-.PHONY: network-tools test-network
+.PHONY: network-tools test-network test-one-address
 
 network-tools:
 	@{ command -v ip && command -v tc && command -v setpriv; } >/dev/null || { apt-get update -qq && \
@@ -8,3 +8,8 @@ network-tools:
 test-network: bytecode network-tools
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/network --numprocesses 10 --dist worksteal -m "not load"
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/network --numprocesses 2 -m load
+
+# The contract tests again, with every client kept to the one address that it was given.
+test-one-address: bytecode
+	REPLAYMESH_DIRECT=false OMP_NUM_THREADS=1 $(BIN)/pytest tests/contract --numprocesses 3 \
+		--dist worksteal -k "not in-process"

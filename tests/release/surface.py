@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("surface.txt")
 CHART = ROOT / "helm" / "replaymesh"
 #: Only the library makes these, so their constructors are its own affair.
-HANDED_OUT = ("Server", "Writer")
+HANDED_OUT = ("Server", "Subscription", "Writer")
 
 # --- Python ---
 

@@ -22,6 +22,8 @@ class Outlet:
 
     def send(self, ticket, reply, payload):
         self._world.seen[getattr(reply.answer, "kind", getattr(reply.answer, "reason", ""))] += 1
+        self._world.seen[type(reply.answer)] += 1
+        self._world.seen[ticket.operation] += 1
         left_at = ticket.client.reply(ticket.call, reply, payload)
         if left_at > self._world.time:
             self._unsent.append((left_at, ticket.client, len(payload)))

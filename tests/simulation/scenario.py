@@ -8,9 +8,11 @@ from collections import Counter
 import numpy as np
 
 import replaymesh as rm
+from replaymesh._remote import Remote
 from replaymesh.session.closing import Ending
 from replaymesh.session.session import Session
 from replaymesh.transport.credentials import Credentials
+from replaymesh.transport.routes import Route
 from tests.simulation.cluster import BUDGET, Cluster
 from tests.simulation.workloads import EPISODE_STEPS, WORKLOADS, episode_numbers
 from tests.simulation.world import Channel, Link, World
@@ -29,7 +31,8 @@ class Client(rm.Buffer):
     """The real buffer, with the simulation's channel, clock and randomness."""
 
     def __init__(self, world, name, cluster):
-        self._world, self._remote = world, (name, Credentials())
+        self._world = world
+        self._remote = Remote(name, Credentials(), cluster.config, 0, Route())
         session = Session(Channel(world, name), cluster.config, cluster.budget.transit_bytes)
         self._attach(session, None, world.new_random())
         self._table.unique = world.new_random()
@@ -65,8 +68,9 @@ class _Failures(logging.Handler):
 
 
 class Scenario:
-    def __init__(self, seed):
+    def __init__(self, seed, has_one_address=False):
         self.world = world = World(seed)
+        world.has_one_address = has_one_address
         self.random = world.new_random()
         kind = list(WORKLOADS)[seed % len(WORKLOADS)]
         self.workload, self.table = WORKLOADS[kind], WORKLOADS[kind].table

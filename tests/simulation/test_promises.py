@@ -10,6 +10,8 @@ import pytest
 
 from replaymesh.engine.decide import resizing
 from replaymesh.engine.dedup import Receipts
+from replaymesh.protocol import messages as m
+from replaymesh.session import download, topics
 from tests.simulation.scenario import Scenario
 
 pytestmark = pytest.mark.filterwarnings("ignore::replaymesh.DataWarning")
@@ -19,6 +21,28 @@ SEEDS = range(*map(int, os.environ.get("REPLAYMESH_SEEDS", "216").split(":")))
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_promises_hold(seed):
     Scenario(seed).run()
+
+
+@pytest.fixture
+def values_count_as_large(monkeypatch):
+    """So that the simulation's small topic values are copied, and read in ranges and pieces."""
+    monkeypatch.setattr(topics, "_COPIED_BYTES", 10_000)
+    monkeypatch.setattr(download, "_RANGE_BYTES", 20_000)
+
+
+@pytest.mark.load
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_promises_hold_through_one_address(seed, values_count_as_large):
+    Scenario(seed, has_one_address=True).run()
+
+
+def test_the_seeds_reach_the_paths_of_a_relay(values_count_as_large):
+    seen = Counter()
+    for seed in range(50):
+        seen += Scenario(seed, has_one_address=True).run().world.seen
+        if all(seen[kind] for kind in (m.Enclosed, m.Piece, m.Progress, m.Copy, "unavailable")):
+            return
+    pytest.fail(f"the answers were {seen}")
 
 
 @pytest.mark.parametrize("seed", [2, 5, 8])

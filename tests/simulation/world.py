@@ -9,6 +9,7 @@ from collections import Counter
 from greenlet import getcurrent, greenlet
 
 from replaymesh.protocol import channel, wire
+from replaymesh.protocol import messages as m
 
 UID = "simulated"
 _UNIX_START = 1_800_000_000.0
@@ -41,6 +42,8 @@ class World:
         self.cuts = []
         #: Narrow links. Between all other nodes, the size of a message does not matter.
         self.links = []
+        #: Whether clients reach only one address, behind which any shard may answer.
+        self.has_one_address = False
         self.story = []
         #: How often each reason for a refusal, and each kind of failure, was answered.
         self.seen = Counter()
@@ -92,7 +95,7 @@ class World:
     def is_cut(self, one, other):
         return (one, other) in self.cuts
 
-    def transmit(self, source, target, frames, deliver, *arguments):
+    def transmit(self, source, target, frames, deliver, *arguments, may_repeat=True):
         """Returns when the message will have passed the narrow links on its way."""
         chance = self.random.random
         frames = [bytes(frame) for frame in frames]
@@ -103,7 +106,7 @@ class World:
         for link in self.links:
             if (source in link.nodes) != (target in link.nodes):
                 through_at = link.carry(size, through_at)
-        for _ in range(1 + (chance() < self.repetition)):
+        for _ in range(1 + (chance() < self.repetition and may_repeat)):
             seconds = 3 * chance() ** 2 if chance() < self.delay else 0.001
             self.after(through_at - self.time + seconds, deliver, *arguments, frames)
         return through_at
@@ -133,6 +136,7 @@ class Connection:
 class Channel(channel.Channel):
     def __init__(self, world, name, is_admin=False, on_arrival=None):
         self.world, self.name, self.is_admin, self.now = world, name, is_admin, world.now
+        self.is_relayed = world.has_one_address and not is_admin
         self._on_arrival = on_arrival or self.wake
         self._connections = {}
         self._arrivals = []
@@ -145,15 +149,23 @@ class Channel(channel.Channel):
 
     def send(self, shard, call, request, payload):
         if shard not in self._connections:
-            process = self.world.processes.get(shard)
+            process = self.world.processes.get(self._entry() if self.is_relayed else shard)
             if process is None or process.is_frozen or self.world.is_cut(self.name, process.name):
                 return False
             self._connections[shard] = Connection(self, shard, process)
         connection = self._connections[shard]
         process = connection.process
         frames = wire.encode_request(call, wire.addressee(shard, UID, None), request, payload)
-        self.world.transmit(self.name, process.name, frames, process.receive, connection)
+        # Pieces rely on TCP in this: two replies to one call would be mixed.
+        may_repeat = not isinstance(request, m.Forward | m.Forwarded)
+        self.world.transmit(
+            self.name, process.name, frames, process.receive, connection, may_repeat=may_repeat
+        )
         return True
+
+    def _entry(self):
+        """As a load balancer chooses."""
+        return self.world.random.choice(sorted(self.world.processes) or [0])
 
     def take(self, connection, arrival):
         if self._connections.get(connection.shard) is connection:

@@ -285,6 +285,10 @@ def _refunded(_: ShardState, part: TablePart, entry: j.Refunded, *__: object) ->
         part.store.end_lease(lease.ids, False)
 
 
+def _renewed(_: ShardState, part: TablePart, entry: j.Renewed, __: Payload, now: float) -> None:
+    part.leases[entry.lease] = Lease(part.leases.pop(entry.lease).ids, now + LEASE_SECONDS)
+
+
 def _debt_changed(_: ShardState, part: TablePart, entry: j.DebtChanged, *__: object) -> None:
     part.ledger.debt += entry.amount
 
@@ -430,6 +434,7 @@ _TABLE_CHANGES: dict[type, Callable[..., Any]] = {
     j.Delivered: _delivered,
     j.Uncounted: _uncounted,
     j.Refunded: _refunded,
+    j.Renewed: _renewed,
     j.DebtChanged: _debt_changed,
     j.SizeProven: _size_proven,
     j.Changed: _changed,

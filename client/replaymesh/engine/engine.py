@@ -11,12 +11,12 @@ from types import GeneratorType
 from typing import Any
 
 from replaymesh.engine.decide import draws, reads, removals, resizing, settings, writes
+from replaymesh.engine.downloads import Downloads
 from replaymesh.engine.grants import Grants
 from replaymesh.engine.machine import run
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
 from replaymesh.engine.status import changes, shard_report, table_status
-from replaymesh.engine.topics import Downloads
 from replaymesh.engine.waiters import TableWaiters, Waiter
 from replaymesh.model import _store
 from replaymesh.model.errors import InvalidInput, ProtocolError, Unauthorized
@@ -25,7 +25,6 @@ from replaymesh.protocol.reasons import Reason
 
 MAX_WAITERS = 16_384
 _EXPIRY_SECONDS = 0.1
-_DOWNLOAD_SECONDS = 2.0
 _DONE = m.Done()
 #: Each ends the room that was reserved for its lane.
 _GRANTED = frozenset((m.Write, m.Recall, m.Publish))
@@ -38,6 +37,7 @@ _TABLE_DECISIONS: dict[type, Callable[..., Any]] = {
     m.Update: draws.update,
     m.Draw: draws.draw,
     m.Commit: draws.commit,
+    m.Renew: draws.renew,
     m.Refund: draws.refund,
     m.Uncount: draws.uncount,
     m.Get: reads.get,
@@ -53,7 +53,7 @@ class Engine:
         self.incarnation = incarnation
         #: (ticket, reply, payload), for the host to take.
         self.replies: list[tuple[Any, m.Reply, m.Payload]] = []
-        self._grants = Grants(state.budget.transit_bytes)
+        self.grants = Grants(state.budget.transit_bytes)
         self._downloads = Downloads(state.topics, state.budget.transit_bytes)
         self._publishers = TableWaiters()
         self._readers: deque[Waiter] = deque()
@@ -110,8 +110,8 @@ class Engine:
         self._now, state = now, self.state
         if now >= self._expire_at:
             self._expire_at = now + _EXPIRY_SECONDS
-            self._grants.expire(now)
-            self._downloads.forget_replaced(unless_read_since=now - _DOWNLOAD_SECONDS)
+            self.grants.expire(now)
+            self._downloads.forget_replaced(now)
             for part in state.parts.values():
                 run(state, writes.close_idle_lanes(part, now), now)
                 run(state, draws.expire_leases(part, now), now)
@@ -122,7 +122,7 @@ class Engine:
         """An answer, one with a payload, a reason to wait, or a Decision that ends in one."""
         state, kind = self.state, type(request)
         if kind in _GRANTED:
-            self._grants.withdraw(request.lane)
+            self.grants.withdraw(request.lane)
         if decide := _TABLE_DECISIONS.get(kind):
             return decide(state, part, request, payload, self._now)
         match request:
@@ -170,7 +170,7 @@ class Engine:
                 f"a message of {request.bytes} bytes is above the limit of {limit},"
                 " which follows from a shard's memory"
             )
-        self._grants.withdraw(request.lane)
+        self.grants.withdraw(request.lane)
         if part is not None and request.rebate:
             run(self.state, writes.rebate(part, request.rebate), self._now)
         queue = (self._publishers if part is None else part.waiters).writers
@@ -189,7 +189,7 @@ class Engine:
             if part is not None and reason == Reason.MEMORY:
                 part.waiters.refused_bytes = max(1, size)
             return m.Refused(reason)
-        if size > m.FREE_MESSAGE_BYTES and not self._grants.reserve(request.lane, size, self._now):
+        if size > m.FREE_MESSAGE_BYTES and not self.grants.reserve(request.lane, size, self._now):
             return m.Refused(Reason.BUSY)
         return m.Grant(items)
 
@@ -246,7 +246,7 @@ class Engine:
         due = []
         if self._topic_changes != topics.changes:
             self._topic_changes = topics.changes
-            self._downloads.forget_replaced()
+            self._downloads.forget_replaced(self._now)
             for _ in range(len(readers)):
                 fetch = readers[0].request
                 if fetch.after < topics[fetch.topic].stamp:

@@ -6,31 +6,48 @@ All writers share one pool, because their private limits would add up to more th
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Hashable
 
 _GRANT_SECONDS = 10.0
 
 
 class Grants:
     def __init__(self, max_bytes: int) -> None:
-        self._free_bytes = max_bytes
-        #: By lane, oldest first: the bytes reserved, and until when.
-        self._by_lane: OrderedDict[int, tuple[int, float]] = OrderedDict()
+        self.max_bytes = self._free_bytes = max_bytes
+        #: Ids and priority updates come without a grant, and may find the pool used up.
+        self._overdraft_bytes = max_bytes // 4
+        #: Oldest first: the bytes reserved, and until when. A write's key is its lane.
+        self._by_key: OrderedDict[Hashable, tuple[int, float]] = OrderedDict()
 
-    def reserve(self, lane: int, size_bytes: int, now: float) -> bool:
-        self.withdraw(lane)
+    def reserve(self, key: Hashable, size_bytes: int, now: float) -> bool:
+        self.withdraw(key)
         if size_bytes > self._free_bytes:
             return False
-        self._by_lane[lane] = (size_bytes, now + _GRANT_SECONDS)
+        self._by_key[key] = (size_bytes, now + _GRANT_SECONDS)
         self._free_bytes -= size_bytes
         return True
 
-    def withdraw(self, lane: int) -> None:
-        if self._by_lane:
-            self._free_bytes += self._by_lane.pop(lane, (0, 0.0))[0]
+    def renew(self, key: Hashable, now: float) -> None:
+        if grant := self._by_key.pop(key, None):
+            self._by_key[key] = (grant[0], now + _GRANT_SECONDS)
+
+    def withdraw(self, key: Hashable) -> None:
+        if self._by_key:
+            self._free_bytes += self._by_key.pop(key, (0, 0.0))[0]
 
     def expire(self, now: float) -> None:
-        while self._by_lane:
-            lane, (_, until) = next(iter(self._by_lane.items()))
+        while self._by_key:
+            key, (_, until) = next(iter(self._by_key.items()))
             if until >= now:
                 return
-            self.withdraw(lane)
+            self.withdraw(key)
+
+    def hold(self, size_bytes: int) -> bool:
+        """Count a message that has arrived and must stay, until `release`. False if it cannot."""
+        if size_bytes > self._free_bytes + self._overdraft_bytes:
+            return False
+        self._free_bytes -= size_bytes
+        return True
+
+    def release(self, size_bytes: int) -> None:
+        self._free_bytes += size_bytes

@@ -293,6 +293,11 @@ class Refunded(Record):
     lease: int
 
 
+class Renewed(Record):
+    table: str
+    lease: int
+
+
 class DebtChanged(Record):
     table: str
     amount: float
@@ -334,7 +339,7 @@ class Retired(Record):
 
 Entry = (
     DurableEntry | Updated | Drew | Refunded | DebtChanged | SizeProven | Trimmed | ClosedBlocks
-    | FoundMissing | Retired
+    | FoundMissing | Retired | Renewed
 )  # fmt: skip
 
 

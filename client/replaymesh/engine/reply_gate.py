@@ -1,9 +1,9 @@
-"""When a reply may leave: not before the journal has what it promises, nor beyond a byte limit."""
+"""When a reply may leave: not before the journal has what it promises."""
 
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 import msgspec
@@ -13,7 +13,7 @@ from replaymesh.protocol import messages as m
 
 #: Their answers promise that a change is in the journal. A Write needs no place here: one that
 #: cannot be flushed is taken back before it is answered.
-_DURABLE = (m.Commit, m.Uncount, m.Publish, m.Delete, m.Clear, m.Retire, m.Configure)
+_DURABLE = (m.Commit, m.Uncount, m.Publish, m.Copy, m.Delete, m.Clear, m.Retire, m.Configure)
 
 
 class Ticket(msgspec.Struct, frozen=True):
@@ -38,15 +38,16 @@ class Outlet(Protocol):
 
 
 class ReplyGate:
-    def __init__(self, outlet: Outlet, journal: Journal | None, max_unsent_bytes: int) -> None:
-        self._outlet, self._journal = outlet, journal
-        self._max_unsent_bytes = max_unsent_bytes
+    def __init__(
+        self, send: Callable[[Ticket, m.Reply, m.Payload], None], journal: Journal | None
+    ) -> None:
+        self._send, self._journal = send, journal
         #: Replies that wait for the journal, oldest first, with when each was made.
         self._held: deque[tuple[Ticket, m.Reply, m.Payload, float]] = deque()
 
     def send(self, replies: list[tuple[Ticket | None, m.Reply, m.Payload]], now: float) -> None:
         """Flush the journal, and send whatever may leave: these replies, and held ones."""
-        journal, outlet = self._journal, self._outlet
+        journal, send = self._journal, self._send
         is_flushed = journal is None or journal.flush()
         while self._held and (is_flushed or now >= self._held[0][3] + m.PARK_SECONDS):
             ticket, reply, payload, _ = self._held.popleft()
@@ -54,21 +55,14 @@ class ReplyGate:
                 # Silence would look like a dead shard. The client asks again, and can say why.
                 why = f"cannot write to its storage: {journal and journal.problem}"
                 reply, payload = m.Reply(0, reply.incarnation, m.Failure("unavailable", why)), b""
-            outlet.send(ticket, reply, payload)
+            send(ticket, reply, payload)
         for to, reply, payload in replies:
             if to is None:
                 continue
             if is_flushed or not _promises_a_change(to, reply):
-                outlet.send(to, reply, payload)
+                send(to, reply, payload)
             else:
                 self._held.append((to, reply, payload, now))
-
-    def has_room_for(self, client: Hashable) -> bool:
-        """Whether to make a large reply for this client now. One that reads slowly waits first."""
-        if self._outlet.unsent_bytes() < self._max_unsent_bytes // 2:
-            return True
-        unsent = self._outlet.unsent_by_client()
-        return unsent.total() < self._max_unsent_bytes // (2 if unsent[client] else 1)
 
 
 def _promises_a_change(ticket: Ticket, reply: m.Reply) -> bool:

@@ -6,6 +6,7 @@ Journal. The simulation brings its own of each, and runs this same code.
 
 from __future__ import annotations
 
+import functools
 import logging
 import random
 from collections import deque
@@ -14,12 +15,19 @@ from typing import NamedTuple
 
 import msgspec
 
+from replaymesh.engine.copies import Copies
+from replaymesh.engine.enclosures import Enclosures, RelayedClient, owner
 from replaymesh.engine.engine import Engine
 from replaymesh.engine.peers import Peers
+from replaymesh.engine.relay import Relay, grant_key
 from replaymesh.engine.reply_gate import Outlet, ReplyGate, Ticket
+from replaymesh.engine.reply_room import ReplyRoom
 from replaymesh.engine.state import ShardState
 from replaymesh.engine.status import restoring_report, shard_report
+from replaymesh.engine.uploads import Meter, Uploads
+from replaymesh.model.errors import ProtocolError
 from replaymesh.protocol import messages as m
+from replaymesh.protocol import wire
 from replaymesh.protocol.calls import Call
 from replaymesh.protocol.channel import Channel
 from replaymesh.protocol.reasons import Reason
@@ -28,6 +36,9 @@ log = logging.getLogger("replaymesh")
 
 #: Their replies may be large.
 _BULKY = (m.Draw, m.Get, m.Scan)
+#: These concern the connection that they come by, so none may be in an envelope.
+_OF_THE_WAY = frozenset((m.Announce, m.Forward, m.Forwarded, m.Rest))
+_NOT_FOR_ENGINE = _OF_THE_WAY | {m.Failure, m.Survey, m.Copy}
 _COMPLAINT_SECONDS = 10.0
 
 
@@ -37,6 +48,8 @@ class Incoming(msgspec.Struct):
     request: m.Request | m.Failure
     payload: m.Payload
     is_admin: bool
+    #: For an Announce.
+    meter: Meter | None = None
 
 
 class _Survey(NamedTuple):
@@ -56,9 +69,11 @@ class Shard:
         """`on_config` is called after each change of the config, before any reply tells of it."""
         self.state = state
         self._on_config, self._config = on_config, state.config
-        self._outlet = outlet
         self._engine = Engine(state, incarnation)
-        self._gate = ReplyGate(outlet, state.journal, state.budget.transit_bytes)
+        self._room = ReplyRoom(outlet, state.budget.transit_bytes)
+        self._enclosures = Enclosures(outlet, self._room)
+        self._gate = ReplyGate(self._enclosures.send, state.journal)
+        self._uploads = Uploads(self._engine.grants, self._reply)
         #: Reads that wait for earlier replies to leave, with when they came.
         self._deferred: deque[tuple[Incoming, float]] = deque()
         self._surveys: list[_Survey] = []
@@ -68,8 +83,12 @@ class Shard:
     def answer_while_restoring(self, incoming: Incoming, fraction: float) -> None:
         request = incoming.request
         answer: m.Answer = m.Failure("unavailable", f"is restoring ({fraction:.0%} done)")
+        if isinstance(request, m.Announce):
+            return
         if isinstance(request, m.Failure):
             answer = request
+        elif isinstance(request, m.Forward) and request.shard != self.state.ordinal:
+            answer = m.Failure("unavailable", "has a relay that is restoring")
         elif isinstance(request, m.Inspect) or (
             isinstance(request, m.Configure) and request.replaces is None
         ):
@@ -79,24 +98,89 @@ class Shard:
     def start(self, channel: Channel, unique: random.Random) -> None:
         """Call once the state is restored, before `receive` and `tick`."""
         self._peers = Peers(self.state, channel, unique)
+        connections, grants = self._peers.connections, self._engine.grants
+        self._relay = Relay(connections, grants, self._room, self._reply)
+        self._copies = Copies(self.state.topics, connections, grants, self._handle, self._reply)
 
     def close(self) -> None:
         self._peers.connections.channel.close()
 
     def receive(self, incoming: Incoming, now: float) -> None:
-        ticket, request = incoming.ticket, incoming.request
-        if isinstance(request, m.Failure):
-            self._reply(ticket, request)
-        elif isinstance(request, m.Survey):
-            self._begin_survey(ticket, now)
-        elif ticket.operation in _BULKY and not self._gate.has_room_for(ticket.client):
+        """An envelope for this shard is opened in place, so the host sees what it held."""
+        if self._uploads.by_client:
+            self._uploads.by_client.pop(incoming.ticket.client, None)
+        self._dispatch(incoming, now)
+
+    def _dispatch(self, incoming: Incoming, now: float) -> None:
+        ticket = incoming.ticket
+        if ticket.operation in _NOT_FOR_ENGINE:
+            self._handle_here(incoming, now)
+        elif ticket.operation in _BULKY and not self._room.fits_reply(owner(ticket.client)):
             self._defer(incoming, now)
         else:
-            self._handle(ticket, request, incoming.payload, now, incoming.is_admin)
+            self._handle(ticket, incoming.request, incoming.payload, now, incoming.is_admin)
+
+    def _handle_here(self, incoming: Incoming, now: float) -> None:
+        ticket = incoming.ticket
+        match request := incoming.request:
+            case m.Forward() | m.Forwarded():
+                self._open_envelope(incoming, request, now)
+            case m.Rest():
+                self._reply(ticket, *self._enclosures.piece(ticket.client, request))
+            case m.Announce() if incoming.meter:
+                grant = grant_key(request.lane, request.shard, self.state.ordinal)
+                self._uploads.watch(ticket.client, incoming.meter, grant, now)
+            case m.Copy():
+                self.do_chore(
+                    "copying a topic", lambda _: self._copies.begin(ticket, request, now), now
+                )
+            case m.Survey():
+                self._begin_survey(ticket, now)
+            case m.Failure():
+                self._reply(ticket, request)
+
+    def _open_envelope(
+        self, incoming: Incoming, envelope: m.Forward | m.Forwarded, now: float
+    ) -> None:
+        ticket, client = incoming.ticket, incoming.ticket.client
+        request: m.Request | m.Failure
+        try:
+            if type(request := wire.decode_request(envelope.request)) in _OF_THE_WAY:
+                raise ProtocolError(f"{type(request).__name__} cannot be passed on")
+        except ProtocolError as error:
+            request = m.Failure("protocol", str(error))
+        if isinstance(envelope, m.Forwarded):
+            # The relay's own token lends its clients no rights.
+            client = RelayedClient(client, envelope.client, envelope.first_bytes)
+            incoming.is_admin = False
+        elif envelope.shard != self.state.ordinal and not isinstance(request, m.Failure):
+            self._peers.connections.adopt(self.state.config)
+            forward = functools.partial(self._relay.forward, ticket, envelope, request)
+            self.do_chore("relaying", functools.partial(forward, incoming.payload), now)
+            return
+        incoming.ticket, incoming.request = Ticket(client, ticket.call, type(request)), request
+        self._dispatch(incoming, now)
+
+    def awaits_peers(self) -> bool:
+        """Whether clients wait for other shards' answers, so that `hear_peers` is urgent."""
+        return bool(self._relay.forwards or self._copies.under_way)
+
+    def hear_peers(self, now: float) -> None:
+        """Call when the channel has news. It is a small part of `tick`."""
+        self.do_chore("relaying", self._exchange, now)
+
+    def _exchange(self, now: float) -> None:
+        self._peers.connections.exchange()
+        if self._copies.under_way:
+            self._copies.advance(now)
 
     def tick(self, now: float) -> bool:
         """Call every few tens of milliseconds. Returns whether the next call should come sooner."""
         is_busy = self.do_chore("following the other shards", self._peers.advance, now)
+        is_busy |= self.do_chore("relaying", self._relay.advance, now)
+        self.do_chore("copying a topic", self._copies.advance, now)
+        self.do_chore("watching uploads", self._uploads.report, now)
+        self._enclosures.expire(now)
         self.do_chore("ending waits", self._engine.tick, now)
         self._send_replies(now)
         self.do_chore("resuming reads", self._resume_deferred, now)
@@ -116,10 +200,10 @@ class Shard:
     def _handle(
         self,
         ticket: Ticket | None,
-        request: m.Request,
+        request: object,
         payload: m.Payload,
         now: float,
-        is_admin: bool,
+        is_admin: bool = False,
     ) -> None:
         try:
             self._engine.handle(ticket, request, payload, now, is_admin)
@@ -139,7 +223,7 @@ class Shard:
 
     def _reply(self, ticket: Ticket, answer: m.Answer, payload: m.Payload = b"") -> None:
         epoch = 0 if isinstance(answer, m.Failure) else self.state.config.epoch
-        self._outlet.send(ticket, m.Reply(epoch, self._engine.incarnation, answer), payload)
+        self._enclosures.send(ticket, m.Reply(epoch, self._engine.incarnation, answer), payload)
 
     # --- Reads that wait for room ---
 
@@ -154,8 +238,8 @@ class Shard:
     def _resume_deferred(self, now: float) -> None:
         for _ in range(len(self._deferred)):
             incoming, since = entry = self._deferred.popleft()
-            if self._gate.has_room_for(incoming.ticket.client):
-                self.receive(incoming, now)
+            if self._room.fits_reply(owner(incoming.ticket.client)):
+                self._handle(incoming.ticket, incoming.request, incoming.payload, now)
             elif now > since + m.PARK_SECONDS:
                 self._reply(incoming.ticket, m.Refused(Reason.BUSY))
             else:

@@ -1,11 +1,10 @@
-"""The latest value under each topic, and the older ones that are still being read."""
+"""The latest value under each topic."""
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
-from replaymesh.protocol.messages import Fetch, Payload, TopicIs
+from replaymesh.protocol.messages import Payload, TopicIs
 
 _BYTES_PER_TOPIC = 600
 _LARGE_VALUE_BYTES = 1 << 20
@@ -52,36 +51,3 @@ class Topics:
         self.bytes += self.growth(name, value)
         self.latest[name] = Topic(topic.stamp, topic.version, highest, value)
         self.changes += 1
-
-
-class Downloads:
-    """Values that are being read in ranges.
-
-    They outlive their replacement, or a slow reader of a busy topic would never finish.
-    """
-
-    def __init__(self, topics: Topics, max_replaced_bytes: int) -> None:
-        self._topics, self._max_replaced_bytes = topics, max_replaced_bytes
-        #: By name and stamp: the value, and when it was last read.
-        self._open: dict[tuple[str, int], tuple[Topic, float]] = {}
-
-    def read(self, fetch: Fetch, now: float) -> tuple[TopicIs, Payload]:
-        topic, offset = self._topics[fetch.topic], 0
-        if download := self._open.get((fetch.topic, fetch.stamp)):
-            topic = download[0]
-        if topic.stamp == fetch.stamp:
-            offset = fetch.offset
-        if topic.stamp <= fetch.after or not fetch.max_bytes:
-            return topic.describe(), b""
-        if offset + fetch.max_bytes < len(topic.value):
-            self._open[fetch.topic, topic.stamp] = (topic, now)
-        return topic.describe(), memoryview(topic.value)[offset : offset + fetch.max_bytes]
-
-    def forget_replaced(self, unless_read_since: float = -math.inf) -> None:
-        room = self._max_replaced_bytes
-        for key, (topic, read_at) in list(self._open.items()):
-            size = 0 if topic is self._topics[key[0]] else len(topic.value)
-            if read_at < unless_read_since or size > room:
-                del self._open[key]
-            else:
-                room -= size

@@ -87,7 +87,7 @@ class Source:
     def _note(self, buffer: rm.Buffer) -> None:
         self._secrets = []
         if buffer._remote is not None:
-            address, credentials = buffer._remote
+            address, credentials = buffer._remote.address, buffer._remote.credentials
             self._place, _credentials[address] = (address, buffer.settings.name), credentials
             self._secrets = [s for s in (credentials.token, credentials.client_secret_key) if s]
 

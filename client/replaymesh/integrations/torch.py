@@ -77,6 +77,7 @@ class TensorBatch(_ByField):
     lengths: torch.Tensor | None
     #: What `weights` were divided by, as a logarithm. Known only to a `ReplayDataset`.
     _log_divisor: float | None = None
+    missing_shards: tuple[int, ...] = ()
 
     def padded(self) -> TensorBatch:
         """Episodes as sequences: [batch, time] with zeros after each end, and a `mask`."""
@@ -131,6 +132,7 @@ def to_torch(
     tensors = TensorBatch(
         ids=batch.ids,
         table_size=batch.table_size,
+        missing_shards=batch.missing_shards,
         **{name: _map_leaves(_as_tensor, getattr(batch, name)) for name in names},
     )
     return tensors if device is None else tensors.to(device, non_blocking=non_blocking)

@@ -146,6 +146,13 @@ class Batch(_ByField):
     mask: NDArray[np.bool_] | None = None
     #: For sequences and episodes: each one's number of steps.
     lengths: NDArray[np.int64] | None = None
+    #: The shards that this draw had to leave out, by ordinal.
+    missing_shards: tuple[int, ...] = ()
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        # A pickle of release 0.1.0 has no `missing_shards`.
+        for name, value in ({"missing_shards": ()} | state[1]).items():
+            setattr(self, name, value)
 
     def padded(self) -> Batch:
         """Episodes as sequences: [batch, time] with zeros after each end, and a `mask`."""

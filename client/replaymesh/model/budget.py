@@ -9,7 +9,7 @@ NO_LIMIT = 2**62
 
 #: The interpreter and its libraries, and 1,000 connections each with a small message under way.
 _FIXED_BYTES = 120 << 20
-_MAX_TRANSIT_BYTES = 1 << 30
+MAX_TRANSIT_BYTES = 1 << 30
 #: The rest is left for the allocator's gaps.
 _USABLE_SHARE = 0.85
 #: This share of the store's budget is reserved for the tables in equal parts, used or not.
@@ -32,14 +32,14 @@ class Budget:
     @staticmethod
     def for_memory(memory_bytes: int) -> Budget:
         spare = memory_bytes - _FIXED_BYTES
-        transit = min(spare // 8, _MAX_TRANSIT_BYTES)
+        transit = min(spare // 8, MAX_TRANSIT_BYTES)
         return Budget(int((spare - 2 * transit) * _USABLE_SHARE), transit)
 
     @staticmethod
     def memory_for(store_bytes: float) -> int:
         """The reverse of `for_memory`: the least memory that leaves this much for the store."""
         usable = store_bytes / _USABLE_SHARE
-        spare = min(usable / (1 - 2 / 8), usable + 2 * _MAX_TRANSIT_BYTES)
+        spare = min(usable / (1 - 2 / 8), usable + 2 * MAX_TRANSIT_BYTES)
         return min(_FIXED_BYTES + math.ceil(spare) + 8, NO_LIMIT)
 
 

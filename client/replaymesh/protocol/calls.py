@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from replaymesh.model.errors import Error, InvalidInput, ProtocolError, Timeout, Unauthorized
 from replaymesh.protocol import messages as m
+from replaymesh.protocol.envelopes import Assembly
 
 log = logging.getLogger("replaymesh")
 
@@ -53,16 +54,20 @@ class Call(Struct, eq=False):
     request: m.Request
     #: Released once it has been sent.
     request_payload: m.Payload
-    #: How much longer than usual the answer may take, because of the bytes that travel.
+    #: How much longer than usual the shard may work on it, because of its size.
     extra_seconds: float
-    due_at: float
+    posted_at: float
     number: int = 0
     #: An `unavailable` Failure if the call was lost.
     answer: Any = None
     reply_payload: m.Payload = b""
     status: m.TableStatus | None = None
     was_sent: bool = False
+    #: Whether its shard is being skipped. The answer may still come.
     is_overdue: bool = False
+    #: When a later call was first seen to have been answered.
+    passed_at: float | None = None
+    assembly: Assembly | None = None
     on_end: Callable[[Call], None] | None = None
 
     def is_lost(self) -> bool:
@@ -98,13 +103,19 @@ class Wait(Struct):
         seconds = math.inf if timeout is None else check_timeout(timeout)
         return Wait(now + seconds, now + _FIRST_LOG_SECONDS, why, warns)
 
-    def time_left(self, now: float, grace: float = 0.0, why: Why | None = None) -> float:
+    def time_left(
+        self,
+        now: float,
+        grace: float = 0.0,
+        why: Why | None = None,
+        amend: Callable[[str], str] = str,
+    ) -> float:
         """Raises if there is none, and logs the reason now and then: `why`, or its own."""
         if now >= self.deadline + grace:
-            raise Timeout((why or self.why)())
+            raise Timeout(amend((why or self.why)()))
         if now >= self.log_at:
             self.log_at = now + _LOG_SECONDS
-            log.warning("waiting: %s", (why or self.why)())
+            log.warning("waiting: %s", amend((why or self.why)()))
         return self.deadline + grace - now
 
 

@@ -22,12 +22,28 @@ class Channel(Protocol):
     can_fail: bool = True
     #: Whether `send` returns with the answer ready, unless the request waits on the shard.
     answers_at_once: bool = False
+    #: Whether any shard may be at the far end of a connection, so that requests go in envelopes.
+    #: Only `route` changes it.
+    is_relayed: bool = False
+    #: As measured before the channel was opened.
+    round_trip_seconds: float = 0.0
 
     def now(self) -> float:
         """Seconds on a monotonic clock."""
 
     def route(self, config: BufferConfig) -> None:
         """Take note of who the members are."""
+
+    def reconsider(self) -> None:
+        """A shard was not found where it was looked for, so another route may be better."""
+        return
+
+    def has_new_route(self) -> bool:
+        """Whether `route` is due, though the members are the same."""
+        return False
+
+    def describe_way(self, endpoint: str) -> str:
+        return f"at {endpoint}"
 
     def send(self, shard: int, call: int, request: Request, payload: Payload) -> bool:
         """Never waits. False means that there is no connection yet, and that nothing was sent."""
@@ -38,6 +54,10 @@ class Channel(Protocol):
 
     def receive(self) -> list[Arrival]:
         """Never waits."""
+
+    def received_bytes(self, shard: int) -> int:
+        """On the present connection, with the parts of unfinished messages. 0 if it is unknown."""
+        return 0
 
     def block(self, seconds: float) -> None:
         """Wait until `receive` or `send` may get further, or `wake` is called."""

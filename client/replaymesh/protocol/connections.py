@@ -1,45 +1,40 @@
-"""Calls to shards: matching answers to requests, noticing silence, and following the membership.
+"""Calls to shards: matching answers to requests, skipping silent shards, following the membership.
 
 Nothing here waits or knows of threads. `Session` adds both.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import logging
-import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
+from replaymesh.model.budget import MAX_TRANSIT_BYTES
 from replaymesh.model.config import BufferConfig
+from replaymesh.model.errors import ProtocolError
+from replaymesh.protocol import envelopes, wire
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, FailureKind, unavailable
 from replaymesh.protocol.channel import Channel
+from replaymesh.protocol.liveness import PATIENCE_SECONDS, Link, Liveness
 
 log = logging.getLogger("replaymesh")
 
-#: A shard that leaves a call unanswered this long is skipped until it answers again.
-PATIENCE_SECONDS = 1.25
-#: How often that is checked.
+#: How often silence is checked for.
 CHECK_SECONDS = 0.05
-#: Large messages are given this much longer; ten times more before they are given up for lost.
+#: For a shard's own work on a large message. Ten times that before the call is given up for lost.
 _SECONDS_PER_BYTE = 1e-8
 _GIVE_UP_SECONDS = 5.0
+_RECONNECT_SECONDS = 3.0
 _PROBE_SECONDS = 0.25
 _NEWS_SECONDS = 1.0
-
-
-@dataclasses.dataclass(slots=True, eq=False)
-class _Link:
-    #: Why the shard is being skipped, or None.
-    trouble: str | None = None
-    calls: dict[int, Call] = dataclasses.field(default_factory=dict)
-    has_backlog: bool = False
-    incarnation: int | None = None
-    heard_at: float = -math.inf
-    probe_at: float = 0.0
+#: No request waits this long on a shard, so the silence is the shard's or the link's.
+_SUSPICION_SECONDS = m.PARK_SECONDS + 0.1
+#: A witness that is silent this long does not show that the link works.
+_WITNESS_SECONDS = 0.3
+_PASSED_OVER_SECONDS = 2.0
 
 
 class Connections:
@@ -53,14 +48,16 @@ class Connections:
         self.is_between_shards = False
         #: The shards that are answering, those that are leaving included.
         self.reachable: list[int] = []
-        #: By table and shard: the latest status, and a time no later than when it was true.
+        #: By table and shard: the latest status, and a time no later than when it arrived.
         self.statuses: defaultdict[str, dict[int, m.TableStatus]] = defaultdict(dict)
         self.status_times: defaultdict[str, dict[int, float]] = defaultdict(dict)
 
         self._restart_hooks: list[weakref.WeakMethod[Callable[[int], None]]] = []
-        self._links: list[_Link] = []
+        self._links: list[Link] = []
+        self._liveness = Liveness()
         self._call_numbers = itertools.count(1)
         self._config_call: Call | None = None
+        self._ping: Call | None = None
         self._received_at = self._checked_at = self.now()
         #: Whether someone is blocked in the channel.
         self._is_polling = False
@@ -99,30 +96,25 @@ class Connections:
         self.status_times.clear()
 
     def _route(self) -> None:
-        count = len(self.config.endpoints)
+        channel, count = self.channel, len(self.config.endpoints)
         for shard in range(count, len(self._links)):
             self._lose(shard, "has been removed")
-        self._links = self._links[:count] + [_Link() for _ in range(len(self._links), count)]
-        self.channel.route(self.config)
+        delay = min((link.delay for link in self._links), default=channel.round_trip_seconds)
+        self._links = self._links[:count] + [Link(delay) for _ in range(len(self._links), count)]
+        was_relayed = channel.is_relayed
+        channel.route(self.config)
+        if channel.is_relayed != was_relayed:
+            for shard in range(count):
+                self._disconnect(shard, "is reached another way now")
+                self._set_trouble(shard, None)
         self._list_reachable()
 
     def _list_reachable(self) -> None:
         self.reachable = [shard for shard, link in enumerate(self._links) if not link.trouble]
 
-    def describe_trouble(self, shards: Iterable[int] | None = None) -> str:
-        """Which of these shards, or of all, are not answering."""
-        members = range(len(self._links))
-        shards = [shard for shard in (members if shards is None else shards) if shard in members]
-        troubled = [shard for shard in shards if self._links[shard].trouble]
-        return "; ".join(
-            f"shard {shard} at {self.config.endpoints[shard]} "
-            + (self._links[shard].trouble or self._obstacle(shard) or "has not answered yet")
-            for shard in (troubled or shards)[:4]
-        )
-
-    def _obstacle(self, shard: int) -> str | None:
-        obstacle = self.channel.obstacle(shard)
-        return obstacle and f"cannot be reached, as {obstacle}"
+    def revision(self, shard: int) -> int:
+        """As the shard last said, or 0."""
+        return self._links[shard].revision if shard < len(self._links) else 0
 
     def _compare_epochs(self, shard: int, epoch: int) -> None:
         pending = self._config_call
@@ -136,15 +128,47 @@ class Connections:
             # The shard has an older config. Under an operator, only shards may pass one on.
             self._config_call = self.post(shard, m.Configure(self.config.to_json()))
 
-    # --- Calls ---
+    # --- Explaining ---
+
+    def trouble(self, shard: int) -> str | None:
+        """Why a member is being skipped, if it is."""
+        return self._links[shard].trouble
+
+    def describe_trouble(self, shards: Iterable[int] | None = None) -> str:
+        """Which of these shards, or of all, are not answering."""
+        members = range(len(self._links))
+        shards = [shard for shard in (members if shards is None else shards) if shard in members]
+        troubled = [shard for shard in shards if self._links[shard].trouble]
+        return "; ".join(
+            f"shard {shard} {self.channel.describe_way(self.config.endpoints[shard])} "
+            + (self._links[shard].trouble or self._obstacle(shard) or "has not answered yet")
+            for shard in (troubled or shards)[:4]
+        )
+
+    def _obstacle(self, shard: int) -> str | None:
+        obstacle = self.channel.obstacle(shard)
+        return obstacle and f"cannot be reached, as {obstacle}"
+
+    def is_link_slow(self) -> bool:
+        """Whether messages have lately been a noticeable time on their way."""
+        return self._liveness.is_slow(self.now())
+
+    def is_far(self) -> bool:
+        """Whether one more round trip would be felt."""
+        return self.is_link_slow() or min(link.delay for link in self._links) > CHECK_SECONDS
+
+    def blame_link(self, why: str) -> str:
+        """Why something waits, with the link's rate if that is a cause."""
+        return f"{self._liveness.describe()}; {why}" if self.is_link_slow() else why
+
+    # --- Sending ---
 
     def post(
         self, shard: int, request: m.Request, payload: m.Payload = b"", reply_bytes: int = 0
     ) -> Call:
         """Send a request without waiting for its answer."""
         extra_seconds = (len(payload) + reply_bytes) * _SECONDS_PER_BYTE
-        due_at = self.now() + PATIENCE_SECONDS + extra_seconds
-        call = Call(shard, request, payload, extra_seconds, due_at, next(self._call_numbers))
+        call = Call(shard, request, payload, extra_seconds, self.now(), next(self._call_numbers))
         if shard >= len(self._links) or self.is_closed:
             call.answer = unavailable("has been removed")
             return call
@@ -157,18 +181,25 @@ class Connections:
             self._receive()
         return call
 
-    def _send(self, link: _Link, call: Call) -> None:
-        if self.channel.send(call.shard, call.number, call.request, call.request_payload):
+    def _send(self, link: Link, call: Call) -> None:
+        channel, shard = self.channel, call.shard
+        request, payload = call.request, call.request_payload
+        if len(payload) >= m.ANNOUNCED_BYTES and (link.revision or channel.is_relayed):
+            channel.send(shard, m.NOTICE, m.Announce(shard, getattr(request, "lane", 0)), b"")
+        if channel.is_relayed:
+            request = envelopes.wrap(shard, request)
+        if channel.send(shard, call.number, request, payload):
             call.was_sent, call.request_payload = True, b""
         else:
             link.has_backlog = True
 
-    def _send_backlog(self, link: _Link) -> None:
+    def _send_backlog(self, link: Link) -> None:
         for call in link.calls.values():
             if not call.was_sent:
                 self._send(link, call)
                 if not call.was_sent:
                     return
+                link.note_life(self._received_at)  # the handshake has ended
         link.has_backlog = False
 
     def is_mid_exchange(self) -> bool:
@@ -201,9 +232,12 @@ class Connections:
 
     def _finish(self, call: Call, answer: m.Answer, payload: m.Payload) -> None:
         call.request_payload, call.reply_payload, call.answer = b"", payload, answer
+        call.assembly = None
         if call.on_end is not None:
             action, call.on_end = call.on_end, None
             action(call)
+
+    # --- Receiving ---
 
     def _receive(self) -> None:
         arrivals = self.channel.receive()
@@ -211,25 +245,78 @@ class Connections:
         for shard, number, reply, payload in arrivals:
             if shard >= len(self._links):
                 continue
-            if reply is None:
+            if reply is None and self.channel.is_relayed:
+                # That was the relay, and the next connection may find another.
+                self._disconnect(shard, "has closed the connection")
+            elif reply is None:
                 self._lose(shard, "has closed the connection")
+            elif number == m.NOTICE or type(reply.answer) is m.Progress:
+                self._take_notice(shard, number, reply.answer)
+            elif self.channel.is_relayed:
+                self._accept_relayed(shard, number, reply, payload, previous_receive)
             else:
                 self._accept(shard, number, reply, payload, previous_receive)
         if arrivals:
             self.notify()
+
+    def _take_notice(self, shard: int, number: int, notice: m.Answer) -> None:
+        link = self._links[shard]
+        if type(notice) is m.Failure:
+            self._skip(shard, notice.message)
+            link.is_silent = False
+            return
+        if call := link.calls.get(number):
+            call.passed_at = None
+        self._note_progress(shard, notice.bytes if type(notice) is m.Progress else 0)
+
+    def _note_progress(self, shard: int, count: int) -> None:
+        link = self._links[shard]
+        self._liveness.note_progress(link, self._links, count, self._received_at)
+        if link.is_silent:
+            self._take_back(shard)
+
+    def _accept_relayed(
+        self, shard: int, number: int, reply: m.Reply, payload: m.Payload, not_before: float
+    ) -> None:
+        call, answer = self._links[shard].calls.get(number), reply.answer
+        offset = answer.offset if type(answer) is m.Piece else 0
+        try:
+            if type(answer) is m.Enclosed:
+                reply = wire.decode_enclosed(answer.reply)
+                if len(payload) != answer.payload_bytes and call and call.assembly is None:
+                    call.assembly = envelopes.Assembly(
+                        reply, answer.payload_bytes, MAX_TRANSIT_BYTES
+                    )
+            elif not reply.revision:
+                raise ProtocolError("its relay is of release 0.1.0")
+            if type(answer) is m.Piece or (type(answer) is m.Enclosed and call and call.assembly):
+                if not (call and call.assembly and call.assembly.add(offset, payload)):
+                    return self._take_notice(shard, number, answer)
+                reply, payload = call.assembly.reply, call.assembly.payload
+        except ProtocolError as error:
+            return self._lose(shard, f"cannot be reached, as {error}")
+        return self._accept(shard, number, reply, payload, not_before)
 
     def _accept(
         self, shard: int, number: int, reply: m.Reply, payload: m.Payload, not_before: float
     ) -> None:
         link, answer = self._links[shard], reply.answer
         if type(answer) is m.Failure and answer.kind == FailureKind.ELSEWHERE.value:
+            self.channel.reconsider()
             return self._lose(shard, f"is not there: {answer.message}")
         call = link.calls.pop(number, None)
-        link.heard_at = self._received_at
+        if call is not None:
+            if not m.may_wait(call.request):
+                link.note_delay(not_before - max(link.heard_at, call.posted_at))
+            if number > link.answered_number:
+                link.answered_number, link.answered_posted_at = number, call.posted_at
+        link.note_life(self._received_at)
+        link.moved_at, link.revision = None, reply.revision
         if type(answer) is m.Failure and answer.kind == FailureKind.UNAVAILABLE.value:
             self._set_trouble(shard, answer.message)
+            link.is_silent = False
         elif link.trouble:
-            self._set_trouble(shard, None)
+            self._take_back(shard)
         if type(answer) is m.Welcome:
             self.max_message_bytes = answer.max_message_bytes
             if reply.epoch > self.config.epoch:
@@ -237,9 +324,8 @@ class Connections:
         if call is not None:
             if (status := reply.status) is not None and shard < len(self._links):
                 table: str = call.request.table  # type: ignore[union-attr, assignment]
-                asked_at = call.due_at - PATIENCE_SECONDS - call.extra_seconds
                 call.status = self.statuses[table][shard] = status
-                self.status_times[table][shard] = max(asked_at, not_before)
+                self.status_times[table][shard] = max(call.posted_at, not_before)
                 if status.is_memory_bound or status.needed_memory_bytes or status.lost:
                     self.note_shortfall(table, shard)
             self._finish(call, answer, payload)
@@ -256,39 +342,126 @@ class Connections:
 
     # --- Silence ---
 
-    def _set_trouble(self, shard: int, trouble: str | None) -> None:
+    def _set_trouble(self, shard: int, trouble: str | None, may_report: bool = True) -> None:
         link = self._links[shard]
-        if not self.is_between_shards and bool(trouble) != bool(link.trouble):
+        if bool(trouble) != bool(link.trouble):
+            link.reconnect_at = self._received_at + _RECONNECT_SECONDS + 4 * link.delay
+        if bool(trouble) != link.is_reported and may_report and not self.is_between_shards:
+            link.is_reported = bool(trouble)
             level = logging.WARNING if trouble and shard < self.config.shards else logging.INFO
             log.log(level, "shard %d %s", shard, trouble or "is back")
-        link.trouble = trouble
+        link.trouble, link.is_silent = trouble, bool(trouble)
         self._list_reachable()
         self.notify()
 
+    def _all_silent(self) -> list[int]:
+        """The silent shards, if no shard answers."""
+        return [] if self.reachable else [s for s, link in enumerate(self._links) if link.is_silent]
+
+    def _take_back(self, shard: int) -> None:
+        """If all were silent, that was probably the link. Using only the first biases draws."""
+        for each in dict.fromkeys([shard, *self._all_silent()]):
+            link = self._links[each]
+            link.note_life(self._received_at)
+            for call in link.calls.values():
+                call.is_overdue = False
+            self._set_trouble(each, None)
+
+    def _skip(self, shard: int, trouble: str, may_report: bool = True) -> None:
+        for call in self._links[shard].calls.values():
+            call.is_overdue = True
+        self._set_trouble(shard, trouble, may_report)
+
+    def _skip_for_silence(self, shard: int, now: float) -> None:
+        """If the others are silent too, they go with it: then calls wait, and no draw is biased.
+
+        That may only be a queue on the way, so it is not reported until the calls are given up.
+        """
+        others = [each for each in self.reachable if each != shard]
+        is_all = all(self._links[each].silence(now) >= _WITNESS_SECONDS for each in others)
+        for each in [shard, *others] if is_all else [shard]:
+            self._skip(each, self._links[each].trouble or "does not answer", not is_all)
+
     def _lose(self, shard: int, trouble: str) -> None:
-        link = self._links[shard]
         self._set_trouble(shard, trouble)
+        self._disconnect(shard, trouble)
+
+    def _disconnect(self, shard: int, why: str) -> None:
+        link = self._links[shard]
         self.channel.reset(shard)
+        link.reconnect_at = self._received_at + _RECONNECT_SECONDS + 4 * link.delay
+        link.revision = 0
+        self._end_calls(link, why)
+
+    def _end_calls(self, link: Link, why: str) -> None:
         calls, link.calls, link.has_backlog = link.calls, {}, False
+        link.excused_seconds, link.excused_bytes = 0.0, 0
         for call in calls.values():
-            self._finish(call, unavailable(trouble), b"")
+            self._finish(call, unavailable(why), b"")
 
     def _has_been_away(self, now: float) -> bool:
         return now - self._checked_at > PATIENCE_SECONDS / 2
 
     def _check_links(self, now: float) -> None:
         # After a pause of this process, answers may still be on their way up from the kernel.
-        has_been_away = self._has_been_away(now)
+        may_judge = self.channel.can_fail and not self._has_been_away(now)
         self._checked_at = now
+        if self.channel.has_new_route():
+            self._route()
         for shard, link in enumerate(self._links):
-            overdue = [call for call in link.calls.values() if call.due_at < now]
-            if overdue and not has_been_away and self.channel.can_fail:
-                self._handle_overdue(shard, link, overdue, now)
-            if link.trouble and now >= link.probe_at and not link.calls:
+            if link.calls and (total := self.channel.received_bytes(shard)) != link.received_bytes:
+                count, link.received_bytes = total - link.received_bytes, total
+                if total:
+                    self._note_progress(shard, count)
+        for shard, link in enumerate(self._links):
+            if link.calls and may_judge:
+                self._judge(shard, link, now)
+            if link.trouble and not link.calls and now >= link.probe_at:
+                # Anew, the name may lead to another address, and the contact to another relay.
+                if now >= link.reconnect_at and (link.is_silent or self.channel.is_relayed):
+                    self._disconnect(shard, link.trouble)
                 link.probe_at = now + _PROBE_SECONDS
                 self.post(shard, m.Hello())
         if len(self.reachable) < len(self._links):
             self._ask_about_members(now)
+
+    def _judge(self, shard: int, link: Link, now: float) -> None:
+        if _was_passed_over(link, now):
+            return self._lose(shard, "does not answer")
+        if (silence := link.silence(now)) < _SUSPICION_SECONDS:
+            return None
+        excess = silence - self._liveness.patience(link, self._links, now)
+        calls = link.calls.values()
+        if not (is_connected := next(iter(calls)).was_sent):
+            self.channel.reconsider()
+        if excess < 0:
+            if not link.trouble:
+                self._ask_witnesses(shard, now)
+        elif not is_connected:
+            if trouble := self._obstacle(shard):
+                self.note_obstacle(shard, trouble)
+            # The connection stays, since its handshake may only be slow.
+            self._set_trouble(shard, trouble or "cannot be reached")
+            self._end_calls(link, trouble or "cannot be reached")
+        elif excess > _GIVE_UP_SECONDS + 10 * max(call.extra_seconds for call in calls):
+            # Behind one address, the others' connections are likely to end at the same relay.
+            for each in self._all_silent() if self.channel.is_relayed else ():
+                self._lose(each, "does not answer")
+            self._lose(shard, "does not answer")
+        elif not all(call.is_overdue for call in calls):
+            self._skip_for_silence(shard, now)
+        return None
+
+    def _ask_witnesses(self, suspect: int, now: float) -> None:
+        """How soon another shard answers tells whether the link is to blame."""
+        others = [shard for shard in self.reachable if shard != suspect]
+        if (ping := self._ping) and ping.answer is None and not ping.is_overdue:
+            # The first witness may have failed together with the suspect.
+            for shard in others if now > ping.posted_at + 2 * CHECK_SECONDS else ():
+                if all(m.may_wait(call.request) for call in self._links[shard].calls.values()):
+                    self.post(shard, m.PING)
+        elif others:
+            self._ping = self.post(max(others, key=lambda s: self._links[s].heard_at), m.PING)
 
     def _ask_about_members(self, now: float) -> None:
         """A silent shard may have been removed, which only another one can tell."""
@@ -296,19 +469,16 @@ class Connections:
         if links and all(not link.calls and link.heard_at < now - _NEWS_SECONDS for link in links):
             self.post(self.reachable[0], m.Hello())
 
-    def _handle_overdue(self, shard: int, link: _Link, overdue: list[Call], now: float) -> None:
-        oldest = overdue[0]
-        patience = _GIVE_UP_SECONDS + 10 * max(call.extra_seconds for call in overdue)
-        # A shard answers everything within PARK_SECONDS of reading it. So if it has long been
-        # answering other calls but not this one, then this one was lost on the way.
-        was_passed_over = link.heard_at > oldest.due_at + PATIENCE_SECONDS + patience / 5
-        if not oldest.was_sent:
-            if trouble := self._obstacle(shard):
-                self.note_obstacle(shard, trouble)
-            self._lose(shard, trouble or "cannot be reached")
-        elif now > oldest.due_at + patience or was_passed_over:
-            self._lose(shard, "does not answer")
-        elif not all(call.is_overdue for call in overdue):
-            for call in overdue:
-                call.is_overdue = True
-            self._set_trouble(shard, link.trouble or "does not answer")
+
+def _was_passed_over(link: Link, now: float) -> bool:
+    """Whether the oldest call was lost on the way.
+
+    A shard reads calls in order, and answers each within PARK_SECONDS. So once it has answered a
+    later call it has read this one, and must answer it before any that is posted long after.
+    """
+    oldest = next(iter(link.calls.values()))
+    if oldest.passed_at is None:
+        if link.answered_number > oldest.number:
+            oldest.passed_at = now
+        return False
+    return link.answered_posted_at > oldest.passed_at + _PASSED_OVER_SECONDS

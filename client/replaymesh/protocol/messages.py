@@ -29,6 +29,12 @@ MAX_ROWS = 2**24
 FREE_MESSAGE_BYTES = 16 << 10
 #: A request that waits on the shard is answered after this long, so silence always means trouble.
 PARK_SECONDS = 0.5
+#: A payload of this size or more is announced, since on a slow link it takes a while to arrive.
+ANNOUNCED_BYTES = 64 << 10
+#: In place of a call's number: this message is not answered, or answers nothing.
+NOTICE = 0
+#: Rises when a release adds requests. Revision 1 has tags 7, 8, 9 and 32 to 34.
+REVISION = 1
 
 
 class _Message(msgspec.Struct, array_like=True, gc=False):
@@ -67,6 +73,44 @@ class Retire(_Message, tag=6):
 
     #: Makes a repeat count once.
     key: Count
+
+
+# --- Slow links and relays ---
+
+
+class Announce(_Message, tag=7):
+    """A notice: the next request, for this shard and lane, is large. Asks for Progress notices."""
+
+    shard: Count
+    lane: Count
+
+
+class Forward(_Message, tag=8):
+    """From a client to whichever shard it has reached: a request for `shard`, still encoded.
+
+    The payload is the request's. If the receiver is another shard, the answer is Enclosed.
+    """
+
+    shard: Count
+    request: bytes
+
+
+class Forwarded(_Message, tag=9):
+    """From a relay, with a client's rights. Answered with Enclosed."""
+
+    #: Tells the relay's clients apart.
+    client: Count
+    #: The relay has room for this much of the reply's payload.
+    first_bytes: Count
+    request: bytes
+
+
+class Rest(_Message, tag=34):
+    """From a relay: more of the payload of the reply to `call`. Answered with Piece, or Refused."""
+
+    call: Count
+    offset: Count
+    max_bytes: Count
 
 
 # --- Writing ---
@@ -168,6 +212,13 @@ class Commit(_Message, tag=22):
     lease: Count
 
 
+class Renew(_Message, tag=33):
+    """Start a lease's time again, as its rows are still on their way. Answered with Done."""
+
+    table: str
+    lease: Count
+
+
 class Refund(_Message, tag=23):
     """Undo a Draw whose rows nobody will see."""
 
@@ -230,6 +281,8 @@ class Delete(_Message, tag=27):
 
 class Clear(_Message, tag=28):
     table: str
+    #: It counts only if the shard has been cleared this often, so that a late repeat does nothing.
+    clears: Count | None = None
 
 
 # --- Topics ---
@@ -258,12 +311,38 @@ class Fetch(_Message, tag=31):
     offset: Count = 0
 
 
+class Copy(_Message, tag=32):
+    """A Publish whose value is to be fetched from the shard `source`, and answered like one.
+
+    It is refused as `busy` while the value is on its way.
+    """
+
+    topic: TopicName
+    stamp: Count
+    bytes: Count
+    source: Count
+
+
 Request = (
     Hello | Configure | Inspect | Survey | Summarize | Retire
+    | Announce | Forward | Forwarded | Rest
     | ProposeSchema | Reserve | Write | Recall | Borrow
-    | GetStatus | Draw | Commit | Refund | Uncount | Update | Get | Scan | Delete | Clear
-    | Publish | Fetch
+    | GetStatus | Draw | Commit | Renew | Refund | Uncount | Update | Get | Scan | Delete | Clear
+    | Publish | Fetch | Copy
 )  # fmt: skip
+
+
+#: Of all requests that any release answers, this has the smallest answer.
+PING = Fetch("ping", NO_LIMIT, 0)
+
+
+def may_wait(request: Request) -> bool:
+    """Whether the time until its answer may be a wait on the shard, and not the link's."""
+    if type(request) is GetStatus:
+        return request.unless_changes is not None
+    if type(request) is Reserve or type(request) is Fetch:
+        return request.waits
+    return type(request) is Copy or type(request) is Forwarded
 
 
 # --- Answers ---
@@ -355,9 +434,31 @@ class TopicIs(_Message, tag=112):
     bytes: Count
 
 
+class Progress(_Message, tag=114):
+    """A notice of how many more bytes of an announced request have arrived.
+
+    Under a call's number it comes from a relay, which is still at work on that call.
+    """
+
+    bytes: Count
+
+
+class Enclosed(_Message, tag=115):
+    """The reply to a forwarded request, still encoded. The payload is the start of the reply's."""
+
+    reply: bytes
+    #: The size of the whole payload. Pieces bring the rest, under the same call's number.
+    payload_bytes: Count
+
+
+class Piece(_Message, tag=116):
+    offset: Count
+
+
 Answer = (
     Done | Failure | Refused | Welcome | Report | Summary | SchemaIs
     | Grant | Written | Lent | Drawn | Missing | Scanned | TopicIs
+    | Progress | Enclosed | Piece
 )  # fmt: skip
 
 
@@ -404,3 +505,5 @@ class Reply(_Message):
     incarnation: Count
     answer: Answer
     status: TableStatus | None = None
+    #: The shard's REVISION. In-process it stays 0, as nothing there needs the later requests.
+    revision: Count = 0

@@ -63,6 +63,11 @@ def _frames(call: int, to: bytes, message: bytes, payload: Payload) -> list[Payl
     return [b"".join((header, to, message, payload))]
 
 
+def encode_message(message: Request | Reply) -> bytes:
+    """For an envelope."""
+    return _encode(message)
+
+
 def encode_request(call: int, to: bytes, request: Request, payload: Payload) -> list[Payload]:
     return _frames(call, to, _encode(request), payload)
 
@@ -97,7 +102,7 @@ def open_request(frames: Sequence[Payload]) -> Received:
     return Received(call, ordinal, uid, token, message, payload)
 
 
-def decode_request(message: memoryview) -> Request:
+def decode_request(message: Payload) -> Request:
     try:
         request: Request = _decode_request(message)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
@@ -107,7 +112,11 @@ def decode_request(message: memoryview) -> Request:
 
 def decode_reply(frames: Sequence[Payload]) -> tuple[int, Reply, Payload]:
     call, message, payload = _split(frames, 0)
+    return call, decode_enclosed(message), payload
+
+
+def decode_enclosed(message: Payload) -> Reply:
     try:
-        return call, _decode_reply(message), payload
+        return _decode_reply(message)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise ProtocolError(f"a reply cannot be read: {error}") from None

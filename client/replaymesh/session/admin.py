@@ -130,5 +130,6 @@ def await_steady(table: TableHandle, wait: Wait) -> dict[int, m.TableStatus]:
 
 
 def clear(table: TableHandle, wait: Wait) -> None:
-    await_steady(table, wait)
-    ask_all(table, m.Clear(table.name), wait)
+    statuses = await_steady(table, wait).items()
+    asked = {shard: (m.Clear(table.name, status.clears), b"") for shard, status in statuses}
+    table.session.ask_each(asked, wait)

@@ -78,6 +78,7 @@ class Ending:
         }
         what = " and ".join(f"{n} {name}{'s' * (n > 1)}" for name, n in counts.items() if n)
         why = stuck[0].why_waiting() if stuck else self._session.describe_trouble()
+        why = self._session.blame_link(why)
         losses = [f"{what} that no shard had confirmed: {why}"] if what else []
         losses += [
             f"up to {count} drawn items that it could not give back: {leases.why_held()}"

@@ -25,6 +25,8 @@ from replaymesh.session.table_handle import TableHandle
 
 #: Spare rows wait this long for a batch.
 SPARE_SECONDS = 2.0
+#: How often the leases of rows that are still on their way are renewed.
+_RENEW_SECONDS = 2.5
 #: A draw of some fields brings the others too, so that it can be written back, up to this size.
 MAX_WHOLE_BYTES = 1 << 20
 
@@ -69,6 +71,8 @@ class Leases:
         #: Committed rows, with the columns that they have.
         self.spare: list[tuple[bytes, Rows]] = []
         self._table, self._session = table, table.session
+        #: The draws of each round that has not arrived whole, and when to renew its leases.
+        self._arriving: list[tuple[list[Call], float]] = []
         self._committing: list[_Commit] = []
         self._returning: list[Outbox] = []
         #: Calls that undo a delivery, each with its number of items.
@@ -87,6 +91,22 @@ class Leases:
 
     def spare_rows(self, projection: Projection) -> int:
         return sum(r.count - r.used for columns, r in self.spare if columns == projection.columns)
+
+    def keep_alive(self, draws: list[Call]) -> None:
+        """Renew these draws' leases until all are answered, which on a slow link takes long."""
+        if self._session.channel.can_fail:
+            self._arriving.append((draws, self._session.now() + _RENEW_SECONDS))
+            self._session.schedule(self)
+
+    def _renew(self) -> None:
+        now, rounds, self._arriving = self._session.now(), self._arriving, []
+        for draws, due_at in rounds:
+            if all(call.answer is not None or call.is_overdue for call in draws):
+                continue
+            self._arriving.append((draws, due_at if now < due_at else now + _RENEW_SECONDS))
+            for call in draws if now >= due_at else ():
+                if isinstance(call.request, m.Draw) and self._session.revision(call.shard):
+                    self._session.post(call.shard, m.Renew(self._table.name, call.request.lease))
 
     def commit(
         self, leased: list[Rows], projection: Projection, size: int, draws: random.Random
@@ -113,13 +133,15 @@ class Leases:
         return self._session.post(shard, m.Commit(self._table.name, rows.lease))
 
     def advance(self) -> bool:
+        if self._arriving:
+            self._renew()
         self._follow_commits()
         if self.spare:
             self._write_back(committed_by=self._session.now() - self._spare_seconds)
         if self._returning:
             self._returning = [each for each in self._returning if each.advance() or each.error]
         has_rows = self._committing or self.spare or self._returning or self._lost_rows
-        return bool(has_rows) or self._is_uncounting()
+        return bool(has_rows or self._arriving) or self._is_uncounting()
 
     def _follow_commits(self) -> None:
         self._committing = [commit for commit in self._committing if self._pursue(commit)]

@@ -7,20 +7,26 @@ C++ thread. Each `next` takes what is ready and sets more going.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import deque
 
 from replaymesh.model import _store
 from replaymesh.model.settings.table import Table, draws_distinct
 from replaymesh.protocol.calls import Wait
-from replaymesh.session.sampler import Fields, Round, Sampler
+from replaymesh.session.sampler import Drawn, Fields, Round, Sampler
 
 #: In batches. Prefetched batches miss the priority updates made meanwhile, so the depth grows only
 #: while the learner is kept waiting, and never past a small part of the table.
 _SHALLOWEST, MAX_DEPTH = 2, 128
 _MAX_TABLE_SHARE = 1 / 16
 _CALM_BATCHES = 64
+#: A round that takes longer shows a full link, on which more would only age and hold others up.
+_QUEUE_SECONDS = 1.0
 _MAX_ROUND_BYTES = 2 << 20
 _LARGE_BATCH_BYTES = 1 << 20
+#: A round may fill a quarter of a message, and a shard takes 80 bytes of it to gather each row,
+#: however little it then sends.
+_LEAST_ROW_BYTES = 20
 
 
 def is_safe_to_prefetch(table: Table) -> bool:
@@ -53,7 +59,7 @@ class Prefetcher:
         self._reply_bytes = self._batch_bytes = _MAX_ROUND_BYTES
         self._generation = sampler.generation
 
-    def next(self, wait: Wait) -> tuple[Round, _store.BatchJob]:
+    def next(self, wait: Wait) -> Drawn:
         self._is_in_use = True
         try:
             return self._next(wait)
@@ -65,7 +71,7 @@ class Prefetcher:
         if not self._is_in_use:
             self.discard()
 
-    def _next(self, wait: Wait) -> tuple[Round, _store.BatchJob]:
+    def _next(self, wait: Wait) -> Drawn:
         if self._generation != self._sampler.generation:
             self.discard()
         job, self._next_job = self._next_job or self._await_batch(wait), None
@@ -86,7 +92,7 @@ class Prefetcher:
         if job.bytes >= _LARGE_BATCH_BYTES:
             job.start()
             self._decode_ahead(pending.round)
-        return pending.round, job
+        return pending.round.drawn(job)
 
     def discard(self) -> None:
         """Give back everything that has not been handed over."""
@@ -125,6 +131,7 @@ class Prefetcher:
             sizes = [len(call.reply_payload) for call in pending.round.calls]
             self._reply_bytes = 1 + max(sizes, default=0) // pending.round.batches
             self._batch_bytes = 1 + sum(sizes) // pending.round.batches
+            self._batch_bytes = max(self._batch_bytes, self._size * _LEAST_ROW_BYTES)
 
     def _add(self, round: Round) -> None:
         self._pending.append(_Pending(round))
@@ -143,7 +150,8 @@ class Prefetcher:
             # At most four rounds are under way, which bounds the replies that a shard holds.
             if self._is_adaptive and len(self._pending) >= 4:
                 return
-            round = self._sampler.try_start(self._size, self._round_size(), self._fields, wait)
+            batches, is_ahead = self._round_size(), bool(self._pending)
+            round = self._sampler.try_start(self._size, batches, self._fields, wait, is_ahead)
             if not isinstance(round, Round):
                 return
             self._add(round)
@@ -168,7 +176,11 @@ class Prefetcher:
             return
         self._calm_batches = 0 if has_to_wait else self._calm_batches + round.batches
         if has_to_wait:
-            self._depth *= 2
+            asked_at = round.calls[0].posted_at if round.calls else math.inf
+            is_queued = (
+                self._session.is_link_slow() and self._session.now() > asked_at + _QUEUE_SECONDS
+            )
+            self._depth = self._depth // 2 if is_queued else self._depth * 2
         elif self._calm_batches >= max(_CALM_BATCHES, 8 * self._depth):
             self._depth, self._calm_batches = self._depth // 2, 0
         deepest = min(MAX_DEPTH, int(round.table_size * _MAX_TABLE_SHARE) // self._size)

@@ -26,6 +26,8 @@ from replaymesh.session.status_notices import proven_size
 from replaymesh.session.table_handle import TableHandle
 
 _FRESH_SECONDS = 0.1
+#: On a slow link, a new status would come only after the batches that are on their way.
+_OLD_SECONDS = 30.0
 _WATCHED_SHARE = 0.05
 
 Fields = tuple[str, ...] | None
@@ -33,8 +35,9 @@ Fields = tuple[str, ...] | None
 DrawInPlace = Callable[
     [m.Draw, _store.UpdateQueue, _store.Projection], tuple[_store.BatchJob, int] | None
 ]
-#: A batch that is not yet decoded, with the table's size and the rows that it has used up.
-Drawn = tuple[Projection, _store.BatchJob, int, Taken | None]
+#: A batch that is not yet decoded, with the table's size, the rows that it has used up, and the
+#: shards that it has left out.
+Drawn = tuple[Projection, _store.BatchJob, int, Taken | None, tuple[int, ...]]
 _Statuses = dict[int, m.TableStatus]
 
 
@@ -57,6 +60,10 @@ class Round:
     #: Known once the shards have answered.
     table_size: int = 0
     taken: Taken | None = None
+    missing_shards: tuple[int, ...] = ()
+
+    def drawn(self, job: _store.BatchJob) -> Drawn:
+        return self.projection, job, self.table_size, self.taken, self.missing_shards
 
 
 class Sampler:
@@ -95,7 +102,7 @@ class Sampler:
         )
         drawn = self._in_place(draw, table.updates, projection.store)
         self._unused_seed = 0 if drawn else seed
-        return drawn and (projection, drawn[0], drawn[1], None)
+        return drawn and (projection, drawn[0], drawn[1], None, ())
 
     def draw_one(self, size: int, fields: Fields, wait: Wait) -> Drawn:
         """Draw a batch in lock-step."""
@@ -106,13 +113,17 @@ class Sampler:
         while True:
             round = self.start(size, 1, fields, wait)
             if replies := self.conclude(round, size, wait):
-                return round.projection, replies.next_batch(size), round.table_size, round.taken
+                return round.drawn(replies.next_batch(size))
 
     def reseed(self) -> None:
         self.draws, self._unused_seed = random.Random(), 0
 
-    def finish(self, projection: Projection, job: _store.BatchJob, beta: float, size: int) -> Batch:
-        return projection.finish(job, 0.0 if is_ordered(self.table.settings) else beta, size)
+    def finish(self, drawn: Drawn, beta: float) -> Batch:
+        projection, job, size, _, missing_shards = drawn
+        batch = projection.finish(job, 0.0 if is_ordered(self.table.settings) else beta, size)
+        if missing_shards:
+            batch.missing_shards = missing_shards
+        return batch
 
     def put_back(self, taken: Taken | None) -> None:
         """For a batch that an exception has kept from the learner."""
@@ -138,8 +149,11 @@ class Sampler:
             self._await_change(round, size, wait)
         return round
 
-    def try_start(self, size: int, batches: int, fields: Fields, wait: Wait) -> Round | Obstacle:
-        statuses = self._fresh_statuses(wait)
+    def try_start(
+        self, size: int, batches: int, fields: Fields, wait: Wait, is_ahead: bool = False
+    ) -> Round | Obstacle:
+        """`is_ahead` says that a batch is ready, and should not be kept waiting for this."""
+        statuses = self._fresh_statuses(wait, is_ahead and self._session.is_far())
         layout = self.table.layout
         for status in statuses.values():
             if status.schema and (layout is None or layout.fingerprint != status.schema):
@@ -154,14 +168,14 @@ class Sampler:
             return obstacle or Obstacle.TOO_FEW_ITEMS
         return self._ask(statuses, projection, size, batches)
 
-    def _fresh_statuses(self, wait: Wait) -> _Statuses:
+    def _fresh_statuses(self, wait: Wait, takes_old: bool = False) -> _Statuses:
         session, name = self._session, self.table.name
         while True:
             known, times = session.statuses[name], session.status_times[name]
             # With one shard there is no split to make, and the shard checks the table's rules.
             if len(session.config.endpoints) == 1 and known and session.reachable:
                 return known
-            fresh_since = session.now() - _FRESH_SECONDS
+            fresh_since = session.now() - (_OLD_SECONDS if takes_old else _FRESH_SECONDS)
             stale = [s for s in session.reachable if times.get(s, fresh_since) <= fresh_since]
             if stale:
                 self._ask_statuses(stale, wait)
@@ -214,6 +228,9 @@ class Sampler:
         rows, shares, owners = deal(statuses, size, batches, seed, draws_distinct(settings))
         sizes = {shard: status.size for shard, status in statuses.items()}
         round = Round(projection, batches, [], shares, owners, sizes, len(session.config.endpoints))
+        if len(statuses) < round.members or settings.max_times_sampled:
+            offering = {shard for shard, status in statuses.items() if not status.storage_problem}
+            round.missing_shards = tuple(s for s in range(round.members) if s not in offering)
         creditor = self._creditor(statuses) if settings.samples_per_insert and size else None
         if creditor is not None:
             rows.setdefault(creditor, 0)
@@ -246,6 +263,8 @@ class Sampler:
             round.calls.append(call)
             if updates:
                 table.note_carrier(call, updates)
+        if lease:
+            self._leases.keep_alive(round.calls)
         return round
 
     def _plan_checks(self, round: Round, statuses: _Statuses, size: int) -> dict[int, float]:
@@ -259,6 +278,8 @@ class Sampler:
         total = sum([status.mass for status in statuses.values()])
         # A draw that decays priorities cannot be undone.
         checks = self._checks_mass and settings.priority_decay == 1 and not draws_distinct(settings)
+        # On a slow link, drawing again would cost more than masses that are one round old.
+        checks = checks and not self._session.is_link_slow()
         times = self._session.status_times[table.name]
         aging, updated = self._session.now() - _FRESH_SECONDS / 2, table.updates.shards()
         assumed = {}

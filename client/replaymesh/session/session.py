@@ -27,6 +27,7 @@ log = logging.getLogger("replaymesh")
 #: However short a timeout is, an exchange that is under way gets this long to finish.
 EXCHANGE_GRACE_SECONDS = 0.5
 _RETURN_SECONDS = 0.1
+_NO_THREAD = -1
 
 
 class Task(Protocol):
@@ -44,6 +45,8 @@ class Session(Connections):
         self.on_work: Callable[[], None] | None = None
         #: The thread that is closing the session.
         self.closer: int | None = None
+        #: Whether the program has a subscription, which is the sign of a loop that cannot wait.
+        self.serves_control_loop = False
         self.notices = Notices()
         self._tasks: MutableMapping[Task, None] = {}
         self._logged_errors: set[type[Exception]] = set()
@@ -187,7 +190,7 @@ class Session(Connections):
     def time_left(self, wait: Wait, grace: float = 0.0, why: Why | None = None) -> float:
         """Raises if there is none."""
         self.check_open()
-        return wait.time_left(self.now(), grace, why)
+        return wait.time_left(self.now(), grace, why, self.blame_link)
 
     def check_open(self) -> None:
         if self.is_closed or self.closer not in (None, threading.get_ident()):
@@ -275,6 +278,11 @@ class Session(Connections):
         """From now on only this thread may wait, to deliver what is left before it closes."""
         self.closer = threading.get_ident()
         self.notify()
+
+    def abort(self) -> None:
+        """Have every wait raise Closed. It needs no lock, and leaves `close` to the waiter."""
+        self.closer = _NO_THREAD
+        self.channel.wake()
 
     def close(self) -> None:
         if not self.is_closed:

@@ -1,4 +1,7 @@
-"""Publishing to every shard, and reading from one, so that readers spread out."""
+"""Publishing to every shard, and reading from one, so that readers spread out.
+
+A large value is sent to one shard, and the others copy it from there.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +10,19 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from replaymesh.model.errors import InvalidInput, ProtocolError
+from replaymesh.model.errors import InvalidInput
 from replaymesh.model.values import decode_value
 from replaymesh.protocol import messages as m
 from replaymesh.protocol import reasons
-from replaymesh.protocol.calls import Call, Wait, Why
+from replaymesh.protocol.calls import Call, Wait
 from replaymesh.protocol.reasons import Reason
+from replaymesh.session.download import Download
 from replaymesh.session.session import EXCHANGE_GRACE_SECONDS, Session
 
-Download = tuple[m.TopicIs, m.Payload]
+Encoded = tuple[m.TopicIs, m.Payload]
 
-_RANGE_BYTES = 2 << 20
+_COPIED_BYTES = 128 << 10
+_RETRY_SECONDS = 0.05
 #: A shard that knows nothing of a topic may have just restarted, so this many are asked.
 _SHARDS_ASKED = 3
 
@@ -33,8 +36,8 @@ class Message:
     _stamp: int = dataclasses.field(default=0, repr=False)
 
 
-def message_in(download: Download) -> Message:
-    about, value = download
+def message_in(encoded: Encoded) -> Message:
+    about, value = encoded
     return Message(about.version, decode_value(value), about.stamp)
 
 
@@ -47,6 +50,13 @@ def stamp_of(after: Message | None) -> int:
     if after is not None and not isinstance(after, Message):
         raise InvalidInput(f"after must be None or a message from fetch or poll, got {after!r}")
     return 0 if after is None else after._stamp
+
+
+def _refusals(calls: list[Call]) -> dict[int, str]:
+    """By shard. Raises if an answer is an error."""
+    return {
+        c.shard: c.answer.reason for c in calls if c.succeeded() and type(c.answer) is m.Refused
+    }
 
 
 def _is_worth_repeating(refusal: str, is_taken_elsewhere: bool) -> bool:
@@ -73,6 +83,8 @@ class TopicClient:
         self._publishing: dict[str, _Publishing] = {}
         #: What this client published last, for a lone shard that restarts with no storage.
         self._published: dict[str, tuple[m.Publish, bytes]] = {}
+        #: By topic: a download that ran out of time or of shards, for the next read to finish.
+        self._unfinished: dict[str, Download] = {}
         session.on_restart(self._publish_again)
 
     def publish(self, topic: str, value: bytes, version: int | None, wait: Wait) -> int:
@@ -115,7 +127,45 @@ class TopicClient:
         """Whether any shard took it. Those that are down get it from the others later."""
         session = self._session
         session.wait(lambda: any(s < session.config.shards for s in session.reachable), wait)
-        shards, refusal, is_taken = session.reachable, "", False
+
+        def why() -> str:
+            if session.is_link_slow():
+                return f"the {len(value)} bytes of topic {request.topic!r} are still on their way"
+            return session.describe_trouble()
+
+        wait.why = why
+        shards = session.reachable
+        able = [s for s in shards if s < session.config.shards and session.revision(s)]
+        if len(value) >= _COPIED_BYTES and able and len(shards) > 1:
+            source = able[self._home % len(able)]
+            shards = [shard for shard in shards if shard != source]
+            if self._upload([source], request, value, wait, may_skip=True):
+                copy = m.Copy(request.topic, request.stamp, len(value), source)
+                self._upload(self._copy(shards, copy, wait), request, value, wait, may_skip=True)
+                return True
+            self._home += 1
+            shards = session.reachable
+        return self._upload(shards, request, value, wait, may_skip=False)
+
+    def _copy(self, shards: list[int], copy: m.Copy, wait: Wait) -> list[int]:
+        """Have these shards fetch the value from another. Returns those that cannot."""
+        session = self._session
+        unable = [shard for shard in shards if not session.revision(shard)]
+        shards = [shard for shard in shards if shard not in unable]
+        while shards:
+            calls = [session.post(shard, copy, b"", copy.bytes) for shard in shards]
+            session.await_answers(calls, wait)
+            refused = _refusals(calls)
+            unable += [shard for shard, text in refused.items() if text == Reason.CHANGED]
+            if shards := [shard for shard, text in refused.items() if text == Reason.BUSY]:
+                session.time_left(wait)
+        return [shard for shard in unable if shard in session.reachable]
+
+    def _upload(
+        self, shards: list[int], request: m.Publish, value: bytes, wait: Wait, may_skip: bool
+    ) -> bool:
+        """Whether any took it. With `may_skip`, one that cannot log it is not waited for."""
+        session, refusal, is_taken = self._session, "", False
         while shards:
             calls: list[Call] = []
             ready = shards
@@ -126,11 +176,10 @@ class TopicClient:
             # The copies share this machine's link, so each may take as long as all of them.
             calls += [session.post(s, request, value, len(value) * (len(ready) - 1)) for s in ready]
             session.await_answers(calls, wait)
-            answers = {call.shard: call.answer for call in calls if call.succeeded()}
-            is_taken = is_taken or m.Done() in answers.values()
-            refused = {s: a.reason for s, a in answers.items() if isinstance(a, m.Refused)}
+            refused = _refusals(calls)
+            is_taken = is_taken or any(call.answer == m.Done() for call in calls)
             shards = [
-                shard for shard, text in refused.items() if _is_worth_repeating(text, is_taken)
+                s for s, text in refused.items() if _is_worth_repeating(text, is_taken or may_skip)
             ]
             if shards:
                 refusal = f"shard {shards[0]} cannot take the value yet ({refused[shards[0]]})"
@@ -142,74 +191,64 @@ class TopicClient:
         for request, value in self._published.values():
             self._session.post(shard, request, value)
 
-    def read(self, topic: str, after: int, waits: bool, wait: Wait) -> Download | None:
+    def version(self, topic: str, wait: Wait) -> int | None:
+        calls = self._session.ask_reachable(m.Fetch(topic, m.NO_LIMIT, 0), wait).values()
+        last: m.TopicIs = max((call.answer for call in calls), key=lambda about: about.stamp)
+        return last.version if last.stamp else None
+
+    def read(self, topic: str, after: int, waits: bool, wait: Wait) -> Encoded | None:
         """Ask once."""
+        self._session.advance()
+        download = self._unfinished.pop(topic, None)
+        if download is None or download.after != after:
+            download = Download(self._session, topic, after)
+        try:
+            return self._read(download, waits, wait)
+        finally:
+            if download.is_worth_resuming() and not download.is_complete():
+                download.pause()
+                self._unfinished[topic] = download
+
+    def _read(self, download: Download, waits: bool, wait: Wait) -> Encoded | None:
         session = self._session
-        session.advance()
+
+        def why() -> str:
+            return download.describe() or wait.why()
+
         for attempt in range(min(_SHARDS_ASKED, len(session.config.endpoints))):
             if not session.reachable:
                 return None
             shard = session.reachable[self._home % len(session.reachable)]
-            first = m.Fetch(topic, after, _RANGE_BYTES, waits and attempt == 0)
-            call = self._ask(shard, first, wait)
-            if call.succeeded() and call.answer.stamp > after:
-                if download := self._download(call, first, wait):
-                    return download
-            elif call.succeeded() and call.answer.stamp == after > 0:
+            if attempt == 0 and download.is_under_way() and download.shard in session.reachable:
+                shard = download.shard
+            download.ask(shard, waits and attempt == 0)
+            if waits and attempt == 0:  # a wait on the shard is no exchange, and gets no grace
+                session.wait(lambda: download.has_stopped() or download.about, wait, why=why)
+            session.wait(download.has_stopped, wait, EXCHANGE_GRACE_SECONDS, why)
+            if download.about is not None and download.is_complete():
+                return download.about, download.value
+            if download.nothing_after == download.after > 0:
                 return None
             self._home += 1
         return None
 
-    def _download(self, call: Call, first: m.Fetch, wait: Wait) -> Download | None:
-        """In ranges, each of which shows that the shard is alive however many others read too."""
-        about, received = call.answer, 0
-        if len(call.reply_payload) == about.bytes:
-            return about, call.reply_payload
-        if about.bytes > self._session.max_message_bytes:
-            raise ProtocolError(f"topic {first.topic!r} is said to have {about.bytes} bytes")
-        value = np.empty(about.bytes, np.uint8).data
-
-        def why() -> str:
-            return f"{received} of the {about.bytes} bytes of topic {first.topic!r} have arrived"
-
-        while (
-            call.succeeded()
-            and call.answer == about
-            and 0 < len(call.reply_payload) <= about.bytes - received
-        ):
-            value[received : received + len(call.reply_payload)] = call.reply_payload
-            received += len(call.reply_payload)
-            if received == about.bytes:
-                return about, value
-            rest = m.Fetch(first.topic, first.after, _RANGE_BYTES, False, about.stamp, received)
-            call = self._ask(call.shard, rest, wait, why)
-        return None
-
-    def _ask(self, shard: int, fetch: m.Fetch, wait: Wait, why: Why | None = None) -> Call:
-        session = self._session
-        call = session.post(shard, fetch, b"", _RANGE_BYTES)
-        # A frozen shard must not hold up an actor that only polls, even if there is no other.
-        session.wait(
-            lambda: session.have_ended([call]) or (call.is_overdue and not fetch.offset),
-            wait,
-            grace=0.0 if fetch.waits else EXCHANGE_GRACE_SECONDS,
-            why=why,
-        )
-        return call
-
-    def fetch(self, topic: str, after: int, wait: Wait) -> Download:
+    def fetch(self, topic: str, after: int, wait: Wait) -> Encoded:
         session = self._session
 
         def why() -> str:
             if not session.reachable:
                 return session.describe_trouble()
+            if topic in self._unfinished and (progress := self._unfinished[topic].describe()):
+                return progress
             return f"nothing {'new ' if after else ''}has been published under topic {topic!r}"
 
         wait.why = why
         # However short the timeout, ask once without waiting.
         waits = wait.deadline > session.now() + EXCHANGE_GRACE_SECONDS
-        while (download := self.read(topic, after, waits, wait)) is None:
+        while (encoded := self.read(topic, after, waits, wait)) is None:
             session.time_left(wait)
+            if topic in self._unfinished:
+                session.pause(_RETRY_SECONDS, wait, why)
             session.wait(lambda: session.reachable, wait)
             waits = True
-        return download
+        return encoded

@@ -26,6 +26,8 @@ from replaymesh.session.table_handle import TableHandle
 MAX_ENVS = 1 << 20
 #: `add` waits while the writer holds back this much. One call may go beyond it.
 MAX_HELD_BYTES = 16 << 20
+#: A minute of two cameras at 30 Hz, for a robot whose link has gone.
+MAX_HELD_BYTES_IN_CONTROL_LOOP = 512 << 20
 MAX_HELD_ITEMS = 1 << 18
 #: A busy actor sends from its own thread, after this many more bytes.
 _SEND_BYTES = 256 << 10
@@ -305,10 +307,16 @@ class Delivery:
             items = min(4096, settings.capacity)
             if ratio := settings.samples_per_insert:
                 items = min(items, ratio_tolerance(settings) / ratio)
-        self.queue.limit(max(64, int(items)), MAX_HELD_BYTES)
+        self._holds_more = self._table.session.serves_control_loop
+        max_bytes = MAX_HELD_BYTES_IN_CONTROL_LOOP if self._holds_more else MAX_HELD_BYTES
+        self.queue.limit(max(64, int(items)), max_bytes)
 
     def advance(self) -> bool:
-        if self._limited_for is not self._table.settings:
+        table = self._table
+        if (
+            self._limited_for is not table.settings
+            or self._holds_more != table.session.serves_control_loop
+        ):
             self._limit()
         is_busy = self.outbox.advance()
         if not is_busy and self.outbox.error is not None:

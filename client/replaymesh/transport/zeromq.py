@@ -2,7 +2,7 @@
 
 A socket takes a message only while it is connected, so nothing is ever queued for a shard's
 replacement, and a message that was refused is known not to have been sent. ZeroMQ's heartbeats
-stay off: the session has deadlines, which also notice a shard that is connected but stuck.
+stay off: the session watches for progress, which also shows a shard that is connected but stuck.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ from replaymesh.model.config import BufferConfig
 from replaymesh.model.errors import ProtocolError
 from replaymesh.protocol import wire
 from replaymesh.protocol.channel import Arrival, Channel
-from replaymesh.protocol.messages import Payload, Request
-from replaymesh.transport import descriptors
+from replaymesh.protocol.messages import PING, Payload, Request
+from replaymesh.transport import descriptors, tcp
 from replaymesh.transport.addresses import Lookup, join_address, split_address
 from replaymesh.transport.credentials import Credentials
 
@@ -32,6 +32,8 @@ _MAX_SOCKETS = 65_536
 _LOOKUP_RETRY_SECONDS = 0.25
 #: On closing, what has been sent gets this long to leave.
 _LINGER_MS = 200
+#: The number of a connection's first call. Its small answer reveals the TCP connection.
+_GREETING = 2**64 - 1
 # As plain integers, and past pyzmq's Python layer: this is done several times for each message.
 _EVENTS, _READABLE, _WRITABLE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.POLLOUT)
 _DONTWAIT, _SNDMORE = int(zmq.DONTWAIT), int(zmq.SNDMORE)
@@ -54,15 +56,16 @@ class _Connection:
     socket: zmq.Socket[bytes]
     descriptor: int
     addressee: bytes
+    host: str
     has_sent: bool = False
+    tcp_descriptor: int | None = None
 
 
 class ZmqChannel(Channel):
     now = staticmethod(time.monotonic)
 
-    def __init__(self, credentials: Credentials, contact: str | None = None) -> None:
-        """`contact` is the address at which the buffer was first reached."""
-        self._credentials, self._contact = credentials, contact
+    def __init__(self, credentials: Credentials, watches_bytes: bool = True) -> None:
+        self._credentials, self._watches_bytes = credentials, watches_bytes
         self._uid = ""
         self._any_shard = False
         self._addresses: dict[int, tuple[str, int]] = {}
@@ -89,24 +92,18 @@ class ZmqChannel(Channel):
         self._close.atexit = False
 
     def route(self, config: BufferConfig) -> None:
-        addresses = dict(enumerate(config.endpoints))
-        if self._contact is not None:
-            contact_host = split_address(self._contact)[0]
-            for shard, endpoint in addresses.items():
-                if endpoint.startswith(":"):
-                    addresses[shard] = join_address(contact_host, split_address(endpoint)[1])
-            # A single shard is reached at the contact address, which may be a forwarded port.
-            if len(addresses) == 1 and contact_host in ("localhost", "127.0.0.1", "::1"):
-                addresses[0] = self._contact
-        self.route_to(addresses, config.uid)
+        self.route_to(dict(enumerate(config.endpoints)), config.uid)
 
-    def route_to(self, addresses: Mapping[int, str], uid: str | None) -> None:
-        """With no `uid`, whichever shard is at an address may answer."""
-        self._uid, self._any_shard = uid or "", uid is None
+    def route_to(
+        self, addresses: Mapping[int, str], uid: str | None, any_shard: bool = False
+    ) -> None:
+        """With `any_shard`, each of the buffer's may answer. With no `uid`, any buffer's may."""
+        self._uid, self._any_shard = uid or "", any_shard or uid is None
         old, self._addresses = self._addresses, {s: split_address(a) for s, a in addresses.items()}
         for shard, address in old.items():
             if self._addresses.get(shard) != address:
                 self.reset(shard)
+                self._lookups.pop(shard, None)
 
     def _connect(self, shard: int) -> _Connection | None:
         needed = descriptors.PER_CONNECTION + descriptors.PER_CONTEXT * (
@@ -130,19 +127,27 @@ class ZmqChannel(Channel):
         except zmq.ZMQError as error:
             self._obstacles[shard] = descriptors.explain(OSError(error.errno, error.strerror))
             return None
-        dealer.immediate, dealer.linger, dealer.ipv6 = True, 0, ":" in lookup.addresses[0]
+        host = self._choose_host(lookup.addresses)
+        dealer.immediate, dealer.linger, dealer.ipv6 = True, 0, ":" in host
         dealer.sndhwm = dealer.rcvhwm = 0  # the session bounds what is under way
         dealer.reconnect_ivl = 50
         if (keys := self._credentials).server_public_key:
             dealer.curve_serverkey = keys.server_public_key.encode()
             dealer.curve_publickey = (keys.client_public_key or "").encode()
             dealer.curve_secretkey = (keys.client_secret_key or "").encode()
-        dealer.connect(f"tcp://{join_address(lookup.addresses[0], port)}")
+        dealer.connect(f"tcp://{join_address(host, port)}")
         ordinal = wire.ANY_SHARD if self._any_shard else shard
-        addressee = wire.addressee(ordinal, self._uid, keys.token)
-        connection = self._connections[shard] = _Connection(shard, dealer, dealer.FD, addressee)
+        to = wire.addressee(ordinal, self._uid, keys.token)
+        connection = self._connections[shard] = _Connection(shard, dealer, dealer.FD, to, host)
         self._selector.register(connection.descriptor, selectors.EVENT_READ, connection)
         return connection
+
+    def _choose_host(self, hosts: list[str]) -> str:
+        """Of a name's IP addresses."""
+        return hosts[0]
+
+    def _note_dead_end(self, host: str) -> None:
+        """A connection to this IP address is being given up, and never came about."""
 
     def send(self, shard: int, call: int, request: Request, payload: Payload) -> bool:
         connection = self._connections.get(shard) or self._connect(shard)
@@ -150,6 +155,9 @@ class ZmqChannel(Channel):
             return False
         frames = wire.encode_request(call, connection.addressee, request, payload)
         try:
+            if not connection.has_sent and self._watches_bytes:
+                greeting = wire.encode_request(_GREETING, connection.addressee, PING, b"")
+                _Backend.send(connection.socket, greeting[0], _DONTWAIT)
             _Backend.send(connection.socket, frames[0], _DONTWAIT | _SNDMORE * (len(frames) - 1))
         except zmq.Again:
             # While it is still connecting there is nothing to check, and `block` should sleep.
@@ -174,7 +182,7 @@ class ZmqChannel(Channel):
         return self._obstacles.get(shard)
 
     def receive(self) -> list[Arrival]:
-        self._note_signals(0)
+        self._note_signals(0, takes_wakeups=False)
         self._lent = [entry for entry in self._lent if entry[0]() is not None]
         arrivals: list[Arrival] = []
         while self._unchecked:
@@ -193,6 +201,9 @@ class ZmqChannel(Channel):
                 frames.append(frame.buffer)
             try:
                 call, reply, payload = wire.decode_reply(frames)
+                if call == _GREETING:
+                    connection.tcp_descriptor = tcp.descriptor_of(frame)
+                    continue
                 payload = payload[:]  # a view of its own, which `frames` does not keep alive
                 arrivals.append((connection.shard, call, reply, payload))
                 self._lent.append((weakref.ref(payload), frames))
@@ -205,17 +216,31 @@ class ZmqChannel(Channel):
             arrivals.append((connection.shard, 0, None, b""))
             self.reset(connection.shard)
 
-    def _note_signals(self, seconds: float) -> None:
+    def received_bytes(self, shard: int) -> int:
+        connection = self._connections.get(shard)
+        if connection is None or connection.tcp_descriptor is None:
+            return 0
+        return tcp.received_bytes(connection.tcp_descriptor)
+
+    def _note_signals(self, seconds: float, takes_wakeups: bool = True) -> None:
         for key, _ in self._selector.select(seconds):
             if key.data is not None:
                 self._unchecked.add(key.data)
-            elif seconds:
+            elif takes_wakeups:
                 with contextlib.suppress(BlockingIOError):
                     self._wakeups[0].recv(4096)
 
     def block(self, seconds: float) -> None:
         if not self._unchecked:
             self._note_signals(seconds)
+
+    def fileno(self) -> int:
+        """For a host with a loop of its own: when this is readable, call `block(0)`."""
+        return self._selector.fileno()  # type: ignore[attr-defined, no-any-return, unused-ignore]
+
+    def may_sleep(self) -> bool:
+        """Whether `fileno` will show all that `receive` has yet to bring."""
+        return not self._unchecked
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):
@@ -225,6 +250,8 @@ class ZmqChannel(Channel):
         if connection := self._connections.pop(shard, None):
             self._selector.unregister(connection.descriptor)
             connection.socket.close()
+            if not connection.has_sent:
+                self._note_dead_end(connection.host)
 
     def close(self) -> None:
         self._lent.clear()

@@ -114,6 +114,12 @@ def commit(state: ShardState, part: TablePart, request: m.Commit, *_: object) ->
     return _DONE
 
 
+def renew(_: ShardState, part: TablePart, request: m.Renew, *__: object) -> Decision[m.Answer]:
+    if request.lease in part.leases:
+        yield j.Renewed(part.name, request.lease)
+    return _DONE
+
+
 def refund(_: ShardState, part: TablePart, request: m.Refund, *__: object) -> Decision[m.Answer]:
     if request.charge:
         yield j.DebtChanged(part.name, request.charge)

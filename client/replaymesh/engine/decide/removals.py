@@ -21,7 +21,9 @@ def delete(
     return m.Written(before - part.size)
 
 
-def clear(state: ShardState, part: TablePart, *_: object) -> Decision[m.Answer]:
+def clear(state: ShardState, part: TablePart, request: m.Clear, *_: object) -> Decision[m.Answer]:
+    if request.clears not in (None, part.ledger.clears):
+        return m.Done()
     ledger = replace(part.ledger, clears=part.ledger.clears + 1, size=0, highest_version=None)
     yield j.Cleared(part.name, replace(ledger, debt=0.0, peak_size=0, proven_size=0))
     yield from enforce(state, part)

@@ -1,0 +1,119 @@
+"""Tells a slow link from a dead shard.
+
+A shard is alive while bytes come from it, or reach it. One that is silent is judged against the
+others, since it shares their link: it gets more time while they are slow too, or fill that link.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from replaymesh.protocol.calls import Call
+
+#: On a fast link, a shard that owes an answer and is silent this long is skipped.
+PATIENCE_SECONDS = 1.25
+#: As a multiple of the link's delay: a handshake takes four round trips, a lost packet two.
+_DELAYS = 4
+_DELAY_DECAY = 0.75
+#: No queue on a path holds more, so an answer cannot be behind more of the others' bytes.
+_MAX_QUEUED_BYTES = 16 << 20
+#: Less than a packet is a small message, and no part of a large one.
+_PACKET_BYTES = 1024
+#: A longer gap between the parts of a message says nothing of the link's rate.
+_MAX_GAP_SECONDS = 1.0
+#: The link counts as slow once messages have been crossing it this long, and until it has rested.
+_SLOW_SECONDS, _REST_SECONDS = 0.2, 2.0
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Link:
+    """What is known of one shard, and of the way to it."""
+
+    #: How long the shard has lately taken to give a sign of life. It rises at once, and decays.
+    delay: float
+    #: Why the shard is being skipped, or None.
+    trouble: str | None = None
+    #: Whether that is for lack of an answer, and not because of one.
+    is_silent: bool = False
+    is_reported: bool = False
+    #: Oldest first.
+    calls: dict[int, Call] = dataclasses.field(default_factory=dict)
+    has_backlog: bool = False
+    incarnation: int | None = None
+    revision: int = 0
+    heard_at: float = -math.inf
+    #: Of the answered calls, the one that was posted last.
+    answered_number: int = 0
+    answered_posted_at: float = -math.inf
+    #: When a part of the message that is under way was last seen to move.
+    moved_at: float | None = None
+    #: The channel's count, as last read.
+    received_bytes: int = 0
+    #: What the other shards' messages have taken of the link during the present silence.
+    excused_seconds: float = 0.0
+    excused_bytes: int = 0
+    probe_at: float = 0.0
+    reconnect_at: float = 0.0
+
+    def silence(self, now: float) -> float:
+        """For how long the shard has owed an answer, and given no sign of life."""
+        for oldest in self.calls.values():
+            return now - max(self.heard_at, oldest.posted_at)
+        return 0.0
+
+    def note_life(self, now: float) -> None:
+        self.heard_at, self.excused_seconds, self.excused_bytes = now, 0.0, 0
+
+    def note_delay(self, seconds: float) -> None:
+        self.delay = max(seconds, self.delay * _DELAY_DECAY)
+
+
+class Liveness:
+    def __init__(self) -> None:
+        #: While messages were on their way for longer than a moment: the time, and the bytes.
+        self._busy_seconds, self._busy_bytes, self._busy_until = 0.0, 0, -math.inf
+
+    def note_progress(self, link: Link, links: Sequence[Link], count: int, now: float) -> None:
+        """`count` more bytes have crossed the link, in either direction."""
+        link.note_life(now)
+        if count < _PACKET_BYTES:
+            return
+        moved_at, link.moved_at = link.moved_at, now
+        if moved_at is None or now - moved_at > _MAX_GAP_SECONDS:
+            return
+        if now > self._busy_until + _REST_SECONDS:
+            self._busy_seconds, self._busy_bytes = 0.0, 0
+        seconds, self._busy_until = now - max(moved_at, self._busy_until), now
+        self._busy_seconds += seconds
+        self._busy_bytes += count
+        for other in links:
+            if other.calls and other is not link and other.excused_bytes < _MAX_QUEUED_BYTES:
+                other.excused_seconds += seconds
+                other.excused_bytes += count
+
+    def patience(self, link: Link, links: Sequence[Link], now: float) -> float:
+        """How long a silence is put down to the link."""
+        since = now - link.silence(now)
+        delays = [
+            max(other.delay, other.silence(now))
+            for other in links
+            if other is not link and not other.trouble and (other.calls or other.heard_at > since)
+        ]
+        # If all are silent, only a delay that some answer has shown counts.
+        delay = min(min(delays, default=link.delay), max(each.delay for each in links))
+        # TCP backs off, so a connection that was crowded out may rest as long again.
+        crowding = 2 * link.excused_seconds
+        work = max((call.extra_seconds for call in link.calls.values()), default=0.0)
+        return PATIENCE_SECONDS + _DELAYS * delay + crowding + work
+
+    def is_slow(self, now: float) -> bool:
+        return self._busy_seconds >= _SLOW_SECONDS and now <= self._busy_until + _REST_SECONDS
+
+    def describe(self) -> str:
+        megabits = 8e-6 * self._busy_bytes / self._busy_seconds
+        return (
+            f"the link is slow: it has carried {self._busy_bytes / 1e6:,.1f} MB"
+            f" at {megabits:,.{1 if megabits < 10 else 0}f} Mbit/s"
+        )
