@@ -41,7 +41,6 @@ from replaymesh.session.writer import CLOSE_SECONDS, INTERRUPTED_CLOSE_SECONDS, 
 from replaymesh.session.writer_group import WriterGroup
 from replaymesh.transport.credentials import ADDRESS_VARIABLE, Credentials
 from replaymesh.transport.in_process import LocalChannel
-from replaymesh.transport.routes import Route
 
 _Timeout = float | None
 _FORKED = (
@@ -518,7 +517,7 @@ def _reconnect(
     direct: bool | None = None,
     is_relayed: bool = False,
 ) -> Buffer:
-    route = Route(direct, is_relayed)
+    route = Remote.guess_route(direct, is_relayed)
     remote = Remote(address, Credentials(**secrets), BufferConfig.from_json(config), limit, route)
     return Buffer.__new__(Buffer)._open(remote, table, None)
 

@@ -37,6 +37,12 @@ class Remote:
         choice = read_direct(direct, os.environ.get(DIRECT_VARIABLE, ""))
         return Remote(address, credentials, *find_route(address, credentials, choice, timeout))
 
+    @staticmethod
+    def guess_route(direct: bool | None, is_relayed: bool) -> Route:
+        """From a pickle. What its maker left open, this process's environment may decide."""
+        choice = read_direct(direct, os.environ.get(DIRECT_VARIABLE, ""))
+        return Route(choice, is_relayed if choice is None else not choice)
+
     def _catch_up(self) -> None:
         if (session := self.session) is not None and isinstance(session.channel, ClientChannel):
             self.config, self.max_message_bytes = session.config, session.max_message_bytes

@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Protocol, Self
 
 from replaymesh.model.errors import Closed, Error
 from replaymesh.protocol.calls import Wait
@@ -18,6 +18,10 @@ from replaymesh.session.topics import Message, TopicClient, message_in, stamp_of
 
 _RETRY_SECONDS = 0.5
 _STOP_SECONDS = 1.0
+
+
+class _Subscriber(Protocol):
+    def subscribe(self, topic: str) -> Subscription: ...
 
 
 class Feed:
@@ -105,7 +109,9 @@ class Feeds:
         self.by_topic: dict[str, Feed] = {}
         self._open_session = open_session
 
-    def subscribe(self, topic: str, buffer: object, on_change: Callable[[], None]) -> Subscription:
+    def subscribe(
+        self, topic: str, buffer: _Subscriber, on_change: Callable[[], None]
+    ) -> Subscription:
         with _lock:
             feed = self.by_topic.get(topic) or Feed(topic, self._open_session)
             feed.start()
@@ -151,7 +157,7 @@ class Subscription:
     def __init__(
         self,
         topic: str,
-        buffer: object,
+        buffer: _Subscriber,
         read: Callable[[], Message | None],
         leave: Callable[[Subscription], None],
     ) -> None:
@@ -176,6 +182,9 @@ class Subscription:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._buffer.subscribe, (self._topic,)
 
     def __repr__(self) -> str:
         return f"Subscription(topic {self._topic!r}, {self._buffer!r})"

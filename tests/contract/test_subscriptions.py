@@ -1,6 +1,7 @@
 """`version` and `subscribe`."""
 
 import gc
+import pickle
 import subprocess
 import sys
 import threading
@@ -137,3 +138,14 @@ def test_a_program_with_an_open_subscription_exits(buffer_on, topic):
     """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
     assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+def test_a_pickled_subscription_follows_the_topic_too():
+    with (
+        rm.serve(rm.Table(capacity=1)) as server,
+        server.connect() as buffer,
+        pickle.loads(pickle.dumps(buffer.subscribe("policy"))) as copy,
+    ):
+        buffer.publish("policy", 7)
+        eventually(lambda: copy.latest)
+        assert copy.latest.value == 7

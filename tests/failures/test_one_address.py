@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import signal
 import time
 
@@ -96,6 +97,106 @@ def test_a_frozen_shard_behind_a_relay_is_left_out_and_named():
             with pytest.raises(rm.Timeout, match=f"shard 1 behind {server.address} does not"):
                 buffer.clear(timeout=0.1)
         eventually(lambda: buffer.sample(64).missing_shards == ())
+
+
+@contextlib.contextmanager
+def three_filled_shards():
+    with rm.serve(rm.Table(capacity=300), shards=3) as server, server.connect() as near:
+        for shard in range(3):
+            with near.writer(shard=shard) as writer:
+                writer.extend(numbered(100 * shard, 100))
+        yield server, near
+
+
+def test_connections_that_are_closed_on_the_way_cost_no_count_and_no_update():
+    with (
+        three_filled_shards() as (server, near),
+        Balancer([server.address]) as balancer,
+        rm.connect(balancer.address, direct=False) as buffer,
+    ):
+        ids = np.concatenate([batch.ids for batch in buffer.scan()])
+        balancer.forget_all_but_one()
+        assert len(buffer) == 300
+        balancer.forget_all_but_one()
+        assert buffer.stats().shards == 3
+        for priority, send in ((2.0, buffer.flush), (3.0, lambda: buffer.sample(64))):
+            balancer.forget_all_but_one()
+            buffer.update_priorities(ids, 9.0)
+            send()
+            buffer.update_priorities(ids[::2], priority)
+            buffer.flush()
+            assert near.get(ids).priorities.tolist() == [priority, 9.0] * 150
+
+
+@pytest.mark.load
+def test_a_subscription_that_fills_a_tunnel_has_no_shard_taken_for_dead(caplog):
+    with (
+        three_filled_shards() as (server, near),
+        Balancer([server.address], bytes_per_second=500_000) as tunnel,
+        rm.connect(tunnel.address, direct=False) as buffer,
+        buffer.subscribe("policy") as policy,
+    ):
+        ids = np.concatenate([batch.ids for batch in buffer.scan()])[::10]
+        near.publish("policy", os.urandom(4 * MIB))
+        for each in ids:
+            buffer.update_priorities([each], 5.0)
+            time.sleep(0.25)
+        buffer.flush()
+        assert set(near.get(ids).priorities) == {5.0}
+        eventually(lambda: policy.latest, seconds=30)
+        assert "does not answer" not in caplog.text
+
+
+@pytest.mark.load
+def test_slow_readers_behind_a_relay_hold_up_no_learner(raw_client):
+    with (
+        rm.serve(rm.Table(capacity=200), shards=2, memory="256Mi") as server,
+        server.connect(direct=True) as near,
+        server.connect(direct=False) as far,
+    ):
+        for shard in range(2):
+            with near.writer(shard=shard) as writer:
+                writer.extend({"blob": np.random.default_rng(0).random((100, 1000))})
+        near.publish("policy", os.urandom(15 * MIB))
+        for _ in range(12):
+            stuck = raw_client(server.address, rcvhwm=1, rcvbuf=4096)
+            forward(stuck, 1, m.Fetch("policy", 0, 15 * MIB), near._session.config.uid)
+        time.sleep(1.5)
+        for learner in (near, far) * 5:
+            assert learner.sample(100, timeout=5).missing_shards == ()
+
+
+@pytest.mark.load
+def test_slow_writers_with_a_backlog_leave_room_for_a_publisher():
+    steps = {"blob": np.frombuffer(os.urandom(8_000_000), np.uint8).reshape(80, -1)}
+    with (
+        rm.serve(rm.Table(capacity=200), memory="256Mi") as server,
+        server.connect() as learner,
+        Balancer([server.address], upload_rate=500_000) as link,
+    ):
+        robots = [rm.connect(link.address) for _ in range(6)]
+        for robot in robots:
+            robot.extend(steps)
+        for version in range(3):
+            time.sleep(0.7)
+            learner.publish("policy", os.urandom(5 * MIB), version, timeout=4)
+        for robot in robots:
+            with pytest.raises(rm.Error, match="dropped"):
+                robot.close(timeout=0)
+
+
+def test_a_short_timeout_also_bounds_the_search_for_a_route():
+    with three_filled_shards() as (server, _), frozen(server.pids[1]):
+        start = time.monotonic()
+        rm.connect(server.address, timeout=0.3).close()
+        assert time.monotonic() - start < 1.2
+
+
+def test_a_pickled_buffer_follows_the_variable_where_it_is_opened(monkeypatch):
+    with three_filled_shards() as (_, near):
+        monkeypatch.setenv("REPLAYMESH_DIRECT", "false")
+        with pickle.loads(pickle.dumps(near)) as copy:
+            assert copy._session.channel.is_relayed and len(copy) == 300
 
 
 def test_a_relay_lends_no_rights_and_serves_no_other_buffer(tmp_path, raw_client):

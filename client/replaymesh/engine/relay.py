@@ -170,12 +170,10 @@ class Relay:
 
     def _pull(self, forward: _Forward) -> None:
         client, now = forward.ticket.client, self._connections.now()
-        if self._room.fits_piece(client, self._window_bytes):
-            size, self._pulled_at = min(self._piece_bytes, forward.size_bytes - forward.offset), now
+        if size := self._room.piece_bytes(client, self._piece_bytes, self._window_bytes):
+            size, self._pulled_at = min(size, forward.size_bytes - forward.offset), now
             self._room.promise(client, size)
-        elif now >= forward.call.posted_at + _KEEPALIVE_SECONDS:
-            size = 0
-        else:
+        elif now < forward.call.posted_at + _KEEPALIVE_SECONDS:
             return self._pulling.append(forward)
         rest = m.Rest(forward.number, forward.offset, size)
         forward.promised_bytes, forward.call = size, self._connections.post(forward.shard, rest)

@@ -47,9 +47,14 @@ class ReplyRoom:
         total, own = self._used(client, window_bytes)
         return own < window_bytes and total < self.max_bytes // 4
 
-    def fits_piece(self, client: Hashable, window_bytes: int) -> bool:
+    def piece_bytes(self, client: Hashable, usual_bytes: int, window_bytes: int) -> int:
+        """How much of a reply to pull for this client now.
+
+        Slow readers hold what they get, so they are kept from the room that the others need.
+        """
         total, own = self._used(client, window_bytes)
         # Two shards that are full of replies for each other must still be able to pull them.
-        return own < window_bytes and (
-            total < self.max_bytes or total - self._kept.total < window_bytes
-        )
+        has_room = total < self.max_bytes // 2 or total - self._kept.total < window_bytes
+        if has_room and own < window_bytes:
+            return usual_bytes
+        return usual_bytes // 8 if not own and total < self.max_bytes * 3 // 4 else 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Protocol
 
 from replaymesh.model.config import BufferConfig
@@ -9,6 +10,16 @@ from replaymesh.protocol.messages import FREE_MESSAGE_BYTES, Payload, Reply, Req
 
 #: Shard, call number, reply and payload. A reply of None means that the connection was lost.
 Arrival = tuple[int, int, Reply | None, Payload]
+
+
+class Traffic:
+    """What large messages have taken of one link. Threads may race, which does no harm."""
+
+    def __init__(self) -> None:
+        self.seconds, self.bytes, self.moved_at = 0.0, 0, -math.inf
+
+    def add(self, seconds: float, count: int, now: float) -> None:
+        self.seconds, self.bytes, self.moved_at = self.seconds + seconds, self.bytes + count, now
 
 
 class Channel(Protocol):
@@ -27,6 +38,8 @@ class Channel(Protocol):
     is_relayed: bool = False
     #: As measured before the channel was opened.
     round_trip_seconds: float = 0.0
+    #: Set if other channels of this process may cross the same link.
+    traffic: Traffic | None = None
 
     def now(self) -> float:
         """Seconds on a monotonic clock."""

@@ -17,7 +17,7 @@ from replaymesh.model.errors import ProtocolError
 from replaymesh.protocol import envelopes, wire
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, FailureKind, unavailable
-from replaymesh.protocol.channel import Channel
+from replaymesh.protocol.channel import Channel, Traffic
 from replaymesh.protocol.liveness import PATIENCE_SECONDS, Link, Liveness
 
 log = logging.getLogger("replaymesh")
@@ -54,7 +54,7 @@ class Connections:
 
         self._restart_hooks: list[weakref.WeakMethod[Callable[[int], None]]] = []
         self._links: list[Link] = []
-        self._liveness = Liveness()
+        self._liveness = Liveness(channel.traffic or Traffic())
         self._call_numbers = itertools.count(1)
         self._config_call: Call | None = None
         self._ping: Call | None = None
@@ -408,6 +408,7 @@ class Connections:
         self._checked_at = now
         if self.channel.has_new_route():
             self._route()
+        self._liveness.note_neighbours(self._links, now)
         for shard, link in enumerate(self._links):
             if link.calls and (total := self.channel.received_bytes(shard)) != link.received_bytes:
                 count, link.received_bytes = total - link.received_bytes, total

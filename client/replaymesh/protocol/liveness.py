@@ -11,6 +11,7 @@ import math
 from collections.abc import Sequence
 
 from replaymesh.protocol.calls import Call
+from replaymesh.protocol.channel import Traffic
 
 #: On a fast link, a shard that owes an answer and is silent this long is skipped.
 PATIENCE_SECONDS = 1.25
@@ -71,7 +72,10 @@ class Link:
 
 
 class Liveness:
-    def __init__(self) -> None:
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
+        #: How much of that has been taken into account, and when.
+        self._seen_seconds, self._seen_bytes, self._seen_at = 0.0, 0, -math.inf
         #: While messages were on their way for longer than a moment: the time, and the bytes.
         self._busy_seconds, self._busy_bytes, self._busy_until = 0.0, 0, -math.inf
 
@@ -83,9 +87,26 @@ class Liveness:
         moved_at, link.moved_at = link.moved_at, now
         if moved_at is None or now - moved_at > _MAX_GAP_SECONDS:
             return
+        seconds = max(0.0, now - max(moved_at, self._traffic.moved_at))
+        self._traffic.add(seconds, count, now)
+        self._seen_seconds += seconds
+        self._seen_bytes += count
+        self._note_busy(link, links, seconds, count, now)
+
+    def note_neighbours(self, links: Sequence[Link], now: float) -> None:
+        """Take in what this process's other sessions have had of the link since the last call."""
+        seconds, count = self._traffic.seconds, self._traffic.bytes
+        if count > self._seen_bytes and now < self._seen_at + _MAX_GAP_SECONDS:
+            more_seconds = max(0.0, seconds - self._seen_seconds)
+            self._note_busy(None, links, more_seconds, count - self._seen_bytes, now)
+        self._seen_seconds, self._seen_bytes, self._seen_at = seconds, count, now
+
+    def _note_busy(
+        self, link: Link | None, links: Sequence[Link], seconds: float, count: int, now: float
+    ) -> None:
         if now > self._busy_until + _REST_SECONDS:
             self._busy_seconds, self._busy_bytes = 0.0, 0
-        seconds, self._busy_until = now - max(moved_at, self._busy_until), now
+        self._busy_until = now
         self._busy_seconds += seconds
         self._busy_bytes += count
         for other in links:

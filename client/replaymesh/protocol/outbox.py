@@ -29,6 +29,10 @@ from replaymesh.protocol.sources import Packed, Source
 from replaymesh.protocol.sources import PackedItems as PackedItems
 
 _MAX_MESSAGE_BYTES = 4 << 20
+#: A shard holds room for a write until it has arrived, so a slow link gets writes that take about
+#: this long, and others are not kept waiting.
+_WRITE_SECONDS = 1.0
+_MIN_MESSAGE_BYTES = 256 << 10
 _FIRST_BLOCK_BYTES = 64 << 10
 _RECALL_SECONDS = 0.25
 #: After this many internal errors with no item stored between them, the outbox fails.
@@ -83,6 +87,8 @@ class Outbox:
         self._packed: Packed | None = None
         self._borrow_attempts = self._internal_errors = 0
         self._rebate = 0.0
+        #: The size of the last write, and of the largest that the link's rate allows for the next.
+        self._sent_bytes, self._fitting_bytes = 0, _MIN_MESSAGE_BYTES
         #: By shard: what it said of its storage, until it takes items again.
         self._storage_problems: dict[int, str] = {}
         #: Each delivers the items of one write that was in doubt.
@@ -251,7 +257,7 @@ class Outbox:
         if isinstance(self._source, PackedItems):
             return held_bytes
         # With room for the steps that arrive while the shard answers.
-        return min(2 * held_bytes, _MAX_MESSAGE_BYTES, self._connections.max_message_bytes // 4)
+        return min(2 * held_bytes, self._fitting_bytes, self._connections.max_message_bytes // 4)
 
     def _reserve(self, size: int, waits: bool, spills: bool) -> None:
         shard, rebate, self._rebate = self._chooser.shard, self._rebate, 0.0
@@ -303,7 +309,7 @@ class Outbox:
             provenance=provenance,
             highest_version=version,
         )
-        self._lanes[shard], self._packed = (lane, write.number), None
+        self._lanes[shard], self._packed, self._sent_bytes = (lane, write.number), None, len(batch)
         self._enter(s.InDoubt(write))
         self._enter(s.Writing(self._connections.post(shard, request, batch), write))
         return True
@@ -375,6 +381,10 @@ class Outbox:
             return s.InDoubt(replace(write, shard=0))
         if write.closes or answer.count < write.items or is_recalled:
             self._forget_packed()
+        if not is_recalled:
+            seconds = self._connections.now() - state.call.posted_at
+            fitting = int(self._sent_bytes * _WRITE_SECONDS / max(seconds, 1e-6))
+            self._fitting_bytes = min(max(fitting, _MIN_MESSAGE_BYTES), _MAX_MESSAGE_BYTES)
         if answer.count:
             self._chooser.note_taken(shard, answer.count)
             self._borrow_attempts = self._internal_errors = 0

@@ -248,7 +248,9 @@ class Session(Connections):
             self.await_answers(calls, wait)
             self.warn_of_obstacle()
             answered = {call.shard: call for call in calls if call.succeeded()}
-            if answered and self.config.endpoints == members:
+            # A call can be lost with its relay, while nothing is wrong with its shard.
+            is_whole = not any(call.is_lost() and call.shard in self.reachable for call in calls)
+            if answered and is_whole and self.config.endpoints == members:
                 return answered
 
     def ask_each(

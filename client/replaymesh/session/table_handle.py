@@ -17,7 +17,7 @@ from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait
 from replaymesh.protocol.remote_table import RemoteTable
 from replaymesh.session.notices import Cause
-from replaymesh.session.session import Session
+from replaymesh.session.session import EXCHANGE_GRACE_SECONDS, Session
 
 #: Updates wait this long for a draw to ride along with.
 _UPDATE_DELAY_SECONDS = 0.02
@@ -37,8 +37,8 @@ class TableHandle(RemoteTable):
         #: While the session ends: the updates that were dropped, to be reported as one total.
         self._final_drops: int | None = None
         self._updates_since = 0.0
-        #: By shard: the unanswered calls that carry updates, and how many each has.
-        self._carriers: defaultdict[int, deque[tuple[Call, int]]] = defaultdict(deque)
+        #: By shard: the unanswered calls that carry updates, each with those.
+        self._carriers: defaultdict[int, deque[tuple[Call, m.Payload]]] = defaultdict(deque)
         session.on_restart(self.teach_schema)
 
     def before_write(self) -> None:
@@ -117,21 +117,30 @@ class TableHandle(RemoteTable):
 
     def note_carrier(self, call: Call, updates: m.Payload) -> None:
         """`call` has been posted with these updates as its payload."""
-        self._carriers[call.shard].append((call, len(updates) // _BYTES_PER_UPDATE))
+        self._carriers[call.shard].append((call, updates))
         if call.answer is not None:
             self._forget_ended_carriers()
 
     def _forget_ended_carriers(self) -> bool:
         """Returns whether any are left."""
         are_any_left = False
-        for carriers in self._carriers.values():
-            while carriers and carriers[0][0].answer is not None:
-                call, count = carriers.popleft()
+        for shard, carriers in self._carriers.items():
+            while carriers and (call := carriers[0][0]).answer is not None:
+                if call.is_lost() and shard in self.session.reachable:
+                    self._send_again(shard, carriers)
+                    break
+                updates = carriers.popleft()[1]
                 if type(call.answer) is m.Failure:
-                    self._note_dropped(call.shard, count)
+                    self._note_dropped(shard, len(updates) // _BYTES_PER_UPDATE)
             if carriers:
                 are_any_left = True
         return are_any_left
+
+    def _send_again(self, shard: int, carriers: deque[tuple[Call, m.Payload]]) -> None:
+        """The first was lost with its relay. The later ones follow it, so that the newest stand."""
+        for _ in range(len(carriers)):
+            updates = carriers.popleft()[1]
+            carriers.append((self.session.post(shard, m.Update(self.name), updates), updates))
 
     def _last_carriers(self) -> list[Call]:
         return [carriers[-1][0] for carriers in self._carriers.values() if carriers]
@@ -155,14 +164,19 @@ class TableHandle(RemoteTable):
     def end_counting_drops(self) -> int:
         """The updates that were dropped meanwhile, or that no shard has confirmed."""
         self._forget_ended_carriers()
-        carried = sum(count for carriers in self._carriers.values() for _, count in carriers)
+        carriers = [each for of_shard in self._carriers.values() for each in of_shard]
+        carried = sum(len(updates) for _, updates in carriers) // _BYTES_PER_UPDATE
         dropped, self._final_drops = self._final_drops or 0, None
         return dropped + carried + len(self.updates)
 
     def flush_updates(self, wait: Wait) -> None:
         self.send_updates()
-        self.session.await_answers(self._last_carriers(), wait)
-        self._forget_ended_carriers()
+        while True:
+            self.session.await_answers(calls := self._last_carriers(), wait)
+            self._forget_ended_carriers()
+            if not any(call.is_lost() and call.shard in self.session.reachable for call in calls):
+                return
+            self.session.time_left(wait, EXCHANGE_GRACE_SECONDS)
 
     def has_ended(self) -> bool:
         """Whether every update is confirmed or dropped."""

@@ -7,15 +7,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import random
 import threading
+import time
+import weakref
 
 from replaymesh.model.arrays import describe
 from replaymesh.model.config import BufferConfig
 from replaymesh.model.errors import Error, InvalidInput
 from replaymesh.protocol import envelopes
 from replaymesh.protocol import messages as m
-from replaymesh.protocol.channel import Arrival
+from replaymesh.protocol.calls import check_timeout
+from replaymesh.protocol.channel import Arrival, Traffic
 from replaymesh.transport.addresses import join_address, split_address
 from replaymesh.transport.credentials import WRAPPING, Credentials
 from replaymesh.transport.requests import Inquiry, find_contact
@@ -30,6 +34,9 @@ _PROBE_SECONDS = 0.25
 #: For a relay to give up on a shard, and for addresses that seem to work to show that they do.
 _SECOND_CHANCE_SECONDS = 2.0
 _SEARCH_PAUSE_SECONDS = 2.0
+
+#: By contact. A subscription, or another table's buffer, has a session of its own on the same link.
+_traffic: weakref.WeakValueDictionary[str, Traffic] = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +78,7 @@ def find_route(
     contact: str, credentials: Credentials, direct: bool | None, timeout: float | None
 ) -> tuple[BufferConfig, int, Route]:
     """The buffer's config, its limit for a message, and the way to its shards."""
+    deadline = math.inf if timeout is None else time.monotonic() + check_timeout(timeout)
     found = find_contact(contact, credentials, m.Hello(), timeout)
     welcome: m.Welcome = found.answer
     config = BufferConfig.from_json(welcome.config)
@@ -81,14 +89,21 @@ def find_route(
         )
     is_relayed = None if direct is None else not direct
     if direct is None and found.revision:
-        is_relayed = needs_relay(config, contact, credentials, found.seconds, welcome.ordinal)
+        is_relayed = needs_relay(
+            config, contact, credentials, found.seconds, welcome.ordinal, deadline
+        )
     is_settled = is_relayed is False and len(config.endpoints) > 1
     route = Route(direct, bool(is_relayed), found.round_trip_seconds, found.host, is_settled)
     return config, welcome.max_message_bytes, route
 
 
 def needs_relay(
-    config: BufferConfig, contact: str, credentials: Credentials, seconds: float, first: int
+    config: BufferConfig,
+    contact: str,
+    credentials: Credentials,
+    seconds: float,
+    first: int,
+    deadline: float = math.inf,
 ) -> bool | None:
     """Whether some shard answers through the contact alone. None if nothing answers either way.
 
@@ -100,6 +115,10 @@ def needs_relay(
     if not probed:
         return False
     hello = m.Hello()
+
+    def second_chance() -> float:
+        return min(_SECOND_CHANCE_SECONDS, max(_PROBE_SECONDS / 5, deadline - time.monotonic()))
+
     with Inquiry({shard: (own[shard], hello) for shard in probed}, config.uid, credentials) as near:
 
         def unreached(shards: list[int]) -> list[int]:
@@ -110,11 +129,11 @@ def needs_relay(
             return False
         asked = {shard: (contact, envelopes.wrap(shard, hello)) for shard in missing}
         with Inquiry(asked, config.uid, credentials, any_shard=True) as far:
-            far.wait(_SECOND_CHANCE_SECONDS + 2 * seconds, far.has_ended)
+            far.wait(second_chance() + 2 * seconds, far.has_ended)
             alive = [shard for shard in missing if far.has_succeeded(shard)]
         # A shard that was only busy has answered both ways by now.
         is_promising = missing != probed or any(near.is_awaited(shard) for shard in alive)
-        extra = _SECOND_CHANCE_SECONDS if is_promising else _PROBE_SECONDS / 5
+        extra = second_chance() if is_promising else _PROBE_SECONDS / 5
         near.wait(extra + seconds / 2, lambda: not unreached(alive))
         if unreached(alive):
             return True
@@ -133,6 +152,7 @@ class ClientChannel(ZmqChannel):
         self.latest_route = route
         self.is_relayed, self.round_trip_seconds = route.is_relayed, route.round_trip_seconds
         self._contact = contact
+        self.traffic = _traffic.setdefault(contact, Traffic())
         self._config: BufferConfig | None = None
         self._is_settled = route.is_settled or route.direct is not None
         #: At their own addresses. It takes two to settle the route, as one may be the contact.
