@@ -10,10 +10,16 @@ SCRIPT = Path(__file__).with_name("traffic_pod.py").read_text()
 
 
 class Traffic:
-    def __init__(self, buffer, prefill, per_second=25):
-        command = buffer.in_client_pod("python", "-c", SCRIPT, prefill, per_second)
+    def __init__(self, buffer, prefill, per_second=25, outside=None):
+        """It runs in a pod, unless `outside` is a machine to run it on."""
+        arguments = ("-c", SCRIPT, prefill, per_second)
+        command = (
+            outside.python(*arguments) if outside else buffer.in_client_pod("python", *arguments)
+        )
         pipe = subprocess.PIPE
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+        self._process = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, text=True, env=outside and outside.environment
+        )
 
     def __enter__(self):
         self.flows()
