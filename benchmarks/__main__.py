@@ -5,20 +5,18 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
-import os
-import platform
 import re
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 from benchmarks import report
 from benchmarks.isolation import isolate
+from benchmarks.machine import describe_machine
 from benchmarks.plan import OURS, Row
 from benchmarks.rows import SUITES, on
-from benchmarks.runner import ROOT, Suite
+from benchmarks.runner import Suite
 from benchmarks.workloads import WORK_DIRECTORY
 
 
@@ -65,21 +63,6 @@ def choose_rows(suite: str, arguments: argparse.Namespace) -> list[Row]:
     return chosen
 
 
-def describe_run(arguments: argparse.Namespace) -> dict[str, object]:
-    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    git = ["git", "describe", "--always", "--dirty"]
-    commit = subprocess.run(git, cwd=ROOT, capture_output=True, text=True, check=False).stdout
-    return {
-        "processor": model[1] if model else platform.machine(),
-        "cores": len(os.sched_getaffinity(0)),
-        "python": platform.python_version(),
-        "commit": commit.strip(),
-        "load_at_start": round(os.getloadavg()[0], 2),
-        "rounds": arguments.rounds,
-        "seconds": arguments.seconds,
-    }
-
-
 def run_suite(rows: list[Row], arguments: argparse.Namespace) -> list[report.Result]:
     with Suite(probe for row in rows for probe in (row.probe, row.against) if probe) as suite:
         suite.prepare()
@@ -105,7 +88,8 @@ def main() -> int:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the contenders are stopped.
     WORK_DIRECTORY.mkdir(parents=True, exist_ok=True)
-    run, entries = describe_run(arguments), []
+    run = describe_machine() | {"rounds": arguments.rounds, "seconds": arguments.seconds}
+    entries = []
     for name, rows in suites.items():
         start = time.monotonic()
         print(f"{name} ", end="", file=sys.stderr, flush=True)

@@ -20,6 +20,8 @@ class Setup:
     memory: str = "1Gi"
     storage: bool = False
     encryption: bool = False
+    #: Whether clients reach every shard through the first.
+    one_address: bool = False
     remover: str = "fifo"
     #: Tells apart tables that are otherwise equal.
     purpose: str = ""

@@ -54,6 +54,13 @@ def with_encryption(name: str, probe: Probe) -> Row:
     return Row(f"{name}, encryption on", on(probe, encryption=True), probe, "off")
 
 
+def through_one_address(name: str, probe: Probe) -> Row:
+    direct = on(probe, shards=2)
+    return Row(
+        f"{name}, 2 shards, one address", on(direct, one_address=True), direct, "direct", must=0.4
+    )
+
+
 def memory(setup: Setup, must: int, goal: int) -> list[Row]:
     name, now = f"{setup.workload} resident bytes per item", Probe(setup, Task("resident"))
     return [
@@ -127,6 +134,10 @@ SUITES = {
             must=0.6,
             goal=0.8,
         ),
+    ],
+    "one address": [
+        through_one_address("vector learn 256", LEARN_VECTOR),
+        through_one_address("atari learn 512", LEARN_ATARI),
     ],
     "shapes": [
         Row(

@@ -1,5 +1,6 @@
 # make bench [ONLY=regex] [PEERS=no] [BASE=commit] [ROUNDS=5] [ROUND_SECONDS=0.5]
-.PHONY: bench bench-base bench-docs
+# make bench-links [ONLY=regex] [ROUNDS=3] [ENCRYPTION=yes]
+.PHONY: bench bench-base bench-docs bench-links
 
 BENCH_WORK := build/bench
 BENCH_PEERS := $(if $(BASE)$(filter no,$(PEERS)),,.venv-reverb/installed .venv-cpprb/installed)
@@ -21,11 +22,15 @@ bench-base: $(VENV)/tools
 	@$(INSTALL_COMMIT) "$$BASE" .venv-base
 
 # Unexpanded, so that a regular expression may hold $, quotes and spaces.
-bench: export BENCH_ONLY := $(value ONLY)
+bench bench-links: export BENCH_ONLY := $(value ONLY)
 bench: install $(BENCH_WORK)/atari.npz $(BENCH_PEERS) $(if $(BASE),bench-base)
 	$(BIN)/python -m benchmarks --only "$$BENCH_ONLY" $(if $(filter no,$(PEERS)),--no-peers) \
 		$(if $(BASE),--base "$$BASE") $(if $(ROUNDS),--rounds $(ROUNDS)) \
 		$(if $(ROUND_SECONDS),--seconds $(ROUND_SECONDS))
+
+bench-links: install network-tools
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.links --only "$$BENCH_ONLY" \
+		$(if $(ROUNDS),--rounds $(ROUNDS)) $(if $(filter yes,$(ENCRYPTION)),--encryption)
 
 # Takes the last run, which must be a full one, as the published figures.
 bench-docs:

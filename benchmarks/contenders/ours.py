@@ -117,7 +117,7 @@ class InProcess(Contender):
 class Served(InProcess):
     def _open(self) -> Any:
         os.environ.update(self.contact)
-        return rm.connect()
+        return rm.connect(direct=False) if self.setup.one_address else rm.connect()
 
     @cached_property
     def _scratch(self) -> Path:

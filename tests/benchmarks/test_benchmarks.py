@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks import publish, report
+from benchmarks import links_report, publish, report
 from benchmarks.rows import SUITES
 from benchmarks.workloads import Vector, VectorSequences, WrongData
+from tests.network.network import Link
 
 ROWS = {row.name: row for rows in SUITES.values() for row in rows}
 
@@ -45,6 +46,8 @@ def test_a_sequence_out_of_order_is_noticed():
         ("learner's CPU per item, 16 shards", 12, 10, "goal"),
         ("vector resident bytes per item", 161, 1500, "**missed**"),
         ("vector resident bytes per item", 140, 1500, "reached"),
+        ("vector learn 256, 2 shards, one address", 39, 100, "**missed**"),
+        ("atari learn 512, 2 shards, one address", 40, 100, "reached"),
     ],
 )
 def test_verdicts(name, ours, theirs, verdict):
@@ -52,6 +55,21 @@ def test_verdicts(name, ours, theirs, verdict):
     readings = {row.probe: [{row.metric: ours}], row.against: [{row.metric: theirs}]}
     assert report.verdict(report.result(row, readings, {})) == verdict
     assert report.verdict(report.result(row, readings, {row.against: "crash"})) == "**FAILED**"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "bare_seconds", "cells"),
+    [
+        (2.5, 2.1, ["1.25x", "1.19x", "1.05x", "reached"]),
+        (3.0, 2.5, ["1.50x", "1.20x", "1.05x", "reached against TCP only"]),
+        (2.8, 2.1, ["1.40x", "1.33x", "1.05x", "**missed**"]),
+    ],
+)
+def test_a_call_is_held_against_its_time_on_the_wire(seconds, bare_seconds, cells):
+    reading = {"seconds": seconds, "bare_seconds": bare_seconds, "crossed": 1_050_000}
+    entry = links_report.result(Link(4), "direct", "fetch", 1_000_000, [reading])
+    line = links_report.table([entry]).splitlines()[-1]
+    assert [cell.strip() for cell in line.split("|")[-5:-1]] == cells
 
 
 def test_the_docs_show_the_published_results():
