@@ -2,6 +2,7 @@
 
 from replaymesh._archive import LoadResult
 from replaymesh._buffer import Buffer, connect
+from replaymesh._mix import Mix
 from replaymesh._serve import Server, serve
 from replaymesh._subscription import Subscription
 from replaymesh.model.batch import Batch, Ragged
@@ -31,6 +32,7 @@ __all__ = [
     "InvalidInput",
     "LoadResult",
     "Message",
+    "Mix",
     "ProtocolError",
     "Ragged",
     "Server",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -76,8 +77,10 @@ class TensorBatch(_ByField):
     mask: torch.Tensor | None
     lengths: torch.Tensor | None
     #: What `weights` were divided by, as a logarithm. Known only to a `ReplayDataset`.
-    _log_divisor: float | None = None
+    #: A mix has one for each table, which is -inf if that gave no row.
+    _log_divisor: float | list[float] | None = None
     missing_shards: tuple[int, ...] = ()
+    sources: torch.Tensor | None = None
 
     def padded(self) -> TensorBatch:
         """Episodes as sequences: [batch, time] with zeros after each end, and a `mask`."""
@@ -128,7 +131,7 @@ def to_torch(
     """The batch as tensors, which on the CPU share its memory."""
     if not isinstance(batch, rm.Batch | TensorBatch):
         raise rm.InvalidInput(f"to_torch takes a batch from a buffer, got {describe(batch)}")
-    names = ("data", "weights", "probabilities", "priorities", "mask", "lengths")
+    names = ("data", "weights", "probabilities", "priorities", "mask", "lengths", "sources")
     tensors = TensorBatch(
         ids=batch.ids,
         table_size=batch.table_size,
@@ -139,7 +142,7 @@ def to_torch(
 
 
 class ReplayDataset(IterableDataset):  # type: ignore[misc]
-    """Whole batches from a buffer, so a `DataLoader` over it needs `batch_size=None`.
+    """Whole batches from a buffer or a mix, so a `DataLoader` over it needs `batch_size=None`.
 
     Every worker process and every rank draws on its own connection, with its own randomness.
 
@@ -151,7 +154,7 @@ class ReplayDataset(IterableDataset):  # type: ignore[misc]
 
     def __init__(
         self,
-        buffer: rm.Buffer,
+        buffer: rm.Buffer | rm.Mix,
         batch_size: int,
         *,
         beta: float | Callable[[int], float] = 0.4,
@@ -162,8 +165,10 @@ class ReplayDataset(IterableDataset):  # type: ignore[misc]
     ) -> None:
         if batches is not None and (not isinstance(batches, int | np.integer) or batches < 0):
             raise rm.InvalidInput(f"batches must be None or a whole number, got {batches!r}")
-        if not isinstance(buffer, rm.Buffer):
-            raise rm.InvalidInput(f"a ReplayDataset draws from a buffer, got {describe(buffer)}")
+        if not isinstance(buffer, rm.Buffer | rm.Mix):
+            raise rm.InvalidInput(
+                f"a ReplayDataset draws from a buffer or a mix, got {describe(buffer)}"
+            )
         self._buffer, self._batches = buffer, batches
         self._batch_size = whole_number("the batch size", batch_size, 1, MAX_ROWS)
         self._beta = beta if callable(beta) else real_number("beta", beta)
@@ -172,23 +177,21 @@ class ReplayDataset(IterableDataset):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[TensorBatch]:
         worker = get_worker_info()
-        if self._buffer.address is None:
-            if worker is not None:
+        if worker is not None:
+            if any(table.address is None for table in _drawn_tables(self._buffer)):
                 raise rm.InvalidInput(
                     "a DataLoader's worker processes would draw from stale copies of an in-process"
                     " buffer: use num_workers=0, or rm.serve and rm.connect"
                 )
-            yield from self._draw(self._buffer, 0, 1)
-        elif worker is not None:
             yield from self._draw(self._buffer, worker.id, worker.num_workers)
         elif _is_distributed():
             # Ranks often share a seed, and would draw the same rows. A copy has its own.
-            with pickle.loads(pickle.dumps(self._buffer)) as copy:
-                yield from self._draw(copy, 0, 1)
+            with contextlib.ExitStack() as copies:
+                yield from self._draw(_reconnected(self._buffer, copies), 0, 1)
         else:
             yield from self._draw(self._buffer, 0, 1)
 
-    def _draw(self, buffer: rm.Buffer, first: int, stride: int) -> Iterator[TensorBatch]:
+    def _draw(self, buffer: rm.Buffer | rm.Mix, first: int, stride: int) -> Iterator[TensorBatch]:
         # One call for each batch, since a schedule may follow the clock or count its calls.
         @functools.lru_cache(maxsize=1)
         def beta(number: int) -> float:
@@ -197,18 +200,48 @@ class ReplayDataset(IterableDataset):  # type: ignore[misc]
             return real_number("beta", given)
 
         count = None if self._batches is None else len(range(first, self._batches, stride))
-        weighted = buffer.settings.sampler in ("prioritized", "uniform")
-        batches = buffer.batches(self._batch_size, beta=beta, **self._options)
-        for number, batch in enumerate(itertools.islice(batches, count)):
-            rarest = batch.table_size * float(batch.probabilities.min())
-            log_divisor = -beta(number) * float(np.log(rarest)) if weighted else 0.0
-            yield dataclasses.replace(to_torch(batch), _log_divisor=log_divisor)
+        if isinstance(buffer, rm.Mix):
+            mixed = buffer._with_parts(self._batch_size, beta, **self._options)
+            for number, (batch, parts) in enumerate(itertools.islice(mixed, count)):
+                divisors = [
+                    _log_divisor(table, parts[place], beta(number)) if place in parts else -np.inf
+                    for place, table in enumerate(buffer.tables)
+                ]
+                parts.clear()  # They are as large as the batch.
+                yield dataclasses.replace(to_torch(batch), _log_divisor=divisors)
+        else:
+            batches = buffer.batches(self._batch_size, beta=beta, **self._options)
+            for number, batch in enumerate(itertools.islice(batches, count)):
+                divisor = _log_divisor(buffer, batch, beta(number))
+                yield dataclasses.replace(to_torch(batch), _log_divisor=divisor)
+
+
+def _log_divisor(table: rm.Buffer, batch: rm.Batch, beta: float) -> float:
+    if table.settings.sampler not in ("prioritized", "uniform"):
+        return 0.0
+    return -beta * float(np.log(batch.table_size * float(batch.probabilities.min())))
+
+
+def _drawn_tables(buffer: rm.Buffer | rm.Mix) -> list[rm.Buffer]:
+    if isinstance(buffer, rm.Buffer):
+        return [buffer]
+    return [table for table, share in zip(buffer.tables, buffer.shares, strict=True) if share]
+
+
+def _reconnected(buffer: rm.Buffer | rm.Mix, copies: contextlib.ExitStack) -> Any:
+    """With new connections, which `copies` closes. An in-process table stays as it is."""
+    if isinstance(buffer, rm.Mix):
+        return rm.Mix([_reconnected(table, copies) for table in buffer.tables], buffer.shares)
+    if buffer.address is None:
+        return buffer
+    return copies.enter_context(pickle.loads(pickle.dumps(buffer)))
 
 
 def align_weights(batch: TensorBatch, group: dist.ProcessGroup | None = None) -> TensorBatch:
     """Divide a `ReplayDataset` batch's weights by the largest on any rank, not on this one.
 
     Every rank of the group must call it, once for each batch. Without DDP it changes nothing.
+    In a batch from a mix, each table's rows are aligned by themselves.
     """
     if not isinstance(batch, TensorBatch) or batch._log_divisor is None:
         raise rm.InvalidInput("align_weights needs a batch from a ReplayDataset")
@@ -217,8 +250,13 @@ def align_weights(batch: TensorBatch, group: dist.ProcessGroup | None = None) ->
     device = _device_for_reducing(dist.get_backend_config(group), batch.weights.device)
     largest = torch.tensor(batch._log_divisor, dtype=torch.float64, device=device)
     dist.all_reduce(largest, dist.ReduceOp.MAX, group)
-    log_divisor = largest.item()
-    weights = batch.weights * float(np.exp(batch._log_divisor - log_divisor))
+    log_divisor = largest.tolist()
+    if batch.sources is None:
+        weights = batch.weights * float(np.exp(batch._log_divisor - log_divisor))
+    else:
+        with np.errstate(invalid="ignore"):  # for a table that gave no row on any rank
+            factors = np.exp(np.subtract(batch._log_divisor, log_divisor))
+        weights = batch.weights * batch.weights.new_tensor(factors)[batch.sources]
     return dataclasses.replace(batch, weights=weights, _log_divisor=log_divisor)
 
 
@@ -275,8 +313,9 @@ class ReplayLoader(DataLoader):  # type: ignore[misc]
         dataset = self.dataset
         if not self.num_workers or not isinstance(dataset, ReplayDataset) or self._has_warned:
             return
-        table = dataset._buffer.settings
-        if table.max_times_sampled is not None and given != dataset._batches:
+        tables = [table.settings for table in _drawn_tables(dataset._buffer)]
+        table = next((table for table in tables if table.max_times_sampled is not None), None)
+        if table is not None and given != dataset._batches:
             self._has_warned = True
             warn(
                 f"the loop ended early, and the items of table {table.name!r} that worker processes"

@@ -158,7 +158,10 @@ def flat_ids(ids: Any) -> NDArray[np.int64]:
     except InvalidInput as error:
         raise InvalidInput(f"ids: {error}") from None
     if (flat < 0).any():
-        raise InvalidInput(f"the id at position {np.argmax(flat < 0)} is negative: {_ID_CURE}")
+        raise InvalidInput(
+            f"the id at position {np.argmax(flat < 0)} is negative. If it is from a Mix, call"
+            f" mix.update_priorities, or convert it with mix.table_ids. If not: {_ID_CURE}"
+        )
     return flat
 
 

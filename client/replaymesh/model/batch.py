@@ -148,11 +148,13 @@ class Batch(_ByField):
     lengths: NDArray[np.int64] | None = None
     #: The shards that this draw had to leave out, by ordinal.
     missing_shards: tuple[int, ...] = ()
+    #: From a `Mix`: each item's table, as its place in the mix.
+    sources: NDArray[np.int64] | None = None
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        # A pickle of release 0.1.0 has no `missing_shards`.
-        for name, value in ({"missing_shards": ()} | state[1]).items():
-            setattr(self, name, value)
+        # A pickle of an earlier release lacks the later attributes, which all have defaults.
+        for field in dataclasses.fields(self):
+            setattr(self, field.name, state[1].get(field.name, field.default))
 
     def padded(self) -> Batch:
         """Episodes as sequences: [batch, time] with zeros after each end, and a `mask`."""

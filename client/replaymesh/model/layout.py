@@ -207,6 +207,8 @@ class Projection:
         self._varying = [place for place, field in enumerate(self._fields) if field.varies]
         empty = tuple(entry for entry in layout.schema.empty if is_wanted(entry[0]))
         self._tree = layout.schema.nest([(f.path, n) for n, f in enumerate(self._fields)], empty)
+        #: Nested as a batch is, with each field's `FieldSpec` in its place.
+        self.specs = map_leaves(self._fields.__getitem__, self._tree)
         is_flat = list(self._tree.values()) == list(range(len(numbers)))
         self._flat_keys = tuple(self._tree) if is_flat else None
 
