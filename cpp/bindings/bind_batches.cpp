@@ -46,17 +46,24 @@ struct Projection {
 // Shards' replies, from which one batch after another is taken.
 struct Replies {
   // A row's probability is its weight times its reply's scale. `owners` may be empty for one reply.
+  // It has a byte for each row, or a u32 if there are more replies than shards.
   Replies(std::shared_ptr<Projection> wanted, const py::list& excerpts,
-          std::vector<double> reply_scales, std::string row_owners)
+          std::vector<double> reply_scales, std::string row_owners, bool are_wide = false)
       : projection(std::move(wanted)),
         scales(std::move(reply_scales)),
-        owners(std::move(row_owners)) {
+        owners(std::move(row_owners)),
+        has_wide_owners(are_wide) {
     for (py::handle excerpt : excerpts) narrows |= is_narrow(memory.emplace_back(excerpt).bytes());
     readers.reserve(memory.size());
     for (const Borrowed& excerpt : memory) {
       readers.push_back(narrows ? read_narrowed(projection->narrowing, excerpt.bytes())
                                 : ExcerptReader(*projection->layout, excerpt.bytes()));
     }
+  }
+
+  size_t owner_of(size_t row) const {
+    if (!has_wide_owners) return owners.empty() ? 0 : static_cast<Owner>(owners.at(row));
+    return load<u32>(reinterpret_cast<const u8*>(&owners.at(4 * row + 3)) - 3);
   }
 
   const Layout& row_layout() const {
@@ -68,6 +75,7 @@ struct Replies {
   std::vector<ExcerptReader> readers;
   std::vector<double> scales;
   std::string owners;
+  bool has_wide_owners;
   size_t rows_taken = 0;
   // A batch's rows have one layout, so one narrow excerpt makes the others narrow too.
   bool narrows = false;
@@ -143,7 +151,7 @@ class BatchJob {
     rows.reserve(count);
     double* probability = probabilities_.mutable_data();
     for (Replies& from = *replies_; rows.size() < count; ++from.rows_taken) {
-      const Owner owner = from.owners.empty() ? 0 : from.owners.at(from.rows_taken);
+      const size_t owner = from.owner_of(from.rows_taken);
       rows.push_back(from.readers.at(owner).next());
       *probability++ = rows.back().item.weight * from.scales.at(owner);
     }
@@ -329,6 +337,8 @@ void bind_batches(py::module_& module) {
       .def("finish", &BatchJob::finish);
   py::class_<Replies, std::shared_ptr<Replies>>(module, "Replies")
       .def(py::init<std::shared_ptr<Projection>, py::list, std::vector<double>, std::string>())
+      .def(
+          py::init<std::shared_ptr<Projection>, py::list, std::vector<double>, std::string, bool>())
       .def("next_batch", [](std::shared_ptr<Replies> self, size_t count) {
         return std::make_unique<BatchJob>(std::move(self), count);
       });

@@ -26,6 +26,7 @@ PYBIND11_MODULE(_store, module) {
   bind_write_queue(module);
   bind_table(module);
   bind_batches(module);
+  bind_spilling(module);
 }
 
 }  // namespace replaymesh::bindings

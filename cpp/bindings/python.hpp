@@ -17,6 +17,7 @@ void bind_layout(py::module_& module);
 void bind_write_queue(py::module_& module);
 void bind_table(py::module_& module);
 void bind_batches(py::module_& module);
+void bind_spilling(py::module_& module);
 
 // A Python object's contiguous bytes. It must be destroyed with the GIL held.
 class Borrowed {

@@ -7,9 +7,10 @@ namespace {
 // The allocator's header and rounding, and for a shared value its reference counts.
 constexpr size_t kBytesPerAllocation = 16, kBytesPerSharedValue = 40;
 
-bool holds(const Block& block, BlobRef ref, const Blob& blob) {
+bool holds(const Block& block, BlobRef ref, const HeapView& source, const Blob& blob) {
   if (ref == kNoBlob) return false;
-  const Blob held = HeapView{block.heap.bytes(), 0, true}.at(ref);
+  const HeapForm form = source.form == HeapForm::kLean ? source.form : HeapForm::kWithShared;
+  const Blob held = HeapView{block.heap.bytes(), 0, form}.at(ref);
   return held.encoding == blob.encoding && held.key == blob.key &&
          same_bytes(held.bytes, blob.bytes);
 }
@@ -18,6 +19,7 @@ bool holds(const Block& block, BlobRef ref, const Blob& blob) {
 BlobRef write(const Blob& blob, const Block* owner, BlobRef ref, Block& to) {
   HeapWriter heap{to.heap, static_cast<BlobRef>(to.heap.size() / kHeapUnitBytes)};
   const size_t size = blob.bytes.size();
+  to.outside_bytes += blob.spilled_bytes;
   if (size < kSharedValueBytes) return heap.write(blob);
   if (owner) {
     const u8* head = owner->heap.data() + size_t{ref} * kHeapUnitBytes;
@@ -28,7 +30,7 @@ BlobRef write(const Blob& blob, const Block* owner, BlobRef ref, Block& to) {
     std::memcpy(value.get(), blob.bytes.data(), size);
     to.shared_values.push_back(std::move(value));
   }
-  to.shared_bytes += size + kBytesPerSharedValue;
+  to.outside_bytes += size + kBytesPerSharedValue;
   const SharedBlob shared{to.shared_values.back().get(),
                           static_cast<u32>(blob.encoding) << 30 | static_cast<u32>(size),
                           static_cast<u32>(to.shared_values.size() - 1)};
@@ -73,7 +75,7 @@ void Block::set_times(double of_first_item, double of_last_item) {
 }
 
 size_t Block::spare_bytes() const {
-  return rows.capacity() + heap.capacity() + slots.capacity() + shared_bytes - used_bytes();
+  return rows.capacity() + heap.capacity() + slots.capacity() + outside_bytes - used_bytes();
 }
 
 size_t Block::allocated_bytes() const {
@@ -95,7 +97,7 @@ BlobRef ValueCopier::copy(const HeapView& from, const Block* owner, BlobRef ref,
   if (ref < from.first_ref) return earlier(ref);
   Blob blob = read(from, ref);
   if (blob.encoding == Encoding::kDelta) blob.key = copy_key(from, owner, blob.key, to);
-  const bool is_present = last_.from == kNoBlob && holds(to, last_.to, blob);
+  const bool is_present = last_.from == kNoBlob && holds(to, last_.to, from, blob);
   last_ = {ref, is_present ? last_.to : write(blob, owner, ref, to)};
   return last_.to;
 }
@@ -105,9 +107,9 @@ BlobRef ValueCopier::copy_key(const HeapView& from, const Block* owner, BlobRef 
   if (ref == last_.from) key_ = last_;
   if (ref == key_.from) return key_.to;
   const Blob key = read(from, ref);
-  if (holds(to, last_.to, key)) {
+  if (holds(to, last_.to, from, key)) {
     key_.to = last_.to;
-  } else if (!holds(to, key_.to, key)) {
+  } else if (!holds(to, key_.to, from, key)) {
     key_.to = write(key, owner, ref, to);
   }
   key_.from = ref;

@@ -32,7 +32,8 @@ struct Block {
   StreamPlace place{};
   std::vector<Jump> jumps;
   std::vector<std::shared_ptr<const u8[]>> shared_values;
-  size_t shared_bytes = 0;
+  // Of the values outside its heap: shared ones, or spilled ones.
+  size_t outside_bytes = 0;
 
   // What each item's coming and going changes is last, next to StoredBlock's accounts of it.
   // A Slot for each row, or kNoSlot.
@@ -43,7 +44,8 @@ struct Block {
   u32 last_item = 0;
 
   Rows view(const Layout& layout) const {
-    return {rows.data(), layout.row_bytes, row_count, {heap.bytes(), 0, /*follows_shared=*/true}};
+    const HeapForm form = layout.is_lean ? HeapForm::kLean : HeapForm::kWithShared;
+    return {rows.data(), layout.row_bytes, row_count, {heap.bytes(), 0, form}};
   }
   Slot slot(u32 row) const { return load<Slot>(slots.data() + size_t{row} * sizeof(Slot)); }
   void set_slot(u32 row, Slot slot) { store(slots.data() + size_t{row} * sizeof(Slot), slot); }
@@ -65,7 +67,7 @@ struct Block {
   double time_of(u32 row) const { return created_at + seconds_per_row * row; }
   void set_times(double of_first_item, double of_last_item);
 
-  size_t used_bytes() const { return rows.size() + heap.size() + slots.size() + shared_bytes; }
+  size_t used_bytes() const { return rows.size() + heap.size() + slots.size() + outside_bytes; }
   size_t spare_bytes() const;
   size_t allocated_bytes() const;
   // Keeps room to grow by this share.

@@ -49,16 +49,15 @@ void BlockBuilder::add_tail(const Block& source, u32 begin, bool in_own_block) {
   if (blocks_.back().items == 0) blocks_.back().created_at = source.time_of(begin);
 }
 
-size_t BlockBuilder::bytes_for(const SourceItem& item) const {
+size_t BlockBuilder::bytes_for(const SourceItem& item, bool as_lean) const {
   const auto [begin, first, end] = item.extent;
   const Rows rows = item.block->view(layout_);
   if (item.block == source_ && begin < source_end_ && item.position - first == origin_) {
     // The ghost becomes a step, which adds its values that are not paired.
     const u32 ghost = std::min(source_end_, end) - 1;
-    return packed_bytes(layout_, rows, ghost + 1, end, false) +
-           (layout_.has_variable_cells ? packed_bytes(layout_, rows, ghost, ghost + 1, false) : 0);
+    return packed_bytes(layout_, rows, ghost + !layout_.has_variable_cells, end, false, as_lean);
   }
-  return packed_bytes(layout_, rows, begin, end, true) + sizeof(RunHead);
+  return packed_bytes(layout_, rows, begin, end, true, as_lean) + sizeof(RunHead);
 }
 
 // Whether the rows that the last block has at these rows' positions are the same.

@@ -7,7 +7,7 @@
 namespace replaymesh {
 
 // What a block costs besides its rows: its own fields, and its entries in the store's maps.
-inline constexpr size_t kBytesPerBlock = 400;
+inline constexpr size_t kBytesPerBlock = 416;
 
 // An item in the block that it is taken from.
 struct SourceItem {
@@ -46,7 +46,7 @@ class BlockBuilder {
   // Adds the rows from `begin` to the end of `source`, so that the last block ends as that does.
   void add_tail(const Block& source, u32 begin, bool in_own_block);
   // About how many bytes of rows and values add(item) would add to a write batch.
-  size_t bytes_for(const SourceItem& item) const;
+  size_t bytes_for(const SourceItem& item, bool as_lean) const;
 
   size_t block_count() const { return blocks_.size(); }
   std::vector<Block> finish();

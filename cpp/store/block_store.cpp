@@ -2,23 +2,10 @@
 
 #include "store/block_store.hpp"
 
-#include "codec/frame_codec.hpp"
 #include "store/random.hpp"
+#include "store/spilling.hpp"
 
 namespace replaymesh {
-
-namespace {
-
-bool fits(const Blob& blob, const Cell& cell) {
-  if (blob.encoding == Encoding::kRaw) {
-    return cell.storage == Storage::kVariable ? blob.bytes.size() % cell.bytes == 0
-                                              : blob.bytes.size() == cell.bytes;
-  }
-  return cell.storage == Storage::kCompressed && blob.encoding <= Encoding::kDelta &&
-         codec::is_well_formed(blob.bytes, cell.bytes);
-}
-
-}  // namespace
 
 // --- Taking rows in ---
 
@@ -41,6 +28,7 @@ u32 BlockStore::find_open(Lane lane, const Run& run) const {
 // Draws rely on these checks. Returns the bytes that the run will add to its block's heap.
 size_t BlockStore::check_values(const Run& run, u32 block) const {
   size_t sent_units = 0, kept_units = 0;
+  if (layout_.is_lean) for_each_blob(run.rows.heap, [](BlobRef, const Blob&) {});
   for (size_t index = 0; index < layout_.heap_cells.size(); ++index) {
     const Cell& cell = layout_.cells[layout_.heap_cells[index]];
     const auto check_earlier = [&](BlobRef ref, bool is_key) {
@@ -158,7 +146,7 @@ u32 BlockStore::open(Lane lane, u32 stream) {
   } else {
     // A stream's blocks tend to be alike, and growing one step by step copies it several times.
     StoredBlock& last = blocks_[old];
-    const size_t bytes = last.used_bytes() - last.shared_bytes;
+    const size_t bytes = last.used_bytes() - last.outside_bytes;
     if (last.is_as_written && spare_bytes_ + bytes <= allowed_spare_bytes()) {
       block.rows.reserve(last.rows.size());
       block.heap.reserve(last.heap.size());
@@ -205,6 +193,15 @@ void BlockStore::extend(u32 index, const Run& run, size_t heap_bytes) {
   for (const RunJump& jump : run.jumps) block.jumps.push_back({jump.row + shift, jump.position});
   end.ghost_row = run.head.first_row + run.rows.count - 1;
   end.next_ref = run.head.first_ref + run.head.heap_units;
+  if (layout_.is_lean) {
+    // The writer goes on from the plain batch that it sent.
+    const OtherForm as_sent(run.rows.heap);
+    end.next_ref = as_sent.end();
+    for (auto& [value, key] : end.last_blobs) {
+      value = as_sent(value).value_or(kNoBlob);
+      key = as_sent(key).value_or(kNoBlob);
+    }
+  }
 
   if (spare_bytes_ - block.counted_spare_bytes + block.spare_bytes() > allowed_spare_bytes()) {
     block.release_spare(1.0 / 16);
@@ -345,6 +342,7 @@ void BlockStore::free(u32 index) {
   unlist(block);
   set_waste_level(index, UINT8_MAX);
   set_versions(index, {});
+  if (layout_.is_lean) count_spilled(block, 0, block.counted_heap_bytes, /*is_added=*/false);
   bytes_ -= block.counted_bytes;
   dead_bytes_ -= block.dead_bytes;
   spare_bytes_ -= block.counted_spare_bytes;
@@ -369,6 +367,10 @@ void BlockStore::add_dead(u32 index, size_t bytes) {
 // Call when a block's allocations have changed.
 void BlockStore::recount(u32 index) {
   StoredBlock& block = blocks_[index];
+  if (layout_.is_lean) {
+    const size_t counted = std::exchange(block.counted_heap_bytes, block.heap.size());
+    count_spilled(block, counted, block.heap.size(), /*is_added=*/true);
+  }
   const size_t bytes = block.allocated_bytes() + kBytesPerBlock, spare = block.spare_bytes();
   bytes_ += bytes - std::exchange(block.counted_bytes, bytes);
   spare_bytes_ += spare - std::exchange(block.counted_spare_bytes, spare);
@@ -378,6 +380,20 @@ void BlockStore::recount(u32 index) {
   block.next_level_bytes = 0;
   dead_bytes_ -= block.dead_bytes;
   add_dead(index, std::exchange(block.dead_bytes, 0));
+}
+
+// For the values in a stretch of the block's heap, which only ever grows.
+void BlockStore::count_spilled(StoredBlock& block, size_t begin, size_t end, bool is_added) {
+  const HeapView heap{block.heap.bytes().subspan(begin, end - begin), 0, HeapForm::kLean};
+  for_each_blob(heap, [&](BlobRef, const Blob& blob) {
+    if (!blob.is_spilled()) return;
+    const u32 file = blob.stub().file;
+    const size_t change = is_added ? blob.size() : -blob.size();
+    spilled_bytes_ += change;
+    if ((spilled_by_file_[file] += change) == 0) spilled_by_file_.erase(file);
+    block.first_file = std::min(block.first_file, file);
+    block.last_file = std::max(block.last_file, file);
+  });
 }
 
 void BlockStore::set_waste_level(u32 index, u8 level) {

@@ -5,6 +5,7 @@
 // have their items in disjoint ranges of positions, with at most one item at each.
 #pragma once
 
+#include <map>
 #include <set>
 #include <unordered_map>
 
@@ -66,6 +67,10 @@ struct StoredBlock : Block {
   // Its share of the store's totals.
   size_t counted_bytes = 0;
   size_t counted_spare_bytes = 0;
+  size_t counted_heap_bytes = 0;
+  // Its spilled values are in no file outside these.
+  u32 first_file = UINT32_MAX;
+  u32 last_file = 0;
   u32 waste_place = 0;
   u8 waste_level = UINT8_MAX;
   // It waits for tidy(), and stays until then even with no item.
@@ -143,7 +148,18 @@ class BlockStore {
   const StoredBlock& operator[](u32 block) const { return blocks_[block]; }
   Rows rows(u32 block) const { return blocks_[block].view(layout_); }
   const StreamOrder& in_stream_order() const { return by_place_; }
-  size_t bytes() const { return bytes_ + open_count_ * kBytesPerOpenBlock; }
+  // In memory.
+  size_t bytes() const { return bytes_ - spilled_bytes_ + open_count_ * kBytesPerOpenBlock; }
+  // A value counts once for each stub that stands for it.
+  size_t spilled_bytes() const { return spilled_bytes_; }
+  const std::map<u32, size_t>& spilled_by_file() const { return spilled_by_file_; }
+  // Calls visit(block) for those that may have values in these files, or in one between them.
+  template <class Visit>
+  void for_each_block_in_files(u32 first, u32 last, Visit visit) const {
+    for (const StoredBlock& block : blocks_) {
+      if (block.first_file <= last && block.last_file >= first) visit(block);
+    }
+  }
   size_t open_count() const { return open_count_; }
   // An estimate of the bytes that no item needs any more.
   size_t pinned_bytes() const { return dead_bytes_; }
@@ -164,10 +180,11 @@ class BlockStore {
   void widen_versions(u32 block, u32 first_row);
   void account_for_removal(u32 block, u32 row);
   void note_closed(u32 block);
-  size_t allowed_spare_bytes() const { return std::max(bytes_ / 16, kNegligibleBytes); }
+  size_t allowed_spare_bytes() const { return std::max(bytes() / 16, kNegligibleBytes); }
   size_t dying_bytes(const StoredBlock& block, u32 row) const;
   void add_dead(u32 block, size_t bytes);
   void recount(u32 block);
+  void count_spilled(StoredBlock& block, size_t begin, size_t end, bool is_added);
   void set_waste_level(u32 block, u8 level);
   void make_pending(u32 block, bool may_join);
   void unlist(StoredBlock& block);
@@ -193,7 +210,10 @@ class BlockStore {
   std::vector<u32> by_waste_[kWasteLevels];
   std::unordered_map<Lane, std::unordered_map<u32, u32>> open_by_stream_;
   size_t open_count_ = 0;
+  // Spilled bytes count here too, so that waste on the volume is trimmed like any other.
   size_t bytes_ = 0;
+  size_t spilled_bytes_ = 0;
+  std::map<u32, size_t> spilled_by_file_;
   size_t dead_bytes_ = 0;
   size_t spare_bytes_ = 0;
   // Scratch space.

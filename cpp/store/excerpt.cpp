@@ -20,8 +20,8 @@ void prefetch_blobs(const Layout& layout, const Rows& rows) {
 // Copies the blobs that `columns` show, and points the copied rows at them.
 class BlobPicker {
  public:
-  BlobPicker(const Layout& layout, std::span<const u32> columns, bool whole, ByteBuffer& out)
-      : layout_(layout), columns_(columns), whole_(whole), heap_{out, 0} {}
+  BlobPicker(const Layout& layout, std::span<const u32> columns, bool whole, HeapWriter heap)
+      : layout_(layout), columns_(columns), whole_(whole), heap_(heap) {}
 
   void copy(const ExcerptSource& source, size_t rows_offset) {
     const Rows& rows = source.rows;
@@ -67,8 +67,8 @@ class BlobPicker {
 }  // namespace
 
 std::optional<ByteBuffer> write_excerpt(const Layout& layout, std::span<ExcerptSource> sources,
-                                        std::span<const u32> columns, size_t max_bytes,
-                                        bool whole) {
+                                        std::span<const u32> columns, size_t max_bytes, bool whole,
+                                        Holes* holes) {
   const size_t count = sources.size(), row_bytes = layout.row_bytes;
   const auto ahead = [&](size_t index, size_t distance) -> const ExcerptSource& {
     return sources[std::min(index + distance, count - 1)];
@@ -92,7 +92,7 @@ std::optional<ByteBuffer> write_excerpt(const Layout& layout, std::span<ExcerptS
 
   ByteBuffer out;
   store(out.extend(offset + row_count * row_bytes), u64{count});
-  BlobPicker blobs(layout, columns, whole, out);
+  BlobPicker blobs(layout, columns, whole, {out, 0, holes});
   for (size_t index = 0; index < count; ++index) {
     const Rows& coming = ahead(index, kLookAhead).rows;
     prefetch_bytes(coming.data, coming.count * row_bytes);

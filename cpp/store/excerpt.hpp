@@ -33,9 +33,10 @@ struct ExcerptSource {
 };
 
 // Nothing if it would be larger than `max_bytes`. `sources` is used as scratch space. A `whole`
-// excerpt has every value of its items, whatever the columns.
+// excerpt has every value of its items, whatever the columns. Spilled values are left to `holes`.
 std::optional<ByteBuffer> write_excerpt(const Layout& layout, std::span<ExcerptSource> sources,
-                                        std::span<const u32> columns, size_t max_bytes, bool whole);
+                                        std::span<const u32> columns, size_t max_bytes, bool whole,
+                                        Holes* holes = nullptr);
 
 // Hands out an excerpt's items one by one. It and the bytes must outlive what it returns.
 class ExcerptReader {

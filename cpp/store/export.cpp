@@ -23,9 +23,12 @@ Placed place(BlockBuilder& builder, const SourceItem& item) {
   return {item.slot, static_cast<u32>(builder.block_count() - 1), row};
 }
 
-size_t packed_size(const std::vector<Block>& runs, size_t item_count) {
+size_t packed_size(const Exporter& from, const std::vector<Block>& runs, size_t item_count) {
   size_t bytes = sizeof(WriteBatchHead) + item_count * kBytesPerItem;
-  for (const Block& run : runs) bytes += sizeof(RunHead) + run.used_bytes() - run.slots.size();
+  for (const Block& run : runs) {
+    bytes += sizeof(RunHead) + run.rows.size() + run.heap.size();
+    if (!from.is_lean()) bytes += run.outside_bytes;
+  }
   return bytes;
 }
 
@@ -34,7 +37,7 @@ Export pack(const Exporter& from, const std::vector<Block>& runs, std::span<cons
   Provenance provenance;
   ByteBuffer& out = result.batch;
   const auto count = static_cast<u32>(items.size());
-  out.reserve(packed_size(runs, count));
+  out.reserve(packed_size(from, runs, count));
   out.append_value(WriteBatchHead{static_cast<u32>(runs.size()), count, count});
   out.extend(runs.size() * sizeof(RunHead));
   for (const auto& [slot, run, row] : items) {
@@ -47,7 +50,7 @@ Export pack(const Exporter& from, const std::vector<Block>& runs, std::span<cons
     const Block& run = runs[number];
     const Rows rows = run.view(from.layout);
     std::vector<BlobCopier> copiers(from.layout.heap_cells.size());
-    HeapWriter heap{out, 0};
+    HeapWriter heap{out, 0, from.holes};
     copy_rows(from.layout, rows, 0, rows.count, out,
               [&](size_t cell, BlobRef ref) { return copiers[cell].copy(rows.heap, ref, heap); });
     store(out.data() + sizeof(WriteBatchHead) + number * sizeof(RunHead),
@@ -87,7 +90,7 @@ Export Exporter::streams(Packed<StreamRange> ranges, const ItemFilter& filter,
   std::vector<StreamRange> rest;
   size_t bytes = sizeof(WriteBatchHead), rows = 0;
   const auto take = [&](const SourceItem& item) {
-    const size_t added = builder.bytes_for(item) + kBytesPerItem;
+    const size_t added = builder.bytes_for(item, is_lean()) + kBytesPerItem;
     const bool is_long = rows >= kPieceRowsPerRepeatedRow * layout.repeated_rows;
     const bool is_full = placed.size() >= std::min(limits.max_items, kMaxPieceItems) ||
                          bytes + added > limits.max_bytes ||
@@ -122,8 +125,9 @@ Export Exporter::streams(Packed<StreamRange> ranges, const ItemFilter& filter,
 }
 
 Export Exporter::items(std::span<const Slot> slots, size_t max_bytes) const {
+  const size_t held_bytes = blocks.bytes() + (is_lean() ? 0 : blocks.spilled_bytes());
   // A first guess, so that far more items than can fit are not put in order for nothing.
-  const size_t bytes_each = kBytesPerItem + blocks.bytes() / std::max<size_t>(index.size(), 1) / 2;
+  const size_t bytes_each = kBytesPerItem + held_bytes / std::max<size_t>(index.size(), 1) / 2;
   size_t count = std::min({slots.size(), max_bytes / bytes_each + 1, kMaxPieceItems});
   while (true) {
     std::vector<std::pair<StreamPlace, size_t>> order(count);
@@ -141,7 +145,7 @@ Export Exporter::items(std::span<const Slot> slots, size_t max_bytes) const {
       placed[number] = place(builder, {&blocks[item.block], extent, where.position, slots[number]});
     }
     const std::vector<Block> runs = builder.finish();
-    const size_t bytes = packed_size(runs, count);
+    const size_t bytes = packed_size(*this, runs, count);
     if (bytes <= max_bytes || count <= 1) return pack(*this, runs, placed);
     const double share = 0.95 * static_cast<double>(max_bytes) / static_cast<double>(bytes);
     count = std::max<size_t>(1, static_cast<size_t>(share * static_cast<double>(count)));

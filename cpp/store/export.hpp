@@ -57,6 +57,10 @@ struct Exporter {
   const BlockStore& blocks;
   const ItemIndex& index;
   std::function<ItemState(Slot)> state_of;
+  // For a table that spills: where its values belong in the batch. With none, the batch is lean.
+  Holes* holes;
+
+  bool is_lean() const { return layout.is_lean && !holes; }
 };
 
 }  // namespace replaymesh

@@ -170,6 +170,8 @@ struct Layout {
   // key frames.
   u32 repeated_rows = 0;
   u32 key_frame_rows = 0;
+  // Whether heaps have stubs in place of large values. Only a table that spills sets it.
+  bool is_lean = false;
 };
 
 }  // namespace replaymesh

@@ -155,7 +155,8 @@ ExcerptReader read_narrow(const Narrowing& narrowing, Bytes excerpt) {
 }  // namespace
 
 std::optional<ByteBuffer> write_narrow_excerpt(const Narrowing& narrowing,
-                                               std::span<ExcerptSource> sources, size_t max_bytes) {
+                                               std::span<ExcerptSource> sources, size_t max_bytes,
+                                               Holes* holes) {
   const size_t row_count = cut_to_extents(narrowing, sources);
   ByteBuffer out;
   out.append_value(kNarrowMark + sources.size());
@@ -169,7 +170,7 @@ std::optional<ByteBuffer> write_narrow_excerpt(const Narrowing& narrowing,
   const bool has_blobs = narrowing.has_blobs();
   ByteBuffer held_back;
   ByteBuffer& values = has_blobs ? held_back : out;
-  HeapWriter heap{out, 0};
+  HeapWriter heap{out, 0, holes};
   ShownFinder finder(narrowing);
   size_t flags_at = heap_at - row_count;
   for (size_t index = 0; index < sources.size(); ++index) {

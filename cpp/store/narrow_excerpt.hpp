@@ -17,7 +17,8 @@ inline bool is_narrow(Bytes excerpt) { return Reader(excerpt).one<u64>() & kNarr
 
 // Nothing if it would be larger than `max_bytes`. `sources` is used as scratch space.
 std::optional<ByteBuffer> write_narrow_excerpt(const Narrowing& narrowing,
-                                               std::span<ExcerptSource> sources, size_t max_bytes);
+                                               std::span<ExcerptSource> sources, size_t max_bytes,
+                                               Holes* holes = nullptr);
 
 // Reads either form, so that one batch can have items of both. The rows are those of
 // `narrowing.narrow_layout()`, and the values that its columns do not show are undefined.

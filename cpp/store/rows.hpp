@@ -21,10 +21,36 @@ struct BlobHead {
   BlobRef key;
 };
 
+// In a lean heap, a larger value's head is followed by a Stub, and not by its bytes.
+inline constexpr size_t kMaxKeptBytes = 256;
+
+// Where a spilled value is.
+struct Stub {
+  u32 file;
+  u32 offset;
+  u64 checksum;
+
+  u64 address() const { return u64{file} << 32 | offset; }
+};
+
+// A place in a message where a spilled value belongs.
+struct Hole {
+  u64 at;
+  u64 size;
+  Stub stub;
+};
+using Holes = std::vector<Hole>;
+
 struct Blob {
   Encoding encoding;
   BlobRef key;
   Bytes bytes;
+  // If `bytes` are a stub: the size of the value.
+  u32 spilled_bytes = 0;
+
+  bool is_spilled() const { return spilled_bytes > 0; }
+  size_t size() const { return is_spilled() ? spilled_bytes : bytes.size(); }
+  Stub stub() const { return load<Stub>(bytes.data()); }
 };
 
 // Stands for a large value that has an allocation of its own.
@@ -39,11 +65,13 @@ inline size_t heap_units(size_t blob_bytes) {
   return (sizeof(BlobHead) + blob_bytes + kHeapUnitBytes - 1) / kHeapUnitBytes;
 }
 
+// Bytes from a peer are always plain, so they can name no address and no file.
+enum class HeapForm : u8 { kPlain, kWithShared, kLean };
+
 struct HeapView {
   Bytes bytes;
   BlobRef first_ref = 0;
-  // Never set for bytes from a peer or a file, which therefore cannot name an address.
-  bool follows_shared = false;
+  HeapForm form = HeapForm::kPlain;
 
   const u8* address(BlobRef ref) const { return bytes.data() + offset(ref); }
   size_t offset(BlobRef ref) const { return size_t{ref - first_ref} * kHeapUnitBytes; }
@@ -52,14 +80,18 @@ struct HeapView {
     require_format(ref != kNoBlob && offset(ref) <= bytes.size(), "a value is outside its heap");
     Reader reader(bytes.subspan(offset(ref)));
     const auto head = reader.one<BlobHead>();
-    if (follows_shared && Encoding{head.encoding_and_size >> 30} == Encoding::kShared) {
+    const Encoding encoding{head.encoding_and_size >> 30};
+    const u32 size = head.encoding_and_size & kMaxBlobBytes;
+    if (form == HeapForm::kLean && size > kMaxKeptBytes) {
+      return {encoding, head.key, reader.take(sizeof(Stub), 1), size};
+    }
+    if (form == HeapForm::kWithShared && encoding == Encoding::kShared) {
       const auto shared = reader.one<SharedBlob>();
       return {Encoding{shared.encoding_and_size >> 30},
               head.key,
               {shared.data, shared.encoding_and_size & kMaxBlobBytes}};
     }
-    return {Encoding{head.encoding_and_size >> 30}, head.key,
-            reader.take(head.encoding_and_size & kMaxBlobBytes, 1)};
+    return {encoding, head.key, reader.take(size, 1)};
   }
 };
 
@@ -67,17 +99,25 @@ struct HeapView {
 struct HeapWriter {
   ByteBuffer& out;
   BlobRef next_ref;
+  // If set, a spilled value gets room for its bytes, which is listed here. Otherwise, its stub.
+  Holes* holes = nullptr;
 
   BlobRef write(const Blob& blob) {
     if (next_ref == kNoBlob) {
       out.append_value(u64{0});
       ++next_ref;
     }
-    const size_t size = blob.bytes.size(), units = heap_units(size);
+    const bool is_hole = holes && blob.is_spilled();
+    const size_t size = blob.size(), units = heap_units(is_hole ? size : blob.bytes.size());
     u8* to = out.extend(units * kHeapUnitBytes);
     store(to + (units - 1) * kHeapUnitBytes, u64{0});  // padding must not leak old memory
     store(to, BlobHead{static_cast<u32>(blob.encoding) << 30 | static_cast<u32>(size), blob.key});
-    copy_bytes(to + sizeof(BlobHead), blob.bytes.data(), size);
+    to += sizeof(BlobHead);
+    if (is_hole) {
+      holes->push_back({static_cast<u64>(to - out.data()), size, blob.stub()});
+    } else {
+      copy_bytes(to, blob.bytes.data(), blob.bytes.size());
+    }
     return std::exchange(next_ref, next_ref + static_cast<u32>(units));
   }
 };
@@ -171,17 +211,20 @@ void copy_rows(const Layout& layout, const Rows& rows, u32 begin, u32 end, ByteB
 
 // About what the rows [begin, end) take in a write batch, `with_keys` if they begin a run.
 inline size_t packed_bytes(const Layout& layout, const Rows& rows, u32 begin, u32 end,
-                           bool with_keys) {
+                           bool with_keys, bool as_lean = false) {
   size_t units = 0;
+  const auto add = [&](const Blob& blob) {
+    units += heap_units(as_lean ? blob.bytes.size() : blob.size());
+  };
   for (u32 cell : layout.heap_cells) {
     bool lacks_key = with_keys;
     for (u32 row = begin; row < end; ++row) {
       const BlobRef ref = rows.ref(row, layout.cells[cell]);
       if (ref == kNoBlob) continue;
       const Blob blob = rows.heap.at(ref);
-      units += heap_units(blob.bytes.size());
+      add(blob);
       if (std::exchange(lacks_key, false) && blob.encoding == Encoding::kDelta) {
-        units += heap_units(rows.heap.at(blob.key).bytes.size());
+        add(rows.heap.at(blob.key));
       }
     }
   }

@@ -34,11 +34,17 @@ void set_lazily(std::vector<T>& values, Slot slot, T value, T usual) {
   values[slot] = value;
 }
 
+std::shared_ptr<const Layout> lean_copy(const Layout& layout) {
+  auto lean = std::make_shared<Layout>(layout);
+  lean->is_lean = true;
+  return lean;
+}
+
 }  // namespace
 
 Table::Table(std::shared_ptr<const Layout> layout, FixedSettings fixed,
              std::shared_ptr<IdCounter> ids, u64 seed)
-    : layout_(std::move(layout)),
+    : layout_(fixed.spills ? lean_copy(*layout) : std::move(layout)),
       fixed_(fixed),
       eviction_random_(seed),
       index_(std::move(ids), page_bits(fixed)),
@@ -228,9 +234,9 @@ void Table::evict_to_capacity() {
   for (; size() > live_.capacity; ++counters.evicted_for_capacity) remove(next_to_evict());
 }
 
-void Table::shrink_to(size_t max_bytes, bool may_evict) {
-  if (bytes() > max_bytes) blocks_.close_all(/*only_if_empty=*/true);
-  while (bytes() > max_bytes) {
+void Table::shrink_to(size_t max_bytes, bool may_evict, size_t max_spilled_bytes) {
+  if (exceeds(max_bytes, max_spilled_bytes)) blocks_.close_all(/*only_if_empty=*/true);
+  while (exceeds(max_bytes, max_spilled_bytes)) {
     if (blocks_.trim_worst(max_bytes > 0 ? kShortWasteShare : SIZE_MAX)) {
       blocks_.tidy();
       continue;
@@ -239,9 +245,9 @@ void Table::shrink_to(size_t max_bytes, bool may_evict) {
     const Slot slot = next_to_evict();
     const u32 block = index_[slot].block;
     const bool is_last = blocks_[block].items == 1;
+    ++(bytes() > max_bytes ? counters.evicted_for_memory : counters.evicted_for_volume);
     remove(slot);
     if (is_last) blocks_.close(block);
-    ++counters.evicted_for_memory;
   }
   index_.release_free_pages();
 }
@@ -308,20 +314,31 @@ size_t Table::update(Packed<PriorityUpdate> updates) {
 // --- Reading ---
 
 std::vector<Slot> Table::pick(size_t count, u64 seed) {
-  if (candidates() < (draws_distinct() ? count : std::min<size_t>(count, 1))) {
+  return pick_part(count, seed, {}, nullptr);
+}
+
+std::vector<Slot> Table::pick_part(size_t count, u64 seed, Packed<u64> excluded,
+                                   const std::function<size_t(std::span<const Slot>)>& keep) {
+  if (candidates() < (draws_distinct() ? count + excluded.size() : std::min<size_t>(count, 1))) {
     throw InvalidInput("the table has too few items to draw from");
   }
   Random random(seed);
   std::vector<Slot> slots(count);
   if (!draws_distinct()) {
     sampler_->pick(random, slots);
+    if (keep) slots.resize(keep(slots));
     return slots;
   }
+  std::vector<Slot> hidden = find(excluded);
+  std::erase(hidden, kNoSlot);
+  for (Slot slot : hidden) sampler_->erase(slot);
   for (Slot& slot : slots) {
     sampler_->pick(random, {&slot, 1});
     sampler_->erase(slot);
   }
   for (Slot slot : slots) reselect(slot);
+  for (Slot slot : hidden) reselect(slot);
+  if (keep) slots.resize(keep(slots));
   // Heavy items tend to be picked first.
   if (is_random(fixed_.sampler)) random.shuffle(std::span(slots));
   return slots;
@@ -433,13 +450,14 @@ std::vector<ExcerptSource> Table::sources_of(std::span<const Slot> slots) const 
 }
 
 std::optional<ByteBuffer> Table::excerpt(std::span<const Slot> slots, std::span<const u32> columns,
-                                         size_t max_bytes, ExcerptForm form) const {
+                                         size_t max_bytes, ExcerptForm form, Holes* holes) const {
+  if (fixed_.spills && !holes) throw std::logic_error("nobody would fill in the spilled values");
   for (u32 column : columns) require_format(column < layout_->columns.size(), "no such column");
   std::vector<ExcerptSource> sources = sources_of(slots);
   if (form == ExcerptForm::kNarrow && columns.size() < layout_->columns.size()) {
-    return write_narrow_excerpt(Narrowing(*layout_, columns), sources, max_bytes);
+    return write_narrow_excerpt(Narrowing(*layout_, columns), sources, max_bytes, holes);
   }
-  return write_excerpt(*layout_, sources, columns, max_bytes, form == ExcerptForm::kWhole);
+  return write_excerpt(*layout_, sources, columns, max_bytes, form == ExcerptForm::kWhole, holes);
 }
 
 std::vector<DrawnItem> Table::describe(std::span<const Slot> slots) const {
@@ -452,8 +470,8 @@ std::vector<DrawnItem> Table::describe(std::span<const Slot> slots) const {
   return items;
 }
 
-Exporter Table::exporter() const {
-  return {*layout_, blocks_, index_, [this](Slot slot) { return state_of(slot); }};
+Exporter Table::exporter(Holes* holes) const {
+  return {*layout_, blocks_, index_, [this](Slot slot) { return state_of(slot); }, holes};
 }
 
 }  // namespace replaymesh

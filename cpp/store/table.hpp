@@ -5,7 +5,9 @@
 #include "store/export.hpp"
 #include "store/give_back.hpp"
 #include "store/lazy_max.hpp"
+#include "store/parts.hpp"
 #include "store/selector.hpp"
+#include "store/spilling.hpp"
 
 namespace replaymesh {
 
@@ -14,6 +16,8 @@ struct FixedSettings {
   Selection remover = Selection::kFifo;
   // 0 for no limit.
   u32 max_times_sampled = 0;
+  // It takes only lean write batches, and what it gives out has holes: see spilling.hpp.
+  bool spills = false;
 };
 
 struct LiveSettings {
@@ -29,6 +33,7 @@ struct Counters {
   u64 evicted_for_capacity = 0;
   u64 evicted_for_memory = 0;
   u64 evicted_for_policy_lag = 0;
+  u64 evicted_for_volume = 0;
 };
 
 struct PriorityUpdate {
@@ -78,7 +83,10 @@ class Table {
   size_t update(Packed<PriorityUpdate> updates);
   size_t erase(Packed<u64> ids);
   // Frees memory until bytes() is at most `max_bytes`, if it can. For 0, no waste is too little.
-  void shrink_to(size_t max_bytes, bool may_evict);
+  void shrink_to(size_t max_bytes, bool may_evict, size_t max_spilled_bytes = SIZE_MAX);
+  bool exceeds(size_t max_bytes, size_t max_spilled_bytes) const {
+    return bytes() > max_bytes || blocks_.spilled_bytes() > max_spilled_bytes;
+  }
   // The lane's writer, or every writer, will not continue its blocks.
   void close_lane(Lane lane);
   void close_blocks();
@@ -86,6 +94,10 @@ class Table {
   // A use-limited table leases what it draws: the items are hidden until they are committed, which
   // counts a delivery, or released. There must be enough candidates.
   std::vector<Slot> pick(size_t count, u64 seed);
+  // The same, but only as many of the first as keep(slots) says. A table that draws distinct items
+  // passes over those in `excluded`, for which there must be candidates too.
+  std::vector<Slot> pick_part(size_t count, u64 seed, Packed<u64> excluded,
+                              const std::function<size_t(std::span<const Slot>)>& keep);
   // Returns the sum of their ages, in seconds.
   double note_drawn(std::span<const Slot> slots, double now);
   void end_lease(Packed<u64> ids, bool delivered);
@@ -101,10 +113,11 @@ class Table {
   // The items where they lie, which holds until the table next changes.
   std::vector<ExcerptSource> sources_of(std::span<const Slot> slots) const;
   std::optional<ByteBuffer> excerpt(std::span<const Slot> slots, std::span<const u32> columns,
-                                    size_t max_bytes, ExcerptForm form = ExcerptForm::kWide) const;
+                                    size_t max_bytes, ExcerptForm form = ExcerptForm::kWide,
+                                    Holes* holes = nullptr) const;
   // What batch_from_excerpt needs besides a whole excerpt.
   std::vector<DrawnItem> describe(std::span<const Slot> slots) const;
-  Exporter exporter() const;
+  Exporter exporter(Holes* holes = nullptr) const;
 
   // For the log. Nothing is recorded until record_changes().
   void record_changes() { records_changes_ = true; }
@@ -129,6 +142,7 @@ class Table {
   size_t bytes() const;
   bool leases() const { return fixed_.max_times_sampled > 0; }
   bool draws_distinct() const { return leases() || !is_random(fixed_.sampler); }
+  const Layout& layout() const { return *layout_; }
   const BlockStore& blocks() const { return blocks_; }
   const ItemIndex& index() const { return index_; }
   Counters counters;

@@ -1,6 +1,18 @@
 #include "store/write_batch.hpp"
 
+#include "codec/frame_codec.hpp"
+
 namespace replaymesh {
+
+bool fits(const Blob& blob, const Cell& cell) {
+  if (blob.encoding == Encoding::kRaw) {
+    return cell.storage == Storage::kVariable ? blob.size() % cell.bytes == 0
+                                              : blob.size() == cell.bytes;
+  }
+  // A spilled frame was checked before it left.
+  return cell.storage == Storage::kCompressed && blob.encoding <= Encoding::kDelta &&
+         (blob.is_spilled() || codec::is_well_formed(blob.bytes, cell.bytes));
+}
 
 Provenance Provenance::parse(Bytes bytes) {
   Provenance result;
@@ -54,7 +66,8 @@ WriteBatch::WriteBatch(const Layout& layout, Bytes bytes, Bytes packed_provenanc
                        u64{run.first_ref} + run.heap_units < kNoBlob,
                    "a block is too long");
     const Bytes rows = reader.take(run.row_count, layout.row_bytes);
-    const HeapView heap{reader.take(run.heap_units, kHeapUnitBytes), run.first_ref};
+    const HeapView heap{reader.take(run.heap_units, kHeapUnitBytes), run.first_ref,
+                        layout.is_lean ? HeapForm::kLean : HeapForm::kPlain};
     runs.push_back({run, {rows.data(), layout.row_bytes, run.row_count, heap}});
     require_format(run.row_count && (rows[rows.size() - layout.row_bytes] & kGhost),
                    "a block does not end with a ghost row");

@@ -136,6 +136,9 @@ struct WriteBatch {
   void check_provenance();
 };
 
+// Whether a value has a size and an encoding that its field allows.
+bool fits(const Blob& blob, const Cell& cell);
+
 // A block is made this many times as long as the rows that the next one repeats.
 inline constexpr u64 kRowsPerRepeatedRow = 48;
 // Unless they are smaller than this, and so cost less than a block itself does.

@@ -53,6 +53,7 @@ def apply(state: ShardState, entry: Any, payload: Payload, now: float) -> Any:
                 part.bytes,
                 part.open_blocks,
                 part.oldest_arrival,
+                _,
             ) = store.measure()
 
 
@@ -60,7 +61,7 @@ def apply(state: ShardState, entry: Any, payload: Payload, now: float) -> Any:
 
 
 def _outcome(
-    part: TablePart, reported: tuple[int, int, int, int, bytes, bytes, float]
+    part: TablePart, reported: tuple[int, int, int, int, bytes, bytes, float, int]
 ) -> j.Outcome:
     outcome = j.Outcome(*reported)
     part.evicted_for_memory_since_start += outcome.evicted_for_memory
@@ -88,7 +89,9 @@ def _wrote(state: ShardState, part: TablePart, entry: j.Wrote, batch: Payload, n
         store.replay_removal(outcome.removed)
     else:
         may_evict = part.settings.when_full == "evict"
-        written = store.write(batch, *place, provenance, clock, entry.max_bytes, may_evict)
+        written = store.write(
+            batch, *place, provenance, clock, entry.max_bytes, may_evict, NO_LIMIT
+        )
         if written is None:
             return False
         entry.count, entry.first_arrival, reported = written

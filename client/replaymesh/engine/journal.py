@@ -75,6 +75,7 @@ class Outcome(Record):
     added: bytes = b""
     removed: bytes = b""
     default_priority: float = 1.0
+    evicted_for_volume: Count = 0
 
 
 # --- Durable entries. Tags 4 and 9 belong to `log_format_1`. ---

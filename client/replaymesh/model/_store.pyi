@@ -23,8 +23,11 @@ ALL_STREAMS: bytes
 #: A write batch that stands alone, its provenance, its items' ids, and the ranges that are left.
 _Export = tuple[memoryview, bytes, bytes, bytes]
 #: The size; evictions for capacity, memory and policy lag; runs of added and of removed ids, if
-#: they are recorded; and the default priority that was used. All since the last outcome.
-_Outcome = tuple[int, int, int, int, bytes, bytes, float]
+#: they are recorded; the default priority that was used; and evictions for the volume. All since
+#: the last outcome.
+_Outcome = tuple[int, int, int, int, bytes, bytes, float, int]
+#: An excerpt, or None if it would be too large; ids; the sum of the items' ages; and a sidecar.
+_Drawn = tuple[memoryview | None, bytes, float, bytes]
 
 class Cell:
     def __init__(
@@ -150,6 +153,22 @@ class IdCounter:
     def next_arrival(self, clock: float, /) -> int:
         """What an item would get at this Unix time. No item so far has a later one."""
 
+class Holes:
+    """A table that spills lists here where its values belong in what it gives out."""
+
+    def take(self) -> bytes: ...
+
+def large_values(layout: Layout, batch: _Bytes, /) -> bytes:
+    """As holes without stubs."""
+
+def make_lean(layout: Layout, batch: _Bytes, values: _Bytes, /) -> memoryview: ...
+def values_near(table: Table, layout: Layout, batch: _Bytes, provenance: bytes, /) -> bytes: ...
+def values_in_file(table: Table, file: int, /) -> bytes: ...
+def spilled_by_file(table: Table, /) -> dict[int, int]: ...
+def ids_needing(table: Table, address_ranges: list[tuple[int, int]], /) -> bytes: ...
+def read_ranges(paths: list[bytes], ranges: _Bytes, into: memoryview, /) -> list[int]:
+    """A range is u64 each: place in `into`, size, path and offset. Returns each path's errno."""
+
 class Table:
     def __init__(
         self,
@@ -159,7 +178,7 @@ class Table:
         max_times_sampled: int,
         ids: IdCounter,
         seed: int,
-        /,
+        spills: bool = False,
     ) -> None: ...
     def configure(
         self,
@@ -194,13 +213,14 @@ class Table:
         clock: float,
         max_bytes: int,
         may_evict: bool,
+        max_spilled_bytes: int,
         /,
     ) -> tuple[int, int, _Outcome] | None:
         """`insert` and `shrink_to`. Returns the count, the first new arrival, and the outcome."""
     def update(self, updates: _Bytes, /) -> int:
         """Returns how many name no item."""
     def erase(self, ids: _Bytes, /) -> int: ...
-    def shrink_to(self, max_bytes: int, may_evict: bool, /) -> None: ...
+    def shrink_to(self, max_bytes: int, may_evict: bool, max_spilled_bytes: int = ...) -> None: ...
     def close_lane(self, lane: int, /) -> None: ...
     def close_blocks(self) -> None: ...
     def draw(
@@ -212,15 +232,39 @@ class Table:
         now: float,
         whole: bool = False,
         narrows: bool = False,
-    ) -> tuple[memoryview | None, bytes, float, bytes]:
-        """An excerpt, or None if it would be too large; the ids that are now leased; the sum of
-        the items' ages; and if it is `whole`, the sidecar for `batch_from_excerpt`.
+        holes: Holes | None = None,
+    ) -> _Drawn:
+        """The ids are the leased ones. If `whole`, the sidecar is for `batch_from_excerpt`.
 
         With `narrows`, an excerpt of some columns has the narrow form, unless it is `whole`."""
+    def draw_part(
+        self,
+        count: int,
+        seed: int,
+        columns: bytes,
+        max_bytes: int,
+        now: float,
+        whole: bool,
+        narrows: bool,
+        holes: Holes | None,
+        part_bytes: int,
+        uncut_bytes: int,
+        excluded_ids: _Bytes,
+        /,
+    ) -> _Drawn:
+        """`draw`, cut as cpp/store/parts.hpp says. It always returns the ids."""
+    def count_in_part(
+        self, ids: _Bytes, columns: bytes, narrows: bool, part_bytes: int, uncut_bytes: int, /
+    ) -> int: ...
     def end_lease(self, ids: _Bytes, delivered: bool, /) -> None: ...
     def first_missing(self, ids: _Bytes, /) -> int | None: ...
     def get(
-        self, ids: _Bytes, columns: bytes, max_bytes: int, narrows: bool = False
+        self,
+        ids: _Bytes,
+        columns: bytes,
+        max_bytes: int,
+        narrows: bool = False,
+        holes: Holes | None = None,
     ) -> memoryview | None: ...
     def ids_in_order(self, begin: int, end: int, max_items: int, /) -> bytes:
         """In order of id. It sorts all the items in the range."""
@@ -229,7 +273,7 @@ class Table:
     def arrivals_of(self, ids: _Bytes, /) -> bytes: ...
     def count_older(self, arrival: int, /) -> int: ...
     def highest_version(self) -> int | None: ...
-    def export_items(self, ids: _Bytes, max_bytes: int, /) -> _Export:
+    def export_items(self, ids: _Bytes, max_bytes: int, holes: Holes | None = None) -> _Export:
         """As many of the first of these items as fit, and at least one."""
     def export_streams(
         self,
@@ -240,12 +284,16 @@ class Table:
         ids: tuple[int, int] = ...,
         arrivals: tuple[int, int] = ...,
         skip_leased: bool = False,
+        holes: Holes | None = None,
+        as_held: bool = False,
     ) -> _Export:
-        """The first items in these ranges of stream places that pass the filters."""
+        """The first items in these ranges of stream places that pass the filters.
+
+        With `as_held`, a table that spills gives a lean batch."""
     def stripes(self, rows: int, /) -> bytes:
         """Ranges of at most so many rows that cover all items, in the order to hand them over."""
-    def measure(self) -> tuple[int, int, float, int, int, int]:
-        """Items, those that could be drawn, their mass, bytes, open blocks, and oldest arrival."""
+    def measure(self) -> tuple[int, int, float, int, int, int, int]:
+        """Items, candidates, their mass, bytes, open blocks, oldest arrival, and spilled bytes."""
     def pinned_bytes(self) -> int: ...
     def record_changes(self) -> None: ...
     def take_outcome(self) -> _Outcome: ...
@@ -303,7 +351,13 @@ class BatchJob:
 
 class Replies:
     def __init__(
-        self, projection: Projection, excerpts: list[_Bytes], scales: list[float], owners: bytes, /
+        self,
+        projection: Projection,
+        excerpts: list[_Bytes],
+        scales: list[float],
+        owners: bytes,
+        are_wide: bool = False,
+        /,
     ) -> None: ...
     def next_batch(self, count: int, /) -> BatchJob: ...
 
