@@ -17,7 +17,7 @@ from replaymesh import _archive, _fork, _interrupts
 from replaymesh._background import Background
 from replaymesh._remote import Remote
 from replaymesh._subscription import Feeds, LocalFeed, Subscription
-from replaymesh.model import _store
+from replaymesh.model import _store, jpeg_decoding
 from replaymesh.model.arrays import describe, flat_ids, real_number, whole_number
 from replaymesh.model.batch import Batch
 from replaymesh.model.config import BufferConfig
@@ -81,6 +81,8 @@ class Buffer:
 
     def _attach(self, session: Session, table: str | None, draws: random.Random) -> None:
         _interrupts.install()
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        jpeg_decoding.set_threads(os.environ, cores)
         self._session = session
         self._local = session.channel if isinstance(session.channel, LocalChannel) else None
         self._table = TableHandle(session, table, random.Random())

@@ -7,6 +7,7 @@
 
 #include "bindings/array_pool.hpp"
 #include "bindings/excerpts.hpp"
+#include "bindings/jpeg_frames.hpp"
 #include "store/assembly.hpp"
 #include "store/deal.hpp"
 #include "store/narrow_excerpt.hpp"
@@ -24,10 +25,15 @@ constexpr size_t kBackgroundBytes = 1 << 20;
 // The wanted columns, each with its dtype and the shape of one row (or of one ragged element).
 struct Projection {
   using Columns = std::vector<std::tuple<u32, py::dtype, Shape>>;
+  // By column: FrameOutput's frame_bytes, is_planar and may_be_absent.
+  using JpegColumns = std::map<u32, std::tuple<size_t, bool, bool>>;
 
-  Projection(std::shared_ptr<Layout> table_layout, Columns wanted)
+  Projection(std::shared_ptr<Layout> table_layout, Columns wanted, JpegColumns jpeg,
+             py::object decoding)
       : layout(std::move(table_layout)),
         columns(std::move(wanted)),
+        jpeg_columns(std::move(jpeg)),
+        make_decoding(std::move(decoding)),
         narrowing(*layout, numbers()),
         narrow_layout(narrowing.narrow_layout()) {}
 
@@ -39,6 +45,9 @@ struct Projection {
 
   std::shared_ptr<Layout> layout;
   Columns columns;
+  JpegColumns jpeg_columns;
+  // Takes JpegFrames, and returns what decodes them. With None, those columns hold bytes.
+  py::object make_decoding;
   Narrowing narrowing;
   Layout narrow_layout;
 };
@@ -111,9 +120,14 @@ class BatchJob {
     if (filling_ && getpid() != filling_process_) static_cast<void>(filling_.release());
   }
 
-  size_t bytes() const { return bytes_; }
+  size_t bytes() const { return bytes_ + frame_bytes_; }
 
   void start() {
+    try {
+      start_decoding();
+    } catch (const Malformed&) {
+      // finish() meets it again. That is where the caller expects a batch to fail.
+    }
     if (bytes_ < kBackgroundBytes || filling_) return;
     filling_process_ = getpid();
     filling_ = std::make_unique<std::shared_future<void>>(
@@ -124,10 +138,12 @@ class BatchJob {
   }
 
   py::tuple finish(double beta) {
+    start_decoding();
     {
       const ReleaseGilFor copying(filling_ && is_ready() ? 0 : bytes_);
       filling_ ? filling_->get() : assembly_.fill(outputs_);
     }
+    if (decoding_) decoding_.attr("finish")();
     const auto& items = assembly_.items();
     const auto count = static_cast<py::ssize_t>(items.size());
     py::array_t<i64> ids(count);
@@ -158,6 +174,13 @@ class BatchJob {
     return rows;
   }
 
+  void start_decoding() {
+    if (frame_outputs_.empty() || decoding_) return;
+    JpegFrames frames(FrameList(replies_->row_layout(), assembly_, frame_outputs_), replies_,
+                      py::tuple(arrays_));
+    decoding_ = projection_->make_decoding(std::move(frames));
+  }
+
   void allocate_columns() {
     outputs_.reserve(projection_->columns.size());
     for (const auto& [column, dtype, shape] : projection_->columns) {
@@ -168,7 +191,9 @@ class BatchJob {
   py::object allocate(u32 index, const py::dtype& dtype, const Shape& row_shape) {
     const Column& column = layout().columns.at(index);
     const auto rows = static_cast<py::ssize_t>(assembly_.row_count(index));
-    const bool is_variable = layout().cell_of(index).storage == Storage::kVariable;
+    const auto jpeg = projection_->jpeg_columns.find(index);
+    const bool is_jpeg = jpeg != projection_->jpeg_columns.end();
+    const bool is_variable = layout().cell_of(index).storage == Storage::kVariable && !is_jpeg;
     Shape shape{rows};
     if (is_variable) {
       shape = {static_cast<py::ssize_t>(assembly_.variable_elements(index))};
@@ -176,7 +201,17 @@ class BatchJob {
       shape = {rows / layout().rules.span, layout().rules.span};
     }
     shape.insert(shape.end(), row_shape.begin(), row_shape.end());
+    if (is_jpeg && projection_->make_decoding.is_none()) {
+      return stored_frames(assembly_.shown_values(index), shape);
+    }
     py::array values = ArrayPool::make(dtype, shape);
+    if (is_jpeg) {
+      const auto [frame_bytes, is_planar, may_be_absent] = jpeg->second;
+      frame_bytes_ += values.nbytes();
+      frame_outputs_.push_back(
+          {index, static_cast<u8*>(values.mutable_data()), frame_bytes, is_planar, may_be_absent});
+      return values;
+    }
     bytes_ += values.nbytes();
     outputs_.push_back({index, static_cast<u8*>(values.mutable_data()), nullptr});
     if (!is_variable) return values;
@@ -202,6 +237,10 @@ class BatchJob {
   std::vector<ColumnOutput> outputs_;
   // Of the arrays that are still to be filled.
   size_t bytes_ = 0;
+  // The same for JPEG columns, which Python fills.
+  std::vector<FrameOutput> frame_outputs_;
+  size_t frame_bytes_ = 0;
+  py::object decoding_;
   pid_t filling_process_ = 0;
   // Last, so that it is waited for before anything that the thread uses is destroyed.
   std::unique_ptr<std::shared_future<void>> filling_;
@@ -330,7 +369,13 @@ void bind_batches(py::module_& module) {
   module.def("split_values", &split_values);
   module.def("release_idle_arrays", &ArrayPool::release_idle);
   py::class_<Projection, std::shared_ptr<Projection>>(module, "Projection")
-      .def(py::init<std::shared_ptr<Layout>, Projection::Columns>());
+      .def(py::init<std::shared_ptr<Layout>, Projection::Columns, Projection::JpegColumns,
+                    py::object>());
+  py::class_<JpegFrames>(module, "JpegFrames")
+      .def("__len__", &JpegFrames::size)
+      .def("take", &JpegFrames::take)
+      .def("spread", &JpegFrames::spread)
+      .def("zero_blanks", &JpegFrames::zero_blanks);
   py::class_<BatchJob>(module, "BatchJob")
       .def_property_readonly("bytes", &BatchJob::bytes)
       .def("start", &BatchJob::start)

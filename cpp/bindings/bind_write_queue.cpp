@@ -39,7 +39,7 @@ class SharedWriteQueue {
     // On the stack for up to 40 fields, which spares each step three allocations.
     alignas(std::max_align_t) std::byte space[2048];
     std::pmr::monotonic_buffer_resource memory(space, sizeof space);
-    const ReadStep read = reader_.read(step, leading, memory);
+    const ReadStep read = reader_.read(step, leading, mask, memory);
     if (watches_context_) note_change_of_context();
     if (!doubts_.empty()) return kInDoubt;
 
@@ -155,7 +155,7 @@ void bind_write_queue(py::module_& module) {
   module.attr("NO_ROOM") = int{kNoRoom};
   module.attr("IN_DOUBT") = int{kInDoubt};
   py::class_<StepReader>(module, "StepReader")
-      .def(py::init<py::handle, py::list, py::object, py::object>());
+      .def(py::init<py::handle, py::list, py::object, py::object, std::vector<u32>, py::object>());
   py::class_<SharedWriteQueue>(module, "WriteQueue")
       .def(py::init<std::shared_ptr<Layout>, StepReader, std::optional<u32>, size_t, u64,
                     py::list>())

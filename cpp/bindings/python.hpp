@@ -60,9 +60,11 @@ inline py::object to_memoryview(ByteBuffer&& buffer) {
   return py::memoryview(py::array_t<u8>(owned->size(), owned->data(), owner));
 }
 
-inline py::bytes to_bytes(const ByteBuffer& buffer) {
-  return py::bytes(reinterpret_cast<const char*>(buffer.data()), buffer.size());
+inline py::bytes to_bytes(Bytes bytes) {
+  return py::bytes(reinterpret_cast<const char*>(bytes.data()), bytes.size());
 }
+
+inline py::bytes to_bytes(const ByteBuffer& buffer) { return to_bytes(buffer.bytes()); }
 
 template <class T>
 py::bytes to_bytes(const std::vector<T>& values) {

@@ -2,12 +2,37 @@
 
 namespace replaymesh::bindings {
 
+namespace {
+
+py::tuple lengths_of(LeadingAxes leading) {
+  py::tuple axes(leading.count);
+  for (int axis = 0; axis < leading.count; ++axis) axes[axis] = leading.lengths[axis];
+  return axes;
+}
+
+// Values of varying size, as Python packs them: end to end, with their offsets.
+ColumnInput packed_input(py::handle packed, size_t step_count) {
+  const auto [data, offsets] = packed.cast<std::pair<py::array, py::array>>();
+  const ColumnInput input{static_cast<const u8*>(data.data()),
+                          static_cast<const i64*>(offsets.data())};
+  if (static_cast<size_t>(offsets.nbytes()) != (step_count + 1) * sizeof(i64) ||
+      input.offsets[0] != 0 || input.offsets[step_count] != data.nbytes() ||
+      !std::is_sorted(input.offsets, input.offsets + step_count + 1)) {
+    throw std::logic_error("a converted value has the wrong offsets");
+  }
+  return input;
+}
+
+}  // namespace
+
 StepReader::StepReader(py::handle tree, const py::list& leaves, py::object flatten,
-                       py::object convert)
+                       py::object convert, std::vector<u32> jpeg_columns, py::object encode)
     : root_(parse(tree)),
       array_type_(py::module_::import("numpy").attr("ndarray")),
       flatten_(std::move(flatten)),
-      convert_(std::move(convert)) {
+      convert_(std::move(convert)),
+      jpeg_columns_(std::move(jpeg_columns)),
+      encode_(std::move(encode)) {
   for (py::handle entry : leaves) {
     Leaf& leaf = leaves_.emplace_back();
     if (entry.is_none()) continue;
@@ -19,6 +44,7 @@ StepReader::StepReader(py::handle tree, const py::list& leaves, py::object flatt
     leaf.bytes = leaf.element_bytes;
     for (py::ssize_t length : shape) leaf.bytes *= length;
   }
+  for (u32 column : jpeg_columns_) leaves_.at(column).is_jpeg = true;
 }
 
 void StepReader::allow_rounding() {
@@ -131,7 +157,20 @@ bool StepReader::read_as_is(const Leaf& leaf, PyObject* value, LeadingAxes leadi
   return input.data != nullptr;
 }
 
-ReadStep StepReader::read(py::handle step, LeadingAxes leading,
+void StepReader::encode_frames(LeadingAxes leading, py::handle mask, size_t step_count,
+                               ReadStep& step) const {
+  py::list values;
+  for (u32 column : jpeg_columns_) values.append(step.owners[column]);
+  const py::list encoded = encode_(values, lengths_of(leading), mask);
+  for (size_t index = 0; index < jpeg_columns_.size(); ++index) {
+    const u32 column = jpeg_columns_[index];
+    step.owners[column] = encoded[index];
+    step.columns[column] = packed_input(step.owners[column], step_count);
+    step.bytes += step.columns[column].offsets[step_count];
+  }
+}
+
+ReadStep StepReader::read(py::handle step, LeadingAxes leading, py::handle mask,
                           std::pmr::memory_resource& memory) const {
   const size_t count = leaves_.size();
   ReadStep result{std::pmr::vector<ColumnInput>(count, &memory),
@@ -151,9 +190,8 @@ ReadStep StepReader::read(py::handle step, LeadingAxes leading,
     result.bytes += leaf.bytes * step_count;
     if (value.is_none()) continue;
     if (read_as_is(leaf, value.ptr(), leading, result.scratch[column].data(), input)) continue;
-    py::tuple axes(leading.count);
-    for (int axis = 0; axis < leading.count; ++axis) axes[axis] = leading.lengths[axis];
-    value = convert_(column, value, axes);
+    if (leaf.is_jpeg) continue;
+    value = convert_(column, value, lengths_of(leading));
     if (leaf.dtype && !leaf.is_ragged) {
       py::object array = value;
       if (PyTuple_Check(value.ptr())) {
@@ -168,15 +206,10 @@ ReadStep StepReader::read(py::handle step, LeadingAxes leading,
       if (!input.data) throw std::logic_error("a converted value has the wrong type or shape");
       continue;
     }
-    const auto [data, offsets] = value.cast<std::pair<py::array, py::array>>();
-    input = {static_cast<const u8*>(data.data()), static_cast<const i64*>(offsets.data())};
-    if (static_cast<size_t>(offsets.nbytes()) != (step_count + 1) * sizeof(i64) ||
-        input.offsets[0] != 0 || input.offsets[step_count] != data.nbytes() ||
-        !std::is_sorted(input.offsets, input.offsets + step_count + 1)) {
-      throw std::logic_error("a converted value has the wrong offsets");
-    }
-    result.bytes += data.nbytes();
+    input = packed_input(value, step_count);
+    result.bytes += input.offsets[step_count];
   }
+  if (!jpeg_columns_.empty()) encode_frames(leading, mask, step_count, result);
   return result;
 }
 

@@ -28,10 +28,13 @@ class StepReader {
  public:
   // `tree` nests dicts and tuples round column numbers. `leaves` has for each column its dtype,
   // shape, whether it is ragged, and the size from which `convert` must see a number that float32
-  // does not hold exactly; or None for str and bytes.
-  StepReader(py::handle tree, const py::list& leaves, py::object flatten, py::object convert);
+  // does not hold exactly; or None for str, bytes and JPEG. `encode` gets the values of all of
+  // `jpeg_columns` at once, with the mask.
+  StepReader(py::handle tree, const py::list& leaves, py::object flatten, py::object convert,
+             std::vector<u32> jpeg_columns, py::object encode);
 
-  ReadStep read(py::handle step, LeadingAxes leading, std::pmr::memory_resource& memory) const;
+  ReadStep read(py::handle step, LeadingAxes leading, py::handle mask,
+                std::pmr::memory_resource& memory) const;
   // From now on, large numbers are rounded without `convert`.
   void allow_rounding();
 
@@ -45,7 +48,7 @@ class StepReader {
     std::vector<Node> children;
   };
   struct Leaf {
-    // Null for str and bytes.
+    // Null for str, bytes and JPEG.
     py::object dtype;
     py::object scalar_type;
     std::vector<py::ssize_t> shape;
@@ -53,6 +56,7 @@ class StepReader {
     size_t element_bytes = 0;
     size_t bytes = 0;
     bool is_ragged = false;
+    bool is_jpeg = false;
     double exact_from = INFINITY;
   };
 
@@ -63,12 +67,15 @@ class StepReader {
   bool read_as_is(const Leaf& leaf, PyObject* value, LeadingAxes leading, i64* scratch,
                   ColumnInput& input) const;
   static bool plain_scalar(const Leaf& leaf, PyObject* value, u8* to);
+  void encode_frames(LeadingAxes leading, py::handle mask, size_t step_count, ReadStep& step) const;
 
   Node root_;
   std::vector<Leaf> leaves_;
   py::object array_type_;
   py::object flatten_;
   py::object convert_;
+  std::vector<u32> jpeg_columns_;
+  py::object encode_;
 };
 
 }  // namespace replaymesh::bindings

@@ -124,6 +124,22 @@ size_t Assembly::variable_elements(u32 index) const {
   return bytes / cell.bytes;
 }
 
+std::vector<ShownValue> Assembly::shown_values(u32 index) const {
+  const Column& column = layout_.columns[index];
+  const Cell& cell = layout_.cells[column.cell];
+  std::vector<ShownValue> values(row_count(index) * column.stack);
+  for (size_t item = 0; item < items_.size(); ++item) {
+    const Rows& rows = items_[item].rows;
+    for_each_row(column, item, [&](size_t output_row, size_t position) {
+      for_each_frame(rows, column, steps(item)[position], [&](u32 place, u32 row) {
+        values[output_row * column.stack + place] = {rows.heap.at(rows.ref(row, cell)).bytes,
+                                                     &items_[item].item};
+      });
+    });
+  }
+  return values;
+}
+
 void Assembly::fill_variable(const ColumnOutput& output) const {
   const Column& column = layout_.columns[output.column];
   const Cell& cell = layout_.cells[column.cell];

@@ -13,6 +13,12 @@ struct ColumnOutput {
   i64* lengths;
 };
 
+struct ShownValue {
+  Bytes bytes;
+  // Null for padding.
+  const ExcerptItem* item = nullptr;
+};
+
 class Assembly {
  public:
   Assembly(const Layout& layout, std::vector<ExcerptSource> items);
@@ -24,6 +30,8 @@ class Assembly {
   // A column has one row for each item, for each place in a sequence, or for each step of episodes.
   size_t row_count(u32 column) const { return first_row(layout_.columns[column], items_.size()); }
   size_t variable_elements(u32 column) const;
+  // For a variable cell: the stored value at each place of each row's stack.
+  std::vector<ShownValue> shown_values(u32 column) const;
 
   // Touches nothing but `outputs`, so it may run on any thread.
   void fill(std::span<const ColumnOutput> outputs) const;

@@ -89,15 +89,25 @@ def _roles() -> Json:
 
 def _table() -> Json:
     axis = {"type": "integer", "minimum": 0, "maximum": 2**31 - 1}
+    lossless = ["auto", True, False]
     custom = {
         "shape": {"type": "array", "maxItems": settings.MAX_AXES, "items": axis},
         # A schema has no type for "a boolean or a word".
-        "compress": {"x-kubernetes-preserve-unknown-fields": True, "enum": ["auto", True, False]},
+        "compress": {"x-kubernetes-preserve-unknown-fields": True, "enum": [*lossless, "jpeg"]},
     }
+    # CEL cannot read a setting that has no type, so these conditions are in the schema.
+    image = {
+        "compress": {"enum": ["jpeg"]},
+        "dtype": {"enum": ["uint8"]},
+        "ragged": {"enum": [False]},
+        "shape": {"minItems": 2, "maxItems": 3},
+    }
+    other = {"properties": {"compress": {"enum": lossless}}, "not": {"required": ["quality"]}}
+    one_field = _object(settings.Field, custom, _rules(settings.FIELD_RULES))
     fields = {
         "type": "object",
         "maxProperties": settings.MAX_FIELDS,
-        "additionalProperties": _object(settings.Field, custom, _rules(settings.FIELD_RULES)),
+        "additionalProperties": one_field | {"anyOf": [{"properties": image}, other]},
     }
     fixed = [
         _fixed(camel_case(field.name), "add a table of another name with the new settings")

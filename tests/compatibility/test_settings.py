@@ -15,7 +15,10 @@ from tests.compatibility.shards import CONFIGURE, FAILURE, REPORT, Shards, ask, 
 from tests.compatibility.sides import Raised
 
 #: For a new setting that none of the guesses suits, by class and name: a table that sets it.
-EXAMPLES = {("Table", "roles"): {"capacity": 10, "roles": {"reward": "rew"}}}
+EXAMPLES = {
+    ("Table", "roles"): {"capacity": 10, "roles": {"reward": "rew"}},
+    ("Field", "quality"): {"capacity": 10, "fields": {"obs": {"compress": "jpeg", "quality": 50}}},
+}
 
 
 def camel_case(name):

@@ -14,7 +14,7 @@ CUSTOM_VALUES = {
     "shape": f"Up to {MAX_AXES} lengths",
     "annotations": f"Up to {expose.MAX_ANNOTATIONS} entries of text",
     "source_ranges": f"Up to {expose.MAX_SOURCE_RANGES}; only with `LoadBalancer`",
-    "compress": "`auto`, `true`, `false`",
+    "compress": "`auto`, `true`, `false`, `jpeg`",
 }
 
 

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import replaymesh as rm
 from replaymesh.cli import _main, _survey
-from replaymesh.model import report
+from replaymesh.model import jpeg_decoding, report
 from replaymesh.transport import credentials
 from replaymesh_operator import metrics, names
 from tests.cli.command import free_ports, whole_scrape
@@ -138,7 +138,8 @@ def status_lines():
 
 
 def variable_lines():
-    return (value for name, value in vars(credentials).items() if name.endswith("_VARIABLE"))
+    names = vars(credentials) | vars(jpeg_decoding)
+    return (value for name, value in names.items() if name.endswith("_VARIABLE"))
 
 
 # --- Kubernetes ---

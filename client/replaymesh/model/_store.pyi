@@ -110,6 +110,8 @@ class StepReader:
         leaves: list[tuple[np.dtype[Any], tuple[int, ...], bool, float] | None],
         flatten: Callable[[Any, int], list[Any]],
         convert: Callable[[int, Any, tuple[int, ...]], Any],
+        jpeg_columns: list[int],
+        encode: Callable[[list[Any], tuple[int, ...], Any], list[Any]],
         /,
     ) -> None: ...
 
@@ -327,10 +329,26 @@ class BatchChain:
 def relabel(provenance: bytes, salt: int, arrivals: _Bytes, /) -> bytes:
     """The same provenance with other keys, which follow from `salt`, and these arrivals."""
 
+class JpegFrames:
+    """The distinct frames of one batch. It keeps the batch's arrays and the replies alive."""
+
+    def __len__(self) -> int: ...
+    def take(self, begin: int, end: int, /) -> list[tuple[bytes, NDArray[np.uint8], int, int]]:
+        """For each frame: its JPEG, where to decode it, its column, and an item that shows it."""
+    def spread(self, begin: int, end: int, /) -> None:
+        """Copy these decoded frames to their other places, with their channels in order."""
+    def zero_blanks(self) -> None: ...
+
 class Projection:
     def __init__(
-        self, layout: Layout, columns: list[tuple[int, np.dtype[Any], tuple[int, ...]]], /
-    ) -> None: ...
+        self,
+        layout: Layout,
+        columns: list[tuple[int, np.dtype[Any], tuple[int, ...]]],
+        jpeg_columns: dict[int, tuple[int, bool, bool]],
+        make_decoding: Callable[[JpegFrames], Any] | None,
+        /,
+    ) -> None:
+        """A JPEG column has a frame's bytes, whether it is planar, and whether it may be absent."""
 
 class BatchJob:
     @property

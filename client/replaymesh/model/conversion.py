@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from replaymesh.model import jpeg
 from replaymesh.model.arrays import cast, describe, dtype_named, to_dtype, to_host
 from replaymesh.model.batch import Ragged
 from replaymesh.model.containers import listed_values, map_listed, unwrapped
@@ -21,7 +22,7 @@ from replaymesh.model.schema import TEXT_TYPES, FieldSpec
 ROUNDED_FROM, MAX_ROUNDING = 2.0**18, 0.01
 
 #: Values of varying size, end to end, and where each one starts in bytes, with the last one's end.
-_Packed = tuple[NDArray[Any], NDArray[np.int64]]
+Packed = tuple[NDArray[Any], NDArray[np.int64]]
 _to_utf8 = operator.methodcaller("encode", "utf-8", "surrogatepass")
 _dtype_of = operator.attrgetter("dtype")
 
@@ -35,7 +36,7 @@ class Converter:
         self._dtype = dtype_named("uint8" if field.dtype in TEXT_TYPES else field.dtype)
 
     def convert(self, given: Any, leading: tuple[int, ...]) -> NDArray[Any] | tuple[Any, Any]:
-        """An array, with which steps have it if some may not. Or if its size varies, `_Packed`."""
+        """An array, with which steps have it if some may not. Or if its size varies, `Packed`."""
         field, value, listed = self._field, given, None
         try:
             value = unwrapped(given)
@@ -51,10 +52,50 @@ class Converter:
                 raise InvalidInput("the shapes differ")
             return array if listed is None else (array, _presence(listed, leading))
         except InvalidInput as error:
-            raise InvalidInput(
-                f"field {self._name!r}: expected {field.describe(leading)},"
-                f" got {describe(given)}: {error}{self._cure(value, leading)}"
-            ) from None
+            raise self._refusal(given, leading, f"{error}{self._cure(value, leading)}") from None
+
+    def _refusal(self, given: Any, leading: tuple[int, ...], why: str) -> InvalidInput:
+        expected = self._field.describe(leading)
+        return InvalidInput(
+            f"field {self._name!r}: expected {expected}, got {describe(given)}: {why}"
+        )
+
+    def frames(self, given: Any, leading: tuple[int, ...]) -> list[NDArray[Any] | bytes | None]:
+        """For compress: jpeg. Each step's contiguous image, its unchecked JPEG, or None."""
+        if given is None:
+            return [None] * math.prod(leading)
+        value = unwrapped(given)
+        if isinstance(value, np.ndarray) and value.dtype.kind == "S":
+            value = value.tolist()
+        if leading and isinstance(value, (list, *jpeg.ENCODED_TYPES)):
+            try:
+                values = _one_per_step(value, leading)
+            except InvalidInput as error:
+                raise self._refusal(given, leading, str(error)) from None
+            return [self._one_frame(each) for each in values]
+        if isinstance(value, jpeg.ENCODED_TYPES):
+            return [bytes(value)]
+        return list(self._images(value, leading).reshape(-1, *self._field.shape))
+
+    def _one_frame(self, value: Any) -> NDArray[Any] | bytes | None:
+        if (value := unwrapped(value)) is None and not self._field.optional:
+            raise self._refusal(None, (), f"it is missing{self._cure(None, ())}")
+        return self.frames(value, ())[0]
+
+    def _images(self, value: Any, leading: tuple[int, ...]) -> NDArray[Any]:
+        try:
+            if isinstance(value, str):
+                jpeg.check_dtype("str")
+            array = to_host(value)
+            if isinstance(value, list) and array.dtype.kind in "iu":
+                array = cast(array, self._dtype)
+            jpeg.check_dtype(array.dtype.name if array.dtype != self._dtype else "uint8")
+        except InvalidInput as error:
+            raise self._refusal(value, leading, str(error)) from None
+        if array.shape != leading + self._field.shape:
+            cure = self._cure(array, leading) or jpeg.cure_for_shape(array.shape[len(leading) :])
+            raise self._refusal(array, leading, f"the shapes differ{cure}")
+        return np.ascontiguousarray(array)
 
     def _or_blank(self, value: Any) -> Any:
         field = self._field
@@ -106,20 +147,19 @@ class Converter:
             return ""
         if shape[axes:] == field.shape:
             return ". All fields of a call need the same leading axes: time, then environment"
-        if shape[:axes] + shape[axes + 1 :] == leading + field.shape[1:]:
+        if shape[:axes] + shape[axes + 1 :] == leading + field.shape[1:] and not field.is_jpeg:
             return ". If its first axis varies, declare it with ragged: true"
         return ""
 
-    def _pack_text(self, values: list[Any]) -> _Packed:
+    def _pack_text(self, values: list[Any]) -> Packed:
         expected = str if self._field.dtype == "str" else bytes
         if not all(issubclass(kind, expected) for kind in set(map(type, values))):
             raise InvalidInput(f"every value must be a {self._field.dtype}")
         if expected is str:
             values = list(map(_to_utf8, values))
-        sizes = np.fromiter(map(len, values), np.int64, len(values))
-        return np.frombuffer(b"".join(values), np.uint8), _offsets(sizes)
+        return pack_bytes(values)
 
-    def _pack_ragged(self, value: Any, leading: tuple[int, ...]) -> _Packed:
+    def _pack_ragged(self, value: Any, leading: tuple[int, ...]) -> Packed:
         field, step_count = self._field, math.prod(leading)
         if isinstance(value, Ragged):
             if len(value) != step_count:
@@ -155,6 +195,11 @@ class Converter:
             raise InvalidInput(
                 "the steps' values are not arrays with the same further axes"
             ) from None
+
+
+def pack_bytes(values: list[bytes]) -> Packed:
+    sizes = np.fromiter(map(len, values), np.int64, len(values))
+    return np.frombuffer(b"".join(values), np.uint8), _offsets(sizes)
 
 
 def _presence(value: Any, leading: tuple[int, ...]) -> NDArray[np.bool_]:

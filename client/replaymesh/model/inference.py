@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sized
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+from replaymesh.model import jpeg
 from replaymesh.model.arrays import describe, is_float, to_host
 from replaymesh.model.batch import Ragged
 from replaymesh.model.containers import listed_values, map_listed, unwrapped
@@ -49,6 +50,10 @@ def declared(table: Table, path: Path, names: TupleNames) -> Field:
         settings.pop("n_step", None)  # `next_<x>` follows `<x>` in all but this
         for given in (vars(declarations[key]) for key in keys if key in declarations):
             settings |= {name: v for name, v in given.items() if v != getattr(Field, name)}
+    if settings.get("compress") == "jpeg":
+        settings.setdefault("dtype", "uint8")
+    else:
+        settings.pop("quality", None)  # that of a parent, whose compress does not count here
     return Field(**settings) if settings else _UNDECLARED
 
 
@@ -62,6 +67,11 @@ def check_declarations(table: Table, schema: Schema) -> None:
         raise InvalidInput(f"it has no field {key!r}, which table {table.name!r} declares")
     for spec in schema.fields:
         field = declared(table, spec.path, names)
+        if spec.is_jpeg != (field.compress == "jpeg"):
+            raise InvalidInput(
+                f"field {dotted(spec.path)!r} has compress: jpeg in only one of it and table"
+                f" {table.name!r}. Frames are loaded as they were stored, so declare it alike"
+            )
         actual: dict[str, object] = {"dtype": spec.dtype, "shape": spec.shape, "stack": spec.stack}
         actual |= {"ragged": spec.ragged, "optional": spec.optional}
         actual["at"] = spec.first_only and "first"
@@ -155,10 +165,14 @@ def _infer_field(
     given = [each for each in listed_values(value, leading_axes) if each is not None]
     dtype: str
     shape: tuple[int, ...]
-    if given:
+    if given and field.compress == "jpeg":
+        dtype, shape = "uint8", _frame_shape(value, given, leading_axes, field)
+    elif given:
         dtype, shape = _observe(value, given, leading_axes, field)
     elif not field.optional:
         raise InvalidInput("it is None; declare it with optional: true to store zeros")
+    elif field.compress == "jpeg" and field.shape is None:
+        raise InvalidInput("the first step lacks it, so declare its shape")
     elif (known := field.dtype or reserved or ("bool" if is_done else None)) is None:
         raise InvalidInput("the first step lacks it, so declare its dtype, and shape if it has one")
     else:
@@ -169,7 +183,10 @@ def _infer_field(
     shape = shape if field.shape is None else field.shape
 
     size = FieldSpec(path, dtype, shape).bytes
-    if field.compress == "auto":
+    compress: bool | Literal["jpeg"]
+    if field.compress == "jpeg":
+        compress = "jpeg"
+    elif field.compress == "auto":
         compress = len(shape) >= 2 and size >= _SMALLEST_IMAGE_BYTES and not field.ragged
     else:
         is_fixed = not field.ragged and dtype not in TEXT_TYPES
@@ -231,6 +248,21 @@ def _observe(
     if isinstance(first, list) and 0 not in shape and field.dtype is None:
         raise InvalidInput("an empty list has no type: pass an array, or declare its dtype")
     return _PYTHON_NUMBERS.get(array.dtype.name, array.dtype.name), shape
+
+
+def _frame_shape(value: Any, given: list[Any], leading_axes: int, field: Field) -> tuple[int, ...]:
+    """Of a field with compress: jpeg, whose frames may be arrays or JPEG already."""
+    if field.shape is not None:
+        return field.shape
+    for frame in given:
+        if isinstance(frame, np.ndarray) and frame.dtype.kind == "S":
+            frame = max(frame.flat, key=len, default=b"")
+        if isinstance(frame, jpeg.ENCODED_TYPES) and len(frame):
+            return jpeg.shape_in_header(bytes(frame))
+    dtype, shape = _observe(value, given, leading_axes, field)
+    # The writer checks each frame's type. Here that would refuse lists of Python's integers.
+    jpeg.check_field("uint8" if "int" in dtype else dtype, shape, ragged=False)
+    return shape
 
 
 def _to_host_or_advise(value: Any, leading_axes: int) -> Any:

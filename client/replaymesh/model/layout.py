@@ -5,6 +5,7 @@ The stored form of a step follows from the rules here, so changing one changes e
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -16,6 +17,8 @@ from replaymesh.model.arrays import describe, dtype_named
 from replaymesh.model.batch import Batch, Ragged, map_leaves
 from replaymesh.model.episode_ends import end_rules, flag_fields
 from replaymesh.model.errors import InvalidInput
+from replaymesh.model.jpeg import Format
+from replaymesh.model.jpeg_decoding import Decoding
 from replaymesh.model.marks import Marks
 from replaymesh.model.paths import Path, dotted, dotted_key, prefixes, twin_of
 from replaymesh.model.roles import END_FLAGS, Roles
@@ -44,12 +47,15 @@ class TableLayout:
         self.fingerprint = schema.fingerprint()
         self._table = table
         self._numbers = {field.path: number for number, field in enumerate(schema.fields)}
-        self._projections: dict[tuple[str, ...] | None, Projection] = {}
+        self._projections: dict[object, Projection] = {}
         self.roles = Roles(table, schema)
         self._computed = self.roles.computed
         #: What a batch can hold: the written fields, then the generated ones.
         self.outputs = [*schema.fields, *self._generated_fields()]
         twins = {field.path: self._stored_twin(field) for field in schema.fields}
+        absent = {twins[field.path] or field.path for field in schema.fields if field.optional}
+        #: The fields that may show an absent value: a `next_<x>` also shows those of its `<x>`.
+        self.optional_paths = {path for path, twin in twins.items() if (twin or path) in absent}
         stored = [field for field in schema.fields if twins[field.path] is None]
         cells = {field.path: number for number, field in enumerate(stored)}
         paired = [(f, cells[twin]) for f in schema.fields if (twin := twins[f.path]) is not None]
@@ -87,10 +93,16 @@ class TableLayout:
         can_share = (
             twin is not None
             and (twin.dtype, twin.shape, twin.ragged) == (field.dtype, field.shape, field.ragged)
+            and twin.is_jpeg == field.is_jpeg
             and self._storage(twin) != "flag"
             and (not self._is_read(field) or field == self._computed.get("next_value"))
             and self._stored_twin(twin) is None
         )
+        if twin and field.stack and twin.is_jpeg != field.is_jpeg:
+            raise InvalidInput(
+                f"field {dotted(field.path)!r}: with stack, both it and {dotted(twin.path)!r} must"
+                " have compress: jpeg, or neither"
+            )
         if twin and field.stack and not can_share:
             raise InvalidInput(
                 f"field {dotted(field.path)!r}: with stack it must be {twin.describe()}"
@@ -105,7 +117,7 @@ class TableLayout:
     def _storage(self, field: FieldSpec) -> str:
         if self._is_read(field):
             return "flag" if field.dtype == "bool" else "inline"
-        if field.varies:
+        if field.varies or field.is_jpeg:
             return "variable"
         if field.compress:
             return "compressed"
@@ -117,7 +129,7 @@ class TableLayout:
         image_row = math.prod(field.shape[-2:] if channels_last else field.shape[-1:])
         return _store.Cell(
             storage=self._storage(field),
-            bytes=field.bytes,
+            bytes=1 if field.is_jpeg else field.bytes,
             flag=next((role for role in END_FLAGS if self._computed.get(role) == field), ""),
             image_row_bytes=max(1, image_row if len(field.shape) > 1 else 1) * field.element_bytes,
             **_number_type(field),
@@ -163,13 +175,19 @@ class TableLayout:
     def has_policy_version(self) -> bool:
         return "policy_version" in self._computed
 
-    def project(self, fields: tuple[str, ...] | None) -> Projection:
-        """The outputs at or under these dotted paths, or all of them."""
-        projection = self._projections.get(fields)
+    def project(self, fields: tuple[str, ...] | None, decodes: bool = True) -> Projection:
+        """The outputs at or under these dotted paths, or all of them.
+
+        Without `decodes`, a field with compress: jpeg needs no codec and is an array of objects:
+        each frame's stored `bytes` in place of its axes, and None for padding or an absent frame.
+        """
+        key = fields if decodes else (fields, decodes)
+        projection = self._projections.get(key)
         if projection is None:
             if len(self._projections) > 256:
                 self._projections.clear()
-            projection = self._projections[fields] = Projection(self, fields, self._table.length)
+            projection = Projection(self, fields, self._table.length, decodes)
+            self._projections[key] = projection
         return projection
 
 
@@ -188,7 +206,9 @@ def field_names(fields: Iterable[str] | None) -> tuple[str, ...] | None:
 class Projection:
     """Some of a table's outputs, and how their arrays make a Batch."""
 
-    def __init__(self, layout: TableLayout, names: tuple[str, ...] | None, length: int | None):
+    def __init__(
+        self, layout: TableLayout, names: tuple[str, ...] | None, length: int | None, decodes: bool
+    ) -> None:
         tuple_names = layout.schema.tuple_names()
 
         def is_wanted(path: Path) -> bool:
@@ -215,17 +235,18 @@ class Projection:
         self.fingerprint = layout.fingerprint
         #: The columns, as a shard is asked for them.
         self.columns = np.array(numbers, "<u4").tobytes()
-        self.store = _store.Projection(
-            layout.store,
-            [
-                (
-                    number,
-                    dtype_named("uint8" if field.dtype in TEXT_TYPES else field.dtype),
-                    (field.stack, *field.shape) if field.stack else field.shape,
-                )
-                for number, field in zip(numbers, self._fields, strict=True)
-            ],
-        )
+        columns, jpeg_columns, formats = [], {}, {}
+        for number, field in zip(numbers, self._fields, strict=True):
+            dtype = dtype_named("uint8" if field.dtype in TEXT_TYPES else field.dtype)
+            shape = field.shape if decodes or not field.is_jpeg else ()
+            columns.append((number, dtype, (field.stack, *shape) if field.stack else shape))
+            if field.is_jpeg:
+                format = Format(field.shape)
+                formats[number] = (layout.schema.name_of(field.path), format)
+                may_be_absent = field.path in layout.optional_paths
+                jpeg_columns[number] = (field.bytes, format.is_planar, may_be_absent)
+        decoding = functools.partial(Decoding, formats) if decodes else None
+        self.store = _store.Projection(layout.store, columns, jpeg_columns, decoding)
 
     def finish(self, job: _store.BatchJob, beta: float, table_size: int) -> Batch:
         arrays, ids, weights, probabilities, priorities, lengths = job.finish(beta)

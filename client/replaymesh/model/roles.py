@@ -142,7 +142,7 @@ class Roles:
         else:
             is_flag = field.dtype == "bool" or (role == "done" and is_number(field))
             rule, holds = "one bool", is_flag and is_one
-        if holds and not field.varies and not field.stack:
+        if holds and not (field.varies or field.is_jpeg or field.stack):
             return
         cure = ""
         if rule != "floats" and math.prod(field.shape) > 1:
@@ -179,4 +179,4 @@ class Roles:
 
 def is_number(field: FieldSpec) -> bool:
     """Whether the store can compare its elements with 0."""
-    return not field.varies and "complex" not in field.dtype
+    return not (field.varies or field.is_jpeg) and "complex" not in field.dtype

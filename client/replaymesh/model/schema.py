@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 
+from replaymesh.model import jpeg
 from replaymesh.model.containers import named_tuple
 from replaymesh.model.errors import InvalidInput, ProtocolError
 from replaymesh.model.paths import Path, TupleNames, dotted, with_names
@@ -32,17 +33,24 @@ class FieldSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     ragged: bool = False
     optional: bool = False
     first_only: bool = False
-    compress: bool = False
+    #: Release 0.1.0 refuses a word here. It would ignore a new key, and misread the frames.
+    compress: bool | Literal["jpeg"] = False
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
             raise InvalidInput(f"the type {self.dtype} cannot be stored")
+        if self.is_jpeg:
+            jpeg.check_field(self.dtype, self.shape, self.ragged)
         if len(self.shape) > MAX_AXES or self.bytes > MAX_VALUE_BYTES:
             raise InvalidInput(f"a value may have at most {MAX_AXES} axes and 512 MiB")
         if self.varies and (self.stack or self.compress or self.bytes == 0):
             raise InvalidInput(
                 "a ragged, str or bytes field cannot have stack, compress: true or an empty axis"
             )
+
+    @property
+    def is_jpeg(self) -> bool:
+        return self.compress == "jpeg"
 
     @property
     def varies(self) -> bool:

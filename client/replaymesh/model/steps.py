@@ -16,6 +16,7 @@ from replaymesh.model.containers import parts_of, transposed, unwrapped
 from replaymesh.model.conversion import ROUNDED_FROM, Converter
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.inference import declared
+from replaymesh.model.jpeg_encoding import EncodedFrames, JpegEncoder
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.outline import check_depth, key_names, top_level
 from replaymesh.model.paths import Path, dotted
@@ -110,7 +111,9 @@ class Flattener:
 class StepReader:
     """The C++ reader of one writer, with its Python half."""
 
-    def __init__(self, layout: TableLayout, on_rounding: Callable[[str, float], None]) -> None:
+    def __init__(
+        self, layout: TableLayout, on_rounding: Callable[[str, float], None], frames: EncodedFrames
+    ) -> None:
         schema, roles = layout.schema, layout.roles
 
         def may_be_misread(field: FieldSpec) -> bool:
@@ -129,7 +132,7 @@ class StepReader:
         ]
         leaves = [
             None
-            if field.dtype in TEXT_TYPES
+            if field.dtype in TEXT_TYPES or field.is_jpeg
             else (
                 dtype_named(field.dtype),
                 field.shape,
@@ -142,7 +145,11 @@ class StepReader:
         def convert(column: int, value: Any, leading: tuple[int, ...]) -> Any:
             return converters[column].convert(value, leading)
 
-        self.store = _store.StepReader(schema.tree(), leaves, Flattener(schema).flatten, convert)
+        encoder = JpegEncoder(layout, converters, frames)
+        flatten = Flattener(schema).flatten
+        self.store = _store.StepReader(
+            schema.tree(), leaves, flatten, convert, encoder.columns, encoder.encode
+        )
 
     def allow_rounding(self) -> None:
         for converter in self._converters:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from replaymesh.model import _store
+from replaymesh.model.jpeg_encoding import EncodedFrames
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.leading_axes import doubt_about_tuples
 from replaymesh.model.outline import Outline
@@ -37,11 +38,11 @@ def _note_rounding(noted: list[tuple[str, Any]], name: str, number: float) -> No
 class Doubts:
     """Those of one write queue. Methods need the session's lock."""
 
-    def __init__(self, layout: TableLayout, notices: Notices) -> None:
+    def __init__(self, layout: TableLayout, notices: Notices, frames: EncodedFrames) -> None:
         #: Each has a kind and its details. The queue takes no steps while there are any.
         self.noted: list[tuple[str, Any]] = []
         # The C++ reader holds this callback, and the cycle collector cannot see into C++.
-        self.reader = StepReader(layout, functools.partial(_note_rounding, self.noted))
+        self.reader = StepReader(layout, functools.partial(_note_rounding, self.noted), frames)
         self._layout, self._notices, self._table = layout, notices, layout.roles.table
         #: The asyncio task that wrote last.
         self._task: weakref.ref[Any] | None = None

@@ -64,11 +64,13 @@ class Scanner:
                 self._sizes[shard] += call.answer.held
                 self.total += call.answer.held
 
-    def batches(self, size: int, fields: Fields, timeout: float | None) -> Iterator[Batch]:
+    def batches(
+        self, size: int, fields: Fields, timeout: float | None, decodes: bool = True
+    ) -> Iterator[Batch]:
         """Oldest first within each shard. It takes the session's lock itself, for each batch."""
         if self.layout is None:
             return iter(())
-        projection = self.layout.project(fields)
+        projection = self.layout.project(fields, decodes)
 
         def next_batch() -> Batch | None:
             with self._session.lock:

@@ -13,6 +13,7 @@ from replaymesh.model import _store
 from replaymesh.model.arrays import one_per_step, whole_number
 from replaymesh.model.errors import Closed, Error, InvalidInput, Timeout
 from replaymesh.model.inference import infer_schema
+from replaymesh.model.jpeg_encoding import EncodedFrames
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.leading_axes import time_length, usual_time_length
 from replaymesh.model.outline import Outline
@@ -67,6 +68,7 @@ class Writer:
         self._num_envs, self._shard = num_envs, shard
         self._env_axis = () if num_envs is None else (num_envs,)
         self._delivery: Delivery | None = None
+        self._frames = EncodedFrames(num_envs or 1)
         #: The write queue's `add` while all is well, so that the usual step costs one call.
         self._queue_steps: Callable[[Any, Any, Any, int], int] = _not_queued
         self._refusal: Error | None = None
@@ -96,6 +98,7 @@ class Writer:
             mask = one_per_step("mask", mask, np.bool_, shape)
         if outcome := self._queue_steps(steps, priorities, mask, times):
             self._attend(outcome, steps, priorities, mask, times)
+        self._frames.of_last_call = None
 
     def end_episode(self, mask: Any = None) -> None:
         """Truncate the open episodes after their last step: all, or those where `mask` is true."""
@@ -270,7 +273,7 @@ class Writer:
     def _new_queue(self, layout: TableLayout) -> tuple[_store.WriteQueue, Doubts]:
         # An item's write batch is a little larger than its values.
         max_item_bytes = self._session.max_message_bytes * 3 // 4
-        doubts = Doubts(layout, self._session.notices)
+        doubts = Doubts(layout, self._session.notices, self._frames)
         queue = _store.WriteQueue(
             layout.store,
             doubts.reader.store,

@@ -429,13 +429,21 @@ spec:
                             - first
                             maxLength: 5
                           compress:
-                            description: 'Lossless compression: auto (image-like fields), true or false.'
+                            description: 'Lossless: auto (image-like fields), true or false. Lossy, for
+                              uint8 images: jpeg.'
                             x-kubernetes-preserve-unknown-fields: true
                             enum:
                             - auto
                             - true
                             - false
+                            - jpeg
                             default: auto
+                          quality:
+                            description: 'For compress: jpeg. Default: 90.'
+                            type: integer
+                            format: int64
+                            minimum: 1
+                            maximum: 100
                           nStep:
                             description: 'What an n-step item shows: its first step''s value, the discounted
                               sum, or its last step''s. Default: first, unless the field has a role.'
@@ -454,6 +462,29 @@ spec:
                         - rule: '!has(self.nStep) || self.nStep != ''sum'' || !(has(self.stack) || self.ragged
                             || (has(self.dtype) && !self.dtype.contains(''float'')))'
                           message: 'nStep: sum needs floats of one size, with no stack'
+                        anyOf:
+                        - properties:
+                            compress:
+                              enum:
+                              - jpeg
+                            dtype:
+                              enum:
+                              - uint8
+                            ragged:
+                              enum:
+                              - false
+                            shape:
+                              minItems: 2
+                              maxItems: 3
+                        - properties:
+                            compress:
+                              enum:
+                              - auto
+                              - true
+                              - false
+                          not:
+                            required:
+                            - quality
                       default: {}
                     roles:
                       description: Gives the reserved meanings, such as the reward's, to other paths.

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from replaymesh.model import jpeg
 from replaymesh.model.containers import as_mapping, plain_number, unwrapped
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.paths import dotted_key
@@ -26,6 +27,7 @@ MAX_NAME_LENGTH = 63
 MAX_FIELDS = 1024
 MAX_AXES = 16
 MAX_CAPACITY = 10**12
+JPEG_QUALITY = 90
 SELECTORS = ("prioritized", "uniform", "fifo", "lifo", "highest", "lowest")
 DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
@@ -60,7 +62,12 @@ class Field:
         "string", "first: a sequence returns its first step's only.", None, choices=("first",)
     )
     compress: bool | str = setting(
-        "custom", "Lossless compression: auto (image-like fields), true or false.", "auto"
+        "custom",
+        "Lossless: auto (image-like fields), true or false. Lossy, for uint8 images: jpeg.",
+        "auto",
+    )
+    quality: int | None = setting(
+        "integer", f"For compress: jpeg. Default: {JPEG_QUALITY}.", None, minimum=1, maximum=100
     )
     n_step: str | None = setting(
         "string",
@@ -84,9 +91,14 @@ class Field:
                 )
             object.__setattr__(self, "shape", tuple(_AXIS.checked("shape", n) for n in shape))
         object.__setattr__(self, "compress", plain_number(self.compress))
-        if not isinstance(self.compress, bool) and str(self.compress) != "auto":
-            raise InvalidInput(f"compress must be auto, true or false, got {self.compress!r}")
+        if not isinstance(self.compress, bool) and str(self.compress) not in ("auto", "jpeg"):
+            raise InvalidInput(f"compress must be auto, true, false or jpeg, got {self.compress!r}")
         check_rules(self, FIELD_RULES)
+        # These are no Rules, as CEL cannot read a setting that is a boolean or a word.
+        if self.compress == "jpeg":
+            jpeg.check_field(self.dtype or "uint8", self.shape, self.ragged)
+        elif self.quality is not None:
+            raise InvalidInput("quality needs compress: jpeg beside it")
 
 
 FIELD_RULES = (
