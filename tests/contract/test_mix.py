@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
+from replaymesh.model.mixed_ids import MixedIds
 from replaymesh.model.shares import Shares, read_shares
 from tests.contract.children import in_process
 from tests.contract.helpers import (
@@ -135,6 +136,24 @@ def test_updates_reach_their_own_tables(pair):
     for place, table in enumerate(pair):
         rows = old.sources == place
         assert_same_array(table.get(mix.table_ids(old.ids[rows]))["x"], old["x"][rows])
+
+
+@pytest.mark.parametrize("tables", [1, 2, 3, 7, 64])
+def test_ids_come_back_whole_up_to_the_limit_of_shards(tables):
+    rng, codec = np.random.default_rng(tables), MixedIds([str(each) for each in range(tables)])
+    limit = (256 // tables) << 55
+    ids = np.append(rng.integers(0, limit, 2000), [0, limit - 1])
+    sources = np.append(rng.integers(0, tables, 2000), [0, tables - 1])
+    mixed = codec.join(sources, ids)
+    assert (mixed < 0).all() and np.array_equal(codec.split(mixed), (sources, ids))
+
+
+@pytest.mark.load
+def test_more_shards_than_the_ids_have_room_for_are_refused():
+    with rm.serve([rm.Table(capacity=10)], shards=5) as server, server.connect() as served:
+        others = [rm.Buffer(capacity=1) for _ in range(63)]
+        with pytest.raises(rm.InvalidInput, match=r"table 0 .* has 5 shards.* may have 4"):
+            rm.Mix([served, *others])
 
 
 @pytest.fixture
