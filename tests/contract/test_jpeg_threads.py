@@ -6,6 +6,7 @@ import sys
 import textwrap
 import threading
 import time
+import types
 
 import gymnasium as gym
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 import simplejpeg
 
 import replaymesh as rm
+from replaymesh.collect import Collector
 from replaymesh.integrations.gymnasium import RecordVectorSteps
 from tests.contract.helpers import assert_same_array, eventually, only_batch
 from tests.contract.images import all_after_jpeg, frames
@@ -173,3 +175,16 @@ def test_recorded_environments_have_their_frames_as_jpeg():
     assert len(batch) == 24
     assert_same_array(batch["obs"], all_after_jpeg(IMAGES[shown - 1]))
     assert_same_array(batch["next_obs"], all_after_jpeg(IMAGES[shown]))
+
+
+def camera_worker(seed):
+    return Camera(), types.SimpleNamespace(act=lambda obs: 0, set_parameters=lambda _: None)
+
+
+def test_a_collector_returns_exact_frames_and_stores_them_as_jpeg():
+    buffer = rm.Buffer(**TABLE)
+    with Collector(camera_worker, workers=1, max_episode_steps=9, buffer=buffer) as collector:
+        episodes = collector.collect_steps(12)
+    shown = episodes["reward"].astype(int)
+    assert_same_array(episodes["obs"], IMAGES[shown - 1])
+    assert_same_array(only_batch(buffer)["next_obs"], all_after_jpeg(IMAGES[shown]))

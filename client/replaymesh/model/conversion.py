@@ -62,6 +62,9 @@ class Converter:
 
     def frames(self, given: Any, leading: tuple[int, ...]) -> list[NDArray[Any] | bytes | None]:
         """For compress: jpeg. Each step's contiguous image, its unchecked JPEG, or None."""
+        is_exact = type(given) is np.ndarray and given.dtype is self._dtype
+        if is_exact and not leading and given.shape == self._field.shape:
+            return [np.ascontiguousarray(given)]
         if given is None:
             return [None] * math.prod(leading)
         value = unwrapped(given)
@@ -198,6 +201,8 @@ class Converter:
 
 
 def pack_bytes(values: list[bytes]) -> Packed:
+    if len(values) == 1:  # as in each `add`, where this is several times as fast
+        return np.frombuffer(values[0], np.uint8), np.array((0, len(values[0])), np.int64)
     sizes = np.fromiter(map(len, values), np.int64, len(values))
     return np.frombuffer(b"".join(values), np.uint8), _offsets(sizes)
 
