@@ -11,8 +11,8 @@ _topic_numbers = itertools.count()
 
 
 @pytest.fixture(scope="session")
-def shared_servers():
-    servers = SharedServers()
+def shared_servers(tmp_path_factory):
+    servers = SharedServers(tmp_path_factory.mktemp("servers"))
     yield servers
     servers.close()
 

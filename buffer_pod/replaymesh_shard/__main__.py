@@ -66,7 +66,9 @@ def _run(arguments: argparse.Namespace) -> None:
             found = read_inventory(arguments.directory, config, arguments.ordinal)
             print(msgspec.json.encode(found).decode())
             return
-        storage = Storage(arguments.directory, config.uid, arguments.ordinal, budget)
+        storage = Storage(
+            arguments.directory, config.uid, arguments.ordinal, budget, config.volume_bytes
+        )
     listener = Listener(config.uid, arguments.ordinal, budget, os.environ)
     listener.open(arguments.host, arguments.port, arguments.listener)
     path = arguments.inventory or (arguments.directory and arguments.directory / "inventory.json")

@@ -32,6 +32,7 @@ _TABLE_METRICS: list[tuple[Any, str, str, str | None, Callable[[TableReport], An
     (_Gauge, "capacity_items", "This shard's part of the capacity.", None, lambda t: t.capacity),
     (_Gauge, "table_bytes", "Memory of steps and indexes.", None, lambda t: t.bytes),
     (_Gauge, "pinned_bytes", "Memory of steps that no item needs.", None, lambda t: t.pinned_bytes),
+    (_Gauge, "spilled_bytes", "Values on the volume.", None, lambda t: t.spilled_bytes),
     (_Gauge, "priority_mass", "The items' total mass.", None, lambda t: t.mass),
     (_Gauge, "replay_debt_items", "This shard's part of the debt.", None, lambda t: t.balance),
     (
@@ -85,6 +86,8 @@ def _shard_metrics(snapshot: Snapshot) -> Iterator[Metric]:
         ("handover_active", "1 while items are being handed over.", report.moving),
         ("log_bytes", "The log's size on disk.", snapshot.log_bytes),
         ("log_healthy", "0 while the log takes no writes.", report.storage_problem is None),
+        ("spill_budget_bytes", "What spilled values may take.", report.spill_budget_bytes or 0),
+        ("volume_healthy", "0 while spilled values cannot be used.", report.volume_problem is None),
         ("restore_progress_ratio", "How much of the log has been read back.", restored),
     ):
         yield _Gauge(f"replaymesh_{name}", description, value=float(value))

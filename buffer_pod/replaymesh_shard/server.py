@@ -69,6 +69,8 @@ class Server:
             peers = ZmqChannel(self._listener.credentials)
             self._shard.start(peers, random.Random())
             self._listener.watch(peers.fileno())
+            if self._storage is not None:
+                self._storage.values.reader.on_done = peers.wake
             self.vitals.is_ready = True
             log.info("ready")
             self._serve(peers)
@@ -110,6 +112,8 @@ class Server:
                 self.vitals.observe(incoming.ticket.operation, clock() - now)
             if shard.awaits_peers():
                 shard.hear_peers(now)
+            if storage and shard.awaits_volume():
+                shard.hear_volume(now)
             if now >= tick_at:
                 tick_at = now + (_BUSY_TICK_SECONDS if shard.tick(now) else _TICK_SECONDS)
                 shard.do_chore("housekeeping", self._keep_house, now)

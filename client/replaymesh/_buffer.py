@@ -20,7 +20,7 @@ from replaymesh._subscription import Feeds, LocalFeed, Subscription
 from replaymesh.model import _store, jpeg_decoding
 from replaymesh.model.arrays import describe, flat_ids, real_number, whole_number
 from replaymesh.model.batch import Batch
-from replaymesh.model.config import BufferConfig
+from replaymesh.model.config import BufferConfig, refuse_spilling
 from replaymesh.model.containers import as_mapping
 from replaymesh.model.errors import Closed, Error, InvalidInput
 from replaymesh.model.layout import field_names
@@ -74,6 +74,7 @@ class Buffer:
             )
         given = {} if table is None else keyword_arguments(Table, table, camel=None, partial=True)
         table = Table(**given | settings)
+        refuse_spilling([table], "use rm.serve with a directory, or leave it out in this process")
         config = BufferConfig(uid="local", epoch=1, shards=1, endpoints=("",), tables=(table,))
         draws = _random(seed)
         channel = LocalChannel(config, seed=draws.getrandbits(62))

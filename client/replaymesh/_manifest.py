@@ -8,8 +8,13 @@ from typing import Any
 
 from replaymesh._paths import path_to_read
 from replaymesh.model.errors import InvalidInput
-from replaymesh.model.settings.declaration import camel_case, suggestion
-from replaymesh.model.settings.resource import BufferSpec, Storage, spec_from_manifest
+from replaymesh.model.settings.declaration import camel_case, check_rules, suggestion
+from replaymesh.model.settings.resource import (
+    CLUSTER_RULES,
+    BufferSpec,
+    Storage,
+    spec_from_manifest,
+)
 from replaymesh.model.settings.table import Field, Table
 from replaymesh.session.notices import warn
 
@@ -51,6 +56,7 @@ def read_manifest(path: object, *, for_cluster: bool = True) -> Manifest:
         manifest = manifest_of(_only_one(buffers, [kind for kind, _ in resources]))
         if for_cluster and file.differences:
             raise InvalidInput(file.differences[0])
+        check_rules(manifest.spec, CLUSTER_RULES if for_cluster else ())
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}") from None
     except RecursionError:

@@ -22,7 +22,7 @@ from replaymesh._running import Arguments, RunningServers
 from replaymesh._secrets import make_secrets
 from replaymesh._supervisor import Placement, Supervisor
 from replaymesh.model.arrays import whole_number
-from replaymesh.model.config import MAX_SHARDS, BufferConfig
+from replaymesh.model.config import MAX_SHARDS, BufferConfig, refuse_spilling
 from replaymesh.model.errors import InvalidInput, Timeout
 from replaymesh.model.settings.resource import parse_bytes
 from replaymesh.model.settings.table import Table
@@ -55,11 +55,14 @@ def serve(
     outlives the processes, and a count that is given nowhere is the directory's own. Shard i
     listens on `port` + i, and has metrics on `metrics_port` + i. `default_table`, by default the
     manifest's, is for clients that name no table. `directory` and `host` stand for a manifest's
-    `storage` and `expose`.
+    `storage` and `expose`, but `storage.size` still bounds the tables that spill.
     """
     with descriptors.needing(_descriptors_for(1), "serve"):
         manifest = read_declared(tables)
-        spec = dataclasses.replace(manifest.spec, storage=None, suspend=False)
+        if directory is None:
+            refuse_spilling(manifest.spec.tables, "give serve a directory")
+        storage = manifest.spec.storage if manifest.spec.volume_bytes else None
+        spec = dataclasses.replace(manifest.spec, storage=storage, suspend=False)
         overrides: dict[str, Any] = {
             "shards": shards,
             "memory": memory,
@@ -126,6 +129,7 @@ class Server:
             endpoints=self._shards.endpoints(),
             tables=start.spec.tables,
             default_table=start.spec.default_table,
+            volume_bytes=start.spec.volume_bytes,
         )
         self._shards.start(config)
         self._resizer = Resizer(self._shards, self._credentials, start.spec, config)

@@ -171,7 +171,7 @@ def _spec() -> Json:
         },
     }
     rules = [
-        *_rules(spec.SPEC_RULES),
+        *_rules(spec.SPEC_RULES + spec.CLUSTER_RULES),
         _rule(
             "self.tables.all(table, table.capacity >= self.shards)",
             "a table's capacity is below shards, so a shard would hold nothing",

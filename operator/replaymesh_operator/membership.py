@@ -98,6 +98,7 @@ def versioned_config(
         ),
         managed=True,
         default_table=spec.default_table,
+        volume_bytes=spec.volume_bytes,
     )
     content = digest(config.to_json())
     if spec.default_table is not None:

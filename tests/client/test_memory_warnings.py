@@ -9,7 +9,7 @@ import replaymesh as rm
 from replaymesh.model.settings.resource import parse_bytes
 from replaymesh.protocol import calls
 from replaymesh.protocol.messages import TableStatus
-from replaymesh.protocol.shortage import memory_cure
+from replaymesh.protocol.shortage import cure
 from tests.client.test_warnings import warnings_are
 from tests.contract.helpers import assert_times_out
 
@@ -111,5 +111,5 @@ def test_writers_and_samplers_hear_of_a_shard_that_has_lost_items(tmp_path):
 def test_the_needed_memory_is_a_quantity_that_is_rounded_up():
     for needed in np.geomspace(192 << 20, 1 << 45, 500).astype(int).tolist():
         status = TableStatus(*[0] * 15, needed_memory_bytes=needed)
-        quantity = re.search(CURE, memory_cure(rm.Table(capacity=5000), [status]))[1]
+        quantity = re.search(CURE, cure(rm.Table(capacity=5000), [status]))[1]
         assert needed <= parse_bytes(quantity) <= 1.25 * needed

@@ -33,6 +33,9 @@ tests:
       - {series: 'up{job="replaymesh-operator"}', values: 0x40}
       - {series: 'replaymesh_log_healthy{pod="a-0"}', values: 0x40}
       - {series: 'replaymesh_evicted_items_total{buffer="a", cause="memory"}', values: 0+9x40}
+      - {series: 'replaymesh_evicted_items_total{buffer="a", cause="volume"}', values: 0+9x40}
+      - {series: 'replaymesh_evicted_items_total{buffer="a", cause="damage"}', values: 0x9 2x30}
+      - {series: 'replaymesh_volume_healthy{pod="a-0"}', values: 0x40}
       - {series: 'replaymesh_waiting_clients{buffer="a", reason="sampler_items"}', values: 1x40}
       - {series: 'replaymesh_inserted_items_total{buffer="a"}', values: 5x40}
       - {series: 'replaymesh_sampled_items_total{buffer="a"}', values: 5x40}
@@ -47,6 +50,8 @@ tests:
           - {labels: '{alertname="ReplayMeshShardDown"}', value: 1}
           - {labels: '{alertname="ReplayMeshLogFailing"}', value: 1}
           - {labels: '{alertname="ReplayMeshEvictingForMemory"}', value: 1}
+          - {labels: '{alertname="ReplayMeshEvictingForVolume"}', value: 1}
+          - {labels: '{alertname="ReplayMeshVolumeFailing"}', value: 2}
           - {labels: '{alertname="ReplayMeshStalled"}', value: 1}
           - {labels: '{alertname="ReplayMeshHandoverStuck"}', value: 1}
           - {labels: '{alertname="ReplayMeshBufferNotReady"}', value: 1}

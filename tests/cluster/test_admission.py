@@ -120,6 +120,12 @@ def test_the_server_refuses_each_broken_rule_in_pythons_words(module_namespace):
     assert seen == set(rules), "a rule has no example here"
 
 
+def test_the_server_refuses_spilling_without_storage(module_namespace):
+    with pytest.raises(Refused, match="a table with spill needs storage"):
+        module_namespace.apply(manifest("bad", **table(spill=True)), flags=DRY)
+    module_namespace.apply(manifest("good", **table(spill=False)), flags=DRY)
+
+
 def test_both_refuse_values_out_of_range_by_name(module_namespace):
     for name, spec in OUT_OF_RANGE.items():
         resource = manifest("bad", **spec)

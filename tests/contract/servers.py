@@ -17,7 +17,9 @@ _NO_TOKEN = Credentials.from_variables({}, None)
 
 
 class SharedServers:
-    def __init__(self):
+    def __init__(self, folder):
+        #: Has a directory for each server whose tables spill.
+        self._folder = folder
         self._servers = {}
         self._retired = []
         self._names = (f"table-{number}" for number in itertools.count())
@@ -25,14 +27,17 @@ class SharedServers:
     def add_table(self, shards, settings):
         """The address and the name of a new table, added the way the operator adds one."""
         table = rm.Table(name=next(self._names), **settings)
-        if shards not in self._servers:
-            self._servers[shards] = rm.serve([table], shards=shards)
-            return self._servers[shards].address, table.name
-        address = self._servers[shards].address
+        if (key := (shards, bool(table.spill))) not in self._servers:
+            if table.spill:
+                self.directory = self._folder / table.name
+            directory = self.directory if table.spill else None
+            self._servers[key] = rm.serve([table], shards=shards, directory=directory)
+            return self._servers[key].address, table.name
+        address = self._servers[key].address
         welcome, _ = ask_any(address, _NO_TOKEN, Hello(), 30)
         config = BufferConfig.from_json(welcome.config)
         if len(config.tables) == MAX_TABLES:
-            self._retired.append(self._servers.pop(shards))
+            self._retired.append(self._servers.pop(key))
             return self.add_table(shards, settings)
         config = dataclasses.replace(config, epoch=config.epoch + 1, tables=(*config.tables, table))
         host, _ = split_address(address)
@@ -44,6 +49,10 @@ class SharedServers:
             if isinstance(report, Exception):
                 raise report
         return address, table.name
+
+    def spilling(self, shards):
+        """The server that has the last table that spills. Its files are in `directory`."""
+        return self._servers[shards, True]
 
     def close_retired(self):
         while self._retired:

@@ -24,9 +24,9 @@ def excerpts(monkeypatch):
     """The excerpts that batches have been made of."""
     seen, real = [], _store.Replies
 
-    def replies(projection, payloads, scales, owners):
+    def replies(projection, payloads, scales, *owners):
         seen.extend(map(bytes, payloads))
-        return real(projection, payloads, scales, owners)
+        return real(projection, payloads, scales, *owners)
 
     monkeypatch.setattr(_store, "Replies", replies)
     return seen

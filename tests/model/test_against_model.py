@@ -1,8 +1,11 @@
 """Random tables and random calls, on a real buffer and on the model, must give the same items."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
+import signal
+from pathlib import Path
 
 import hypothesis
 import numpy as np
@@ -12,6 +15,7 @@ from hypothesis import strategies as st
 
 import replaymesh as rm
 from tests.contract.servers import Buffers
+from tests.failures.support import eventually
 from tests.model.comparison import check_batch, keys_of
 from tests.model.contract_model import Shard, Stream, in_order
 from tests.model.scenarios import Scenario
@@ -27,6 +31,12 @@ pytestmark = [
 EFFORT = int(os.environ.get("MODEL_EFFORT", "1"))
 _topics = (f"model-{number}" for number in itertools.count())
 _writer_numbers = st.integers(0, 2)
+_WITH_DAMAGE = [
+    pytest.mark.load,
+    pytest.mark.filterwarnings(
+        "ignore:.*(damaged|started without|during the save):replaymesh.DataWarning"
+    ),
+]
 
 
 class Actor:
@@ -42,8 +52,9 @@ class Actor:
 class BufferAndModel(stateful.RuleBasedStateMachine):
     """With pinned writers the model knows each shard's items. With free ones it knows them all."""
 
-    def __init__(self, servers, shard_count, is_pinned, directory):
+    def __init__(self, servers, shard_count, is_pinned, directory, spills=False):
         super().__init__()
+        self.servers, self.spills = servers, spills
         self.buffers = Buffers(servers)
         self.shard_count, self.is_pinned, self.directory = shard_count, is_pinned, directory
         self.actors = []
@@ -51,13 +62,14 @@ class BufferAndModel(stateful.RuleBasedStateMachine):
     @stateful.initialize(seed=st.integers(0, 2**32))
     def create(self, seed):
         self.scenario = Scenario(seed, self.shard_count)
-        settings = self.scenario.settings | {"policy_topic": next(_topics)}
+        settings = self.scenario.settings | {"policy_topic": next(_topics), "spill": self.spills}
         if not self.is_pinned:
             # Where an item lands is the writer's choice, and with it who would be evicted.
             settings["capacity"] = 100_000
         hypothesis.note(repr(settings))
         self.buffer = self.buffers.new(self.shard_count, **settings)
         self.table = self.buffer.settings
+        self.earlier_files = self._value_files() if self.spills else set()
         parts = max(1, self.shard_count) if self.is_pinned else 1
         self.shards = [Shard(self.table, 0) for _ in range(parts)]
         self._share_capacity(self.table.capacity)
@@ -305,23 +317,77 @@ class BufferAndModel(stateful.RuleBasedStateMachine):
 
     def _check_archive(self):
         self.buffer.save(self.directory / "archive")
-        with rm.Buffer(**vars(self.table)) as copy:
+        with rm.Buffer(**vars(self.table) | {"spill": False}) as copy:
             copy.load(self.directory / "archive")
             loaded = sorted((key, priority) for key, _, priority in self._scan(copy))
         assert loaded == sorted((item.key, item.priority) for item in self._items())
 
+    # --- Faults of the volume ---
+
+    def _value_files(self):
+        return set(self.servers.directory.glob("*/values/*.values"))
+
+    @stateful.precondition(lambda self: self.spills)
+    @stateful.rule(fault=st.sampled_from(["flip", "flip", "cut", "delete"]))
+    def damage_a_file(self, fault):
+        """Items may leave, but only as many as are counted, and the others keep their values."""
+        for number in range(len(self.actors)):
+            self.replace_writer(number)
+        self.compare_everything()
+        before = self.buffer.stats().per_shard
+        if files := sorted(self._value_files() - self.earlier_files):
+            # The shard may just have deleted it.
+            with (
+                contextlib.suppress(FileNotFoundError),
+                self.scenario.pick(files).open("r+b") as file,
+            ):
+                offset = self.scenario.random.integers(max(1, file.seek(0, os.SEEK_END)))
+                file.seek(offset)
+                if fault == "flip":
+                    byte = file.read(1)
+                    file.seek(offset)
+                    file.write(bytes(each ^ 1 for each in byte))
+                elif fault == "cut":
+                    file.truncate()
+                else:
+                    os.unlink(file.name)
+                if fault != "flip":
+                    self._restart(int(Path(file.name).parts[-3].rpartition("-")[2]))
+        lost = self.buffer.stats().per_shard
+        self.buffer.save(self.directory / "archive")  # it reads every value
+        after = self.buffer.stats().per_shard
+        for ordinal, shard in enumerate(self.shards):
+            assert (
+                after[ordinal].evicted - lost[ordinal].evicted
+                == lost[ordinal].size - after[ordinal].size
+            )
+            shard.unknown_evictions = before[ordinal].size - after[ordinal].size
+        self.compare_everything()
+
+    def _restart(self, ordinal):
+        server = self.servers.spilling(self.shard_count)
+        pid = server.pids[ordinal]
+        os.kill(pid, signal.SIGTERM)
+        eventually(
+            lambda: pid not in server.pids and self.buffer.stats().shards == len(self.shards)
+        )
+
 
 @pytest.mark.timeout(120 * EFFORT)
 @pytest.mark.parametrize(
-    ("shards", "is_pinned", "examples"),
-    [(0, True, 120), (3, True, 30), (3, False, 12)],
-    ids=["in-process", "three-shards-pinned", "three-shards-free"],
+    ("shards", "is_pinned", "examples", "spills"),
+    [
+        pytest.param(0, True, 120, False, id="in-process"),
+        pytest.param(3, True, 30, False, id="three-shards-pinned"),
+        pytest.param(3, False, 12, False, id="three-shards-free"),
+        pytest.param(2, True, 30, True, id="spilled", marks=_WITH_DAMAGE),
+    ],
 )
 def test_the_buffer_holds_what_the_model_holds(
-    shared_servers, tmp_path, shards, is_pinned, examples
+    shared_servers, tmp_path, shards, is_pinned, examples, spills
 ):
     stateful.run_state_machine_as_test(
-        lambda: BufferAndModel(shared_servers, shards, is_pinned, tmp_path),
+        lambda: BufferAndModel(shared_servers, shards, is_pinned, tmp_path, spills),
         settings=hypothesis.settings(
             max_examples=examples * EFFORT,
             stateful_step_count=25,

@@ -131,7 +131,7 @@ def status_lines():
         "": _survey.Summary.__struct_fields__,
         "shards[].": _survey.ShardSummary.__struct_fields__,
         "tables[].": _survey.TableSummary.__struct_fields__,
-        "tables[].evicted.": report.EVICTION_CAUSES,
+        "tables[].evicted.": report.EVICTION_CAUSES + report.SPILL_EVICTION_CAUSES,
         "tables[].waiting.": report.WAIT_REASONS,
     }.items():
         yield from (prefix + key for key in keys)

@@ -11,6 +11,7 @@ from replaymesh.model.settings.resource import BufferSpec
 from replaymesh.protocol import messages as m
 from tests.simulation.disk import Crash, Disk
 from tests.simulation.process import Process
+from tests.simulation.volume import Volume
 from tests.simulation.world import UID, Channel
 
 BUDGET = Budget.for_memory(256 << 20)
@@ -19,7 +20,10 @@ BUDGET = Budget.for_memory(256 << 20)
 class Cluster:
     """Runs pods, and takes the operator's own steps towards the number of shards wanted."""
 
-    def __init__(self, world, table, shards, has_storage, is_managed, budget=BUDGET):
+    def __init__(
+        self, world, table, shards, has_storage, is_managed, budget=BUDGET, volume_bytes=1 << 30
+    ):
+        self._volume_bytes = volume_bytes if table.spill else 0
         self._world, self._has_storage, self.budget = world, has_storage, budget
         self._spec = BufferSpec(tables=(table,), shards=shards)
         self._membership = Membership(uid=UID, shards=shards, members=shards, epoch=1)
@@ -49,7 +53,8 @@ class Cluster:
             self._world.spawn(self._reconcile)
 
     def _create(self, ordinal):
-        self.disks[ordinal] = Disk(self._world.new_random()) if self._has_storage else None
+        volume = Volume(self._world, self._volume_bytes) if self._volume_bytes else None
+        self.disks[ordinal] = Disk(self._world.new_random(), volume) if self._has_storage else None
         self._start(ordinal)
 
     def _start(self, ordinal):

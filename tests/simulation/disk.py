@@ -7,6 +7,7 @@ import msgspec
 from replaymesh.engine import restore
 from replaymesh.engine.checkpoints import Checkpoints, CopyPass
 from replaymesh.engine.machine import new_state
+from replaymesh.engine.volume import holes_in
 from replaymesh.model import _store
 
 _decode_entry = msgspec.msgpack.Decoder(restore.LoggedEntry).decode
@@ -29,7 +30,8 @@ class _Record(NamedTuple):
 class Disk:
     """A crash keeps what was flushed, and any number of the entries that follow."""
 
-    def __init__(self, random):
+    def __init__(self, random, volume=None):
+        self.volume = volume
         #: The running process's state.
         self.state = None
         self.is_full = self.is_broken = self.is_failing = False
@@ -107,7 +109,7 @@ class Disk:
         records, self._records = self._records, self._records[:length]
         replayed = new_state(live.config, live.ordinal, live.budget, unix_time=2e9, seed=0)
         self.replay_into(replayed, 0.0, records)
-        _assert_same(whole_view(replayed), whole_view(live), "the end")
+        _assert_same(whole_view(replayed, self.volume), whole_view(live, self.volume), "the end")
 
 
 def copy_all(checkpoints, table):
@@ -137,7 +139,7 @@ def durable_view(state):
     return view
 
 
-def whole_view(state):
+def whole_view(state, volume=None):
     view = durable_view(state)
     view["topics' values"] = {name: bytes(t.value) for name, t in state.topics.latest.items()}
     view["departing items"] = state.departure and state.departure.batch
@@ -147,13 +149,15 @@ def whole_view(state):
             ids = part.store.ids_in_order(*_EVERYTHING)
             view[f"{name}'s priorities and uses"] = part.store.states_of(ids)
             view[f"{name}'s arrivals"] = part.store.arrivals_of(ids)
-            view[f"{name}'s values"] = _values(part, ids)
+            view[f"{name}'s values"] = _values(part, ids, volume)
     return view
 
 
-def _values(part, ids):
-    projection = part.layout.project(None)
-    excerpt = part.store.get(ids, projection.columns, 2**62)
+def _values(part, ids, volume):
+    projection, holes = part.layout.project(None), part.new_holes()
+    excerpt = part.store.get(ids, projection.columns, 2**62, holes=holes)
+    if holes is not None:
+        volume.fill(excerpt, holes_in(holes.take()))
     replies = _store.Replies(projection.store, [excerpt], [1.0], b"")
     arrays = replies.next_batch(len(ids) // 8).finish(0.0)[0]
     return [array.tobytes() for array in arrays]

@@ -61,6 +61,8 @@ class Process:
             restore.count_losses(state, None)
             assert not any(part.lost for part in state.parts.values()), "a loss was made up"
             self._checkpoints.begin_segment()
+            if volume := disk.volume:
+                state.volume, volume.on_done = volume, lambda: self._step(self._hear_volume)
             restore.finish(state, config, world.time)
             disk.flush()
         self._shard = Shard(state, Outlet(world), incarnation=world.random.getrandbits(62))
@@ -87,6 +89,9 @@ class Process:
     def _advance(self):
         self._shard.tick(self._world.time)
 
+    def _hear_volume(self):
+        self._shard.hear_volume(self._world.time)
+
     def _tick(self):
         if not self._is_dead:
             self._step(self._advance)
@@ -103,7 +108,8 @@ class Process:
             self._disk.compact(self._checkpoints)
         else:
             self._checkpoints.begin_segment()
-        self._disk.flush()
+        if self._disk.flush() and self._disk.volume:
+            self._disk.volume.free_unneeded(self.state)
 
     def _step(self, action, *arguments):
         if self.is_frozen or self._is_dead:

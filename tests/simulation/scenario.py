@@ -68,17 +68,22 @@ class _Failures(logging.Handler):
 
 
 class Scenario:
-    def __init__(self, seed, has_one_address=False):
+    def __init__(self, seed, has_one_address=False, spills=False):
         self.world = world = World(seed)
         world.has_one_address = has_one_address
         self.random = world.new_random()
         kind = list(WORKLOADS)[seed % len(WORKLOADS)]
-        self.workload, self.table = WORKLOADS[kind], WORKLOADS[kind].table
-        self.has_storage = self.random.random() < 0.8
+        self.workload = WORKLOADS[kind].spilling() if spills else WORKLOADS[kind]
+        self.table, self.has_storage = self.workload.table, self.random.random() < 0.8 or spills
         shards, is_managed = self.random.randint(1, MAX_SHARDS), self.random.random() < 0.5
         world.tell(f"seed {seed}: {kind}, {shards=}, storage={self.has_storage}, {is_managed=}")
         budget = self.random.choice([BUDGET, _TIGHT_BUDGET])
-        self.cluster = Cluster(world, self.table, shards, self.has_storage, is_managed, budget)
+        # The log's share aside, a small volume has room for 50 to 130 kB of values.
+        is_small = spills and (self.workload.evicts or self.table.when_full == "block")
+        volume_bytes = 2_560_000 if is_small else 1 << 30
+        self.cluster = Cluster(
+            world, self.table, shards, self.has_storage, is_managed, budget, volume_bytes
+        )
         self.clients = []
         self.is_calm = self.is_finishing = False
         self.offered, self.acknowledged, self.written_in_calm = set(), set(), set()
@@ -145,6 +150,8 @@ class Scenario:
             faults += [self._crash, self._crash, self._freeze, self._cut, self._cut]
             faults += [self._fill_disk, self._break_disk, self._narrow_a_link, self._kill_learner]
             faults += [self._replace_shards] * (self._resize in faults)
+            if self.table.spill:
+                faults += [self._upset_volume, self._damage_values] * 2
         for _ in range(random.randint(3, 10)):
             world.after(random.uniform(0, STORM_SECONDS), random.choice(faults))
         world.sleep(STORM_SECONDS)
@@ -213,6 +220,24 @@ class Scenario:
             self._for_a_while(setattr, disk, "is_broken", False)
             if self.random.random() < 0.3:
                 self._for_a_while(process.kill)
+
+    def _upset_volume(self):
+        volume = self.random.choice(list(self.cluster.disks.values())).volume
+        name, bad, good = self.random.choice(
+            [
+                ("fails_writes", True, False),
+                ("fails_reads", True, False),
+                ("read_seconds", 3, 0.002),
+            ]
+        )
+        self.world.tell(f"a volume has {name} = {bad}")
+        setattr(volume, name, bad)
+        self._for_a_while(setattr, volume, name, good)
+
+    def _damage_values(self):
+        self.world.tell("values are damaged")
+        for disk in self.cluster.disks.values():
+            disk.volume.damage()
 
     def _narrow_a_link(self):
         """All clients come to share one link, or some of the shards do."""
@@ -326,7 +351,10 @@ class Scenario:
         client, cluster = self._connect("auditor"), self.cluster
         held = Counter(item for batch in client.scan(4096) for item in self.workload.check(batch))
         assert held.keys() <= self.offered
-        assert self.workload.evicts or client.stats().evicted == 0, "items were evicted"
+        parts = [p.state.parts[self.table.name] for p in self.world.processes.values()]
+        self.damaged = sum(part.ledger.dropped_for_damage for part in parts)
+        assert not self.damaged or any("damaged" in line for line in self.world.story)
+        assert self.workload.evicts or client.stats().evicted == self.damaged, "items were evicted"
         for process in self.world.processes.values():
             if disk := process.state.journal:
                 disk.check_against_live_state()
@@ -349,10 +377,10 @@ class Scenario:
                 "more left than was counted"
             )
         elif limit is None:
-            assert not gone, f"lost: {gone}"
+            assert len(gone) <= self.damaged, f"lost: {gone}"
         else:
             owed = sum(max(0, limit - self.deliveries[item]) for item in gone)
-            assert owed <= self.forfeited, f"{owed} deliveries were lost"
+            assert owed <= self.forfeited + limit * self.damaged, f"{owed} deliveries were lost"
         if not has_forgotten:
             assert client.stats().inserted >= len(self.acknowledged), "the count has lost inserts"
 

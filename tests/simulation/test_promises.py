@@ -36,6 +36,24 @@ def test_the_promises_hold_through_one_address(seed, values_count_as_large):
     Scenario(seed, has_one_address=True).run()
 
 
+@pytest.mark.load
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_promises_hold_for_tables_that_spill(seed):
+    Scenario(seed, has_one_address=seed % 3 == 0, spills=True).run()
+
+
+def test_the_seeds_reach_the_paths_of_a_volume():
+    seen = Counter()
+    for seed in range(100):
+        scenario = Scenario(seed, spills=True).run()
+        seen += scenario.world.seen
+        seen["freed"] += sum(disk.volume.freed for disk in scenario.cluster.disks.values())
+        seen["damaged"] += scenario.damaged
+        if all(seen[k] for k in ("freed", "damaged", "storage: the volume is broken", "memory")):
+            return
+    pytest.fail(f"the answers were {seen}")
+
+
 def test_the_seeds_reach_the_paths_of_a_relay(values_count_as_large):
     seen = Counter()
     for seed in range(50):

@@ -39,6 +39,13 @@ class Workload:
     #: Whether more is written than the table holds.
     evicts: bool = False
 
+    def spilling(self):
+        """With values that are large enough for that."""
+        fields = {"obs": {"stack": 3, "compress": False}} if self.table.fields else {}
+        table = dataclasses.replace(self.table, spill=True, fields=fields)
+        padding_bytes = max(self.padding_bytes, 300 if self.prefill else 1500)
+        return dataclasses.replace(self, table=table, padding_bytes=padding_bytes)
+
     def steps(self, numbers):
         steps = {
             "number": numbers,

@@ -21,6 +21,14 @@ class UnusableDirectory(Error):
     """A shard cannot start on this directory. Nothing in its log has been changed."""
 
 
+def sync_path(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 class Directory:
     def __init__(self, path: Path, owner: Header, *, only_reads: bool = False) -> None:
         self.path = path
@@ -85,11 +93,7 @@ class Directory:
 
     def sync(self, number: int | None = None) -> None:
         """Make one segment durable, or for None the names in the directory."""
-        descriptor = os.open(self.path if number is None else self.segment(number), os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync_path(self.path if number is None else self.segment(number))
 
     def space(self) -> tuple[int, int]:
         """The file system's size and its free bytes. Some report a size of 0."""

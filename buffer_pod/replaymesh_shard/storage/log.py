@@ -13,11 +13,24 @@ from replaymesh.protocol.messages import Payload
 from replaymesh_shard.storage.directory import Directory
 from replaymesh_shard.storage.records import encode_header, encode_record
 
-_SYNC_SECONDS = 0.5
+SYNC_SECONDS = 0.5
 #: So that the disk works while more is being written.
-_SYNC_BYTES = 8 << 20
+SYNC_BYTES = 8 << 20
 _MAX_BUFFERS = 1024
 _logger = logging.getLogger("replaymesh.storage")
+
+
+def write_some(descriptor: int, buffers: list[Payload]) -> int:
+    """Takes what it has written off the front of `buffers`, and returns its size."""
+    written = count = os.writev(descriptor, buffers[:_MAX_BUFFERS])
+    whole = 0
+    while whole < len(buffers) and count >= len(buffers[whole]):
+        count -= len(buffers[whole])
+        whole += 1
+    del buffers[:whole]
+    if count:
+        buffers[0] = memoryview(buffers[0])[count:]
+    return written
 
 
 @dataclasses.dataclass
@@ -136,23 +149,18 @@ class Log:
             segment.descriptor = os.open(self._directory.segment(segment.number), flags, 0o660)
             self._descriptors.append(segment.descriptor)
             self._has_new_file = True
-        buffers = segment.unwritten
-        while buffers:
-            count = os.writev(segment.descriptor, buffers[:_MAX_BUFFERS])
-            self.written += count
-            whole = 0
-            while whole < len(buffers) and count >= len(buffers[whole]):
-                count -= len(buffers[whole])
-                whole += 1
-            del buffers[:whole]
-            if count:
-                buffers[0] = memoryview(buffers[0])[count:]
+        while segment.unwritten:
+            self.written += write_some(segment.descriptor, segment.unwritten)
 
     def retire_oldest(self) -> None:
         """The oldest segment holds nothing that the others, as appended so far, do not."""
         segment = self.segments.popleft()
         self.needed_bytes -= segment.bytes
         self._retired.append((self.appended, segment))
+
+    def sync_soon(self) -> None:
+        if self.sync_error is None:
+            self._sync_at = 0.0
 
     def sync_in_background(self, now: float) -> None:
         """Take note of a sync that has ended, or start one if it is due."""
@@ -162,9 +170,9 @@ class Log:
             return
         unsynced = self.written - self.synced
         can_delete = bool(self._retired) and self._retired[0][0] <= self.written
-        is_urgent = (unsynced >= _SYNC_BYTES or can_delete) and self.sync_error is None
+        is_urgent = (unsynced >= SYNC_BYTES or can_delete) and self.sync_error is None
         if is_urgent or (now >= self._sync_at and (unsynced or can_delete or self.sync_error)):
-            self._sync_at = now + _SYNC_SECONDS
+            self._sync_at = now + SYNC_SECONDS
             self._start_sync()
 
     def close(self) -> None:

@@ -12,9 +12,11 @@ from replaymesh.engine import restore
 from replaymesh.engine.checkpoints import Checkpoints
 from replaymesh.engine.journal import DurableEntry
 from replaymesh.engine.state import ShardState
+from replaymesh.engine.volume import SLOW_DISK
 from replaymesh.model.budget import Budget
 from replaymesh.model.config import BufferConfig
 from replaymesh.model.inventory import Inventory
+from replaymesh.model.volume_budget import segment_bytes
 from replaymesh.protocol.messages import NO_LIMIT, Payload
 from replaymesh_shard.storage.compaction import Compactor
 from replaymesh_shard.storage.directory import Directory
@@ -22,9 +24,8 @@ from replaymesh_shard.storage.log import Log
 from replaymesh_shard.storage.records import Header
 from replaymesh_shard.storage.replay import Replay, explaining_failures
 from replaymesh_shard.storage.segment_index import SegmentIndex
+from replaymesh_shard.storage.values import Values
 
-_MIN_SEGMENT_BYTES = 256 << 10
-_MAX_SEGMENT_BYTES = 128 << 20
 _MAX_RESERVE_BYTES = _MAX_PROBE_BYTES = 4 << 20
 #: Appends are written at once past this, so that a full disk is noticed before many more come.
 _MAX_GROUP_BYTES = 256 << 10
@@ -34,23 +35,28 @@ _IDLE_SECONDS = 0.02
 _SWEEP_SECONDS = 2.0
 _SWEEP_SLOTS = 4096
 _SLICE_SECONDS = 0.0002
-_SLOW_DISK = "the disk is slower than the writers"
 _logger = logging.getLogger("replaymesh.storage")
 
 
 class Storage:
     """Implements Journal. Use it from one thread, and run `restore` to its end first."""
 
-    def __init__(self, directory: Path, uid: str, ordinal: int, budget: Budget) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        uid: str,
+        ordinal: int,
+        budget: Budget,
+        volume_bytes: int | None = None,
+    ) -> None:
         #: Why writers should wait.
         self.problem: str | None = None
         self._directory = Directory(directory, Header(uid, ordinal))
-        disk_bytes = self._directory.space()[0] or NO_LIMIT
-        # Large, because each new segment makes every writer begin new blocks.
-        fitting = min(budget.store_bytes // 8, disk_bytes // 32, _MAX_SEGMENT_BYTES)
-        self.segment_bytes = max(_MIN_SEGMENT_BYTES, fitting)
+        disk_bytes = min(self._directory.space()[0] or NO_LIMIT, volume_bytes or NO_LIMIT)
+        self.segment_bytes = segment_bytes(disk_bytes, budget)
         # Pages that have yet to reach the disk count against a container's memory.
         self._max_unsynced_bytes = max(_MIN_UNSYNCED_LIMIT_BYTES, budget.transit_bytes)
+        self.values = Values(directory / "values", self._max_unsynced_bytes)
         self._index = SegmentIndex()
         self._log = Log(self._directory, [])
         self._state: ShardState | None = None
@@ -88,13 +94,17 @@ class Storage:
             yield from replay.run()
             restore.check_boot_config(state, boot_config)
             replay.drop_torn_tail()
+            lacking = self.values.open(state)
         restore.count_losses(state, last)
         self._log = Log(self._directory, replay.segments)
         self._state, self._checkpoints = state, Checkpoints(state, self)
         self._compactor = Compactor(
             state, self._checkpoints, self._log, self._index, self.segment_bytes
         )
+        state.volume = self.values
+        self.values.start(self._log)
         self._roll()
+        restore.drop_valueless(state, lacking, time.monotonic())
         restore.finish(state, boot_config, time.monotonic())
         self.flush()
         self._check_space()
@@ -146,6 +156,7 @@ class Storage:
             self._squeeze(state, compactor)
         elif self.problem:
             self._find_problem()
+        self.values.maintain(now)
         if log.write_error is not None:
             return False
         if log.segments[-1].bytes >= self._roll_at_bytes:
@@ -164,6 +175,7 @@ class Storage:
             return
         self._is_closed = True
         if state := self._state:
+            self.values.close()
             # Twice, as the first may only finish a sweep that was under way.
             for part in [*state.parts.values()] * 2:
                 while self.flush() and not self._checkpoints.save_priorities(
@@ -229,6 +241,7 @@ class Storage:
             log.write()
         disk_bytes, free_bytes = directory.space()
         self._free_bytes = free_bytes if disk_bytes else NO_LIMIT
+        self.values.note_space(self._free_bytes + log.bytes)
         self._space_checked_at_position = log.written
         self._is_full = self._free_bytes < self._headroom_bytes()
         reserve_bytes = min(self.segment_bytes, _MAX_RESERVE_BYTES)
@@ -245,10 +258,10 @@ class Storage:
             problem = f"the disk of {path} is full: enlarge it, or lower the tables' capacity"
         elif error:
             problem = f"the log in {path} cannot be written: {error.strerror}"
-        if problem != self.problem and not (problem is None and self.problem == _SLOW_DISK):
+        if problem != self.problem and not (problem is None and self.problem == SLOW_DISK):
             _logger.warning("%s", f"writers wait: {problem}" if problem else "writers may go on")
         if problem is None and log.written - log.synced > self._max_unsynced_bytes:
-            problem = _SLOW_DISK
+            problem = SLOW_DISK
         self.problem = problem
 
     def _squeeze(self, state: ShardState, compactor: Compactor) -> None:

@@ -22,7 +22,7 @@ from replaymesh.protocol import messages as m
 from replaymesh.protocol.outbox import Outbox, PackedItems
 from replaymesh.protocol.reasons import Reason
 from replaymesh.protocol.shard_chooser import ShardChooser
-from replaymesh.protocol.shortage import memory_cure
+from replaymesh.protocol.shortage import cure
 from replaymesh.session import admin
 from replaymesh.session.scanner import counting_scan
 from replaymesh.session.table_handle import TableHandle
@@ -44,7 +44,7 @@ class LoadResult:
     """What became of an archive's items."""
 
     loaded: int
-    #: The others, by cause: `capacity`, `memory` or `policy_lag`. Empty if all were loaded.
+    #: The others, by cause: `capacity`, `memory`, `volume` or `policy_lag`. Usually empty.
     dropped: dict[str, int]
 
 
@@ -238,7 +238,7 @@ class _Loader:
                 evicted["policy_lag"] = max(0, evicted["policy_lag"] - self._stale)
                 # Items also leave when they are consumed, and others than these may be evicted.
                 gone = self._gone(evicted.total())
-                for cause in ("memory", "capacity", "policy_lag"):
+                for cause in ("memory", "volume", "capacity", "policy_lag"):
                     count = min(gone, evicted[cause])
                     dropped[cause], gone = dropped[cause] + count, gone - count
         result = LoadResult(self._saved.count - dropped.total(), dict(+dropped))
@@ -269,9 +269,9 @@ class _Loader:
         settings = self._table.settings
         if cause == "capacity":
             why = f"its capacity is {settings.capacity:,}: raise capacity and load again"
-        elif cause == "memory":
+        elif cause in ("memory", "volume"):
             statuses = self._table.session.statuses[settings.name].values()
-            why = f"its shards' memory is full: {memory_cure(settings, statuses)}"
+            why = f"its shards' {cause} is full: {cure(settings, statuses)}"
         else:
             why = (
                 f"their policy_version is too far from that of topic {settings.policy_topic!r} for"

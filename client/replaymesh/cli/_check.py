@@ -1,4 +1,4 @@
-"""`replaymesh check`: a manifest's validity, and the memory that its declared fields imply."""
+"""`replaymesh check`: a manifest's validity, and the room that its declared fields imply."""
 
 from __future__ import annotations
 
@@ -16,12 +16,16 @@ from replaymesh.model.paths import twin_of
 from replaymesh.model.schema import FieldSpec
 from replaymesh.model.settings.resource import BufferSpec, parse_bytes
 from replaymesh.model.settings.table import Field, Table, next_pattern
+from replaymesh.model.volume_budget import MAX_KEPT_BYTES, STUB_BYTES, room_for_values, volume_for
+from replaymesh.protocol.shortage import quantity
 
 #: Where items leave in order of age, they share pages of the index. Otherwise each has its own.
 _INDEX_BYTES_PER_ITEM, _SCATTERED_INDEX_BYTES_PER_ITEM = 20, 86
 _INDEX_BYTES_PER_STEP = 4
 #: For a sampler or a remover that goes in order, and for one that draws at random.
 _HEAP_BYTES, _SUM_TREE_BYTES = 28, 10
+#: Blocks repeat a few steps, and keep a few that no item needs.
+_VOLUME_MARGIN = 1.15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +38,9 @@ class Estimate:
     compressible: int
     #: Why `plain` and `compressible` leave something out, if they do.
     gaps: list[str]
+    #: The same two for what a table that spills keeps on the volume.
+    spilled_plain: int = 0
+    spilled_compressible: int = 0
 
 
 def check(options: argparse.Namespace) -> None:
@@ -64,7 +71,35 @@ def check(options: argparse.Namespace) -> None:
     elif most > room * spec.shards:
         factor = (most - least) / max(1, room * spec.shards - least)
         lines.append(f"They fit only if compression shrinks those fields {factor:,.1f} times.")
+    lines += _judge_volume(spec, estimates, held_bytes=min(least // spec.shards, room))
     print("\n".join(map(printable, lines)))
+
+
+def _judge_volume(spec: BufferSpec, estimates: list[Estimate], held_bytes: int) -> list[str]:
+    if spec.volume_bytes is None:
+        return []
+    budget, pairs = (
+        Budget.for_memory(parse_bytes(spec.memory)),
+        zip(spec.tables, estimates, strict=True),
+    )
+    room = spec.shards * room_for_values(spec.volume_bytes, budget, held_bytes)
+    least = compressible = 0
+    for table, item in pairs:
+        least += table.capacity * item.spilled_plain
+        compressible += table.capacity * item.spilled_compressible
+    lines = [f"The volumes have room for {size_text(room)} of spilled values."]
+    if least > room:
+        needed = volume_for(_VOLUME_MARGIN * least / spec.shards, budget, held_bytes)
+        lines.append(
+            f"Warning: the tables spill at least {size_text(least)}, so they will not reach their"
+            f" capacity. Raise storage.size to {quantity(needed)}, or add shards."
+        )
+    elif least + compressible > room:
+        factor = compressible / max(1, room - least)
+        lines.append(
+            f"They fit only if compression shrinks the spilled fields {factor:,.1f} times."
+        )
+    return lines
 
 
 def _describe_default(spec: BufferSpec) -> str:
@@ -77,8 +112,11 @@ def _describe_default(spec: BufferSpec) -> str:
 def _describe(table: Table, item: Estimate) -> str:
     full = size_text(table.capacity * (item.plain + item.compressible))
     text = f"{counted(table.capacity, 'item')} take {'over' if item.gaps else 'about'} {full}"
-    if item.compressible:
-        text += f", of which {size_text(table.capacity * item.compressible)} will be compressed"
+    if table.spill:
+        spilled = table.capacity * (item.spilled_plain + item.spilled_compressible)
+        text += f" of memory and {size_text(spilled)} of volume"
+    if compressible := item.compressible + item.spilled_compressible:
+        text += f", of which {size_text(table.capacity * compressible)} will be compressed"
     return f"{text} ({'; '.join(item.gaps) or 'if a step has only the declared fields'})"
 
 
@@ -108,12 +146,15 @@ def estimate_item(table: Table) -> Estimate:
         gaps.append("counting one step for each episode")
     # Overlapping sequences share their steps.
     steps = min(table.stride, table.length or 1)
+    spilled = [spec for spec in stored if table.spill and spec.bytes > MAX_KEPT_BYTES]
+    kept = [spec for spec in stored if spec not in spilled]
+
+    def size(specs: list[FieldSpec], is_compressed: bool) -> int:
+        return steps * sum(spec.bytes for spec in specs if bool(spec.compress) == is_compressed)
+
+    index = _index_bytes(table) + steps * (_INDEX_BYTES_PER_STEP + len(spilled) * STUB_BYTES)
     return Estimate(
-        _index_bytes(table)
-        + steps * _INDEX_BYTES_PER_STEP
-        + steps * sum(spec.bytes for spec in stored if not spec.compress),
-        steps * sum(spec.bytes for spec in stored if spec.compress),
-        gaps,
+        index + size(kept, False), size(kept, True), gaps, size(spilled, False), size(spilled, True)
     )
 
 

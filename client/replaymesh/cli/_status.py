@@ -64,7 +64,11 @@ def _show_next(address: str, before: Reading | None, options: argparse.Namespace
 
 def render(summary: Summary) -> list[str]:
     shown = [s for s in summary.shards if s.ordinal < _SHARDS_SHOWN or s.state != "ready"]
-    lines = columns([_SHARD_HEADINGS, *map(_shard_row, shown)])
+    rows = [_SHARD_HEADINGS, *map(_shard_row, shown)]
+    if any(shard.spill_budget_bytes is not None for shard in shown):
+        cells = ["SPILLED", *map(_spilled_cell, shown)]
+        rows = [(*row, cell) for row, cell in zip(rows, cells, strict=True)]
+    lines = columns(rows)
     if hidden := len(summary.shards) - len(shown):
         lines.append(f"and {hidden} more, ready")
     lines += ["", *columns([_TABLE_HEADINGS, *map(_table_row, summary.tables)])]
@@ -86,6 +90,12 @@ def _shard_row(shard: ShardSummary) -> tuple[str, ...]:
         return (*start, "-", "-")
     memory = f"{size_text(shard.bytes or 0)} of {size_text(shard.budget_bytes or 0)}"
     return (*start, f"{shard.items:,}", memory)
+
+
+def _spilled_cell(shard: ShardSummary) -> str:
+    if shard.spill_budget_bytes is None:
+        return "-"
+    return f"{size_text(shard.spilled_bytes or 0)} of {size_text(shard.spill_budget_bytes)}"
 
 
 def _table_row(table: TableSummary) -> tuple[str, ...]:

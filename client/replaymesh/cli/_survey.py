@@ -14,7 +14,13 @@ import msgspec
 
 from replaymesh.model.config import BufferConfig
 from replaymesh.model.errors import ProtocolError
-from replaymesh.model.report import EVICTION_CAUSES, WAIT_REASONS, ShardReport, TableReport
+from replaymesh.model.report import (
+    EVICTION_CAUSES,
+    SPILL_EVICTION_CAUSES,
+    WAIT_REASONS,
+    ShardReport,
+    TableReport,
+)
 from replaymesh.model.settings.table import Table, draws_distinct
 from replaymesh.protocol import messages as m
 from replaymesh.transport.credentials import Credentials
@@ -38,6 +44,9 @@ class ShardSummary(msgspec.Struct):
     bytes: int | None = None
     budget_bytes: int | None = None
     problem: str | None = None
+    #: Both only if a table spills.
+    spilled_bytes: int | None = None
+    spill_budget_bytes: int | None = None
 
 
 class TableSummary(msgspec.Struct, kw_only=True):
@@ -61,6 +70,7 @@ class TableSummary(msgspec.Struct, kw_only=True):
     waiting: dict[str, int]
     #: Sentences for people, whose wording may change.
     notes: list[str]
+    spilled_bytes: int = 0
 
 
 class Summary(msgspec.Struct):
@@ -99,13 +109,20 @@ def _shard(ordinal: int, reading: Reading) -> ShardSummary:
     endpoint, report = reading.config.endpoints[ordinal], reading.reports.get(ordinal)
     if report is None:
         return ShardSummary(ordinal, endpoint, "unreachable")
-    state, problem = "moving" if report.moving else "ready", report.storage_problem
+    state = "moving" if report.moving else "ready"
+    problem = report.storage_problem or report.volume_problem
     if report.restoring is not None:
         state, problem = "restoring", f"has read {report.restoring:.0%} of its log"
     elif ordinal >= reading.config.shards:
         state = "leaving"
     items = sum(part.size for part in report.tables.values())
-    return ShardSummary(ordinal, endpoint, state, items, report.bytes, report.budget_bytes, problem)
+    summary = ShardSummary(
+        ordinal, endpoint, state, items, report.bytes, report.budget_bytes, problem
+    )
+    if report.spill_budget_bytes is not None:
+        summary.spilled_bytes = sum(part.spilled_bytes for part in report.tables.values())
+        summary.spill_budget_bytes = report.spill_budget_bytes
+    return summary
 
 
 def _parts(name: str, reading: Reading) -> dict[int, TableReport]:
@@ -133,6 +150,7 @@ def _table(table: Table, before: Reading, after: Reading) -> TableSummary:
 
     inserted, sampled = growth(lambda part: part.inserted), growth(lambda part: part.sampled)
     drawn = growth(lambda part: part.drawn)
+    causes = EVICTION_CAUSES + (SPILL_EVICTION_CAUSES if table.spill else ())
     summary = TableSummary(
         name=table.name,
         size=sum(part.size for part in parts),
@@ -145,18 +163,24 @@ def _table(table: Table, before: Reading, after: Reading) -> TableSummary:
         replay_ratio=sampled / inserted if inserted else None,
         samples_per_insert=table.samples_per_insert,
         sampled_age_seconds=growth(lambda part: part.drawn_age_seconds) / drawn if drawn else None,
-        evicted={cause: sum(part.evicted[cause] for part in parts) for cause in EVICTION_CAUSES},
+        evicted={cause: sum(part.evicted[cause] for part in parts) for cause in causes},
         stale_updates=sum(part.stale_updates for part in parts),
         lost=sum(part.lost for part in parts),
         waiting={reason: waiting_for(reason) for reason in WAIT_REASONS},
         notes=[],
+        spilled_bytes=sum(part.spilled_bytes for part in parts),
     )
     summary.notes += [
         f"shard {ordinal} has lost {part.lost:,} items: it started without them"
         for ordinal, part in new.items()
         if part.lost
     ]
-    summary.notes += _waits(table, summary, mass=sum(part.mass for part in parts))
+    is_volume_bound = any(part.is_volume_bound for part in parts)
+    summary.notes += _waits(table, summary, sum(part.mass for part in parts), is_volume_bound)
+    if table.spill and growth(lambda part: part.evicted["volume"]):
+        summary.notes.append("items leave for lack of volume: raise storage.size or shards")
+    if damaged := summary.evicted.get("damage"):
+        summary.notes.append(f"{damaged:,} items were dropped for damaged values: check the disks")
     if growth(lambda part: part.evicted["memory"]):
         summary.notes.append("items leave for lack of memory: raise memory or shards")
     if growth(lambda part: part.evicted["policy_lag"]):
@@ -166,14 +190,15 @@ def _table(table: Table, before: Reading, after: Reading) -> TableSummary:
     return summary
 
 
-def _waits(table: Table, summary: TableSummary, mass: float) -> list[str]:
+def _waits(table: Table, summary: TableSummary, mass: float, is_volume_bound: bool) -> list[str]:
     ratio = f"samplesPerInsert {table.samples_per_insert or 0:g}"
     no_writes = "" if summary.inserts_per_second else "; nothing is being written"
     no_draws = "" if summary.samples_per_second else "; nothing is being drawn"
+    short, setting = ("volume", "storage.size") if is_volume_bound else ("memory", "memory")
     causes = {
         "writer_ratio": f"for samplers to catch up with {ratio}{no_draws}",
         "writer_full": f"for room: the table is full and whenFull is block{no_draws}",
-        "writer_memory": "for memory: raise memory or shards",
+        "writer_memory": f"for {short}: raise {setting} or shards",
         "sampler_ratio": f"for writers to catch up with {ratio}{no_writes}",
         "sampler_items": f"for items: {_lack_of_items(table, summary, mass)}{no_writes}",
     }

@@ -28,6 +28,7 @@ _UPDATE_BYTES = 16
 _INHERITED_COUNTERS = (
     *("inserted", "sampled", "stale_updates", "debt"),
     *("evicted_for_capacity", "evicted_for_memory", "evicted_for_lag"),
+    *("evicted_for_volume", "dropped_for_damage"),
 )
 
 
@@ -43,7 +44,8 @@ def apply(state: ShardState, entry: Any, payload: Payload, now: float) -> Any:
     try:
         return _TABLE_CHANGES[kind](state, part, entry, payload, now)
     finally:
-        part.changes += 1
+        # A blocked writer's every try trims. Waking samplers for that would have both spin.
+        part.changes += kind is not j.Trimmed
         # The most frequent entry of all changes none of the figures, and so spares the call.
         if (store := part.table) is not None and (kind is not j.Drew or part.draws_change_items):
             (
@@ -53,7 +55,7 @@ def apply(state: ShardState, entry: Any, payload: Payload, now: float) -> Any:
                 part.bytes,
                 part.open_blocks,
                 part.oldest_arrival,
-                _,
+                part.spilled_bytes,
             ) = store.measure()
 
 
@@ -64,7 +66,7 @@ def _outcome(
     part: TablePart, reported: tuple[int, int, int, int, bytes, bytes, float, int]
 ) -> j.Outcome:
     outcome = j.Outcome(*reported)
-    part.evicted_for_memory_since_start += outcome.evicted_for_memory
+    part.evicted_for_room += outcome.evicted_for_memory + outcome.evicted_for_volume
     return outcome
 
 
@@ -74,6 +76,7 @@ def _count(part: TablePart, outcome: j.Outcome) -> None:
     ledger.evicted_for_capacity += outcome.evicted_for_capacity
     ledger.evicted_for_memory += outcome.evicted_for_memory
     ledger.evicted_for_lag += outcome.evicted_for_lag
+    ledger.evicted_for_volume += outcome.evicted_for_volume
 
 
 # --- Items come ---
@@ -89,8 +92,9 @@ def _wrote(state: ShardState, part: TablePart, entry: j.Wrote, batch: Payload, n
         store.replay_removal(outcome.removed)
     else:
         may_evict = part.settings.when_full == "evict"
+        max_spilled = NO_LIMIT if entry.max_spilled_bytes is None else entry.max_spilled_bytes
         written = store.write(
-            batch, *place, provenance, clock, entry.max_bytes, may_evict, NO_LIMIT
+            batch, *place, provenance, clock, entry.max_bytes, may_evict, max_spilled
         )
         if written is None:
             return False
@@ -184,7 +188,9 @@ def _deleted(state: ShardState, part: TablePart, entry: j.Deleted, *_: object) -
     else:
         part.store.erase(entry.ids)
         entry.ids, entry.outcome = b"", _outcome(part, part.store.take_outcome())
+        part.damaged += entry.damaged
     _count(part, entry.outcome)
+    part.ledger.dropped_for_damage += entry.damaged
 
 
 def _cleared(state: ShardState, part: TablePart, entry: j.Cleared, *_: object) -> None:
@@ -231,24 +237,31 @@ def _updated(_: ShardState, part: TablePart, entry: j.Updated, updates: Payload,
 
 
 def _drew(state: ShardState, part: TablePart, entry: j.Drew, _: Payload, now: float) -> Any:
-    store, draw, leased, sidecar = part.store, entry.draw, b"", b""
+    store, draw, ids, sidecar = part.store, entry.draw, b"", b""
+    count = draw.count
     rows: memoryview | _store.BatchJob | None
-    if entry.into is None:
-        rows, leased, age_seconds, sidecar = store.draw(
-            draw.count, draw.seed, draw.columns, entry.max_bytes, now, entry.is_whole, entry.narrows
-        )
+    if entry.into is not None:
+        rows, age_seconds = _store.draw_batch(store, entry.into, count, draw.seed, now)
     else:
-        rows, age_seconds = _store.draw_batch(store, entry.into, draw.count, draw.seed, now)
+        how = (draw.seed, draw.columns, entry.max_bytes, now, entry.is_whole, entry.narrows)
+        if entry.part is None:
+            rows, ids, age_seconds, sidecar = store.draw(count, *how, entry.holes)
+        else:
+            most_rows, *limits = entry.part
+            rows, ids, age_seconds, sidecar = store.draw_part(
+                most_rows, *how, entry.holes, limits[0], limits[1], draw.excluded
+            )
+            count = len(ids) // 8
     if rows is None:
         return None
-    part.drawn += draw.count
+    part.drawn += count
     part.drawn_age_seconds += age_seconds
     part.ledger.debt -= draw.charge
-    if leased:
-        part.leases[draw.lease] = Lease(leased, now + LEASE_SECONDS)
+    if ids and part.settings.max_times_sampled:
+        part.leases[draw.lease] = Lease(ids, now + LEASE_SECONDS)
     else:
-        part.ledger.sampled += draw.count
-    return rows, sidecar
+        part.ledger.sampled += count
+    return rows, sidecar, ids
 
 
 def _delivered(state: ShardState, part: TablePart, entry: j.Delivered, *_: object) -> None:
@@ -315,7 +328,7 @@ def _changed(
 
 
 def _trimmed(_: ShardState, part: TablePart, entry: j.Trimmed, *__: object) -> None:
-    part.store.shrink_to(entry.max_bytes, False)
+    part.store.shrink_to(entry.max_bytes, False, entry.max_spilled_bytes)
 
 
 def _closed_blocks(_: ShardState, part: TablePart, entry: j.ClosedBlocks, *__: object) -> None:
@@ -377,7 +390,9 @@ def _replace_store(state: ShardState, part: TablePart) -> None:
         return
     settings = part.settings
     selection = (settings.sampler, settings.remover, settings.max_times_sampled or 0)
-    part.table = _store.Table(part.layout.store, *selection, state.ids, state.seed)
+    part.table = _store.Table(
+        part.layout.store, *selection, state.ids, state.seed, bool(settings.spill)
+    )
     if state.journal is not None:
         part.table.record_changes()
     part.leases.clear()

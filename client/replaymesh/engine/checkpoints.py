@@ -60,7 +60,12 @@ class Checkpoints:
     def copy_items(self, copy: CopyPass, wanted_bytes: int, max_bytes: int) -> tuple[int, int]:
         """Log the pass's next piece, and return its items and bytes."""
         batch, provenance, ids, copy.streams = self._state.parts[copy.table].store.export_streams(
-            copy.streams, NO_LIMIT, wanted_bytes, max_bytes, ids=(copy.begin, copy.end)
+            copy.streams,
+            NO_LIMIT,
+            wanted_bytes,
+            max_bytes,
+            ids=(copy.begin, copy.end),
+            as_held=True,
         )
         progress = (copy.first_segment, not copy.streams)
         self._journal.append(

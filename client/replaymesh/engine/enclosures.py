@@ -66,6 +66,12 @@ class Enclosures:
         outer = m.Reply(reply.epoch, reply.incarnation, enclosed, None, m.REVISION)
         return self._outlet.send(Ticket(client.relay, ticket.call, m.Forwarded), outer, payload)
 
+    def notify(self, ticket: Ticket, notice: m.Reply) -> None:
+        """Say that a call is still being worked on. A relay tells its client so itself."""
+        notice.revision, client = m.REVISION, ticket.client
+        to = client.relay if type(client) is RelayedClient else client
+        self._outlet.send(Ticket(to, ticket.call, ticket.operation), notice, b"")
+
     def piece(self, relay: Hashable, rest: m.Rest) -> tuple[m.Answer, m.Payload]:
         if (kept := self._kept.get((relay, rest.call))) is None:
             return m.Refused(Reason.EXPIRED), b""

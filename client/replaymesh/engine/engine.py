@@ -17,6 +17,7 @@ from replaymesh.engine.machine import run
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
 from replaymesh.engine.status import changes, shard_report, table_status
+from replaymesh.engine.volume import Unread
 from replaymesh.engine.waiters import TableWaiters, Waiter
 from replaymesh.model import _store
 from replaymesh.model.errors import InvalidInput, ProtocolError, Unauthorized
@@ -53,6 +54,8 @@ class Engine:
         self.incarnation = incarnation
         #: (ticket, reply, payload), for the host to take.
         self.replies: list[tuple[Any, m.Reply, m.Payload]] = []
+        #: (ticket, request, its payload, answer), for a host with a volume to take and finish.
+        self.unread: list[tuple[Any, Any, m.Payload, Unread]] = []
         self.grants = Grants(state.budget.transit_bytes)
         self._downloads = Downloads(state.topics, state.budget.transit_bytes)
         self._publishers = TableWaiters()
@@ -82,11 +85,13 @@ class Engine:
             result = m.Failure("token", str(error))
 
         if type(result) is tuple:
-            self._answer(ticket, part, *result)
+            self.answer(ticket, part, *result)
         elif isinstance(result, str):
             self._park(Waiter(ticket, request, now, result), part)
+        elif type(result) is Unread:
+            self.unread.append((ticket, request, payload, result))
         else:
-            self._answer(ticket, part, result)
+            self.answer(ticket, part, result)
         if self._waiter_count or self._topic_changes != state.topics.changes:
             self._wake()
 
@@ -153,9 +158,10 @@ class Engine:
                 return m.Summary(state.schemas(), {n: (t.stamp, len(t.value)) for n, t in topics})
         raise ProtocolError(f"this shard cannot answer {kind.__name__}")
 
-    def _answer(
+    def answer(
         self, ticket: Any, part: TablePart | None, answer: m.Answer, payload: m.Payload = b""
     ) -> None:
+        """Add a reply to `replies`, with the table's status as it is now."""
         state = self.state
         status = None if part is None else table_status(state, part)
         reply = m.Reply(state.config.epoch, self.incarnation, answer, status)
@@ -183,7 +189,7 @@ class Engine:
 
     def _try_to_reserve(self, part: TablePart | None, request: m.Reserve) -> m.Grant | m.Refused:
         state, size = self.state, request.bytes
-        decision = writes.room(state, part, size, request.origin, request.spills)
+        decision = writes.room(state, part, size, request.origin, request.only_if_room)
         items, reason = run(state, decision, self._now)
         if items == 0:
             if part is not None and reason == Reason.MEMORY:
@@ -197,7 +203,7 @@ class Engine:
 
     def _park(self, waiter: Waiter, part: TablePart | None) -> None:
         if self._waiter_count >= MAX_WAITERS:
-            self._answer(waiter.ticket, part, m.Failure("unavailable", "too many clients wait"))
+            self.answer(waiter.ticket, part, m.Failure("unavailable", "too many clients wait"))
             return
         self._waiter_count += 1
         if isinstance(waiter.request, m.Fetch):
@@ -207,7 +213,7 @@ class Engine:
 
     def _release(self, waiter: Waiter, part: TablePart | None, *outcome: Any) -> None:
         self._waiter_count -= 1
-        self._answer(waiter.ticket, part, *outcome)
+        self.answer(waiter.ticket, part, *outcome)
 
     def _wake(self) -> None:
         now = self._now

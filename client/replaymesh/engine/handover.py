@@ -90,11 +90,21 @@ class _Shedding:
         ]
         self._size_at_start = part.size
         self._stripes = b""
+        self._leaving: resizing.Leaving | None = None
 
     def depart(self, state: ShardState, now: float) -> None:
         part, reachable = self._part, self._connections.reachable
         # Items stay here, where they can be drawn, while there is nobody to take them.
         if state.storage_problem() or not any(shard in reachable for shard in self._others):
+            return
+        if (leaving := self._leaving) is not None:
+            if leaving.reading.is_done:
+                self._leaving = None
+                if leaving.reading.error:  # start again, so that a queue's order holds
+                    self._stripes = b""
+                run(state, resizing.depart_read(part, leaving), now)
+            return
+        if part.settings.spill and state.read_problem():
             return
         if any(call.answer is None and not call.is_overdue for call in self._calls):
             return
@@ -108,7 +118,9 @@ class _Shedding:
         if self.taker is not None:
             count = min(count, level - sizes[self.taker])
         stripes = self._stripes or resizing.stripes_of(part)
-        self._stripes = run(state, resizing.depart(state, part, stripes, count), now)
+        self._stripes, self._leaving = run(state, resizing.depart(state, part, stripes, count), now)
+        if self._leaving is not None and state.volume is not None:
+            state.volume.read(self._leaving.reading)
 
     def _sizes(self) -> dict[int, int]:
         """Of the members that are known to be ready for items."""

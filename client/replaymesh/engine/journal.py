@@ -15,7 +15,7 @@ from typing import Protocol
 import msgspec
 
 from replaymesh.model import _store
-from replaymesh.protocol.messages import Count, Draw, Origin, Payload, Version
+from replaymesh.protocol.messages import NO_LIMIT, Count, Draw, Origin, Payload, Version
 
 #: Consecutive ids: the first, and how many.
 ID_RUN = struct.Struct("<QQ")
@@ -51,6 +51,8 @@ class Ledger(Record):
     arrived: Count = 0
     #: A policy version that loaded items show to have existed.
     highest_version: Version | None = None
+    evicted_for_volume: Count = 0
+    dropped_for_damage: Count = 0
 
 
 class Accounts(Record):
@@ -107,7 +109,7 @@ class SchemaFixed(Durable, tag=3):
 
 
 class Wrote(Durable, tag=12):
-    """The payload is the write batch as it arrived."""
+    """The payload is the write batch as it arrived, or if the table spills, its lean form."""
 
     table: str
     lane: Count
@@ -125,6 +127,8 @@ class Wrote(Durable, tag=12):
     provenance: bytes = b""
     #: Filled in with the outcome: that of the first item, unless the provenance has arrivals.
     first_arrival: Count = 0
+    #: The table's share of the volume, if it spills.
+    max_spilled_bytes: Count | None = None
 
 
 class TurnedAway(Durable, tag=13):
@@ -180,6 +184,8 @@ class Deleted(Durable, tag=17):
     #: Dropped once there is an outcome.
     ids: bytes = b""
     outcome: Outcome | None = None
+    #: How many of them leave because a spilled value is damaged.
+    damaged: Count = 0
 
 
 class Changed(Durable, tag=6):
@@ -273,9 +279,9 @@ class Updated(Record):
 
 
 class Drew(Record):
-    """Applying it returns the rows and their sidecar, or None if they take more than `max_bytes`.
+    """Applying it returns the rows, their sidecar and ids, or None beyond `max_bytes`.
 
-    The rows are an excerpt, or with `into` a batch.
+    The rows are an excerpt, or with `into` a batch. Only a part or a lease has ids.
     """
 
     table: str
@@ -284,6 +290,9 @@ class Drew(Record):
     is_whole: bool = False
     into: _store.Projection | None = None
     narrows: bool = False
+    holes: _store.Holes | None = None
+    #: To draw only a part: the most rows, and the limits that cpp/store/parts.hpp describes.
+    part: tuple[int, int, int] | None = None
 
 
 class Refunded(Record):
@@ -312,10 +321,11 @@ class SizeProven(Record):
 
 
 class Trimmed(Record):
-    """Memory that no item needs is freed, down to `max_bytes` if there is that much."""
+    """Memory that no item needs is freed, down to these limits if there is that much."""
 
     table: str
     max_bytes: int
+    max_spilled_bytes: int = NO_LIMIT
 
 
 class ClosedBlocks(Record):

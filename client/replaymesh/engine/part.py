@@ -38,7 +38,7 @@ class TablePart:
 
         # The store's figures, as of the last entry.
         self.size = self.candidates = self.bytes = self.open_blocks = self.oldest_arrival = 0
-        self.mass = 0.0
+        self.mass, self.spilled_bytes = 0.0, 0
 
         # A restart forgets these.
         #: Rises with every entry, so that a sampler can wait for the next.
@@ -49,7 +49,8 @@ class TablePart:
         self.open_lanes: OrderedDict[int, float] = OrderedDict()
         self.drawn = 0
         self.drawn_age_seconds = 0.0
-        self.evicted_for_memory_since_start = 0
+        #: Evictions for lack of memory or of volume, and items with a damaged value.
+        self.evicted_for_room = self.damaged = 0
         #: Items that the shard once had, and lacked when it started.
         self.lost = 0
 
@@ -61,6 +62,10 @@ class TablePart:
         if self.table is None:
             raise InvalidInput(f"nothing has been written to table {self.name!r} on this shard")
         return self.table
+
+    def new_holes(self) -> _store.Holes | None:
+        """For a call that takes values out of the store."""
+        return _store.Holes() if self.settings.spill else None
 
     @property
     def is_moving(self) -> bool:

@@ -1,7 +1,8 @@
 """Rebuilding a shard's state from its journal, and finding out what the journal lacked.
 
 A host calls `replay` for each entry, or `skip` for one that is damaged. Then it calls
-`check_boot_config`, `count_losses`, `Checkpoints.begin_segment` and `finish`, in that order.
+`check_boot_config`, `count_losses`, `Checkpoints.begin_segment`, `drop_valueless` if it has a
+volume, and `finish`, in that order.
 """
 
 from __future__ import annotations
@@ -14,8 +15,11 @@ from replaymesh.engine import journal as j
 from replaymesh.engine import log_format_1
 from replaymesh.engine.apply import account_for_write, apply
 from replaymesh.engine.decide import settings
-from replaymesh.engine.machine import run
+from replaymesh.engine.machine import Decision, run
+from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
+from replaymesh.engine.volume import AddressRange
+from replaymesh.model import _store
 from replaymesh.model.config import MAX_TABLES, BufferConfig
 from replaymesh.model.errors import InvalidInput, ProtocolError
 from replaymesh.model.inventory import Inventory
@@ -88,6 +92,23 @@ def count_losses(state: ShardState, last: Inventory | None) -> None:
             cause = "it has no storage" if state.journal is None else "parts of its log are missing"
             log.error("table %r has lost %d items on this shard: %s", name, missing, cause)
         apply(state, j.FoundMissing(name, missing + earlier), b"", 0.0)
+
+
+def drop_valueless(state: ShardState, lacking: list[AddressRange], now: float) -> None:
+    """Remove the items whose spilled values were at these addresses, and count them as lost."""
+
+    def drop(part: TablePart) -> Decision[None]:
+        if ids := _store.ids_needing(part.store, lacking):
+            cause = "files of their values are missing or cut short"
+            log.error(
+                "table %r has lost %d items on this shard: %s", part.name, len(ids) // 8, cause
+            )
+            yield j.Deleted(part.name, ids)
+            yield j.FoundMissing(part.name, part.lost + len(ids) // 8)
+
+    for part in state.parts.values():
+        if part.spilled_bytes:
+            run(state, drop(part), now)
 
 
 def finish(state: ShardState, boot_config: BufferConfig, now: float) -> None:

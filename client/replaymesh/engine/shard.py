@@ -25,6 +25,7 @@ from replaymesh.engine.reply_room import ReplyRoom
 from replaymesh.engine.state import ShardState
 from replaymesh.engine.status import restoring_report, shard_report
 from replaymesh.engine.uploads import Meter, Uploads
+from replaymesh.engine.volume_reads import VolumeReads
 from replaymesh.model.errors import ProtocolError
 from replaymesh.protocol import messages as m
 from replaymesh.protocol import wire
@@ -74,7 +75,8 @@ class Shard:
         self._enclosures = Enclosures(outlet, self._room)
         self._gate = ReplyGate(self._enclosures.send, state.journal)
         self._uploads = Uploads(self._engine.grants, self._reply)
-        #: Reads that wait for earlier replies to leave, with when they came.
+        self._volume_reads = VolumeReads(self._engine, self._room, self._notify)
+        #: Reads that wait for earlier replies to leave, with when their clients were last told.
         self._deferred: deque[tuple[Incoming, float]] = deque()
         self._surveys: list[_Survey] = []
         #: By chore: when its failure was last logged.
@@ -115,7 +117,7 @@ class Shard:
         ticket = incoming.ticket
         if ticket.operation in _NOT_FOR_ENGINE:
             self._handle_here(incoming, now)
-        elif ticket.operation in _BULKY and not self._room.fits_reply(owner(ticket.client)):
+        elif ticket.operation in _BULKY and (self._deferred or not self._has_room(incoming)):
             self._defer(incoming, now)
         else:
             self._handle(ticket, incoming.request, incoming.payload, now, incoming.is_admin)
@@ -169,6 +171,16 @@ class Shard:
         """Call when the channel has news. It is a small part of `tick`."""
         self.do_chore("relaying", self._exchange, now)
 
+    def awaits_volume(self) -> bool:
+        return bool(self._volume_reads.pending)
+
+    def hear_volume(self, now: float) -> None:
+        """Call when a reading may be done. It is a small part of `tick`."""
+        self.do_chore("reading the volume", self._volume_reads.advance, now)
+        self._send_replies(now)
+        if self._deferred:
+            self.do_chore("resuming reads", self._resume_deferred, now)
+
     def _exchange(self, now: float) -> None:
         self._peers.connections.exchange()
         if self._copies.under_way:
@@ -182,8 +194,7 @@ class Shard:
         self.do_chore("watching uploads", self._uploads.report, now)
         self._enclosures.expire(now)
         self.do_chore("ending waits", self._engine.tick, now)
-        self._send_replies(now)
-        self.do_chore("resuming reads", self._resume_deferred, now)
+        self.hear_volume(now)
         self.do_chore("surveying the shards", self._end_surveys, now)
         return is_busy or bool(self._deferred or self._surveys)
 
@@ -218,6 +229,8 @@ class Shard:
         if self._config is not self.state.config:
             self._config = self.state.config
             self._on_config()
+        if self._engine.unread:
+            self._volume_reads.begin_new(now)
         replies, self._engine.replies = self._engine.replies, []
         self._gate.send(replies, now)
 
@@ -225,7 +238,21 @@ class Shard:
         epoch = 0 if isinstance(answer, m.Failure) else self.state.config.epoch
         self._enclosures.send(ticket, m.Reply(epoch, self._engine.incarnation, answer), payload)
 
+    def _notify(self, ticket: Ticket) -> None:
+        notice = m.Reply(self.state.config.epoch, self._engine.incarnation, m.Progress(0))
+        self._enclosures.notify(ticket, notice)
+
     # --- Reads that wait for room ---
+
+    def _has_room(self, incoming: Incoming) -> bool:
+        if self._volume_reads.pending and self._waits_for_volume(incoming):
+            return False
+        return self._room.fits_reply(owner(incoming.ticket.client))
+
+    def _waits_for_volume(self, incoming: Incoming) -> bool:
+        """Whether its table spills, and earlier reads take up the room for that."""
+        part = self.state.parts.get(getattr(incoming.request, "table", ""))
+        return bool(part and part.settings.spill) and not self._volume_reads.has_room()
 
     def _defer(self, incoming: Incoming, now: float) -> None:
         # Priority updates that ride with a draw must count even if the draw is refused.
@@ -238,12 +265,16 @@ class Shard:
     def _resume_deferred(self, now: float) -> None:
         for _ in range(len(self._deferred)):
             incoming, since = entry = self._deferred.popleft()
-            if self._room.fits_reply(owner(incoming.ticket.client)):
+            if self._has_room(incoming):
                 self._handle(incoming.ticket, incoming.request, incoming.payload, now)
-            elif now > since + m.PARK_SECONDS:
-                self._reply(incoming.ticket, m.Refused(Reason.BUSY))
-            else:
+            elif now <= since + m.PARK_SECONDS:
                 self._deferred.append(entry)
+            elif self._waits_for_volume(incoming) and not self.state.read_problem():
+                # Refused, it would lose its place, and its learner the other shards' rows.
+                self._notify(incoming.ticket)
+                self._deferred.append((incoming, now))
+            else:
+                self._reply(incoming.ticket, m.Refused(Reason.BUSY))
 
     # --- Asking the other shards for their reports, on a client's behalf ---
 

@@ -10,6 +10,7 @@ from replaymesh.engine import journal as j
 from replaymesh.engine.dedup import Receipts
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.topics import Topics
+from replaymesh.engine.volume import Volume
 from replaymesh.model import _store
 from replaymesh.model.budget import Budget
 from replaymesh.model.config import BufferConfig
@@ -51,6 +52,8 @@ class ShardState:
         self.budget = budget
         self.seed = seed
         self.journal = journal
+        #: A host with storage sets it.
+        self.volume: Volume | None = None
         #: Turns the host's `now` into Unix time, by which items on different shards compare in age.
         self.clock_offset = unix_time - now
         self.parts: dict[str, TablePart] = {}
@@ -86,6 +89,9 @@ class ShardState:
 
     def storage_problem(self) -> str | None:
         return None if self.journal is None else self.journal.problem
+
+    def read_problem(self) -> str | None:
+        return None if self.volume is None else self.volume.read_problem
 
 
 def read_accounts(payload: Payload) -> j.Accounts:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from replaymesh.engine import memory, rate_limiter
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
+from replaymesh.engine.volume import SLOW_DISK
 from replaymesh.model.inventory import Inventory, TableInventory
 from replaymesh.model.report import ShardReport, TableReport
 from replaymesh.protocol.messages import TableStatus
@@ -17,8 +18,10 @@ def changes(part: TablePart) -> int:
 
 
 def why_undeliverable(state: ShardState, part: TablePart) -> str:
-    """A use-limited table gives nothing while the shard could not log the delivery."""
+    """A table gives nothing while its values cannot be read, or a use could not be logged."""
     journal = state.journal
+    if part.settings.spill and (problem := state.read_problem()):
+        return problem
     if journal is None or part.settings.max_times_sampled is None or not journal.is_failing:
         return ""
     return journal.problem or ""
@@ -28,7 +31,7 @@ def table_status(state: ShardState, part: TablePart) -> TableStatus:
     ledger, waiters, allowed_bytes = part.ledger, part.waiters, memory.allowance(state, part)
     # Open blocks are on average half full, and as much again is pinned while they are evicted.
     block_bytes = allowed_bytes // (16 * part.open_blocks + 64)
-    has_headroom = memory.has_headroom(part, allowed_bytes)
+    has_headroom = memory.has_headroom(part.bytes, allowed_bytes)
     status = TableStatus(
         part.fingerprint,
         part.changes + waiters.changes,
@@ -47,30 +50,54 @@ def table_status(state: ShardState, part: TablePart) -> TableStatus:
         ledger.evicted_for_lag,
     )
     status.lost, status.oldest_arrival = part.lost, part.oldest_arrival
-    evicted, refused = part.evicted_for_memory_since_start, waiters.refused_bytes
+    evicted, refused = part.evicted_for_room, waiters.refused_bytes
     if evicted or refused:
         is_full = not has_headroom or part.bytes + refused > allowed_bytes
-        status.evicted_for_memory = evicted
-        status.is_memory_bound = part.size < part.capacity and is_full
+        status.evicted_for_room = evicted
+        status.is_out_of_room = part.size < part.capacity and is_full
         status.needed_memory_bytes = memory.needed_for_capacity(state, part)
-    if part.draws_distinct and (problem := why_undeliverable(state, part)):
+    if spills := part.settings.spill:
+        _add_volume(status, state, part)
+    if (part.draws_distinct or spills) and (problem := why_undeliverable(state, part)):
         status.candidates, status.mass, status.storage_problem = 0, 0.0, problem
     return status
 
 
+def _add_volume(status: TableStatus, state: ShardState, part: TablePart) -> None:
+    allowed_bytes, refused = memory.spill_allowance(state, part), part.waiters.refused_bytes
+    has_headroom = memory.has_headroom(part.spilled_bytes, allowed_bytes)
+    status.has_room, status.damaged = status.has_room and has_headroom, part.damaged
+    if not (part.evicted_for_room or refused):
+        return
+    # Whichever is fuller has been short.
+    if part.spilled_bytes * memory.allowance(state, part) >= part.bytes * allowed_bytes:
+        is_full = not has_headroom or part.spilled_bytes + refused > allowed_bytes
+        status.is_out_of_room = part.size < part.capacity and is_full
+        status.needed_volume_bytes = memory.needed_volume(state, part)
+
+
 def shard_report(state: ShardState) -> ShardReport:
     is_moving, has_retired = state.is_moving(), state.retired_at == state.config.epoch
+    spills = any(part.settings.spill for part in state.parts.values())
     return ShardReport(
         ordinal=state.ordinal,
         epoch=state.config.epoch,
-        bytes=_used_bytes(state),
+        bytes=memory.held_bytes(state),
         budget_bytes=state.budget.store_bytes,
-        tables={name: _table_report(part) for name, part in state.parts.items()},
+        tables={name: _table_report(state, part) for name, part in state.parts.items()},
         topics={name: topic.version for name, topic in state.topics.latest.items()},
         moving=is_moving,
         drained=state.is_leaving() and has_retired and not is_moving,
         storage_problem=state.storage_problem(),
+        spill_budget_bytes=memory.spill_budget(state) if spills else None,
+        volume_problem=state.read_problem() or _write_problem(state),
     )
+
+
+def _write_problem(state: ShardState) -> str | None:
+    """A volume that is merely slower than the writers has none."""
+    problem = None if state.volume is None else state.volume.write_problem
+    return None if problem == SLOW_DISK else problem
 
 
 def restoring_report(state: ShardState, fraction: float) -> ShardReport:
@@ -85,8 +112,9 @@ def restoring_report(state: ShardState, fraction: float) -> ShardReport:
     )
 
 
-def _table_report(part: TablePart) -> TableReport:
-    ledger = part.ledger
+def _table_report(state: ShardState, part: TablePart) -> TableReport:
+    ledger, status = part.ledger, table_status(state, part)
+    of_spilling = {"volume": ledger.evicted_for_volume, "damage": ledger.dropped_for_damage}
     return TableReport(
         size=part.size,
         capacity=part.capacity,
@@ -99,7 +127,8 @@ def _table_report(part: TablePart) -> TableReport:
             "capacity": ledger.evicted_for_capacity,
             "memory": ledger.evicted_for_memory,
             "policy_lag": ledger.evicted_for_lag,
-        },
+        }
+        | (of_spilling if part.settings.spill else {}),
         stale_updates=ledger.stale_updates,
         balance=rate_limiter.balance(part),
         drawn_age_seconds=part.drawn_age_seconds,
@@ -109,6 +138,8 @@ def _table_report(part: TablePart) -> TableReport:
         moved_out=ledger.moved_out,
         moved_in=ledger.moved_in,
         lost=part.lost,
+        spilled_bytes=part.spilled_bytes,
+        is_volume_bound=status.is_out_of_room and status.needed_volume_bytes > 0,
     )
 
 
@@ -120,17 +151,14 @@ def inventory(state: ShardState, *, is_final: bool = False) -> Inventory:
             bytes=part.bytes,
             arrived=part.ledger.arrived,
             lost=0 if is_final else part.lost,
+            spilled_bytes=part.spilled_bytes,
         )
         for name, part in state.parts.items()
     }
     return Inventory(
         ordinal=state.ordinal,
         config=state.config.to_json(),
-        bytes=_used_bytes(state),
+        bytes=memory.held_bytes(state),
         budget_bytes=state.budget.store_bytes,
         tables=tables,
     )
-
-
-def _used_bytes(state: ShardState) -> int:
-    return state.topics.bytes + sum(part.bytes for part in state.parts.values())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+from collections.abc import Iterable
 
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.settings.declaration import suggestion
@@ -39,6 +40,8 @@ class BufferConfig:
     managed: bool = False
     #: The table for a client that names none. Release 0.1.0 reads a config without it.
     default_table: str | None = None
+    #: What each shard's files may take, if that is declared and a table spills.
+    volume_bytes: int | None = None
 
     def __post_init__(self) -> None:
         check_tables(self.tables, self.shards, self.default_table)
@@ -71,8 +74,8 @@ class BufferConfig:
     @functools.cached_property
     def _json(self) -> str:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        if self.default_table is None:  # So that the digests of existing configs stay.
-            del fields["default_table"]
+        # So that the digests of existing configs stay.
+        fields = {name: value for name, value in fields.items() if value is not None}
         tables = [table_to_manifest(table) for table in self.tables]
         return json.dumps({**fields, "tables": tables}, sort_keys=True)
 
@@ -88,6 +91,7 @@ class BufferConfig:
                 tables=tuple(map(table_from_manifest, given["tables"])),
                 managed=bool(given["managed"]),
                 default_table=given.get("default_table"),
+                volume_bytes=int(given["volume_bytes"]) if "volume_bytes" in given else None,
             )
         except InvalidInput:
             raise
@@ -96,6 +100,13 @@ class BufferConfig:
         if not 0 <= config.epoch < 2**62:
             raise InvalidInput(f"not a buffer's config: its epoch is {config.epoch}")
         return config
+
+
+def refuse_spilling(tables: Iterable[Table], cure: str) -> None:
+    """For a buffer that has no storage."""
+    for table in tables:
+        if table.spill:
+            raise InvalidInput(f"table {table.name!r}: spill needs storage: {cure}")
 
 
 def check_tables(tables: tuple[Table, ...], shards: int, default: str | None) -> None:

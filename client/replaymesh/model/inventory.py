@@ -15,6 +15,7 @@ class TableInventory(msgspec.Struct, kw_only=True):
     #: Items that have ever entered, written or handed over.
     arrived: int
     lost: int
+    spilled_bytes: int = 0
 
 
 class Inventory(msgspec.Struct, kw_only=True):

@@ -18,6 +18,7 @@ from replaymesh.model.budget import RESERVED_SHARE, Budget
 from replaymesh.model.inventory import Inventory
 from replaymesh.model.report import ShardReport
 from replaymesh.model.settings.resource import BufferSpec, parse_bytes
+from replaymesh.model.volume_budget import room_for_values
 
 #: Shards fill unevenly, and evict at their budget, so a scale-down leaves this much spare.
 SCALE_DOWN_MARGIN = 0.1
@@ -165,4 +166,21 @@ def find_misfit(
     for setting, room in rooms.items():
         if held > room * (1 - margin):
             return Misfit(setting, held, max(0, int(room * (1 - margin))))
-    return None
+    return find_spill_misfit(spec, holdings, margin)
+
+
+def find_spill_misfit(
+    spec: BufferSpec, holdings: Collection[Holding], margin: float
+) -> Misfit | None:
+    """Whether these shards' spilled values are too much for `spec.shards` volumes."""
+    if spec.volume_bytes is None:
+        return None
+    spilled = Counter({table.name: 0 for table in spec.tables if table.spill})
+    for holding in holdings:
+        spilled.update({n: t.spilled_bytes for n, t in holding.tables.items() if n in spilled})
+    budget = Budget.for_memory(parse_bytes(spec.memory))
+    held_by_each = sum(holding.bytes for holding in holdings) // spec.shards
+    room = spec.shards * room_for_values(spec.volume_bytes, budget, held_by_each)
+    reserve = room * RESERVED_SHARE / len(spilled)
+    room = int((room - sum(max(0.0, reserve - each) for each in spilled.values())) * (1 - margin))
+    return Misfit("storage.size", spilled.total(), room) if spilled.total() > room else None

@@ -5,6 +5,8 @@ from __future__ import annotations
 import msgspec
 
 EVICTION_CAUSES = ("capacity", "memory", "policy_lag")
+#: Only a table that spills has these too.
+SPILL_EVICTION_CAUSES = ("volume", "damage")
 #: Writers wait for `ratio`, `full` or `memory`; samplers for `ratio` or `items`.
 WAIT_REASONS = ("writer_ratio", "writer_full", "writer_memory", "sampler_ratio", "sampler_items")
 
@@ -36,6 +38,10 @@ class TableReport(msgspec.Struct, kw_only=True):
     moved_in: int
     #: Items that the shard once had, and lacked when it started.
     lost: int = 0
+    #: Of the values that it keeps on the volume.
+    spilled_bytes: int = 0
+    #: Whether the volume, and not the capacity or the memory, keeps it from holding more.
+    is_volume_bound: bool = False
 
 
 class ShardReport(msgspec.Struct, kw_only=True):
@@ -55,3 +61,7 @@ class ShardReport(msgspec.Struct, kw_only=True):
     drained: bool = False
     #: Why the log takes no writes, such as a full disk.
     storage_problem: str | None = None
+    #: What the spilled values of all tables may take, if any table spills.
+    spill_budget_bytes: int | None = None
+    #: Why spilled values cannot be written or read.
+    volume_problem: str | None = None

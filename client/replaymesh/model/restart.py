@@ -7,12 +7,18 @@ this is decided from the shards' inventories, before any of them starts.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 
 from replaymesh.model.config import BufferConfig
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.inventory import Inventory
-from replaymesh.model.membership import budget_of, find_misfit, find_restart_misfit
+from replaymesh.model.membership import (
+    budget_of,
+    find_misfit,
+    find_restart_misfit,
+    find_spill_misfit,
+)
 from replaymesh.model.settings.resource import BufferSpec
 from replaymesh.model.settings.table import Table, fixed_differences
 
@@ -133,6 +139,14 @@ def _check_each_shard(stored: Stored, spec: BufferSpec, warnings: list[str]) -> 
     has_new_tables = len(spec.tables) > len(stored.config.tables)
     excess = 0
     for ordinal, inventory in sorted(stored.inventories.items()):
+        if (spec.volume_bytes or math.inf) < (stored.config.volume_bytes or math.inf) and (
+            misfit := find_spill_misfit(dataclasses.replace(spec, shards=1), [inventory], 0)
+        ):
+            raise InvalidInput(
+                f"the {misfit.held_bytes:,} bytes that shard {ordinal} has spilled would not fit"
+                f" into storage.size, which has room for {misfit.room_bytes:,}. Nothing was"
+                " changed. Serve with the earlier size, and first add shards or lower a capacity"
+            )
         if not (misfit := find_restart_misfit(spec, inventory)):
             continue
         is_unknown = not inventory.budget_bytes
@@ -161,5 +175,6 @@ def _check_count(stored: Stored, spec: BufferSpec) -> None:
     unchecked = stored.members if has_less_memory else stored.config.shards
     if spec.shards < unchecked and (misfit := find_misfit(spec, inventories, budget)):
         raise InvalidInput(
-            f"{misfit.explain(spec)}. Serve the directory with shards={unchecked}, or raise memory"
+            f"{misfit.explain(spec)}. Serve the directory with shards={unchecked}, or raise"
+            f" {misfit.setting}"
         )

@@ -326,7 +326,8 @@ class Connections:
                 table: str = call.request.table  # type: ignore[union-attr, assignment]
                 call.status = self.statuses[table][shard] = status
                 self.status_times[table][shard] = max(call.posted_at, not_before)
-                if status.is_memory_bound or status.needed_memory_bytes or status.lost:
+                is_short = status.is_out_of_room or status.evicted_for_room
+                if is_short or status.lost or status.damaged:
                     self.note_shortfall(table, shard)
             self._finish(call, answer, payload)
         if type(answer) is m.Failure:

@@ -131,7 +131,7 @@ class Reserve(_Message, tag=11):
     bytes: Count
     origin: Origin = "writer"
     waits: bool = True
-    spills: bool = False
+    only_if_room: bool = False
     #: Debt that another shard has taken over: see Borrow.
     rebate: Amount = 0.0
 
@@ -150,7 +150,7 @@ class Write(_Message, tag=12):
     #: Whether the writer will not continue its blocks.
     closes: bool
     #: Whether another shard has room, so that this one should take only what fits without evicting.
-    spills: bool
+    only_if_room: bool
     epoch: Count
     #: What the write batch lacks: its steps' streams and places, and its items' times of arrival.
     provenance: bytes = b""
@@ -203,6 +203,10 @@ class Draw(_Message, tag=21):
     whole_bytes: Count = 0
     #: Whether the excerpt's rows may lack the cells that `columns` do not show.
     narrows: bool = False
+    #: Whether the answer may have only the first rows, if all would make a large message.
+    in_parts: bool = False
+    #: The ids that the batch's earlier parts have, for a table that must not give them again.
+    excluded: bytes = b""
 
 
 class Commit(_Message, tag=22):
@@ -243,13 +247,14 @@ class Update(_Message, tag=24):
 
 
 class Get(_Message, tag=25):
-    """The payload is ids. Answered with an excerpt, or Missing."""
+    """The payload is ids. Answered with an excerpt, or Missing. Drawn says that it is a part."""
 
     table: str
     schema: Count
     columns: bytes
-    #: As in Draw.
+    #: Both as in Draw.
     narrows: bool = False
+    in_parts: bool = False
 
 
 class Scan(_Message, tag=26):
@@ -408,6 +413,9 @@ class Drawn(_Message, tag=113):
     mass: Amount
     #: For a whole excerpt: what it lacks of its items' provenance and states.
     sidecar: bytes = b""
+    #: If it is only a part: its number of rows, and the ids for the next part's `excluded`.
+    count: Count = 0
+    ids: bytes = b""
 
 
 class Missing(_Message, tag=110):
@@ -485,18 +493,22 @@ class TableStatus(_Message):
     #: How large a writer should let each block grow.
     block_bytes: Count
     evicted_for_lag: Count
-    #: Since the shard started.
-    evicted_for_memory: Count = 0
-    #: Whether memory, and not the capacity, keeps this shard from holding more items.
-    is_memory_bound: bool = False
+    #: For lack of memory or of volume, since the shard started.
+    evicted_for_room: Count = 0
+    #: Whether memory or the volume, and not the capacity, keeps this shard from holding more items.
+    is_out_of_room: bool = False
     #: The `memory` that would hold the capacity, once memory has been short. Otherwise 0.
     needed_memory_bytes: Count = 0
     #: Items that the shard once had, and lacked when it started.
     lost: Count = 0
-    #: Why a use-limited table offers no items: its shard could not log their delivery.
+    #: Why the table offers no items: its shard cannot log their delivery, or read their values.
     storage_problem: str = ""
     #: That of the shard's oldest item, or 0.
     oldest_arrival: Count = 0
+    #: The volume that would hold the capacity, if that is what is short. Otherwise 0.
+    needed_volume_bytes: Count = 0
+    #: Items that were dropped since the shard started, as a spilled value of theirs was damaged.
+    damaged: Count = 0
 
 
 class Reply(_Message):

@@ -24,7 +24,7 @@ from replaymesh.protocol.outbox_states import WriteInFlight as WriteInFlight
 from replaymesh.protocol.reasons import Reason
 from replaymesh.protocol.remote_table import RemoteTable
 from replaymesh.protocol.shard_chooser import SHARDS_TRIED, ShardChooser
-from replaymesh.protocol.shortage import memory_cure
+from replaymesh.protocol.shortage import cure, scarce
 from replaymesh.protocol.sources import Packed, Source
 from replaymesh.protocol.sources import PackedItems as PackedItems
 
@@ -157,12 +157,11 @@ class Outbox:
             case Reason.FULL:
                 return f"{table} is full, and whenFull: block waits for a sampler to make room"
             case Reason.MEMORY:
-                cure = memory_cure(
-                    self._table.settings, connections.statuses[self._table.name].values()
-                )
+                statuses = connections.statuses[self._table.name].values()
                 return (
-                    f"{table} has filled the memory of shard {shard},"
-                    f" and whenFull: block waits for a sampler to make room; {cure}"
+                    f"{table} has filled the {scarce(statuses)} of shard {shard}, and whenFull:"
+                    " block waits for a sampler to make room;"
+                    f" {cure(self._table.settings, statuses)}"
                 )
             case Reason.BUSY:
                 return f"shard {shard} has no room for more writes on their way"
@@ -220,7 +219,7 @@ class Outbox:
             self._forget_packed()
             if type(state) is s.Granted:
                 self._enter(state := s.IDLE)
-        waits, spills = chooser.terms(shards)
+        waits, only_if_room = chooser.terms(shards)
 
         if isinstance(state, s.Granted):
             room_items, room_bytes = state.items, state.bytes
@@ -230,7 +229,7 @@ class Outbox:
             room_items, room_bytes = m.NO_LIMIT, self._connections.channel.free_bytes
             wanted_bytes = self._wanted_bytes(held_bytes)
             if chooser.refusals or wanted_bytes > room_bytes:
-                self._reserve(max(wanted_bytes, m.FREE_MESSAGE_BYTES), waits, spills)
+                self._reserve(max(wanted_bytes, m.FREE_MESSAGE_BYTES), waits, only_if_room)
                 return True
 
         left_of_turn, most_items = chooser.limits(items, len(shards), self._repeated_rows)
@@ -245,7 +244,7 @@ class Outbox:
             return True
         ends_turn = count >= left_of_turn or isinstance(self._source, PackedItems)
         closes = ends_turn or (self._is_source_complete and count == items)
-        if not self._send(self._packed, closes, spills):
+        if not self._send(self._packed, closes, only_if_room):
             return False
         if ends_turn:
             chooser.end_turn()
@@ -259,10 +258,10 @@ class Outbox:
         # With room for the steps that arrive while the shard answers.
         return min(2 * held_bytes, self._fitting_bytes, self._connections.max_message_bytes // 4)
 
-    def _reserve(self, size: int, waits: bool, spills: bool) -> None:
+    def _reserve(self, size: int, waits: bool, only_if_room: bool) -> None:
         shard, rebate, self._rebate = self._chooser.shard, self._rebate, 0.0
         lane = self._lane(shard)[0]
-        request = m.Reserve(self._table.name, lane, size, self._origin, waits, spills, rebate)
+        request = m.Reserve(self._table.name, lane, size, self._origin, waits, only_if_room, rebate)
         self._enter(s.Reserving(self._connections.post(shard, request), size, waits, rebate))
 
     def _pack(self, max_items: int, max_bytes: int) -> Packed:
@@ -281,7 +280,7 @@ class Outbox:
             self._lanes[shard] = (self._table.new_key(), 0)
         return self._lanes[shard]
 
-    def _send(self, packed: Packed, closes: bool, spills: bool) -> bool:
+    def _send(self, packed: Packed, closes: bool, only_if_room: bool) -> bool:
         batch, count, provenance = packed
         shard, epoch = self._chooser.shard, self._connections.config.epoch
         lane, last_number = self._lane(shard)
@@ -304,7 +303,7 @@ class Outbox:
             skip=skip,
             count=count,
             closes=closes,
-            spills=spills,
+            only_if_room=only_if_room,
             epoch=epoch,
             provenance=provenance,
             highest_version=version,

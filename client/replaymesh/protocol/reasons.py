@@ -18,7 +18,7 @@ class Reason(enum.StrEnum):
     # The table's rules.
     #: The replay ratio is beyond its tolerance.
     RATIO = "ratio"
-    #: With `whenFull: block`: the shard's part of the capacity, or its memory, is used up.
+    #: With `whenFull: block`: the shard's part of the capacity, its memory or volume is used up.
     FULL = "full"
     MEMORY = "memory"
     #: More would evict items, and the writer has said that another shard has room.

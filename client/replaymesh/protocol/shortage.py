@@ -1,8 +1,8 @@
-"""What to tell the user when memory, and not the capacity, limits a table."""
+"""What to tell the user when memory or the volume, and not the capacity, limits a table."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from replaymesh.model.settings.table import Table
 from replaymesh.protocol.messages import TableStatus
@@ -10,17 +10,26 @@ from replaymesh.protocol.messages import TableStatus
 _MIB, _GIB = 1 << 20, 1 << 30
 
 
-def memory_cure(table: Table, statuses: Iterable[TableStatus]) -> str:
+def scarce(statuses: Iterable[TableStatus]) -> str:
+    """What the shards are short of."""
+    return "volume" if any(status.needed_volume_bytes for status in statuses) else "memory"
+
+
+def cure(table: Table, statuses: Collection[TableStatus]) -> str:
+    if volume := max((status.needed_volume_bytes for status in statuses), default=0):
+        return (
+            f"its capacity of {table.capacity} needs {quantity(volume)} of storage for each shard"
+        )
     needed = max((status.needed_memory_bytes for status in statuses), default=0)
     if not needed:
         return "give the shards more memory, or add shards"
     return (
-        f"its capacity of {table.capacity} needs memory: {_quantity(needed)} on each shard,"
+        f"its capacity of {table.capacity} needs memory: {quantity(needed)} on each shard,"
         " or more shards"
     )
 
 
-def _quantity(size: int) -> str:
+def quantity(size: int) -> str:
     """Rounded up, by at most a quarter."""
     if size > 4 * _GIB:
         return f"{-(-size // _GIB)}Gi"

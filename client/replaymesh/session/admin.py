@@ -35,6 +35,8 @@ class Stats:
     shards: int
     #: The same numbers for each of those, by ordinal.
     per_shard: dict[int, Stats] = dataclasses.field(default_factory=dict, repr=False)
+    #: What a table that spills keeps on the volumes. `bytes` is its memory.
+    spilled_bytes: int = 0
 
 
 def size(table: TableHandle, wait: Wait) -> int:
@@ -48,8 +50,10 @@ def stats(table: TableHandle, wait: Wait) -> Stats:
     for shard, call in table.session.ask_reachable(m.Inspect(), wait).items():
         if part := call.answer.report.tables.get(table.name):
             counters = (part.inserted, part.sampled, sum(part.evicted.values()), part.stale_updates)
-            per_shard[shard] = Stats(part.size, part.capacity, part.bytes, *counters, 1)
-    summed = [field.name for field in dataclasses.fields(Stats)][:-1]
+            per_shard[shard] = Stats(
+                part.size, part.capacity, part.bytes, *counters, 1, {}, part.spilled_bytes
+            )
+    summed = [field.name for field in dataclasses.fields(Stats) if field.name != "per_shard"]
     totals = {name: sum(getattr(part, name) for part in per_shard.values()) for name in summed}
     return Stats(**totals, per_shard=per_shard)
 
@@ -71,21 +75,25 @@ def get(
         raise refuse(0) if len(ids) else InvalidInput(f"table {table.name!r} has no fields yet")
     projection = layout.project(fields)
     shards, places = np.unique(_owners(ids), return_inverse=True)
-    request = m.Get(table.name, layout.fingerprint, projection.columns, narrows=True)
-    asked = {int(s): (request, ids[places == place].tobytes()) for place, s in enumerate(shards)}
-    calls = session.ask_each(asked, wait)
-    for place, shard in enumerate(asked):
-        answer = calls[shard].answer if shard in calls else m.Missing(0)
-        if isinstance(answer, m.Missing):
-            raise refuse(np.flatnonzero(places == place)[answer.position])
+    request = m.Get(table.name, layout.fingerprint, projection.columns, narrows=True, in_parts=True)
+    #: By shard: the positions of the ids whose items have not come.
+    left = {int(shard): np.flatnonzero(places == place) for place, shard in enumerate(shards)}
+    excerpts: list[m.Payload] = []
+    owners = np.empty(len(ids), np.uint32)
+    while left:
+        calls = session.ask_each({s: (request, ids[at].tobytes()) for s, at in left.items()}, wait)
+        for shard, positions in list(left.items()):
+            answer = calls[shard].answer if shard in calls else m.Missing(0)
+            if isinstance(answer, m.Missing):
+                raise refuse(positions[answer.position])
+            count = answer.count if isinstance(answer, m.Drawn) else len(positions)
+            owners[positions[:count]], left[shard] = len(excerpts), positions[count:]
+            excerpts.append(calls[shard].reply_payload)
+        left = {shard: positions for shard, positions in left.items() if len(positions)}
     table_size, scale = size_and_scale(table, wait)
-    excerpts = [calls[shard].reply_payload for shard in asked]
-    owners = places.astype(np.uint8).tobytes()
-    return (
-        projection,
-        _store.Replies(projection.store, excerpts, [scale] * len(asked), owners),
-        table_size,
-    )
+    scales = [scale] * len(excerpts)
+    replies = _store.Replies(projection.store, excerpts, scales, owners.tobytes(), True)
+    return projection, replies, table_size
 
 
 def size_and_scale(table: TableHandle, wait: Wait) -> tuple[int, float]:

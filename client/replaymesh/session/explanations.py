@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 
 from replaymesh.model.settings.table import draws_distinct, ratio_tolerance
-from replaymesh.protocol.shortage import memory_cure
+from replaymesh.protocol.shortage import cure, scarce
 from replaymesh.session.notices import Cause
 from replaymesh.session.status_notices import items_that_fit
 from replaymesh.session.table_handle import TableHandle
@@ -25,12 +25,12 @@ def check_batch_fits(handle: TableHandle, size: int) -> None:
     session, settings = handle.session, handle.settings
     fitting = items_that_fit(session, handle.name)
     if fitting is not None and fitting < size and draws_distinct(settings):
-        cure = memory_cure(settings, session.statuses[handle.name].values())
+        statuses = session.statuses[handle.name].values()
         session.notices.add(
             Cause.BATCH_BEYOND_MEMORY,
             handle.name,
             f"table {handle.name!r} cannot give a batch of {size} distinct items, as the shards'"
-            f" memory is full at {fitting}: {cure}",
+            f" {scarce(statuses)} is full at {fitting}: {cure(settings, statuses)}",
         )
 
 
@@ -51,7 +51,7 @@ def explain_wait(handle: TableHandle, obstacle: Obstacle, size: int) -> str:
         why = f"{table} holds {held} of the {settings.min_size} items that minSize asks for"
     elif not held:
         why = f"{table} is empty"
-    elif not candidates and not settings.max_times_sampled:
+    elif not (candidates or settings.max_times_sampled or any(s.storage_problem for s in statuses)):
         why = f"all {held} items of {table} have priority 0 or have decayed, so their mass is 0"
     else:
         why = f"{table} can give {candidates} of the {size} distinct items asked for"
@@ -63,11 +63,12 @@ def explain_wait(handle: TableHandle, obstacle: Obstacle, size: int) -> str:
         why += f"; an item needs {span} steps"
         why += ", or its episode's end" if settings.boundary == "pad" else ""
     lacks_items = obstacle is Obstacle.MIN_SIZE or (draws_distinct(settings) and held < size)
-    if lacks_items and any(status.is_memory_bound for status in statuses):
-        why += f"; memory keeps it from holding more: {memory_cure(settings, statuses)}"
+    if lacks_items and any(status.is_out_of_room for status in statuses):
+        why += f"; {scarce(statuses)} keeps it from holding more: {cure(settings, statuses)}"
     for shard in session.reachable:
         if shard in known and (problem := known[shard].storage_problem):
-            why += f"; shard {shard} gives no items, as it cannot write to its storage: {problem}"
+            use = "use" if settings.spill else "write to"
+            why += f"; shard {shard} gives no items, as it cannot {use} its storage: {problem}"
             break
     if dropped := sum(status.evicted_for_lag for status in statuses):
         why += (

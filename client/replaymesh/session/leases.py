@@ -16,6 +16,7 @@ import numpy as np
 
 from replaymesh.model import _store
 from replaymesh.model.layout import Projection
+from replaymesh.model.settings.table import is_ordered
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait
 from replaymesh.protocol.outbox import Outbox, keeper_of, may_be_new
@@ -176,15 +177,16 @@ class Leases:
 
         owners = b""
         if len(parts) > 1:
-            places = np.arange(len(parts), dtype=np.uint8)
+            places = np.arange(len(parts), dtype=np.uint32)
             mixed = np.random.default_rng(draws.getrandbits(62)).permutation(places.repeat(taken))
             shards = [rows.shard for rows in parts]
-            if len(set(shards)) < len(shards):  # one shard's rows stay in their order
+            if len(set(shards)) < len(shards) and is_ordered(self._table.settings):
+                # One shard's rows stay in their order.
                 by_shard = np.argsort(np.take(shards, mixed), kind="stable")
                 mixed[by_shard] = mixed[np.lexsort((mixed, np.take(shards, mixed)))]
             owners = places.repeat(skipped).tobytes() + mixed.tobytes()
         excerpts, scales = [rows.excerpt for rows in parts], [rows.scale for rows in parts]
-        replies = _store.Replies(projection.store, excerpts, scales, owners)
+        replies = _store.Replies(projection.store, excerpts, scales, owners, bool(owners))
         if any(skipped):
             replies.next_batch(sum(skipped))
         ranges = [

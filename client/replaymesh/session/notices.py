@@ -21,6 +21,7 @@ class Cause(enum.Enum):
     MIN_SIZE_BEYOND_MEMORY = enum.auto()
     BATCH_BEYOND_MEMORY = enum.auto()
     SHARD_LOST_ITEMS = enum.auto()
+    VALUES_DAMAGED = enum.auto()
     UPDATES_DROPPED = enum.auto()
     OUT_OF_DESCRIPTORS = enum.auto()
     LEFT_DURING_SAVE = enum.auto()

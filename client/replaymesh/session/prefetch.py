@@ -110,7 +110,9 @@ class Prefetcher:
             pending = self._pending[0]
             if pending.replies is None:
                 self._session.advance()
-                has_to_wait = not self._session.have_ended(pending.round.calls)
+                has_to_wait = (
+                    not self._session.have_ended(pending.round.calls) or pending.round.lacks_parts()
+                )
                 self._conclude(pending, wait)
                 if pending.replies is not None:
                     self._adapt(pending.round, has_to_wait)
@@ -118,6 +120,14 @@ class Prefetcher:
                 return pending.replies.next_batch(self._size)
 
     def _conclude(self, pending: _Pending, wait: Wait) -> None:
+        if len(self._pending) > 1 and self._is_queue():
+            self._session.await_answers(pending.round.calls, wait)
+            if pending.round.is_cut():
+                # Later rounds have taken the items that should follow this one's first part.
+                self._session.await_answers([c for p in self._pending for c in p.round.calls], wait)
+                self._sampler.draws_in_parts = True
+                self.discard()
+                return
         try:
             pending.replies = self._sampler.conclude(pending.round, self._size, wait)
         finally:
@@ -125,13 +135,18 @@ class Prefetcher:
                 self._pending.remove(pending)
                 self._batches_ahead -= pending.round.batches
                 # The undone round's items return to the front, so later rounds are out of order.
-                if self._sampler.table.settings.max_times_sampled:
+                if self._is_queue():
                     self.discard()
         if pending.replies is not None:
             sizes = [len(call.reply_payload) for call in pending.round.calls]
+            if pending.round.is_cut():
+                sizes = [_MAX_ROUND_BYTES * pending.round.batches]
             self._reply_bytes = 1 + max(sizes, default=0) // pending.round.batches
             self._batch_bytes = 1 + sum(sizes) // pending.round.batches
             self._batch_bytes = max(self._batch_bytes, self._size * _LEAST_ROW_BYTES)
+
+    def _is_queue(self) -> bool:
+        return self._sampler.table.settings.max_times_sampled is not None
 
     def _add(self, round: Round) -> None:
         self._pending.append(_Pending(round))
@@ -146,6 +161,8 @@ class Prefetcher:
         return max(1, min(self._depth // 2, _MAX_ROUND_BYTES // self._reply_bytes, fitting))
 
     def _top_up(self, wait: Wait) -> None:
+        if self._sampler.draws_in_parts and self._is_queue():
+            return
         while self._batches_ahead + self._depth // 2 <= self._depth > self._batches_ahead:
             # At most four rounds are under way, which bounds the replies that a shard holds.
             if self._is_adaptive and len(self._pending) >= 4:
@@ -158,12 +175,13 @@ class Prefetcher:
 
     def _decode_ahead(self, current: Round) -> None:
         """Start on the next batch, so that it is decoded while the learner works on this one."""
-        if self._sampler.table.settings.max_times_sampled or not self._pending:
+        if self._is_queue() or not self._pending:
             return  # with maxTimesSampled, this would commit items that may never be taken
         pending = self._pending[0]
         if pending.replies is None:
             self._session.advance()
             is_late = any(call.answer is None for call in pending.round.calls)
+            is_late = is_late or pending.round.lacks_parts()
             self._adapt(current, has_to_wait=is_late)
             if not is_late:
                 self._conclude(pending, self._session.begin_wait(None))
@@ -184,4 +202,6 @@ class Prefetcher:
         elif self._calm_batches >= max(_CALM_BATCHES, 8 * self._depth):
             self._depth, self._calm_batches = self._depth // 2, 0
         deepest = min(MAX_DEPTH, int(round.table_size * _MAX_TABLE_SHARE) // self._size)
+        if self._sampler.draws_in_parts:
+            deepest = 0  # such a batch keeps the link busy alone, and takes much memory
         self._depth = max(_SHALLOWEST, min(self._depth, deepest))

@@ -22,6 +22,8 @@ from replaymesh.protocol.calls import Call, Wait
 from replaymesh.session.dealing import deal, seed_for
 from replaymesh.session.explanations import Obstacle, check_batch_fits, explain_wait
 from replaymesh.session.leases import Leases, Rows, Taken
+from replaymesh.session.parts import Parts, rows_in, spread_over_parts
+from replaymesh.session.session import EXCHANGE_GRACE_SECONDS
 from replaymesh.session.status_notices import proven_size
 from replaymesh.session.table_handle import TableHandle
 
@@ -61,6 +63,17 @@ class Round:
     table_size: int = 0
     taken: Taken | None = None
     missing_shards: tuple[int, ...] = ()
+    #: Set if a shard has sent, or is likely to send, only some of its rows at first.
+    parts: Parts | None = None
+
+    def is_cut(self) -> bool:
+        for call in self.calls:  # noqa: SIM110 - a generator costs time for each batch
+            if type(call.answer) is m.Drawn and call.answer.count:
+                return True
+        return False
+
+    def lacks_parts(self) -> bool:
+        return self.is_cut() if self.parts is None else self.parts.advance()
 
     def drawn(self, job: _store.BatchJob) -> Drawn:
         return self.projection, job, self.table_size, self.taken, self.missing_shards
@@ -83,6 +96,8 @@ class Sampler:
         self._leases = Leases(table)
         self._status_calls: dict[int, Call] = {}
         self._reply_bytes_per_row = 0
+        #: Whether the last round came in parts.
+        self.draws_in_parts = False
         self._checks_mass = True
         #: By shard: a status, and the rows charged since, which its balance does not yet show.
         self._charged: dict[int, tuple[m.TableStatus, int]] = {}
@@ -228,7 +243,7 @@ class Sampler:
         rows, shares, owners = deal(statuses, size, batches, seed, draws_distinct(settings))
         sizes = {shard: status.size for shard, status in statuses.items()}
         round = Round(projection, batches, [], shares, owners, sizes, len(session.config.endpoints))
-        if len(statuses) < round.members or settings.max_times_sampled:
+        if len(statuses) < round.members or settings.max_times_sampled or settings.spill:
             offering = {shard for shard, status in statuses.items() if not status.storage_problem}
             round.missing_shards = tuple(s for s in range(round.members) if s not in offering)
         creditor = self._creditor(statuses) if settings.samples_per_insert and size else None
@@ -257,6 +272,7 @@ class Sampler:
                 lease=lease and lease + shard,
                 whole_bytes=lease and self._leases.whole_bytes(projection),
                 narrows=True,
+                in_parts=True,
             )
             updates = table.updates.take(shard)
             call = session.post(shard, draw, updates, count * self._reply_bytes_per_row)
@@ -265,7 +281,23 @@ class Sampler:
                 table.note_carrier(call, updates)
         if lease:
             self._leases.keep_alive(round.calls)
+        elif self.draws_in_parts and not draws_distinct(settings):
+            self._ask_for_parts(round)
         return round
+
+    def _ask_for_parts(self, round: Round) -> Parts:
+        """Have the rest of the rows asked for as answers come, by whichever thread sees them."""
+        if round.parts is None:
+            settings, leased = self.table.settings, list(round.calls)
+            is_in_order = draws_distinct(settings) or settings.priority_decay != 1
+
+            def keep_alive(call: Call) -> None:
+                leased.append(call)
+                self._leases.keep_alive(leased)
+
+            round.parts = Parts(self.table, round.calls, is_in_order, keep_alive)
+            self._session.schedule(round.parts)
+        return round.parts
 
     def _plan_checks(self, round: Round, statuses: _Statuses, size: int) -> dict[int, float]:
         """Decide how the round notices masses that are far off. Returns those that shards check.
@@ -297,6 +329,10 @@ class Sampler:
         """Wait for the round's answers. None means that it was undone, and must be repeated."""
         try:
             self._session.await_answers(round.calls, wait)
+            self.draws_in_parts = round.is_cut()
+            if self.draws_in_parts:
+                parts = self._ask_for_parts(round)
+                self._session.wait(lambda: not parts.advance(), wait, EXCHANGE_GRACE_SECONDS)
             # A warning may be raised, and a draw that decays priorities cannot be undone.
             if (
                 self._session.notices.pending
@@ -318,7 +354,10 @@ class Sampler:
         round.table_size = sum(round.sizes.values())
         if not self.table.settings.max_times_sampled:
             excerpts, scales = [each.excerpt for each in rows], [each.scale for each in rows]
-            return _store.Replies(round.projection.store, excerpts, scales, round.owners)
+            if not self.draws_in_parts:
+                return _store.Replies(round.projection.store, excerpts, scales, round.owners)
+            owners = spread_over_parts(round.owners, [each.count for each in rows])
+            return _store.Replies(round.projection.store, excerpts, scales, owners, True)
         round.taken = self._leases.commit(rows, round.projection, size, self.draws)
         if round.taken is None:
             self._refund_charge(round, size - self._leases.spare_rows(round.projection))
@@ -339,12 +378,16 @@ class Sampler:
             if abs(status.mass - round.watched.get(call.shard, status.mass)) > round.mass_slack:
                 return None
             round.sizes[call.shard] = status.size
-            if draw.count:
-                scale = round.shares[place] / call.answer.mass
-                excerpt, sidecar = call.reply_payload, call.answer.sidecar
-                rows.append(Rows(call.shard, draw.lease, excerpt, draw.count, scale, sidecar))
-                self._reply_bytes_per_row = len(call.reply_payload) // draw.count
-        return rows
+            if not draw.count:
+                continue
+            for part in round.parts.calls_of(place) if round.parts else (call,):
+                if part.succeeded() and (count := rows_in(part)):
+                    excerpt, answer = part.reply_payload, part.answer
+                    lease: int = part.request.lease  # type: ignore[union-attr]
+                    scale = round.shares[place] / answer.mass
+                    rows.append(Rows(call.shard, lease, excerpt, count, scale, answer.sidecar))
+                    self._reply_bytes_per_row = len(excerpt) // count
+        return None if round.parts and round.parts.has_failed else rows
 
     def _refund_charge(self, round: Round, undelivered_rows: int) -> None:
         for call in round.calls:
@@ -360,15 +403,23 @@ class Sampler:
         def refund(call: Call) -> None:
             draw: m.Draw = call.request  # type: ignore[assignment]
             if type(call.answer) is m.Drawn:
-                count = unused_owners.count(round.calls.index(call))
-                if not round.owners:
+                # Once a batch has been used all parts are there, and the first stands for them.
+                if not batches_used:
+                    count = rows_in(call)
+                elif round.owners:
+                    count = unused_owners.count(round.calls.index(call))
+                else:
                     count = draw.count // round.batches * unused
                 charge = draw.charge // round.batches * unused
                 self._session.post(call.shard, m.Refund(draw.table, count, charge, draw.lease))
 
-        for call in round.calls:
+        calls = round.calls
+        if round.parts is not None:
+            round.parts.stop()
+            calls = calls if batches_used else calls + round.parts.later_calls()
+        for call in calls:
             self._session.when_ended(call, refund)
-        self._session.schedule(_Unanswered(round.calls))
+        self._session.schedule(_Unanswered(calls))
 
     # --- Waiting ---
 

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from replaymesh.model.settings.table import Table
 from replaymesh.protocol.connections import Connections
 from replaymesh.protocol.messages import TableStatus
-from replaymesh.protocol.shortage import memory_cure
+from replaymesh.protocol.shortage import cure, scarce
 from replaymesh.session.notices import Cause, Notices
 
 
@@ -17,10 +17,10 @@ def proven_size(statuses: Collection[TableStatus]) -> int:
 
 
 def items_that_fit(connections: Connections, table: str) -> int | None:
-    """What the table holds, if memory keeps every shard from holding more."""
+    """What the table holds, if a lack of room keeps every shard from holding more."""
     known = connections.statuses[table]
     members = [known.get(shard) for shard in range(connections.config.shards)]
-    if all(status is not None and status.is_memory_bound for status in members):
+    if all(status is not None and status.is_out_of_room for status in members):
         return sum(status.size for status in known.values())
     return None
 
@@ -29,9 +29,9 @@ def check_status(notices: Notices, connections: Connections, table: Table, shard
     name, known = table.name, connections.statuses[table.name]
     status, statuses = known[shard], known.values()
 
-    def add_shortage(cause: Cause, what: str) -> None:
+    def add_shortage(cause: Cause, effect: str) -> None:
         if notices.is_new(cause, name):
-            notices.add(cause, name, f"table {name!r} {what}: {memory_cure(table, statuses)}")
+            notices.add(cause, name, f"table {name!r} {effect}: {cure(table, statuses)}")
 
     if status.lost:
         notices.add(
@@ -40,23 +40,32 @@ def check_status(notices: Notices, connections: Connections, table: Table, shard
             f"shard {shard} started without {status.lost} items of table {name!r} that it once had:"
             " its log says why, and an archive from save can be loaded to replace them",
         )
+    if status.damaged:
+        notices.add(
+            Cause.VALUES_DAMAGED,
+            name,
+            f"shard {shard} has dropped {status.damaged} items of table {name!r}, as their values"
+            " on its volume were damaged or missing: its log names the files, and the disk may be"
+            " failing",
+        )
     # The count of evictions outlasts a restart with more memory, but the shortage does not.
-    if status.evicted_for_memory and (status.is_memory_bound or status.needed_memory_bytes):
+    what, needs = scarce([status]), status.needed_memory_bytes or status.needed_volume_bytes
+    if status.evicted_for_room and (status.is_out_of_room or needs):
         add_shortage(
             Cause.EVICTED_FOR_MEMORY,
-            f"evicts items early, as the memory of shard {shard} is full at {status.size} items",
+            f"evicts items early, as the {what} of shard {shard} is full at {status.size} items",
         )
-    if not status.is_memory_bound:
+    if not status.is_out_of_room:
         return
     if proven_size(statuses) < table.min_size:
         if (fitting := items_that_fit(connections, name)) is not None:
             add_shortage(
                 Cause.MIN_SIZE_BEYOND_MEMORY,
                 f"cannot reach its minSize of {table.min_size}, so samplers wait for ever,"
-                f" as the shards' memory is full at {fitting} items",
+                f" as the shards' {what} is full at {fitting} items",
             )
     elif table.when_full == "block":
         add_shortage(
             Cause.WRITERS_BLOCKED_FOR_MEMORY,
-            f"blocks writers early, as the memory of shard {shard} is full at {status.size} items",
+            f"blocks writers early, as the {what} of shard {shard} is full at {status.size} items",
         )

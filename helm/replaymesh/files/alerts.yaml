@@ -19,6 +19,20 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Table {{ $labels.table }} of {{ $labels.namespace }}/{{ $labels.buffer }} runs out of memory before it reaches its capacity. Raise memory or shards."
+      - alert: ReplayMeshEvictingForVolume
+        expr: sum by (namespace, buffer, table) (rate(replaymesh_evicted_items_total{cause="volume"}[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Table {{ $labels.table }} of {{ $labels.namespace }}/{{ $labels.buffer }} fills its volumes before it reaches its capacity. Raise storage.size or shards."
+      - alert: ReplayMeshVolumeFailing
+        expr: >-
+          replaymesh_volume_healthy == 0
+          or increase(replaymesh_evicted_items_total{cause="damage"}[1h]) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Shard {{ $labels.namespace }}/{{ $labels.pod }} cannot read or write spilled values, or has found damaged ones. Its log says which."
       - alert: ReplayMeshStalled
         expr: >-
           sum by (namespace, buffer, table) (replaymesh_waiting_clients) > 0

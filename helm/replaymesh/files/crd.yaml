@@ -370,6 +370,10 @@ spec:
                       minLength: 1
                       maxLength: 256
                       default: policy
+                    spill:
+                      description: Keep large values on the volume, which then bounds the table. Needs
+                        storage.
+                      type: boolean
                     fields:
                       description: Settings by dotted path. The first step decides what they leave open.
                       type: object
@@ -618,6 +622,8 @@ spec:
                   - rule: 'has(self.tdLambda) ? has(oldSelf.tdLambda) && self.tdLambda == oldSelf.tdLambda
                       : !has(oldSelf.tdLambda)'
                     message: 'tdLambda cannot be changed: add a table of another name with the new settings'
+                  - rule: 'has(self.spill) ? has(oldSelf.spill) && self.spill == oldSelf.spill : !has(oldSelf.spill)'
+                    message: 'spill cannot be changed: add a table of another name with the new settings'
                   - rule: 'has(self.fields) ? has(oldSelf.fields) && self.fields == oldSelf.fields : !has(oldSelf.fields)'
                     message: 'fields cannot be changed: add a table of another name with the new settings'
                   - rule: 'has(self.roles) ? has(oldSelf.roles) && self.roles == oldSelf.roles : !has(oldSelf.roles)'
@@ -636,6 +642,8 @@ spec:
             - rule: '!has(self.expose) || self.encryption'
               message: 'expose needs encryption: true, or the data and the token would leave the cluster
                 in the clear'
+            - rule: has(self.storage) || self.tables.all(t, !has(t.spill) || !t.spill)
+              message: a table with spill needs storage
             - rule: self.tables.all(table, table.capacity >= self.shards)
               message: a table's capacity is below shards, so a shard would hold nothing
             - rule: '!has(self.defaultTable) || self.tables.exists(t, t.name == self.defaultTable)'

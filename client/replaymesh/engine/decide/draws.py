@@ -12,6 +12,7 @@ from replaymesh.engine.machine import Decision
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
 from replaymesh.engine.status import why_undeliverable
+from replaymesh.engine.volume import Unread, unread
 from replaymesh.model import _store
 from replaymesh.model.budget import UNLIMITED
 from replaymesh.model.errors import InvalidInput
@@ -21,6 +22,7 @@ from replaymesh.protocol.reasons import Reason
 #: A draw is refused if the mass by which its batch was split is off by more than this factor.
 _MASS_SLACK = 1.1
 _SCRATCH_BYTES_PER_ROW = 80
+_PART_BYTES = 8 << 20
 #: Their sidecar must fit into a message.
 MAX_WHOLE_ROWS = 250_000
 #: An item's state, as in docs/formats.md.
@@ -44,7 +46,7 @@ def draw(
     updates: m.Payload,
     _: float,
     into: _store.Projection | None = None,
-) -> Decision[m.Answer | tuple[m.Answer, Any]]:
+) -> Decision[m.Answer | tuple[m.Answer, Any] | Unread]:
     """The rows come as an excerpt, or with `into` as a batch."""
     if updates:
         yield j.Updated(part.name), updates
@@ -58,28 +60,77 @@ def draw(
     if reason := _refusal(state, part, request):
         return m.Refused(reason)
     mass, limit, drawn = part.mass, state.budget.transit_bytes, None
-    if request.count * _SCRATCH_BYTES_PER_ROW <= limit:
-        if request.whole_bytes and request.count <= MAX_WHOLE_ROWS:
-            drawn = yield j.Drew(part.name, request, min(limit, request.whole_bytes), True)
-        narrows = request.narrows and has_wire(state)
-        drawn = drawn or (yield j.Drew(part.name, request, limit, False, into, narrows))
+    if into is not None:
+        return _DONE, (yield j.Drew(part.name, request, limit, False, into))[0]
+    count, narrows = request.count, request.narrows and has_wire(state)
+    holes = _store.Holes() if part.settings.spill else None
+    may_cut = request.in_parts and has_wire(state) and count > 0
+    if may_cut:
+        limit = max(part_limits(state, part))
+    # Measuring rows takes time, which is spared where they will probably fit.
+    looks_large = count * (part.bytes + part.spilled_bytes) > part.size * limit // 2
+    is_cut = may_cut and (looks_large or request.excluded)
+    if count * _SCRATCH_BYTES_PER_ROW <= state.budget.transit_bytes and not request.excluded:
+        whole_bytes = request.whole_bytes * (count <= MAX_WHOLE_ROWS)
+        if whole_bytes and not (is_cut and whole_bytes >= limit):
+            drawn = yield j.Drew(part.name, request, min(limit, whole_bytes), True, holes=holes)
+        if not (drawn or is_cut or (may_cut and whole_bytes >= limit)):
+            drawn = yield j.Drew(part.name, request, limit, False, None, narrows, holes)
+    if drawn is None and may_cut:
+        drawn = yield from _draw_part(state, part, request, holes)
     if drawn is None:
-        raise too_large(state, request.count)
-    return m.Drawn(mass, drawn[1]), drawn[0]
+        raise too_large(state, 1 if may_cut else count)
+    rows, sidecar, ids = drawn
+    answer = m.Drawn(mass, sidecar)
+    if 0 < len(ids) // 8 < count:
+        is_excluded = part.draws_distinct and not part.settings.max_times_sampled
+        answer.count, answer.ids = len(ids) // 8, ids * is_excluded
+    return (answer, rows) if holes is None else unread(answer, rows, holes)
+
+
+def part_limits(state: ShardState, part: TablePart, is_draw: bool = True) -> tuple[int, int]:
+    """The size of a part, and that up to which rows stay together in one message.
+
+    Small parts are faster, as they need no fresh pages. But a draw that changes its items or orders
+    them is one act as long as it can be.
+    """
+    limit = state.budget.transit_bytes
+    if is_draw and not part.draws_change_items:
+        return min(_PART_BYTES, limit // 4), 0
+    return limit // 4, limit // 2 if part.settings.spill else limit
+
+
+def _draw_part(
+    state: ShardState, part: TablePart, request: m.Draw, holes: _store.Holes | None
+) -> Decision[Any]:
+    limit, count = state.budget.transit_bytes, min(request.count, most_rows(state))
+    is_whole = request.whole_bytes >= limit
+    if is_whole:
+        count = min(count, MAX_WHOLE_ROWS)
+    while count:
+        limits = (count, *part_limits(state, part))
+        entry = j.Drew(part.name, request, limit, is_whole, None, request.narrows, holes, limits)
+        if drawn := (yield entry):
+            return drawn
+        count //= 2  # the item that ends a part may be nearly as large as a message
+    return None
 
 
 def _refusal(state: ShardState, part: TablePart, request: m.Draw) -> str | None:
     settings, assumed = part.settings, request.assumed_mass
-    needed = request.count if part.draws_distinct else request.count > 0
+    needed = (
+        request.count + len(request.excluded) // 8 if part.draws_distinct else request.count > 0
+    )
     if part.ledger.proven_size < settings.min_size or part.candidates < needed:
         return Reason.ITEMS
     if assumed and not assumed / _MASS_SLACK <= part.mass <= assumed * _MASS_SLACK:
         return Reason.MASS
     if request.charge and not rate_limiter.may_sample(part):
         return Reason.RATIO
-    if settings.max_times_sampled is None:
+    if settings.max_times_sampled is None and not settings.spill:
         return None
-    if request.lease in part.leases or state.receipts.has_finished(request.lease):
+    is_known = request.lease in part.leases or state.receipts.has_finished(request.lease)
+    if settings.max_times_sampled and is_known:
         return Reason.REPEATED
     if request.count and (problem := why_undeliverable(state, part)):
         return Reason.STORAGE.because(problem)

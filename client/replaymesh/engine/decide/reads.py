@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
-from replaymesh.engine.decide.draws import has_wire, most_rows, too_large
+from replaymesh.engine.decide.draws import has_wire, most_rows, part_limits, too_large
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
+from replaymesh.engine.volume import Unread, unread
 from replaymesh.model import _store
 from replaymesh.model.errors import InvalidInput
 from replaymesh.protocol import messages as m
 
 _EXPORT_BYTES = 4 << 20
 
-_Reply = m.Answer | tuple[m.Answer, m.Payload]
+_Reply = m.Answer | tuple[m.Answer, m.Payload] | Unread
 
 
 def get(state: ShardState, part: TablePart, request: m.Get, ids: m.Payload, _: float) -> _Reply:
     count = len(ids) // 8
-    if count > most_rows(state):
+    if count > most_rows(state) and not request.in_parts:
         raise too_large(state, count)
     missing = part.store.first_missing(ids) if request.schema == part.fingerprint else 0
     if missing is not None:
         return m.Missing(missing)
     narrows = request.narrows and has_wire(state)
-    excerpt = part.store.get(ids, request.columns, state.budget.transit_bytes, narrows)
-    if excerpt is None:
-        raise too_large(state, count)
-    return m.Done(), excerpt
+    store, limit, holes, taken = part.store, state.budget.transit_bytes, part.new_holes(), count
+    if request.in_parts and has_wire(state) and count:
+        limits = part_limits(state, part, is_draw=False)
+        taken = store.count_in_part(ids[: 8 * most_rows(state)], request.columns, narrows, *limits)
+    while (excerpt := store.get(ids[: 8 * taken], request.columns, limit, narrows, holes)) is None:
+        if taken == 1 or not request.in_parts:
+            raise too_large(state, taken)
+        taken //= 2
+    return unread(m.Done() if taken == count else m.Drawn(0.0, count=taken), excerpt, holes)
 
 
 def scan(state: ShardState, part: TablePart, request: m.Scan, _: m.Payload, now: float) -> _Reply:
@@ -33,7 +39,7 @@ def scan(state: ShardState, part: TablePart, request: m.Scan, _: m.Payload, now:
     if part.layout is None:
         return m.Scanned(0, 0, end, held=0 if request.counts else None)
     part.require_schema(request.schema)
-    store, limit = part.store, state.budget.transit_bytes
+    store, limit, holes = part.store, state.budget.transit_bytes, part.new_holes()
     answer = m.Scanned(0, end, end)
     if request.counts:
         answer.held = max(0, store.count_older(end) - store.count_older(begin))
@@ -41,24 +47,34 @@ def scan(state: ShardState, part: TablePart, request: m.Scan, _: m.Payload, now:
     data: memoryview | None
     if request.columns is None and request.streams:
         data, answer.provenance, ids, answer.streams = store.export_streams(
-            request.streams, request.count, wanted_bytes, limit // 4, arrivals=(begin, end)
+            request.streams,
+            request.count,
+            wanted_bytes,
+            limit // 4,
+            arrivals=(begin, end),
+            holes=holes,
         )
         answer.count, answer.begin = len(ids) // 8, begin
-        return answer, data
+        return unread(answer, data, holes)
 
     ids = store.ids_by_age(begin, end, min(request.count, most_rows(state)))
     if request.columns is None:
-        data, _, ids, _ = store.export_items(ids, wanted_bytes)
+        data, _, ids, _ = store.export_items(ids, wanted_bytes, holes)
     else:
         narrows = request.narrows and has_wire(state)
-        while (data := store.get(ids, request.columns, limit, narrows)) is None and len(ids) > 8:
+        if holes is not None and ids:
+            limits = part_limits(state, part, is_draw=False)
+            ids = ids[: 8 * store.count_in_part(ids, request.columns, narrows, *limits)]
+        while (data := store.get(ids, request.columns, limit, narrows, holes)) is None and len(
+            ids
+        ) > 8:
             ids = ids[: len(ids) // 16 * 8]
     if data is None:
         raise too_large(state, 1)
     if ids:
         answer.count = len(ids) // 8
         answer.begin = int.from_bytes(store.arrivals_of(ids[-8:]), "little") + 1
-    return answer, data
+    return unread(answer, data, holes)
 
 
 def _end_of(state: ShardState, request: m.Scan, now: float) -> int:

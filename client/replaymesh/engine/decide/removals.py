@@ -1,6 +1,8 @@
-"""Removing items at a client's request."""
+"""Removing items at a client's request, or because their values are damaged."""
 
 from __future__ import annotations
+
+import logging
 
 from msgspec.structs import replace
 
@@ -9,7 +11,11 @@ from replaymesh.engine.decide.settings import enforce
 from replaymesh.engine.machine import Decision
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
+from replaymesh.engine.volume import FILE_ADDRESSES, AddressRange
+from replaymesh.model import _store
 from replaymesh.protocol import messages as m
+
+log = logging.getLogger("replaymesh")
 
 
 def delete(
@@ -19,6 +25,17 @@ def delete(
     if part.layout is not None:
         yield j.Deleted(part.name, bytes(ids))
     return m.Written(before - part.size)
+
+
+def drop_damaged(part: TablePart, damaged: list[AddressRange]) -> Decision[None]:
+    """Remove the items that need these spilled values."""
+    if ids := _store.ids_needing(part.store, damaged):
+        files = sorted({begin // FILE_ADDRESSES for begin, _ in damaged})
+        log.error(
+            "table %r drops %d items, as their values are damaged or missing in the value files %s",
+            *(part.name, len(ids) // 8, files[:16]),
+        )
+        yield j.Deleted(part.name, ids, damaged=len(ids) // 8)
 
 
 def clear(state: ShardState, part: TablePart, request: m.Clear, *_: object) -> Decision[m.Answer]:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+import numpy as np
 from msgspec.structs import replace
 
 from replaymesh.engine import journal as j
+from replaymesh.engine.decide.removals import drop_damaged
 from replaymesh.engine.decide.settings import enforce
 from replaymesh.engine.machine import Decision
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
+from replaymesh.engine.volume import Reading, fill_from, holes_in
 from replaymesh.model import _store
 from replaymesh.model.settings.table import is_queue_in_order
 from replaymesh.protocol import messages as m
@@ -37,15 +42,45 @@ def stripes_of(part: TablePart) -> bytes:
     return part.store.stripes(1 << (rows - 1).bit_length())
 
 
-def depart(state: ShardState, part: TablePart, stripes: bytes, max_items: int) -> Decision[bytes]:
-    """Take the first items in `stripes` out of the table, and return what is left of those."""
-    max_bytes = state.budget.transit_bytes // 4
+class Leaving(NamedTuple):
+    """Items that stay in their table until their spilled values have been read."""
+
+    ids: bytes
+    reading: Reading
+
+
+def depart(
+    state: ShardState, part: TablePart, stripes: bytes, max_items: int
+) -> Decision[tuple[bytes, Leaving | None]]:
+    """Take the first items in `stripes` out of the table, and return what is left of those.
+
+    If they have spilled values, those must be read first, and `depart_read` then takes them out.
+    """
+    max_bytes, holes = state.budget.transit_bytes // 4, part.new_holes()
+    count, wanted_bytes = min(excess(part), max_items), _BATCH_BYTES * (1 if holes is None else 4)
     batch, provenance, ids, rest = part.store.export_streams(
-        stripes, min(excess(part), max_items), _BATCH_BYTES, max_bytes, skip_leased=True
+        stripes, count, wanted_bytes, max_bytes, skip_leased=True, holes=holes
     )
+    if holes is not None and (packed := holes.take()):
+        return rest, Leaving(ids, Reading(batch, holes_in(packed)))
     if ids:
         yield j.Departed(part.name, len(ids) // 8, ids, provenance=provenance), batch
-    return rest
+    return rest, None
+
+
+def depart_read(part: TablePart, leaving: Leaving) -> Decision[None]:
+    """Meanwhile items may have left, been leased or changed, so they are exported again."""
+    if leaving.reading.damaged:
+        yield from drop_damaged(part, leaving.reading.damaged)
+    present = np.frombuffer(part.store.states_of(leaving.ids), "<u8")[::4]
+    leased = np.frombuffer(b"".join([lease.ids for lease in part.leases.values()]), "<u8")
+    ids = present[~np.isin(present, leased)][: max(0, excess(part))].tobytes()
+    if not ids or leaving.reading.error:
+        return
+    holes = _store.Holes()
+    batch, provenance, ids, _ = part.store.export_items(ids, m.NO_LIMIT, holes)
+    if fill_from(leaving.reading, batch, holes_in(holes.take())):
+        yield j.Departed(part.name, len(ids) // 8, ids, provenance=provenance), batch
 
 
 def finish_if_done(state: ShardState, part: TablePart) -> Decision[None]:

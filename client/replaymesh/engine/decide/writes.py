@@ -10,6 +10,8 @@ from replaymesh.engine.decide.settings import enforce
 from replaymesh.engine.machine import Decision
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
+from replaymesh.engine.volume import spill
+from replaymesh.model.config import refuse_spilling
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.reasons import Reason
 
@@ -18,7 +20,7 @@ _OPEN_BLOCK_SECONDS = 30.0
 
 
 def room(
-    state: ShardState, part: TablePart | None, size_bytes: int, origin: m.Origin, spills: bool
+    state: ShardState, part: TablePart | None, size_bytes: int, origin: m.Origin, only_if_room: bool
 ) -> Decision[tuple[int, str]]:
     """How many items a write may bring, and why no more. With no table, it is for a publish."""
     if problem := state.storage_problem():
@@ -27,18 +29,26 @@ def room(
         return 1, Reason.NONE
     if not part.is_member:
         return 0, Reason.LEAVING
+    if part.settings.spill:
+        if state.volume is None:
+            refuse_spilling([part.settings], "this shard has none")
+        elif problem := state.volume.write_problem:
+            return 0, Reason.STORAGE.because(problem)
     if origin == "writer" and not rate_limiter.may_insert(part):
         return 0, Reason.RATIO
     blocks = part.settings.when_full == "block"
-    if not (blocks or spills):
+    if not (blocks or only_if_room):
         return m.NO_LIMIT, Reason.NONE
     max_bytes = max(0, memory.allowance(state, part) - size_bytes)
-    if part.size and part.bytes > max_bytes:
-        yield j.Trimmed(part.name, max_bytes)
-        if part.bytes > max_bytes:
+    # On a volume that is small beside the write, waiting for that much room could last for ever.
+    max_spilled = memory.spill_allowance(state, part)
+    max_spilled -= min(size_bytes, max_spilled // 4)
+    if part.size and (part.bytes > max_bytes or part.spilled_bytes > max_spilled):
+        yield j.Trimmed(part.name, max_bytes, max_spilled)
+        if part.bytes > max_bytes or part.spilled_bytes > max_spilled:
             return 0, Reason.MEMORY if blocks else Reason.WOULD_EVICT
     # Writers may have taken the room meant for these items, and they must not wait for it.
-    if origin in ("move", "return") and not spills:
+    if origin in ("move", "return") and not only_if_room:
         return m.NO_LIMIT, Reason.NONE
     return max(0, part.capacity - part.size), Reason.FULL if blocks else Reason.WOULD_EVICT
 
@@ -56,7 +66,9 @@ def write(
         return (yield from _turn_away(request, Reason.EPOCH))
     # A writer that has not heard of a resize cannot know that no other shard has room.
     is_behind = request.epoch < state.grown_at and origin in ("writer", "load")
-    items, reason = yield from room(state, part, len(batch), origin, request.spills or is_behind)
+    items, reason = yield from room(
+        state, part, len(batch), origin, request.only_if_room or is_behind
+    )
     if items == 0:
         return (yield from _turn_away(request, reason))
     if request.highest_version is not None:
@@ -76,6 +88,14 @@ def write(
         None,
         request.provenance,
     )
+    if part.settings.spill and state.volume is not None:
+        # If other programs fill the disk, the table gives way no faster than it is written.
+        least = part.spilled_bytes - len(batch)
+        entry.max_spilled_bytes = max(least, memory.spill_allowance(state, part))
+        if (lean := spill(state.volume, part, batch, request.provenance)) is None:
+            reason = Reason.STORAGE.because(state.volume.write_problem or "")
+            return (yield from _turn_away(request, reason))
+        batch = lean
     if not (yield entry, batch):
         return (yield from _turn_away(request, Reason.CLOSED))
     if journal is not None and before is not None and not journal.flush():
@@ -104,6 +124,8 @@ def _take_back(part: TablePart, entry: j.Wrote, before: j.Ledger, reason: str) -
     ledger = replace(before, size=outcome.size - kept)
     if outcome.evicted_for_memory:
         ledger.evicted_for_memory += before.size - ledger.size
+    elif outcome.evicted_for_volume:
+        ledger.evicted_for_volume += before.size - ledger.size
     else:
         ledger.evicted_for_capacity += before.size - ledger.size
     removed = b"".join([j.ID_RUN.pack(*run) for run in runs]) + outcome.removed

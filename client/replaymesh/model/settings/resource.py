@@ -151,6 +151,12 @@ class BufferSpec:
         check_tables(tables, self.shards, self.default_table)
         check_rules(self, SPEC_RULES)
 
+    @property
+    def volume_bytes(self) -> int | None:
+        """For the config."""
+        is_needed = self.storage is not None and any(table.spill for table in self.tables)
+        return parse_bytes(self.storage.size) if is_needed and self.storage else None
+
 
 SPEC_RULES = (
     Rule(
@@ -169,6 +175,16 @@ SPEC_RULES = (
         " clear",
         lambda spec: spec.expose is None or spec.encryption,
         "!has(self.expose) || self.encryption",
+    ),
+)
+
+
+#: Not for `serve`, whose `directory` may stand for storage.
+CLUSTER_RULES = (
+    Rule(
+        "a table with spill needs storage",
+        lambda spec: spec.storage is not None or not any(table.spill for table in spec.tables),
+        "has(self.storage) || self.tables.all(t, !has(t.spill) || !t.spill)",
     ),
 )
 

@@ -244,6 +244,11 @@ class Table:
     policy_topic: str = setting(
         "string", "The topic that maxPolicyLag follows.", "policy", live=True, max_length=256
     )
+    spill: bool | None = setting(
+        "boolean",
+        "Keep large values on the volume, which then bounds the table. Needs storage.",
+        None,
+    )
     fields: Mapping[str, Any] = setting(
         "custom", "Settings by dotted path. The first step decides what they leave open.", {}
     )
@@ -255,6 +260,8 @@ class Table:
         try:
             check_settings(self)
             object.__setattr__(self, "fields", _checked_fields(self.fields))
+            # Unset, it stays out of configs, which release 0.1.0 can then read.
+            object.__setattr__(self, "spill", self.spill or None)
             object.__setattr__(self, "roles", checked_roles(self.roles))
             check_rules(self, TABLE_RULES)
         except InvalidInput as error:

@@ -1,0 +1,121 @@
+"""Gets the rest of a round's rows, where a shard has sent only as many as suit one message.
+
+Each part is a draw of its own, with its own mass, so every row's probability stays exact.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+from msgspec.structs import replace
+
+from replaymesh.protocol import messages as m
+from replaymesh.protocol.calls import Call
+from replaymesh.protocol.reasons import Reason
+from replaymesh.session.dealing import seed_for
+from replaymesh.session.table_handle import TableHandle
+
+#: For one shard, so that its disk, its processor and the link all have work.
+_PARTS_AT_ONCE = 3
+
+
+def rows_in(call: Call) -> int:
+    """That a Draw has brought."""
+    if type(call.answer) is not m.Drawn:
+        return 0
+    return call.answer.count or call.request.count  # type: ignore[union-attr]
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _Share:
+    """One shard's rows."""
+
+    #: The round's own call, and then those for the rest, in the order in which they were made.
+    calls: list[Call]
+    #: Rows that have not come, or been asked for. None until the first call is answered.
+    unasked: int | None = None
+    under_way: list[Call] = dataclasses.field(default_factory=list)
+    #: Of the items so far, for a table that gives distinct ones and no leases.
+    ids: bytes = b""
+
+
+class Parts:
+    """All methods need the session's lock."""
+
+    def __init__(
+        self,
+        table: TableHandle,
+        calls: list[Call],
+        is_in_order: bool,
+        on_lease: Callable[[Call], None],
+    ) -> None:
+        """With `is_in_order`, each part depends on the one before."""
+        self.has_failed = False
+        self._table, self._session = table, table.session
+        self._shares = [_Share([call]) for call in calls]
+        self._is_in_order, self._on_lease = is_in_order, on_lease
+
+    def calls_of(self, place: int) -> list[Call]:
+        return self._shares[place].calls
+
+    def later_calls(self) -> list[Call]:
+        return [call for share in self._shares for call in share.calls[1:]]
+
+    def stop(self) -> None:
+        self.has_failed = True
+
+    def advance(self) -> bool:
+        """Returns whether rows are still to come."""
+        under_way = [self._follow(share) for share in self._shares]
+        return any(under_way) and not self.has_failed
+
+    def _follow(self, share: _Share) -> bool:
+        first, session = share.calls[0], self._session
+        draw: m.Draw = first.request  # type: ignore[assignment]
+        if self.has_failed or not draw.count:
+            return False
+        if share.unasked is None:
+            share.unasked, share.under_way = 0, [first]
+        for call in [each for each in share.under_way if session.have_ended([each])]:
+            share.under_way.remove(call)
+            share.unasked += call.request.count - rows_in(call)  # type: ignore[union-attr]
+            if rows_in(call):
+                share.ids += call.answer.ids
+            elif call is first or call.answer != m.Refused(Reason.BUSY):
+                self.stop()
+                return False
+        while share.unasked and len(share.under_way) < (1 if self._is_in_order else _PARTS_AT_ONCE):
+            count = share.unasked if self._is_in_order else min(share.unasked, rows_in(first))
+            self._ask(share, draw, count, len(first.reply_payload))
+            share.unasked -= count
+        return bool(share.under_way)
+
+    def _ask(self, share: _Share, draw: m.Draw, count: int, reply_bytes: int) -> None:
+        # The round's first call has paid for all rows, and has checked the shard's mass.
+        more = replace(
+            draw,
+            count=count,
+            seed=seed_for(256 * len(share.calls), draw.seed),
+            assumed_mass=0.0,
+            charge=0,
+            lease=draw.lease and self._table.new_key(),
+            excluded=share.ids,
+        )
+        call = self._session.post(share.calls[0].shard, more, b"", reply_bytes)
+        share.calls.append(call)
+        share.under_way.append(call)
+        if more.lease:
+            self._on_lease(call)
+
+
+def spread_over_parts(owners: bytes, counts: list[int]) -> bytes:
+    """For each row its part's number, as a u32, given its shard's place and each part's rows.
+
+    The parts come shard by shard. `owners` may be empty for one shard.
+    """
+    parts = np.arange(len(counts), dtype=np.uint32).repeat(counts)
+    if owners:
+        parts[np.argsort(np.frombuffer(owners, np.uint8), kind="stable")] = parts.copy()
+    return parts.tobytes()

@@ -1,0 +1,132 @@
+"""Batches that are larger than a shard's message limit, which is 9 MiB here."""
+
+import itertools
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import replaymesh as rm
+from tests.contract.servers import PLAIN
+from tests.failures.support import MIB, eventually, memory_bytes
+from tests.spilling.support import checked, steps
+
+SIZE = 50_000
+TABLES = {
+    "random": PLAIN,
+    "decaying": {"priority_decay": 0.5},
+    "highest": {"sampler": "highest"},
+    "queue": {"sampler": "fifo", "max_times_sampled": 1},
+    "twice": {"max_times_sampled": 2},
+    "ratio": {"samples_per_insert": 2, "tolerance": 1},
+    "ragged": PLAIN | {"fields": {"tokens": {"ragged": True}}},
+}
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["memory", "spilled"])
+def server(request, tmp_path_factory):
+    tables = [
+        rm.Table(name=name, capacity=1000, spill=request.param, **settings)
+        for name, settings in TABLES.items()
+    ]
+    directory = tmp_path_factory.mktemp("large") if request.param else None
+    with rm.serve(tables, shards=2, memory="192Mi", directory=directory) as running:
+        yield running
+        assert max(memory_bytes(pid, "VmHWM") for pid in running.pids) < 192 * MIB
+
+
+@pytest.fixture
+def table(server):
+    """`table(name, *counts)` has so many items on each shard. Item n has priority n + 1."""
+    opened = []
+
+    def fill(name, *counts):
+        opened.append(buffer := server.connect(name, seed=0))
+        for shard, count in enumerate(counts):
+            start = sum(counts[:shard])
+            with buffer.writer(shard=shard) as writer:
+                writer.extend(steps(start, count, SIZE), np.arange(start, start + count) + 1.0)
+        return buffer
+
+    yield fill
+    for buffer in opened:
+        buffer.clear()
+        buffer.close()
+
+
+@pytest.mark.parametrize("prefetch", [0, None])
+def test_rows_come_with_their_true_probabilities(table, prefetch):
+    buffer = table("random", 10, 10)
+    before = buffer.stats().sampled
+    batches, drawn = buffer.batches(400, prefetch=prefetch), []
+    for batch in itertools.islice(batches, 4):
+        drawn.append(checked(batch))
+        assert np.allclose(batch.probabilities, (batch["number"] + 1) / 210)
+    batches.close()
+    drawn = np.array(drawn)
+    assert stats.chisquare(np.bincount(drawn.ravel()), 1600 * np.arange(1, 21) / 210).pvalue > 1e-4
+    assert stats.ttest_ind(drawn[:, :200].ravel(), drawn[:, 200:].ravel()).pvalue > 1e-4
+    eventually(lambda: buffer.stats().sampled == before + 1600)
+
+
+def test_large_items_are_not_made_rarer_by_the_cuts(table):
+    buffer = table("ragged")
+    with buffer.writer(shard=0) as writer:
+        for number, size in enumerate([300, 1_200_000]):
+            writer.add({"number": number, "tokens": np.zeros(size, np.uint8)}, 1.0)
+    large = sum(int(buffer.sample(60)["number"].sum()) for _ in range(12))
+    assert stats.binomtest(large, 720).pvalue > 1e-4
+
+
+def test_an_ordered_table_gives_its_first_items_once_each(table):
+    buffer = table("highest", 150)
+    for _ in range(2):
+        assert checked(buffer.sample(140)) == list(range(149, 9, -1))
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_queue_keeps_its_order(table, prefetch):
+    buffer = table("queue", 360)
+    batches = buffer.batches(120, prefetch=prefetch, timeout=30)
+    assert [n for batch in itertools.islice(batches, 3) for n in checked(batch)] == list(range(360))
+    assert len(buffer) == 0
+
+
+def test_each_use_of_an_item_counts_once(table):
+    buffer = table("twice", 120, 120)
+    for _ in range(2):
+        assert sorted(checked(buffer.sample(240))) == list(range(240))
+    assert len(buffer) == 0
+
+
+def test_the_replay_ratio_is_charged_once(table):
+    buffer = table("ratio")
+    with buffer.writer(shard=0) as writer:
+        writer.extend(steps(0, 1, SIZE))
+    before = buffer.stats().sampled
+    checked(buffer.sample(200))
+    assert buffer.stats().sampled == before + 200
+    with buffer.writer(shard=0) as writer:
+        writer.extend(steps(1, 99, SIZE))
+        writer.flush(timeout=10)
+    assert len(buffer) == 100
+
+
+def test_each_draw_decays_its_item_once(table):
+    buffer = table("decaying", 1)
+    buffer.sample(200)
+    with buffer.writer(shard=0) as writer:
+        writer.extend(steps(1, 1, SIZE), [1.0])
+    assert next(buffer.scan()).probabilities[0] == pytest.approx(0.5**200, rel=1e-3)
+
+
+def test_get_and_scan(table):
+    buffer = table("random", 120, 120)
+    ids = {n: i for batch in buffer.scan() for n, i in zip(checked(batch), batch.ids, strict=True)}
+    wanted = np.random.default_rng(0).integers(240, size=500).tolist()
+    assert checked(buffer.get([ids[number] for number in wanted])) == wanted
+
+
+def test_more_rows_than_a_shard_has_scratch_space_for(table):
+    batch = table("random", 2).sample(300_000, fields=["number"])
+    assert stats.binomtest(int(batch["number"].sum()), 300_000, 2 / 3).pvalue > 1e-4

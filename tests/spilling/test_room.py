@@ -1,0 +1,167 @@
+"""What bounds a table that spills: the volume, and not the memory."""
+
+import re
+
+import numpy as np
+import pytest
+
+import replaymesh as rm
+from replaymesh.model import volume_budget
+from replaymesh.model.budget import Budget
+from replaymesh.model.settings.resource import parse_bytes
+from tests.failures.support import MIB, eventually, memory_bytes
+from tests.spilling.support import (
+    checked,
+    disk_bytes,
+    kill,
+    numbers_in,
+    report_of,
+    serve,
+    steps,
+    value_files,
+    write,
+)
+from tests.storage.test_full_disk import DISK_BYTES, fill, small_disk  # noqa: F401
+
+
+def bytes_read(pid):
+    with open(f"/proc/{pid}/io") as counters:
+        return int(next(line.split()[1] for line in counters if line.startswith("rchar")))
+
+
+@pytest.mark.load
+def test_a_table_far_beyond_memory_is_restored_without_reading_its_values(tmp_path):
+    with serve(tmp_path) as server, server.connect() as buffer:
+        write(buffer, 0, 8000, size=50_000)
+        stats = buffer.stats()
+        assert (stats.size, stats.evicted) == (8000, 0)
+        assert stats.bytes < 2 * MIB and 400e6 < stats.spilled_bytes < 420e6
+        assert disk_bytes(tmp_path) < 1.03 * 400e6
+        assert len(checked(buffer.sample(2000))) == 2000
+        assert memory_bytes(server.pids[0], "VmHWM") < 192 * MIB
+        kill(server)
+        assert bytes_read(server.pids[0]) < 40e6
+        assert numbers_in(buffer) == list(range(8000))
+
+
+@pytest.mark.load
+@pytest.mark.parametrize("remover", ["fifo", "uniform"])
+def test_a_full_volume_evicts_says_so_and_is_never_exceeded(tmp_path, remover):
+    with serve(tmp_path, size="64Mi", capacity=10_000, remover=remover) as server:
+        with server.connect() as buffer, pytest.warns(rm.DataWarning) as warned:
+            for start in range(0, 24_000, 500):
+                write(buffer, start, 500)
+                assert disk_bytes(tmp_path) < 64 * MIB
+                checked(buffer.sample(50))
+        assert "evicts items early, as the volume of shard 0 is full" in str(warned[0].message)
+        cure = re.search(r"capacity of 10000 needs (\w+) of storage", str(warned[0].message))[1]
+        held = report_of(server).tables["replay"]
+        assert held.evicted["volume"] == 24_000 - held.size and not held.evicted["memory"]
+        assert 0.5 * 64 * MIB < held.spilled_bytes < 0.6 * 64 * MIB
+        with server.connect() as buffer, pytest.warns(rm.DataWarning):
+            before = numbers_in(buffer)
+            kill(server)
+            assert numbers_in(buffer) == before
+            buffer.sample(1)
+            write(buffer, 24_000, 100)
+        assert any("-0." not in path.name for path in value_files(tmp_path)) == (remover != "fifo")
+    if remover == "fifo":
+        assert before == list(range(24_000 - len(before), 24_000))
+        with serve(tmp_path, size=cure, capacity=10_000) as server, server.connect() as buffer:
+            write(buffer, 30_000, 10_000)
+            assert len(buffer) == 10_000
+
+
+def test_a_full_volume_blocks_and_says_so(tmp_path):
+    queue = {"sampler": "fifo", "max_times_sampled": 1, "when_full": "block"}
+    with serve(tmp_path, size="16Mi", **queue) as server, server.connect() as buffer:
+        writer = buffer.writer()
+        writer.extend(steps(0, 1500))
+        with (
+            pytest.warns(rm.DataWarning, match="blocks writers early, as the volume of shard 0"),
+            pytest.raises(rm.Timeout, match=r"has filled the volume of shard 0.* of storage"),
+        ):
+            writer.flush(timeout=1.5)
+        assert report_of(server).tables["replay"].is_volume_bound
+        delivered = [number for _ in range(15) for number in checked(buffer.sample(100))]
+        assert delivered == list(range(1500))
+        writer.close()
+        eventually(lambda: disk_bytes(tmp_path / "shard-0" / "values") < 5 * MIB)
+
+
+@pytest.mark.filterwarnings("ignore:.*evicts items early")
+def test_a_real_disk_bounds_it_and_another_program_cannot_empty_it(small_disk):  # noqa: F811
+    with serve(small_disk) as server, server.connect() as buffer:
+        write(buffer, 0, 4000)
+        held = numbers_in(buffer)
+        assert held == list(range(4000 - len(held), 4000))
+        assert 0.4 * DISK_BYTES < len(held) * 10_000 < 0.75 * DISK_BYTES
+        eventually(lambda: disk_bytes(small_disk) < 1.2 * len(held) * 10_000 + MIB)
+        fill(small_disk / "other")
+        writer = buffer.writer()
+        writer.extend(steps(4000, 100))
+        with pytest.raises(rm.Timeout, match=r"cannot write to its storage: .* is full"):
+            writer.flush(timeout=1.5)
+        assert numbers_in(buffer) == held
+        (small_disk / "other").unlink()
+        writer.close(timeout=30)
+        assert numbers_in(buffer)[-100:] == list(range(4000, 4100))
+
+
+def test_room_comes_back_after_evictions_and_clear(tmp_path):
+    with serve(tmp_path, size="256Mi", capacity=500) as server, server.connect() as buffer:
+        write(buffer, 0, 4000)
+        eventually(lambda: disk_bytes(tmp_path / "shard-0" / "values") < 500 * 10_000 + 6 * MIB)
+        buffer.clear()
+        eventually(lambda: not value_files(tmp_path))
+
+
+@pytest.mark.load
+def test_resizes_and_archives_neither_lose_nor_repeat_values(tmp_path):
+    sequences = {"item": "sequence", "length": 8, "boundary": "drop"}
+    with serve(tmp_path / "a", size="1Gi", **sequences) as server, server.connect() as buffer:
+        write(buffer, 0, 3000)
+        items = numbers_in(buffer)
+        for shards in (3, 2, 4, 1):
+            server.scale(shards)
+            assert len(buffer.stats().per_shard) == shards and numbers_in(buffer) == items
+            assert buffer.stats().spilled_bytes < 1.15 * 3000 * 10_000
+        buffer.save(tmp_path / "archive")
+        kill(server)
+        assert numbers_in(buffer) == items
+    with rm.Buffer(capacity=10_000, **sequences) as plain:
+        plain.load(tmp_path / "archive")
+        assert numbers_in(plain) == items
+        plain.save(tmp_path / "archive")
+    with serve(tmp_path / "b", shards=2, **sequences) as server, server.connect() as buffer:
+        assert buffer.load(tmp_path / "archive").dropped == {}
+        assert numbers_in(buffer) == items
+        assert disk_bytes(tmp_path / "b") < 1.15 * 3000 * 10_000 + 10 * MIB
+
+
+def test_data_that_would_not_fit_is_neither_scaled_down_nor_served(tmp_path):
+    with serve(tmp_path, size="16Mi", shards=2) as server, server.connect() as buffer:
+        for shard in range(2):
+            write(buffer, 600 * shard, 600, shard=shard)
+        with pytest.raises(rm.InvalidInput, match=r"would not fit into 1 shards' storage\.size"):
+            server.scale(1)
+    with pytest.raises(rm.InvalidInput, match=r"has spilled would not fit into storage\.size"):
+        serve(tmp_path, size="8Mi", shards=2)
+    with serve(tmp_path, size="16Mi", shards=2) as server, server.connect() as buffer:
+        assert numbers_in(buffer) == list(range(1200))
+
+
+def test_spilling_needs_storage():
+    with pytest.raises(rm.InvalidInput, match=r"spill needs storage: use rm\.serve"):
+        rm.Buffer(capacity=10, spill=True)
+    with pytest.raises(rm.InvalidInput, match="spill needs storage: give serve a directory"):
+        rm.serve(rm.Table(capacity=10, spill=True))
+
+
+@pytest.mark.parametrize("memory", ["192Mi", "1Gi", "64Gi"])
+def test_the_volume_for_some_values_is_the_least_that_holds_them(memory):
+    budget = Budget.for_memory(parse_bytes(memory))
+    for spilled in np.geomspace(1, 1e15, 16):
+        size = volume_budget.volume_for(spilled, budget, 1 << 20)
+        assert volume_budget.room_for_values(size, budget, 1 << 20) >= spilled
+        assert volume_budget.room_for_values(int(0.99 * size), budget, 1 << 20) < spilled
