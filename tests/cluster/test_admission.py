@@ -172,6 +172,7 @@ def test_only_live_settings_can_be_edited(module_namespace):
         "stride": 2,
         "boundary": "drop",
         "tdLambda": None,
+        "spill": True,
         "fields": {"obs": {"compress": False}},
     }
     names = {f.name for f in dataclasses.fields(rm.Table)} - {"name", *settings.LIVE_SETTINGS}

@@ -97,7 +97,9 @@ def has_data(query):
 
 @pytest.mark.node
 def test_every_query_of_the_dashboard_and_alerts_finds_data_under_load(namespace, tmp_path):
-    buffer = namespace.buffer(shards=2, storage={"size": "1Gi"}, tables=[{"capacity": 10**5}])
+    buffer = namespace.buffer(
+        shards=2, storage={"size": "1Gi"}, tables=[{"capacity": 10**5, "spill": True}]
+    )
     pods = buffer.settled().owned("pods") + operator_pods()
     scrape = scrape_config(rendered("PodMonitor")["spec"], pods)
     config = tmp_path / "prometheus.yaml"

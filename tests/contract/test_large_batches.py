@@ -8,7 +8,7 @@ from scipy import stats
 
 import replaymesh as rm
 from tests.contract.servers import PLAIN
-from tests.failures.support import MIB, eventually, memory_bytes
+from tests.failures.support import MIB, Loop, eventually, memory_bytes
 from tests.spilling.support import checked, steps
 
 SIZE = 50_000
@@ -67,6 +67,13 @@ def test_rows_come_with_their_true_probabilities(table, prefetch):
     assert stats.chisquare(np.bincount(drawn.ravel()), 1600 * np.arange(1, 21) / 210).pvalue > 1e-4
     assert stats.ttest_ind(drawn[:, :200].ravel(), drawn[:, 200:].ravel()).pvalue > 1e-4
     eventually(lambda: buffer.stats().sampled == before + 1600)
+
+
+def test_another_threads_small_batches_do_not_disturb_them(table):
+    buffer = table("random", 10, 10)
+    with Loop(lambda: checked(buffer.sample(1))):
+        for _ in range(5):
+            assert len(checked(buffer.sample(200))) == 200
 
 
 def test_large_items_are_not_made_rarer_by_the_cuts(table):

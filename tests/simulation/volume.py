@@ -9,7 +9,7 @@ class Volume:
         self.size_bytes, self.index_bytes = size_bytes, 0
         self.fails_writes = self.fails_reads = False
         self.read_seconds = 0.002
-        self.write_problem = self.read_problem = None
+        self.write_problem = self._read_problem = None
         self.freed = 0
         #: Set by the running process.
         self.on_done = lambda: None
@@ -32,6 +32,9 @@ class Volume:
         setattr(self, problem, "the volume is broken")
         self._world.after(0.3, setattr, self, problem, None)
 
+    def read_problem(self, table):
+        return self._read_problem
+
     def read(self, reading):
         self._reads_under_way += 1
         seconds = self.read_seconds * self._random.random()
@@ -41,7 +44,7 @@ class Volume:
         self._reads_under_way -= 1
         if self.fails_reads:
             reading.error = "the volume is broken"
-            self._complain("read_problem")
+            self._complain("_read_problem")
         else:
             self.fill(reading.message, reading.holes)
             reading.damaged = find_damage(reading)

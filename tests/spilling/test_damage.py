@@ -14,6 +14,7 @@ from tests.contract.helpers import in_thread
 from tests.failures.support import eventually
 from tests.spilling.support import (
     checked,
+    disk_bytes,
     frames,
     kill,
     numbers_in,
@@ -78,13 +79,20 @@ def test_a_start_counts_the_items_whose_values_are_gone(tmp_path, fault):
 
 
 def test_a_file_that_cannot_be_read_costs_no_item(tmp_path):
-    with serve(tmp_path, shards=2) as server, server.connect() as buffer:
+    with (
+        serve(tmp_path, rm.Table(name="other", capacity=100, spill=True), shards=2) as server,
+        server.connect() as buffer,
+        server.connect("other") as other,
+    ):
         for shard in range(2):
             write(buffer, 50 * shard, 50, shard=shard)
         path = value_files(tmp_path)[1]
+        write(other, 0, 10, shard=1)
         aside = path.rename(path.with_suffix(".aside"))
         path.mkdir()
-        batch = buffer.sample(500)
+        with pytest.warns(rm.DataWarning, match="leave out the items that shard 1 cannot give"):
+            batch = buffer.sample(500)
+        assert other.sample(5, timeout=0).missing_shards == ()
         assert batch.missing_shards == (1,) and set(checked(batch)) == set(range(50))
         assert "Is a directory" in report_of(server, 1).volume_problem
         with pytest.raises(rm.Error, match=r"shard 1 gives no items: .* cannot be read"):
@@ -128,6 +136,23 @@ def test_a_read_that_hangs_holds_up_nothing_else(tmp_path, caplog, direct):
         assert numbers_in(buffer) == list(range(130))
 
 
+@pytest.mark.load
+@pytest.mark.filterwarnings("ignore:.*evicts items early")
+@pytest.mark.parametrize("fault", ["missing", "unreadable"])
+def test_a_file_that_cannot_be_rewritten_does_not_stop_the_others(tmp_path, fault):
+    with serve(tmp_path, size="32Mi", remover="lowest") as server, server.connect() as buffer:
+        priorities = np.random.default_rng(0).random(12_000)
+        priorities[:200] = np.where(np.arange(200) % 50, 0, 2)
+        for start in range(0, 12_000, 100):
+            buffer.extend(steps(start, 100), priorities[start : start + 100])
+            buffer.flush()
+            if start == 500:
+                (path := value_files(tmp_path)[0]).unlink()
+                if fault == "unreadable":
+                    path.mkdir()
+            assert disk_bytes(tmp_path) < 32 << 20
+
+
 def test_rewritten_files_give_what_they_were_given(tmp_path):
     random = np.random.default_rng(0)
     values = [random.bytes(size) for size in random.integers(257, 3000, 300)]
@@ -143,7 +168,7 @@ def test_rewritten_files_give_what_they_were_given(tmp_path):
         assert live["size"].sum() < size == os.stat(file.path).st_size
         assert size <= 20 + (live["size"] + 8).sum()
         file = files.read_extents(files.list_files(tmp_path)[-1])
-        reading = Reading(memoryview(bytearray(int(holes["size"].sum()))), holes)
+        reading = Reading("replay", memoryview(bytearray(int(holes["size"].sum()))), holes)
         files.fill(reading, {7: file})
         starts = 7 * FILE_ADDRESSES + holes["offset"].astype(int)
         is_gone = [any(a <= start < b for a, b in reading.damaged) for start in starts]

@@ -15,7 +15,7 @@ from replaymesh_shard.storage.value_files import ValueFile, fill
 _THREADS = 4
 #: A read has stalled once it has taken this long, and as long as its bytes take at the lowest rate.
 _STALL_SECONDS, _LOWEST_BYTES_PER_SECOND = 10.0, 2e6
-#: After a read has failed, tables that spill give no items for this long.
+#: After a read has failed, its table gives no items for this long.
 _ERROR_SECONDS = 1.0
 _COMPLAINT_SECONDS = 10.0
 _logger = logging.getLogger("replaymesh.storage")
@@ -31,13 +31,14 @@ class ValueReader:
         self._deadlines: dict[int, float] = {}
         self._queue: queue.SimpleQueue[tuple[int, Reading, dict[int, ValueFile]]]
         self._queue = queue.SimpleQueue()
-        self._error, self._error_at, self._complain_at = "", -_ERROR_SECONDS, 0.0
+        #: By table: the last error, and until when it stands.
+        self._errors: dict[str, tuple[str, float]] = {}
+        self._complain_at = 0.0
 
-    @property
-    def problem(self) -> str | None:
-        now = time.monotonic()
-        if now < self._error_at + _ERROR_SECONDS:
-            return self._error
+    def problem(self, table: str) -> str | None:
+        now, (error, until) = time.monotonic(), self._errors.get(table, ("", 0.0))
+        if now < until:
+            return error
         if self._deadlines and now > min(self._deadlines.copy().values(), default=now):
             return f"a read from its volume has taken more than {_STALL_SECONDS:g} s"
         return None
@@ -68,9 +69,10 @@ class ValueReader:
         except Exception as error:
             reading.error = f"reading its volume failed: {error!r}"
         if reading.error:
-            self._error, self._error_at = reading.error, time.monotonic()
-            if self._error_at >= self._complain_at:
-                self._complain_at = self._error_at + _COMPLAINT_SECONDS
+            now = time.monotonic()
+            self._errors[reading.table] = (reading.error, now + _ERROR_SECONDS)
+            if now >= self._complain_at:
+                self._complain_at = now + _COMPLAINT_SECONDS
                 _logger.error("%s", reading.error)
         del self._deadlines[number]
         reading.is_done = True

@@ -76,12 +76,13 @@ class Values:
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="replaymesh-free")
         self._room_bytes, self._can_free = NO_LIMIT, False
         self._write_error: OSError | None = None
-        self._review_at = self._retry_at = self._rewrite_at = 0.0
+        self._review_at = self._retry_at = 0.0
+        #: By file: why its rewrite failed, and when to try again.
+        self._unrewritten: dict[int, tuple[OSError, float]] = {}
         self._written_at_review = 0
 
-    @property
-    def read_problem(self) -> str | None:
-        return self.reader.problem
+    def read_problem(self, table: str) -> str | None:
+        return self.reader.problem(table)
 
     def open(self, state: ShardState) -> list[AddressRange]:
         """Find the files of a replayed state. Returns the addresses that they lack."""
@@ -164,7 +165,10 @@ class Values:
 
     def _find_problem(self) -> None:
         writer, problem = self._writer, None
-        if error := self._write_error or writer.sync_error:
+        error = self._write_error or writer.sync_error
+        if self._unrewritten and self.bytes > self._room_bytes and not self._can_free:
+            error = error or next(iter(self._unrewritten.values()))[0]
+        if error:
             is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             cause = "the disk is full" if is_full else error.strerror
             problem = f"the values in {self._folder} cannot be written: {cause}"
@@ -197,19 +201,20 @@ class Values:
         in_use |= {self._rewrite.file.number} if self._rewrite else set()
         self._retire([n for n in self._files if n not in live and n not in in_use])
 
+        self._unrewritten = {n: each for n, each in self._unrewritten.items() if now < each[1]}
         kept = self._sizes.total()
         is_crowded = self._is_crowded(kept)
         least_dead = _DEAD_IF_CROWDED if is_crowded else _DEAD_OTHERWISE
         shares = {
             number: (live[number] + file.index_bytes) / max(1, self._sizes[number])
             for number, file in self._files.items()
-            if number not in in_use
+            if number not in in_use and number not in self._unrewritten
         }
         sparsest = min(shares, key=shares.__getitem__, default=None)
         can_rewrite = sparsest is not None and shares[sparsest] <= 1 - least_dead
         slack = 2 * volume_budget.value_file_bytes(self._limit_bytes())
         is_due = is_crowded or kept > 2 * sum(live.values()) + slack
-        if can_rewrite and is_due and not self._rewrite and now >= self._rewrite_at:
+        if can_rewrite and is_due and not self._rewrite:
             assert sparsest is not None
             self._plan_rewrite(self._files[sparsest])
         self._can_free = bool(self._rewrite or self._doomed or self._deleting)
@@ -270,7 +275,10 @@ class Values:
         try:
             rewritten = job.result()
         except OSError as error:
-            self._rewrite_at = now + 10 * _RETRY_SECONDS
+            if not os.path.lexists(file.path):  # reads will find that out, and drop its items
+                self._retire([file.number])
+                return
+            self._unrewritten[file.number] = (error, now + 10 * _RETRY_SECONDS)
             _logger.error("%s cannot be rewritten without its dead values: %s", file.path, error)
             return
         self._retire([file.number], rewritten[0] if rewritten else None)

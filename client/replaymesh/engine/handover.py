@@ -104,7 +104,7 @@ class _Shedding:
                     self._stripes = b""
                 run(state, resizing.depart_read(part, leaving), now)
             return
-        if part.settings.spill and state.read_problem():
+        if part.settings.spill and state.read_problem(part.name):
             return
         if any(call.answer is None and not call.is_overdue for call in self._calls):
             return

@@ -53,6 +53,10 @@ class Incoming(msgspec.Struct):
     meter: Meter | None = None
 
 
+def _table_of(incoming: Incoming) -> str:
+    return getattr(incoming.request, "table", "")
+
+
 class _Survey(NamedTuple):
     ticket: Ticket
     calls: list[Call]
@@ -251,7 +255,7 @@ class Shard:
 
     def _waits_for_volume(self, incoming: Incoming) -> bool:
         """Whether its table spills, and earlier reads take up the room for that."""
-        part = self.state.parts.get(getattr(incoming.request, "table", ""))
+        part = self.state.parts.get(_table_of(incoming))
         return bool(part and part.settings.spill) and not self._volume_reads.has_room()
 
     def _defer(self, incoming: Incoming, now: float) -> None:
@@ -269,7 +273,9 @@ class Shard:
                 self._handle(incoming.ticket, incoming.request, incoming.payload, now)
             elif now <= since + m.PARK_SECONDS:
                 self._deferred.append(entry)
-            elif self._waits_for_volume(incoming) and not self.state.read_problem():
+            elif self._waits_for_volume(incoming) and not self.state.read_problem(
+                _table_of(incoming)
+            ):
                 # Refused, it would lose its place, and its learner the other shards' rows.
                 self._notify(incoming.ticket)
                 self._deferred.append((incoming, now))

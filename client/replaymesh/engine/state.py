@@ -90,8 +90,8 @@ class ShardState:
     def storage_problem(self) -> str | None:
         return None if self.journal is None else self.journal.problem
 
-    def read_problem(self) -> str | None:
-        return None if self.volume is None else self.volume.read_problem
+    def read_problem(self, table: str) -> str | None:
+        return None if self.volume is None else self.volume.read_problem(table)
 
 
 def read_accounts(payload: Payload) -> j.Accounts:

@@ -20,7 +20,7 @@ def changes(part: TablePart) -> int:
 def why_undeliverable(state: ShardState, part: TablePart) -> str:
     """A table gives nothing while its values cannot be read, or a use could not be logged."""
     journal = state.journal
-    if part.settings.spill and (problem := state.read_problem()):
+    if part.settings.spill and (problem := state.read_problem(part.name)):
         return problem
     if journal is None or part.settings.max_times_sampled is None or not journal.is_failing:
         return ""
@@ -90,12 +90,15 @@ def shard_report(state: ShardState) -> ShardReport:
         drained=state.is_leaving() and has_retired and not is_moving,
         storage_problem=state.storage_problem(),
         spill_budget_bytes=memory.spill_budget(state) if spills else None,
-        volume_problem=state.read_problem() or _write_problem(state),
+        volume_problem=_volume_problem(state),
     )
 
 
-def _write_problem(state: ShardState) -> str | None:
+def _volume_problem(state: ShardState) -> str | None:
     """A volume that is merely slower than the writers has none."""
+    for name, part in state.parts.items():
+        if part.settings.spill and (problem := state.read_problem(name)):
+            return problem
     problem = None if state.volume is None else state.volume.write_problem
     return None if problem == SLOW_DISK else problem
 

@@ -35,6 +35,7 @@ AddressRange = tuple[int, int]
 class Reading:
     """A message whose holes are being filled. Until `is_done`, only the volume may touch it."""
 
+    table: str
     message: memoryview
     holes: Holes
     is_done: bool = False
@@ -57,9 +58,8 @@ class Volume(Protocol):
     def write_problem(self) -> str | None:
         """Why writers to tables that spill should wait."""
 
-    @property
-    def read_problem(self) -> str | None:
-        """Why reads have lately failed, or have not ended."""
+    def read_problem(self, table: str) -> str | None:
+        """Why the table's reads have lately failed, or why reads do not end."""
 
     def append(self, table: str, values: Sequence[Payload]) -> int | None:
         """Write them end to end into one file, and return the address of the first.
@@ -80,11 +80,11 @@ class Unread:
 
 
 def unread(
-    answer: Answer, message: memoryview, holes: _store.Holes | None
+    part: TablePart, answer: Answer, message: memoryview, holes: _store.Holes | None
 ) -> tuple[Answer, memoryview] | Unread:
     if holes is None or not (packed := holes.take()):
         return answer, message
-    return Unread(answer, Reading(message, holes_in(packed)))
+    return Unread(answer, Reading(part.name, message, holes_in(packed)))
 
 
 def holes_in(packed: bytes) -> Holes:

@@ -63,7 +63,7 @@ class VolumeReads:
                 self._finish(pending, now)
             elif now >= pending.notice_at and not pending.is_answered:
                 pending.notice_at = now + m.PARK_SECONDS
-                if problem := self._state.read_problem():
+                if problem := self._state.read_problem(reading.table):
                     self._fail(pending, problem, now)
                 else:
                     self._notify(pending.ticket)

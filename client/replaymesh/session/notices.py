@@ -22,6 +22,7 @@ class Cause(enum.Enum):
     BATCH_BEYOND_MEMORY = enum.auto()
     SHARD_LOST_ITEMS = enum.auto()
     VALUES_DAMAGED = enum.auto()
+    VALUES_UNREADABLE = enum.auto()
     UPDATES_DROPPED = enum.auto()
     OUT_OF_DESCRIPTORS = enum.auto()
     LEFT_DURING_SAVE = enum.auto()

@@ -329,8 +329,8 @@ class Sampler:
         """Wait for the round's answers. None means that it was undone, and must be repeated."""
         try:
             self._session.await_answers(round.calls, wait)
-            self.draws_in_parts = round.is_cut()
-            if self.draws_in_parts:
+            is_cut = self.draws_in_parts = round.is_cut()
+            if is_cut:
                 parts = self._ask_for_parts(round)
                 self._session.wait(lambda: not parts.advance(), wait, EXCHANGE_GRACE_SECONDS)
             # A warning may be raised, and a draw that decays priorities cannot be undone.
@@ -354,7 +354,7 @@ class Sampler:
         round.table_size = sum(round.sizes.values())
         if not self.table.settings.max_times_sampled:
             excerpts, scales = [each.excerpt for each in rows], [each.scale for each in rows]
-            if not self.draws_in_parts:
+            if not is_cut:
                 return _store.Replies(round.projection.store, excerpts, scales, round.owners)
             owners = spread_over_parts(round.owners, [each.count for each in rows])
             return _store.Replies(round.projection.store, excerpts, scales, owners, True)

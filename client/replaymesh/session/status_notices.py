@@ -48,6 +48,14 @@ def check_status(notices: Notices, connections: Connections, table: Table, shard
             " on its volume were damaged or missing: its log names the files, and the disk may be"
             " failing",
         )
+    if status.storage_problem and table.spill:
+        notices.add(
+            Cause.VALUES_UNREADABLE,
+            name,
+            f"draws from table {name!r} leave out the items that shard {shard} cannot give:"
+            f" {status.storage_problem}. Mend its volume, or delete a file that cannot be read to"
+            " drop its items",
+        )
     # The count of evictions outlasts a restart with more memory, but the shortage does not.
     what, needs = scarce([status]), status.needed_memory_bytes or status.needed_volume_bytes
     if status.evicted_for_room and (status.is_out_of_room or needs):

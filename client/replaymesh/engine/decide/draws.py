@@ -85,7 +85,7 @@ def draw(
     if 0 < len(ids) // 8 < count:
         is_excluded = part.draws_distinct and not part.settings.max_times_sampled
         answer.count, answer.ids = len(ids) // 8, ids * is_excluded
-    return (answer, rows) if holes is None else unread(answer, rows, holes)
+    return (answer, rows) if holes is None else unread(part, answer, rows, holes)
 
 
 def part_limits(state: ShardState, part: TablePart, is_draw: bool = True) -> tuple[int, int]:

@@ -31,7 +31,7 @@ def get(state: ShardState, part: TablePart, request: m.Get, ids: m.Payload, _: f
         if taken == 1 or not request.in_parts:
             raise too_large(state, taken)
         taken //= 2
-    return unread(m.Done() if taken == count else m.Drawn(0.0, count=taken), excerpt, holes)
+    return unread(part, m.Done() if taken == count else m.Drawn(0.0, count=taken), excerpt, holes)
 
 
 def scan(state: ShardState, part: TablePart, request: m.Scan, _: m.Payload, now: float) -> _Reply:
@@ -55,7 +55,7 @@ def scan(state: ShardState, part: TablePart, request: m.Scan, _: m.Payload, now:
             holes=holes,
         )
         answer.count, answer.begin = len(ids) // 8, begin
-        return unread(answer, data, holes)
+        return unread(part, answer, data, holes)
 
     ids = store.ids_by_age(begin, end, min(request.count, most_rows(state)))
     if request.columns is None:
@@ -74,7 +74,7 @@ def scan(state: ShardState, part: TablePart, request: m.Scan, _: m.Payload, now:
     if ids:
         answer.count = len(ids) // 8
         answer.begin = int.from_bytes(store.arrivals_of(ids[-8:]), "little") + 1
-    return unread(answer, data, holes)
+    return unread(part, answer, data, holes)
 
 
 def _end_of(state: ShardState, request: m.Scan, now: float) -> int:

@@ -62,7 +62,7 @@ def depart(
         stripes, count, wanted_bytes, max_bytes, skip_leased=True, holes=holes
     )
     if holes is not None and (packed := holes.take()):
-        return rest, Leaving(ids, Reading(batch, holes_in(packed)))
+        return rest, Leaving(ids, Reading(part.name, batch, holes_in(packed)))
     if ids:
         yield j.Departed(part.name, len(ids) // 8, ids, provenance=provenance), batch
     return rest, None
