@@ -30,9 +30,10 @@ class ArrayPool {
 
  private:
   static constexpr size_t kMinBytes = 128 << 10;
-  // The pool keeps this much, or this many arrays if they are larger.
+  // The pool keeps this much, or this many arrays if they are larger: two batches of two cameras
+  // with their `next_` frames, as prefetching may free one batch more than it has yet begun.
   static constexpr size_t kMaxIdleBytes = 128 << 20;
-  static constexpr size_t kMinIdleArrays = 4;
+  static constexpr size_t kMinIdleArrays = 8;
 
   // Never destroyed: arrays may outlive the module.
   static ArrayPool& instance() {
