@@ -7,6 +7,7 @@ import pytest
 from scipy import stats
 
 import replaymesh as rm
+from replaymesh.session import parts
 from tests.contract.servers import PLAIN
 from tests.failures.support import MIB, Loop, eventually, memory_bytes
 from tests.spilling.support import checked, steps
@@ -83,6 +84,15 @@ def test_large_items_are_not_made_rarer_by_the_cuts(table):
             writer.add({"number": number, "tokens": np.zeros(size, np.uint8)}, 1.0)
     large = sum(int(buffer.sample(60)["number"].sum()) for _ in range(12))
     assert stats.binomtest(large, 720).pvalue > 1e-4
+
+
+def test_more_ordered_rows_than_a_request_can_list_are_refused(table, monkeypatch):
+    monkeypatch.setattr(parts, "MAX_ORDERED_ROWS", 100)
+    buffer = table("highest", 150)
+    before = buffer.stats().sampled
+    with pytest.raises(rm.InvalidInput, match="is ordered, so a shard gives at most 100 rows"):
+        buffer.sample(140)
+    assert buffer.stats().sampled == before
 
 
 def test_an_ordered_table_gives_its_first_items_once_each(table):

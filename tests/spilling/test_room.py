@@ -108,6 +108,21 @@ def test_a_real_disk_bounds_it_and_another_program_cannot_empty_it(small_disk): 
         assert numbers_in(buffer)[-100:] == list(range(4000, 4100))
 
 
+@pytest.mark.filterwarnings("ignore:.*evicts items early")
+def test_an_idle_table_gives_way_to_the_log_of_another(small_disk):  # noqa: F811
+    with (
+        serve(small_disk, rm.Table(name="plain", capacity=300)) as server,
+        server.connect() as buffer,
+        server.connect("plain") as plain,
+    ):
+        write(buffer, 0, 1500)
+        before = len(buffer)
+        write(plain, 0, 1500)
+        assert numbers_in(plain) == list(range(1200, 1500))
+        assert numbers_in(buffer)[-1] == 1499 and 0.3 * before < len(buffer) < 0.7 * before
+        assert report_of(server).tables["replay"].evicted["volume"] == 1500 - len(buffer)
+
+
 def test_room_comes_back_after_evictions_and_clear(tmp_path):
     with serve(tmp_path, size="256Mi", capacity=500) as server, server.connect() as buffer:
         write(buffer, 0, 4000)

@@ -51,7 +51,8 @@ class ValueFile:
 
     @property
     def index_bytes(self) -> int:
-        return 0 if self.old_offsets is None else 2 * self.old_offsets.nbytes
+        """Of its list of extents, on disk and about in memory."""
+        return 0 if self.old_offsets is None else _HEADER.size + 2 * self.old_offsets.nbytes
 
     def locate(self, offsets: _Offsets) -> NDArray[np.int64]:
         """Where the values that were written at these offsets are now. -1 for one that is gone."""

@@ -36,6 +36,8 @@ _DEAD_IF_CROWDED, _DEAD_OTHERWISE = 0.05, 0.5
 #: Reviews take a twentieth of the shard's time at most.
 _REVIEW_SECONDS, _URGENT_REVIEW_SECONDS, _PAUSES_PER_REVIEW = 0.1, 0.005, 20
 _RETRY_SECONDS = 1.0
+#: More than the unsynced bytes can fill.
+_UNSYNCED_FILES = 128
 _logger = logging.getLogger("replaymesh.storage")
 
 
@@ -109,6 +111,9 @@ class Values:
 
     def start(self, log: Log) -> None:
         self._log = log
+        # The process that wrote them may have been killed before it synced the last ones.
+        for number in sorted(self._files)[-2 * len(self._state.parts) - _UNSYNCED_FILES :]:
+            self._threads.submit(sync_path, Path(self._files[number].path))
 
     def close(self) -> None:
         self._writer.close()

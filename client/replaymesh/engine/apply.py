@@ -159,8 +159,8 @@ def _enforced(state: ShardState, part: TablePart, entry: j.Enforced, *_: object)
         # The store gets its limits only here. On restore it has none, and so evicts nothing itself.
         mass_rule = (settings.alpha, settings.epsilon, settings.priority_decay)
         store.configure(_item_limit(part), *mass_rule, *_allowed_versions(state, part))
-        if store.measure()[3] > entry.max_bytes:
-            store.shrink_to(entry.max_bytes, settings.when_full == "evict")
+        if store.measure()[3] > entry.max_bytes or part.spilled_bytes > entry.max_spilled_bytes:
+            store.shrink_to(entry.max_bytes, settings.when_full == "evict", entry.max_spilled_bytes)
         entry.outcome = _outcome(part, part.store.take_outcome())
     _count(part, entry.outcome)
 

@@ -11,6 +11,7 @@ from types import GeneratorType
 from typing import Any
 
 from replaymesh.engine.decide import draws, reads, removals, resizing, settings, writes
+from replaymesh.engine.decide.spilling import VolumeShares
 from replaymesh.engine.downloads import Downloads
 from replaymesh.engine.grants import Grants
 from replaymesh.engine.machine import run
@@ -58,6 +59,7 @@ class Engine:
         self.unread: list[tuple[Any, Any, m.Payload, Unread]] = []
         self.grants = Grants(state.budget.transit_bytes)
         self._downloads = Downloads(state.topics, state.budget.transit_bytes)
+        self._volume_shares = VolumeShares()
         self._publishers = TableWaiters()
         self._readers: deque[Waiter] = deque()
         self._waiter_count = 0
@@ -120,6 +122,8 @@ class Engine:
             for part in state.parts.values():
                 run(state, writes.close_idle_lanes(part, now), now)
                 run(state, draws.expire_leases(part, now), now)
+            if state.volume is not None:
+                run(state, self._volume_shares.enforce(state), now)
         if self._waiter_count or self._topic_changes != state.topics.changes:
             self._wake()
 

@@ -100,8 +100,8 @@ class _Shedding:
         if (leaving := self._leaving) is not None:
             if leaving.reading.is_done:
                 self._leaving = None
-                if leaving.reading.error:  # start again, so that a queue's order holds
-                    self._stripes = b""
+                if leaving.reading.error and is_queue_in_order(part.settings):
+                    self._stripes = b""  # later items must not go first
                 run(state, resizing.depart_read(part, leaving), now)
             return
         if part.settings.spill and state.read_problem(part.name):

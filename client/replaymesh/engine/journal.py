@@ -152,11 +152,12 @@ class TookBack(Durable, tag=14):
 
 
 class Enforced(Durable, tag=15):
-    """The table is brought within its settings, its topic's version, and `max_bytes`."""
+    """The table is brought within its settings, its topic's version, and these sizes."""
 
     table: str
     max_bytes: Count
     outcome: Outcome | None = None
+    max_spilled_bytes: Count = NO_LIMIT
 
 
 class Delivered(Durable, tag=16):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import random
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -72,8 +73,9 @@ class Leases:
         #: Committed rows, with the columns that they have.
         self.spare: list[tuple[bytes, Rows]] = []
         self._table, self._session = table, table.session
-        #: The draws of each round that has not arrived whole, and when to renew its leases.
-        self._arriving: list[tuple[list[Call], float]] = []
+        #: The draws of each round that has not arrived whole, whether more will follow, and when to
+        #: renew their leases.
+        self._arriving: list[tuple[list[Call], Callable[[], bool], float]] = []
         self._committing: list[_Commit] = []
         self._returning: list[Outbox] = []
         #: Calls that undo a delivery, each with its number of items.
@@ -93,18 +95,20 @@ class Leases:
     def spare_rows(self, projection: Projection) -> int:
         return sum(r.count - r.used for columns, r in self.spare if columns == projection.columns)
 
-    def keep_alive(self, draws: list[Call]) -> None:
+    def keep_alive(self, draws: list[Call], has_more: Callable[[], bool] = bool) -> None:
         """Renew these draws' leases until all are answered, which on a slow link takes long."""
         if self._session.channel.can_fail:
-            self._arriving.append((draws, self._session.now() + _RENEW_SECONDS))
+            self._arriving.append((draws, has_more, self._session.now() + _RENEW_SECONDS))
             self._session.schedule(self)
 
     def _renew(self) -> None:
         now, rounds, self._arriving = self._session.now(), self._arriving, []
-        for draws, due_at in rounds:
-            if all(call.answer is not None or call.is_overdue for call in draws):
+        for draws, has_more, due_at in rounds:
+            if not has_more() and all(call.answer is not None or call.is_overdue for call in draws):
                 continue
-            self._arriving.append((draws, due_at if now < due_at else now + _RENEW_SECONDS))
+            self._arriving.append(
+                (draws, has_more, due_at if now < due_at else now + _RENEW_SECONDS)
+            )
             for call in draws if now >= due_at else ():
                 if isinstance(call.request, m.Draw) and self._session.revision(call.shard):
                     self._session.post(call.shard, m.Renew(self._table.name, call.request.lease))

@@ -6,11 +6,11 @@ Each part is a draw of its own, with its own mass, so every row's probability st
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 
 import numpy as np
 from msgspec.structs import replace
 
+from replaymesh.model.errors import InvalidInput
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call
 from replaymesh.protocol.reasons import Reason
@@ -19,6 +19,8 @@ from replaymesh.session.table_handle import TableHandle
 
 #: For one shard, so that its disk, its processor and the link all have work.
 _PARTS_AT_ONCE = 3
+#: Each request lists the ids so far, which must fit the body of a message.
+MAX_ORDERED_ROWS = 2_000_000
 
 
 def rows_in(call: Call) -> int:
@@ -44,24 +46,27 @@ class _Share:
 class Parts:
     """All methods need the session's lock."""
 
-    def __init__(
-        self,
-        table: TableHandle,
-        calls: list[Call],
-        is_in_order: bool,
-        on_lease: Callable[[Call], None],
-    ) -> None:
+    def __init__(self, table: TableHandle, calls: list[Call], is_in_order: bool) -> None:
         """With `is_in_order`, each part depends on the one before."""
         self.has_failed = False
+        #: The round's own, and then all others. It grows in place.
+        self.calls = list(calls)
         self._table, self._session = table, table.session
         self._shares = [_Share([call]) for call in calls]
-        self._is_in_order, self._on_lease = is_in_order, on_lease
+        self._is_in_order = is_in_order
+        for call in calls:
+            draw: m.Draw = call.request  # type: ignore[assignment]
+            if rows_in(call) and call.answer.ids and draw.count > MAX_ORDERED_ROWS:
+                raise InvalidInput(
+                    f"table {table.name!r} is ordered, so a shard gives at most"
+                    f" {MAX_ORDERED_ROWS:,} rows of a batch that is larger than its message limit"
+                )
 
     def calls_of(self, place: int) -> list[Call]:
         return self._shares[place].calls
 
     def later_calls(self) -> list[Call]:
-        return [call for share in self._shares for call in share.calls[1:]]
+        return self.calls[len(self._shares) :]
 
     def stop(self) -> None:
         self.has_failed = True
@@ -106,8 +111,7 @@ class Parts:
         call = self._session.post(share.calls[0].shard, more, b"", reply_bytes)
         share.calls.append(call)
         share.under_way.append(call)
-        if more.lease:
-            self._on_lease(call)
+        self.calls.append(call)
 
 
 def spread_over_parts(owners: bytes, counts: list[int]) -> bytes:

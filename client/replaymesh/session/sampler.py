@@ -288,15 +288,12 @@ class Sampler:
     def _ask_for_parts(self, round: Round) -> Parts:
         """Have the rest of the rows asked for as answers come, by whichever thread sees them."""
         if round.parts is None:
-            settings, leased = self.table.settings, list(round.calls)
+            settings = self.table.settings
             is_in_order = draws_distinct(settings) or settings.priority_decay != 1
-
-            def keep_alive(call: Call) -> None:
-                leased.append(call)
-                self._leases.keep_alive(leased)
-
-            round.parts = Parts(self.table, round.calls, is_in_order, keep_alive)
-            self._session.schedule(round.parts)
+            parts = round.parts = Parts(self.table, round.calls, is_in_order)
+            self._session.schedule(parts)
+            if settings.max_times_sampled:
+                self._leases.keep_alive(parts.calls, parts.advance)
         return round.parts
 
     def _plan_checks(self, round: Round, statuses: _Statuses, size: int) -> dict[int, float]:
