@@ -79,6 +79,11 @@ class SharedWriteQueue {
     queue_.end_episodes(reinterpret_cast<const u8*>(chosen));
   }
 
+  void terminate_episode() {
+    const std::lock_guard lock(mutex_);
+    queue_.terminate_episode(0);
+  }
+
   py::tuple pack(size_t max_items, size_t max_bytes, u32 block_items, size_t block_bytes) {
     PackedBatch packed;
     {
@@ -164,6 +169,7 @@ void bind_write_queue(py::module_& module) {
       .def("watch_context", &SharedWriteQueue::watch_context)
       .def("in_episode", &SharedWriteQueue::in_episode)
       .def("end_episodes", &SharedWriteQueue::end_episodes)
+      .def("terminate_episode", &SharedWriteQueue::terminate_episode)
       .def("pack", &SharedWriteQueue::pack)
       .def("forget_blocks", &SharedWriteQueue::forget_blocks)
       .def("acknowledge", &SharedWriteQueue::acknowledge)

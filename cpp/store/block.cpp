@@ -63,7 +63,7 @@ u64 Block::position_of(u32 row) const {
 
 u32 Block::row_at(u64 position) const {
   const auto after = std::ranges::upper_bound(jumps, position, {}, &Jump::position);
-  const Jump from = after == jumps.begin() ? Jump{0, place.position} : after[-1];
+  const Jump from = after == jumps.begin() ? Jump{0, before, place.position} : after[-1];
   const u32 end = after == jumps.end() ? row_count : after->row;
   const u64 distance = position - std::min(position, from.position);
   return from.row + static_cast<u32>(std::min<u64>(distance, end - from.row));
@@ -90,6 +90,17 @@ void Block::release_spare(double kept_share) {
   if (kept_share > 0) return;
   jumps.shrink_to_fit();
   shared_values.shrink_to_fit();
+}
+
+StepCount BlockCounter::before(const Layout& layout, const Block& block, u32 row) {
+  const auto after = std::ranges::upper_bound(block.jumps, row, {}, &Jump::row);
+  const Jump from = after == block.jumps.begin() ? Jump{0, block.before, 0} : after[-1];
+  if (block_ != &block || row_ < from.row || row_ > row) {
+    block_ = &block;
+    row_ = from.row;
+    count_ = from.before;
+  }
+  return count_ = count_.after(block.view(layout), std::exchange(row_, row), row);
 }
 
 BlobRef ValueCopier::copy(const HeapView& from, const Block* owner, BlobRef ref, Block& to) {

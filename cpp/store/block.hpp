@@ -14,9 +14,10 @@ namespace replaymesh {
 inline constexpr size_t kSharedValueBytes = 16 << 10;
 inline constexpr u32 kNoRow = UINT32_MAX;
 
-// From this row on, positions count from another.
+// From this row on, positions and steps count from others.
 struct Jump {
   u32 row;
+  StepCount before;
   u64 position;
 };
 
@@ -30,6 +31,7 @@ struct Block {
 
   // Of row 0.
   StreamPlace place{};
+  StepCount before;
   std::vector<Jump> jumps;
   std::vector<std::shared_ptr<const u8[]>> shared_values;
   // Of the values outside its heap: shared ones, or spilled ones.
@@ -72,6 +74,17 @@ struct Block {
   size_t allocated_bytes() const;
   // Keeps room to grow by this share.
   void release_spare(double kept_share);
+};
+
+// Counts the steps before blocks' rows. Asked in rising order, it reads each row once.
+class BlockCounter {
+ public:
+  StepCount before(const Layout& layout, const Block& block, u32 row);
+
+ private:
+  const Block* block_ = nullptr;
+  u32 row_ = 0;
+  StepCount count_;
 };
 
 // Copies one cell's blobs into a block, as BlobCopier does, and shares the large ones.

@@ -82,8 +82,9 @@ void BlockBuilder::add_rows(const Block& source, u32 begin, u32 end, u64 origin,
     row_count_ += end - source_end_;
   } else {
     flush();
+    const auto steps_before = [&] { return in_sources_.before(layout_, source, begin); };
     if (in_new_block || !can_follow(source, begin, end, origin)) {
-      begin_block({source.place.key, origin + begin});
+      begin_block({source.place.key, origin + begin}, steps_before());
     }
     if (origin + end < end_position_) return;
     Block& block = blocks_.back();
@@ -93,8 +94,12 @@ void BlockBuilder::add_rows(const Block& source, u32 begin, u32 end, u64 origin,
       --row_count_;
     } else if (row_count_ > 0) {
       row_count_ -= layout_.rows_stand_alone;
-      if (origin + begin > end_position_ - layout_.rows_stand_alone) {
-        block.jumps.push_back({row_count_, origin + begin});
+      const StepCount before = steps_before();
+      // With no position left out, the closing ghost may still have been made of a step.
+      if (origin + begin > end_position_ - layout_.rows_stand_alone ||
+          before != in_last_block_.before(layout_, block, row_count_)) {
+        block.jumps.push_back({row_count_, before, origin + begin});
+        in_last_block_ = {};
       }
     }
     if (&source != source_) {
@@ -128,9 +133,11 @@ void BlockBuilder::flush() {
   copied_end_ = source_end_ = 0;
 }
 
-void BlockBuilder::begin_block(StreamPlace place) {
+void BlockBuilder::begin_block(StreamPlace place, StepCount before) {
   end_block();
   blocks_.emplace_back().place = place;
+  blocks_.back().before = before;
+  in_last_block_ = {};
   copiers_.assign(layout_.heap_cells.size(), ValueCopier());
   row_count_ = 0;
   end_position_ = place.position;

@@ -7,7 +7,7 @@
 namespace replaymesh {
 
 // What a block costs besides its rows: its own fields, and its entries in the store's maps.
-inline constexpr size_t kBytesPerBlock = 416;
+inline constexpr size_t kBytesPerBlock = 432;
 
 // An item in the block that it is taken from.
 struct SourceItem {
@@ -55,7 +55,7 @@ class BlockBuilder {
   bool is_long_enough() const;
   bool can_follow(const Block& source, u32 begin, u32 end, u64 origin) const;
   void add_rows(const Block& source, u32 begin, u32 end, u64 origin, bool in_new_block);
-  void begin_block(StreamPlace place);
+  void begin_block(StreamPlace place, StepCount before);
   void end_block();
   void flush();
 
@@ -63,6 +63,7 @@ class BlockBuilder {
   bool limits_size_;
   std::vector<Block> blocks_;
   std::vector<ValueCopier> copiers_;
+  BlockCounter in_sources_, in_last_block_;
   // Of the last block, with the rows that are still to be copied.
   u32 row_count_ = 0;
   u64 end_position_ = 0;

@@ -88,7 +88,7 @@ std::optional<std::vector<RunTarget>> BlockStore::append(const WriteBatch& batch
       if (targets.size() > 1) continued.push_back(found);
       reaches_back |= run.first_item < run.head.first_row;
       require_format(
-          run.jumps.empty() || run.jumps[0].position >=
+          run.jumps.empty() || run.jumps[0].position + 1 >=
                                    block.end_position() + (run.jumps[0].row - run.head.first_row),
           "a jump does not lead forward");
     }
@@ -116,6 +116,7 @@ std::optional<std::vector<RunTarget>> BlockStore::append(const WriteBatch& batch
       StoredBlock& block = blocks_[targets[index].block];
       if (!continues) {
         block.place = places.empty() ? StreamPlace{mixed(seed, index), 0} : places[index];
+        block.before = run.before;
         block.created_at = now;
         block.is_as_written = batch.states.size() == 0;
       }
@@ -190,7 +191,9 @@ void BlockStore::extend(u32 index, const Run& run, size_t heap_bytes) {
     throw;
   }
   block.row_count = start + run.rows.count;
-  for (const RunJump& jump : run.jumps) block.jumps.push_back({jump.row + shift, jump.position});
+  for (const RunJump& jump : run.jumps) {
+    block.jumps.push_back({jump.row + shift, jump.before, jump.position});
+  }
   end.ghost_row = run.head.first_row + run.rows.count - 1;
   end.next_ref = run.head.first_ref + run.head.heap_units;
   if (layout_.is_lean) {

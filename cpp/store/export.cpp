@@ -56,8 +56,9 @@ Export pack(const Exporter& from, const std::vector<Block>& runs, std::span<cons
     store(out.data() + sizeof(WriteBatchHead) + number * sizeof(RunHead),
           RunHead{0, false, 0, rows.count, 0, heap.next_ref});
     provenance.places.push_back(run.place);
+    provenance.starts.push_back({number, run.before});
     for (const Jump& jump : run.jumps)
-      provenance.jumps.push_back({number, jump.row, jump.position});
+      provenance.jumps.push_back({number, jump.row, jump.position, jump.before});
   }
   result.provenance = provenance.packed();
   return result;

@@ -14,7 +14,7 @@ GivenBack batch_from_excerpt(const Layout& layout, Bytes excerpt, Packed<DrawnIt
   ByteBuffer data;
   for (size_t index = 0; index < drawn.size(); ++index) {
     const ExcerptSource source = reader.next();
-    const auto [place, arrival, state] = drawn[index];
+    const auto [place, arrival, state, before, _] = drawn[index];
     if (index < skip) continue;
     if (u64{state.times_sampled} + 1 < max_times_sampled) {
       result.other_ids.push_back(state.id);
@@ -28,6 +28,7 @@ GivenBack batch_from_excerpt(const Layout& layout, Bytes excerpt, Packed<DrawnIt
     copy_rows(layout, rows, 0, rows.count, data,
               [&](size_t cell, BlobRef ref) { return copiers[cell].copy(rows.heap, ref, heap); });
     items.push_back({static_cast<u32>(heads.size()), first, state.priority});
+    provenance.starts.push_back({static_cast<u32>(heads.size()), before});
     heads.push_back({0, false, 0, rows.count, 0, heap.next_ref});
     states.push_back(state);
     provenance.places.push_back({place.key, place.position - std::min<u64>(place.position, first)});

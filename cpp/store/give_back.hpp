@@ -11,6 +11,9 @@ struct DrawnItem {
   StreamPlace place;
   u64 arrival;
   ItemState state;
+  // Of the first row that it needs.
+  StepCount before;
+  u32 unused = 0;
 };
 
 struct GivenBack {

@@ -462,10 +462,23 @@ std::optional<ByteBuffer> Table::excerpt(std::span<const Slot> slots, std::span<
 
 std::vector<DrawnItem> Table::describe(std::span<const Slot> slots) const {
   std::vector<DrawnItem> items;
+  // Block by block and row by row, so that no row is counted twice.
+  std::vector<std::tuple<u32, u32, size_t>> used_up;
   for (Slot slot : slots) {
-    const Block& block = blocks_[index_[slot].block];
-    const StreamPlace place{block.place.key, block.position_of(index_[slot].row)};
-    items.push_back({place, index_.arrival_of(slot), state_of(slot)});
+    const Item& item = index_[slot];
+    const Block& block = blocks_[item.block];
+    const ItemState state = state_of(slot);
+    if (u64{state.times_sampled} + 1 >= fixed_.max_times_sampled) {
+      used_up.emplace_back(u32{item.block}, u32{item.row}, items.size());
+    }
+    const StreamPlace place{block.place.key, block.position_of(item.row)};
+    items.push_back({place, index_.arrival_of(slot), state, {}});
+  }
+  if (!std::ranges::is_sorted(used_up)) std::ranges::sort(used_up);
+  BlockCounter counter;
+  for (const auto& [block, row, number] : used_up) {
+    const u32 begin = context_start(*layout_, blocks_.rows(block), row);
+    items[number].before = counter.before(*layout_, blocks_[block], begin);
   }
   return items;
 }

@@ -92,6 +92,7 @@ void Tape::trim(u32 row, size_t spare_bytes) {
       if (ref != kNoBlob) keep(all.heap.at(ref).key);
     }
   }
+  counter_.drop_front(all, row);
   heap_.drop_front(dead_bytes);
   first_ref_ += static_cast<u32>(dead_bytes / kHeapUnitBytes);
   rows_.drop_front(size_t{row} * layout_->row_bytes);

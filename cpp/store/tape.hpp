@@ -2,6 +2,7 @@
 #pragma once
 
 #include "store/frame_encoder.hpp"
+#include "store/step_count.hpp"
 
 namespace replaymesh {
 
@@ -22,6 +23,7 @@ class Tape {
   }
   // Whether the last step's value in EndRules::continuous_cell was the `next_` one before it.
   bool followed_on() const { return followed_on_; }
+  void mark_terminated() { *mutable_row(count_ - 2) |= kTerminated; }
   void mark_cut() { *mutable_row(count_ - 1) |= kAfterCut; }
   // Allows the rows before `row` of rows() to be dropped, and keeps up to `spare_bytes` allocated.
   void trim(u32 row, size_t spare_bytes);
@@ -31,6 +33,7 @@ class Tape {
   }
   // How many rows have been dropped.
   u64 base() const { return base_; }
+  StepCounter& counter() { return counter_; }
   double priority(u32 row) const { return priorities_[row]; }
   size_t bytes() const { return rows_.size() + heap_.size(); }
 
@@ -56,6 +59,7 @@ class Tape {
   u32 count_ = 0;
   bool followed_on_ = false;
   u64 base_ = 0;
+  StepCounter counter_{{0, 0}};
   BlobRef first_ref_ = 0;
 };
 

@@ -25,6 +25,7 @@ Provenance Provenance::parse(Bytes bytes) {
   };
   const auto head = reader.one<ProvenanceHead>();
   read(result.places, head.place_count);
+  read(result.starts, head.start_count);
   read(result.jumps, head.jump_count);
   read(result.arrivals, head.arrival_count);
   require_format(reader.rest().empty(), "a provenance is longer than it claims");
@@ -33,10 +34,12 @@ Provenance Provenance::parse(Bytes bytes) {
 
 ByteBuffer Provenance::packed() const {
   ByteBuffer out;
-  out.reserve(sizeof(ProvenanceHead) + bytes_of(places).size());
-  out.append_value(ProvenanceHead{static_cast<u32>(places.size()), static_cast<u32>(jumps.size()),
+  out.reserve(sizeof(ProvenanceHead) + bytes_of(places).size() + bytes_of(starts).size());
+  out.append_value(ProvenanceHead{static_cast<u32>(places.size()), static_cast<u32>(starts.size()),
+                                  static_cast<u32>(jumps.size()),
                                   static_cast<u32>(arrivals.size())});
   out.append(bytes_of(places));
+  out.append(bytes_of(starts));
   out.append(bytes_of(jumps));
   out.append(bytes_of(arrivals));
   return out;
@@ -105,17 +108,23 @@ void WriteBatch::check_items() {
 }
 
 void WriteBatch::check_provenance() {
-  auto& [places, jumps, arrivals] = provenance;
-  require_format((places.empty() ? jumps.empty() : places.size() == runs.size()) &&
-                     (arrivals.empty() || arrivals.size() == items.size()),
-                 "a provenance is not that of its write batch");
+  auto& [places, starts, jumps, arrivals] = provenance;
+  require_format(
+      (places.empty() ? starts.empty() && jumps.empty() : places.size() == runs.size()) &&
+          (arrivals.empty() || arrivals.size() == items.size()),
+      "a provenance is not that of its write batch");
   if (std::ranges::any_of(arrivals, [](u64 arrival) { return arrival > kMaxArrival; })) {
     arrivals.clear();
   }
   const auto is_too_far = [](const auto& each) { return each.position > kMaxPosition; };
   if (std::ranges::any_of(places, is_too_far) || std::ranges::any_of(jumps, is_too_far)) {
     places.clear();
+    starts.clear();
     jumps.clear();
+  }
+  for (const RunStart& start : starts) {
+    require_format(start.run < runs.size(), "a count of steps is of no run");
+    runs[start.run].before = start.before;
   }
   for (size_t index = 0; index < jumps.size(); ++index) {
     const RunJump& jump = jumps[index];
@@ -126,7 +135,7 @@ void WriteBatch::check_provenance() {
                                ? RunJump{jump.run, run.head.first_row, places[jump.run].position}
                                : run.jumps.back();
     require_format(jump.row > before.row && jump.row < run.head.first_row + run.head.row_count &&
-                       jump.position > before.position + (jump.row - before.row),
+                       jump.position >= before.position + (jump.row - before.row),
                    "a jump does not lead forward");
     run.jumps = {&jump - run.jumps.size(), run.jumps.size() + 1};
   }
@@ -169,6 +178,9 @@ bool WriteBatchBuilder::add(const RowSource& source, const Extent& extent, doubl
     const RunHead head{source.stream, continues, static_cast<u32>(ghost - origin), 0, 0, 0};
     runs_.push_back({head, source.rows, ghost, &cursor});
     provenance_.places.push_back({source.key, source.base + ghost});
+    if (!continues) {
+      provenance_.starts.push_back({*cursor.run, source.counter.before(source.rows, ghost)});
+    }
   }
   PlannedRun& run = runs_[*cursor.run];
   run.head.row_count = end - run.begin;

@@ -4,12 +4,15 @@
 //   WriteBatchHead | RunHead... | WrittenItem... | ItemState... | each run's rows and heap
 //
 // Its provenance travels beside it, and may be empty. It says where in which stream each row
-// belongs, so that a table can join runs up, and when the items first reached a table.
+// belongs, so that a table can join runs up and steps know their episodes, and when the items first
+// reached a table.
 //
-//   ProvenanceHead | StreamPlace for each run | RunJump... | u64 arrival for each item
+//   ProvenanceHead | StreamPlace for each run | RunStart... | RunJump... | u64 arrival for each
+//   item
 #pragma once
 
 #include "store/priority.hpp"
+#include "store/step_count.hpp"
 #include "store/window.hpp"
 
 namespace replaymesh {
@@ -60,6 +63,7 @@ struct ItemState {
 struct ProvenanceHead {
   // Either 0 or the number of runs.
   u32 place_count;
+  u32 start_count;
   u32 jump_count;
   // Either 0 or the number of items.
   u32 arrival_count;
@@ -73,11 +77,19 @@ struct StreamPlace {
   auto operator<=>(const StreamPlace&) const = default;
 };
 
-// Rows that no item needs are left out before this one, which has a later position than is due.
+// For a run that begins a block.
+struct RunStart {
+  u32 run;
+  StepCount before;
+};
+
+// Rows that no item needs are left out before this one, or a ghost stands for such a step.
 struct RunJump {
   u32 run;
   u32 row;
   u64 position;
+  StepCount before = {};
+  u32 unused = 0;
 };
 
 // Provenance with a higher position or arrival counts as absent, so that no sum can overflow.
@@ -86,6 +98,7 @@ inline constexpr u64 kMaxArrival = u64{1} << 62;
 
 struct Provenance {
   std::vector<StreamPlace> places;
+  std::vector<RunStart> starts;
   std::vector<RunJump> jumps;
   std::vector<u64> arrivals;
 
@@ -103,6 +116,7 @@ struct Run {
   RunHead head;
   Rows rows;
   std::span<const RunJump> jumps = {};
+  StepCount before = {};
   u32 item_count = 0;
   // The lowest row at which one of its items starts.
   u32 first_item = UINT32_MAX;
@@ -170,6 +184,7 @@ struct RowSource {
   Rows rows;
   u64 base;
   BlockCursor& cursor;
+  StepCounter& counter;
 };
 
 // The sources' rows must stay in place until finish(), which must be called.

@@ -182,6 +182,13 @@ void WriteQueue::end_episodes(const u8* mask) {
   }
 }
 
+void WriteQueue::terminate_episode(u32 stream) {
+  if (!streams_[stream].in_episode) return;
+  streams_[stream].tape.mark_terminated();
+  ends_.cut(stream);
+  finish_episode(stream);
+}
+
 size_t WriteQueue::unfinished_steps() const {
   const ItemRules& rules = layout_->rules;
   // Without padding, a tail that is too short for a sequence is no item however it ends.
@@ -269,8 +276,8 @@ PackedBatch WriteQueue::pack(size_t max_items, size_t max_bytes, BlockLimits lim
     Stream& stream = streams_[item.stream];
     const auto first = static_cast<u32>(item.first_step - stream.tape.base());
     const Extent extent{first - item.rows_before, first, first + item.rows_after};
-    const RowSource source{item.stream, stream.key, stream.tape.rows(), stream.tape.base(),
-                           stream.cursor};
+    const RowSource source{item.stream,        stream.key,    stream.tape.rows(),
+                           stream.tape.base(), stream.cursor, stream.tape.counter()};
     if (!builder.add(source, extent, item.priority)) break;
   }
   return builder.finish();

@@ -21,6 +21,9 @@ class WriteQueue {
   std::optional<Doubt> add(const StepsInput& input);
   // Truncates the open episodes of the streams in `mask`, or of all for null.
   void end_episodes(const u8* mask);
+  // Makes the last step of a stream's open episode terminate it. No item may have been packed
+  // since.
+  void terminate_episode(u32 stream);
 
   // A write batch of the oldest items. It continues the blocks of the write batch
   // before it, so unless that one was stored whole and this one goes the same way, forget_blocks()

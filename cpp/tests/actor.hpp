@@ -127,6 +127,16 @@ class Actor {
     return all;
   }
 
+  // With the step of this number counted.
+  StepCount count_after(u32 number) const {
+    StepCount count{0, 0};
+    for (u32 each = number % kStreams; each <= number; each += kStreams) {
+      count = at(each).starts ? StepCount{count.episodes + 1, 1}
+                              : StepCount{count.episodes, count.steps + 1};
+    }
+    return count;
+  }
+
   const std::shared_ptr<const Layout> layout;
   WriteQueue queue;
   Random random;

@@ -59,6 +59,11 @@ void check_against(const Actor& actor, const Table& table, const std::map<u64, u
   size_t index = 0;
   for (const auto& [arrival, number] : model) {
     CHECK_EQ(table.index().arrival_of(slots[index]), arrival);
+    const Item& item = table.index()[slots[index]];
+    const Block& block = table.blocks()[item.block];
+    const StepCount before = BlockCounter().before(*actor.layout, block, item.row);
+    const StepCount count = before.after(block.view(*actor.layout), item.row, item.row + 1);
+    CHECK(!count.is_known() || count == actor.count_after(number));
     CHECK_EQ(numbers[index++], number);
   }
 }

@@ -24,7 +24,7 @@ _MASS_SLACK = 1.1
 _SCRATCH_BYTES_PER_ROW = 80
 _PART_BYTES = 8 << 20
 #: Their sidecar must fit into a message.
-MAX_WHOLE_ROWS = 250_000
+MAX_WHOLE_ROWS = 200_000
 #: An item's state, as in docs/formats.md.
 _STATE = np.dtype(
     [("id", "<u8"), ("priority_and_decay", "<f8", 2), ("times", "<u4"), ("is_explicit", "<u4")]
