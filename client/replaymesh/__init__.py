@@ -5,7 +5,7 @@ from replaymesh._buffer import Buffer, connect
 from replaymesh._mix import Mix
 from replaymesh._serve import Server, serve
 from replaymesh._subscription import Subscription
-from replaymesh.model.batch import Batch, Ragged
+from replaymesh.model.batch import Batch, Ragged, StepBatch
 from replaymesh.model.errors import (
     Closed,
     DataWarning,
@@ -37,6 +37,7 @@ __all__ = [
     "Ragged",
     "Server",
     "Stats",
+    "StepBatch",
     "Subscription",
     "Table",
     "Timeout",

@@ -19,7 +19,7 @@ from replaymesh._remote import Remote
 from replaymesh._subscription import Feeds, LocalFeed, Subscription
 from replaymesh.model import _store, jpeg_decoding
 from replaymesh.model.arrays import describe, flat_ids, real_number, whole_number
-from replaymesh.model.batch import Batch
+from replaymesh.model.batch import Batch, StepBatch
 from replaymesh.model.config import BufferConfig, refuse_spilling
 from replaymesh.model.containers import as_mapping
 from replaymesh.model.errors import Closed, Error, InvalidInput
@@ -35,6 +35,7 @@ from replaymesh.session.prefetch import MAX_DEPTH, Prefetcher, is_safe_to_prefet
 from replaymesh.session.sampler import Fields, Sampler
 from replaymesh.session.scanner import Scanner
 from replaymesh.session.session import Session
+from replaymesh.session.step_scanner import StepScanner
 from replaymesh.session.table_handle import TableHandle
 from replaymesh.session.topics import Message, TopicClient, check_topic, message_in, stamp_of
 from replaymesh.session.writer import CLOSE_SECONDS, INTERRUPTED_CLOSE_SECONDS, Writer
@@ -329,6 +330,15 @@ class Buffer:
         size, names = whole_number("the batch size", batch_size, 1, m.MAX_ROWS), field_names(fields)
         with self._session.lock:
             scanner = Scanner(self._table, self._begin(timeout))
+        return scanner.batches(size, names, timeout)
+
+    def steps(
+        self, batch_size: int = 1024, fields: Iterable[str] | None = None, timeout: _Timeout = 60
+    ) -> Iterator[StepBatch]:
+        """Every stored step once and as written, episode by episode, at most this many a batch."""
+        size, names = whole_number("the batch size", batch_size, 1, m.MAX_ROWS), field_names(fields)
+        with self._session.lock:
+            scanner = StepScanner(self._table, self._begin(timeout))
         return scanner.batches(size, names, timeout)
 
     def get(self, ids: Any, fields: Iterable[str] | None = None, timeout: _Timeout = 60) -> Batch:

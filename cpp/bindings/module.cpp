@@ -27,6 +27,7 @@ PYBIND11_MODULE(_store, module) {
   bind_table(module);
   bind_batches(module);
   bind_spilling(module);
+  bind_steps(module);
 }
 
 }  // namespace replaymesh::bindings

@@ -4,6 +4,7 @@
 #include "fuzz/samples.hpp"
 #include "store/batch_chain.hpp"
 #include "store/narrow_excerpt.hpp"
+#include "store/step_merge.hpp"
 
 namespace replaymesh::fuzz {
 
@@ -72,11 +73,15 @@ void read_back(Table& table, const std::shared_ptr<Layout>& layout, Choices& cho
 
   Table copy(layout, {}, std::make_shared<IdCounter>(), 0);
   BatchChain chain(layout);
+  StepMerge merge(layout, 1);
   for (std::vector<StreamRange> rest{kAllStreams}; !rest.empty();) {
     Export piece =
         table.exporter().streams(Packed<StreamRange>(bytes_of(rest)), {}, {.max_items = 3});
     const PackedBatch linked = chain.link(piece.batch.bytes(), piece.provenance.bytes());
     copy.insert(linked.batch.bytes(), {.provenance = linked.provenance.bytes()});
+    merge.feed(0, piece.batch.bytes(), piece.provenance.bytes());
+    merge.gather(SIZE_MAX, SIZE_MAX);
+    merge.take(std::vector<u32>{0});
     rest = std::move(piece.rest);
   }
   expect(copy.size() == table.size(), "an export has every item");

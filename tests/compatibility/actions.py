@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import threading
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -135,6 +136,17 @@ def scan(buffer):
     items = [item for batch in buffer.scan(20) for item in items_of(batch)]
     assert len(items) == len(buffer)
     return sorted(items, key=lambda item: item.shard)
+
+
+def steps(buffer):
+    """Each step's number and fields, and the warnings. Release 0.1.0 lacks the call."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = [
+            (int(batch["number"][0]), {k: describe(v) for k, v in _leaves(batch.data).items()})
+            for batch in buffer.steps(1)
+        ]
+    return found, [str(each.message) for each in caught]
 
 
 def counters(buffer):

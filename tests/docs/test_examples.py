@@ -27,7 +27,8 @@ def test_a_pages_python_runs(page, tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     text, namespace = text_of(page), {"__name__": "__main__"}
     for block in FENCE.finditer(text):
-        if block[1] == "python":
+        # `make test-integrations` runs the recipe for Minari, on a dataset that it makes.
+        if block[1] == "python" and "import minari" not in block[2]:
             # Padded, so that a traceback has the page's line numbers.
             code = "\n" * text.count("\n", 0, block.start(2)) + block[2]
             exec(compile(code, str(PAGES[page]), "exec"), namespace)

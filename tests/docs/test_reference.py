@@ -11,7 +11,7 @@ from replaymesh.model.budget import Budget
 from replaymesh.model.settings import resource as spec
 from replaymesh.model.settings import table as settings
 from replaymesh.protocol import connections, messages
-from replaymesh.session import writer
+from replaymesh.session import step_scanner, writer
 from tests.docs import settings_page
 from tests.docs.pages import ROOT, text_of
 from tests.release import surface
@@ -61,6 +61,7 @@ LIMITS = {
     "Axes": settings.MAX_AXES,
     "One value": schema.MAX_VALUE_BYTES >> 20,
     "Items in a batch": messages.MAX_ROWS,
+    "A batch of `steps`": step_scanner.MAX_HELD_BYTES >> 20,
     "`num_envs`": writer.MAX_ENVS,
     "Bytes held back": writer.MAX_HELD_BYTES >> 20,
     "The same, while the buffer has a": writer.MAX_HELD_BYTES_IN_CONTROL_LOOP >> 20,

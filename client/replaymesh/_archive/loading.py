@@ -110,6 +110,15 @@ def read(
     return {targets[name].name: loader.finish() for name, loader in loaders.items()}
 
 
+def evictions(table: TableHandle, timeout: _Timeout) -> collections.Counter[str]:
+    """The table's totals, by cause. Needs the session's lock."""
+    session, counts = table.session, collections.Counter[str]()
+    for call in session.ask_reachable(m.Inspect(), session.begin_wait(timeout)).values():
+        if report := call.answer.report.tables.get(table.name):
+            counts.update(report.evicted)
+    return counts
+
+
 class _Dealer(ShardChooser):
     """Gives each shard an even share of a load, in turns. Only a refusal sends items elsewhere."""
 
@@ -198,7 +207,8 @@ class _Loader:
                 ends = [call.answer for call in calls.values()]
                 latest = max([end.end for end in ends if end.held is not None], default=0)
                 self._first_arrival = latest | (_store.ARRIVAL_STEP - 1)
-                self._salt, self._evicted_before = table.new_key(), self._evictions()
+                self._salt = table.new_key()
+                self._evicted_before = evictions(table, self._timeout)
 
     def deliver(self, store: _store.Table) -> None:
         table, session, ages = self._table, self._table.session, self._saved.ages()[self._skipped :]
@@ -234,7 +244,7 @@ class _Loader:
         )
         if self._sent:
             with self._table.session.lock:
-                evicted = self._evictions() - self._evicted_before
+                evicted = evictions(self._table, self._timeout) - self._evicted_before
                 evicted["policy_lag"] = max(0, evicted["policy_lag"] - self._stale)
                 # Items also leave when they are consumed, and others than these may be evicted.
                 gone = self._gone(evicted.total())
@@ -243,13 +253,6 @@ class _Loader:
                     dropped[cause], gone = dropped[cause] + count, gone - count
         result = LoadResult(self._saved.count - dropped.total(), dict(+dropped))
         return result, [self._explain(cause, count) for cause, count in result.dropped.items()]
-
-    def _evictions(self) -> collections.Counter[str]:
-        session, counts = self._table.session, collections.Counter[str]()
-        for call in session.ask_reachable(m.Inspect(), session.begin_wait(self._timeout)).values():
-            if report := call.answer.report.tables.get(self._table.name):
-                counts.update(report.evicted)
-        return counts
 
     def _gone(self, evicted: int) -> int:
         """How many of the items that were stored are no longer there."""

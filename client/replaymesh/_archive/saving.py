@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import secrets
 from collections.abc import Sequence
-from pathlib import Path
 from typing import BinaryIO
 
 from replaymesh._archive.file import End, Items, Progress, RecordWriter, TableHead
-from replaymesh._paths import path_to_write
+from replaymesh._archive.replacing import replacing
 from replaymesh.model import _store
-from replaymesh.model.errors import Error, InvalidInput
 from replaymesh.model.settings.table import table_to_manifest
 from replaymesh.session.scanner import Scanner
 from replaymesh.session.table_handle import TableHandle
-from replaymesh.transport import descriptors
 
 
 def save(
@@ -26,28 +21,8 @@ def save(
     progress: Progress | None = None,
 ) -> dict[str, int]:
     """As `write`. An earlier file is replaced only once the new one is whole and on disk."""
-    path = path_to_write(path)
-    target = Path(os.path.realpath(path))
-    partial = target.parent / (f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
-    try:
-        if target.exists() and not target.is_file():
-            raise InvalidInput(f"cannot save to {path}: it is not a file")
-        with open(partial, "xb") as file:
-            left = write(file, tables, timeout, progress)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
-        directory = os.open(target.parent, os.O_RDONLY)
-        os.fsync(directory)
-        os.close(directory)
-    except Error:
-        raise
-    except OSError as error:
-        raise Error(f"cannot save to {path}: {descriptors.explain(error)}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-    return left
+    with replacing(path, "save") as file:
+        return write(file, tables, timeout, progress)
 
 
 def write(

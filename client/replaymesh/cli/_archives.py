@@ -6,20 +6,15 @@ import argparse
 import contextlib
 import os
 import sys
-import time
 from collections.abc import Iterator
 
 import replaymesh as rm
 from replaymesh import _archive
 from replaymesh._paths import path_to_write
+from replaymesh.cli._progress import ProgressBar
 from replaymesh.cli._survey import ask_config
 from replaymesh.cli._text import counted, printable, size_text
 from replaymesh.session.table_handle import TableHandle
-
-_BAR_WIDTH = 30
-_REDRAW_SECONDS = 0.1
-#: Where standard error is a log, each redrawing is a line.
-_LOG_SECONDS = 5.0
 
 
 def save(options: argparse.Namespace) -> None:
@@ -54,26 +49,3 @@ def _all_tables(options: argparse.Namespace) -> Iterator[list[TableHandle]]:
         with table.session.lock:
             handles = [TableHandle(table.session, name, table.unique) for name in others]
         yield [table, *handles]
-
-
-class ProgressBar:
-    def __init__(self) -> None:
-        self.done = self._total = 0
-        self._is_terminal = sys.stderr.isatty()
-        self._drawn_at = time.monotonic()
-
-    def __call__(self, done: int, total: int) -> None:
-        self.done, self._total = done, max(done, total)
-        pause = _REDRAW_SECONDS if self._is_terminal else _LOG_SECONDS
-        if time.monotonic() - self._drawn_at >= pause:
-            self._draw("" if self._is_terminal else "\n")
-
-    def _draw(self, end: str) -> None:
-        self._drawn_at, share = time.monotonic(), self.done / self._total
-        bar = ("#" * int(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, ".")
-        line = f"[{bar}] {share:4.0%}  {self.done:,} of {counted(self._total, 'item')}"
-        print("\r" * self._is_terminal + line, end=end, file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        if self._total:
-            self._draw("\n")

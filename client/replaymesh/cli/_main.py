@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import replaymesh as rm
-from replaymesh.cli import _archives, _check, _serve, _status, _worker
+from replaymesh.cli import _archives, _check, _serve, _status, _steps, _worker
 from replaymesh.cli._text import printable
 from replaymesh.collect._protocol import DEFAULT_QUEUE
 from replaymesh.transport import descriptors
@@ -112,6 +112,27 @@ def build_parser() -> argparse.ArgumentParser:
         add_timeout(each, 60)
         each.set_defaults(run=run)
     load.add_argument("--append", action="store_true", help="keep the items that are there")
+
+    export = command("export", "write a table's steps to a Parquet file", _CREDENTIALS)
+    import_ = command("import", "add the steps in a Parquet file to a table", _CREDENTIALS)
+    for each, run, about in (
+        (export, _steps.export, "the file"),
+        (import_, _steps.import_, "a file, or a folder of .parquet files"),
+    ):
+        each.add_argument("address", metavar="ADDRESS", help="the buffer's host:port")
+        each.add_argument("path", metavar="PATH", help=about)
+        each.add_argument("--table", metavar="NAME", help="default: the buffer's default table")
+        add_timeout(each, 60)
+        each.set_defaults(run=run)
+    for key, meaning in (
+        ("episode", "tells episodes apart"),
+        ("step", "counts an episode's steps"),
+    ):
+        about = f"the column that {meaning}, or '' for none (default: {key}, if there is one)"
+        import_.add_argument(f"--{key}", metavar="COLUMN", help=about)
+    import_.add_argument(
+        "--skip", action="append", metavar="COLUMN", help="leave this column out; may be repeated"
+    )
 
     check = command(
         "check", "validate a manifest and estimate its memory", "Needs no cluster and no buffer."

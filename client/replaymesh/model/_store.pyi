@@ -137,6 +137,8 @@ class WriteQueue:
     def in_episode(self) -> bool:
         """Whether the first stream's episode is open."""
     def end_episodes(self, mask: NDArray[np.bool_] | None, /) -> None: ...
+    def terminate_episode(self) -> None:
+        """As if the first stream's last step had done so. Call it before the next `pack`."""
     def unfinished_steps(self) -> int: ...
     def pack(
         self, max_items: int, max_bytes: int, block_items: int, block_bytes: int, /
@@ -325,6 +327,22 @@ class BatchChain:
     def __init__(self, layout: Layout, /) -> None: ...
     def link(self, batch: _Bytes, provenance: bytes, /) -> tuple[memoryview, bytes]:
         """An export without the rows that the one before it had, for a lane that stays open."""
+
+def as_written(layout: Layout, /) -> Layout:
+    """The same rows, read as single steps: with no stack, sum or generated column.
+
+    One more column says whether the writer took the step for a termination."""
+
+class StepMerge:
+    def __init__(self, layout: Layout, source_count: int, /) -> None: ...
+    def gather(self, count: int, max_bytes: int, /) -> int | None:
+        """The source whose next piece it needs, or None once the steps can be taken."""
+    def feed(self, source: int, batch: _Bytes, provenance: bytes, /) -> None: ...
+    def end(self, source: int, /) -> None: ...
+    def take(self, columns: bytes, /) -> tuple[memoryview, NDArray[np.int64], NDArray[np.int64]]:
+        """An excerpt for `as_written(layout)`, its steps' episodes, and their indices."""
+    @property
+    def has_guessed(self) -> bool: ...
 
 def relabel(provenance: bytes, salt: int, arrivals: _Bytes, /) -> bytes:
     """The same provenance with other keys, which follow from `salt`, and these arrivals."""

@@ -88,12 +88,11 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, leaf: type | tuple[()]
     return function(tree)
 
 
-class _ByField:
-    """What batches of arrays and of tensors share: a mapping of fields, as long as its items."""
+class _Fields:
+    """A read-only mapping of the fields in `data`."""
 
     __slots__ = ()
     data: dict[Any, Any]
-    ids: NDArray[np.int64]
 
     def __getitem__(self, field: str | int) -> Any:
         try:
@@ -120,6 +119,13 @@ class _ByField:
 
     def items(self) -> ItemsView[str, Any]:
         return self.data.items()
+
+
+class _ByField(_Fields):
+    """What batches of arrays and of tensors share: a mapping of fields, as long as its items."""
+
+    __slots__ = ()
+    ids: NDArray[np.int64]
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -169,3 +175,21 @@ class Batch(_ByField):
             return _pad(leaf, lengths, leaf.flat[0][:0] if is_text else 0)
 
         return dataclasses.replace(self, data=map_leaves(pad, self.data), mask=_places(lengths))
+
+
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
+class StepBatch(_Fields):
+    """Steps as they were written, one in each row. An episode's steps are together and in order."""
+
+    #: The fields, nested as they were written.
+    data: dict[Any, Any]
+    #: Equal for the steps of one episode, and otherwise without meaning.
+    episodes: NDArray[np.int64]
+    #: Each step's place in its episode, from 0, whichever other steps have left the table.
+    indices: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __repr__(self) -> str:
+        return f"StepBatch({len(self)} steps: {', '.join(map(str, self.data))})"

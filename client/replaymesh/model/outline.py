@@ -7,7 +7,7 @@ from collections.abc import Container
 from typing import Any
 
 from replaymesh.model.arrays import describe
-from replaymesh.model.batch import Batch
+from replaymesh.model.batch import Batch, StepBatch
 from replaymesh.model.containers import as_columns, as_mapping, parts_of, transposed
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.paths import Path, TupleNames, dotted
@@ -75,9 +75,9 @@ def about_tuple(path: Path, value: tuple[Any, ...]) -> str:
 
 
 def top_level(step: Any) -> dict[Any, Any]:
-    parts = None if isinstance(step, Batch) else as_columns(step)
+    parts = None if isinstance(step, Batch | StepBatch) else as_columns(step)
     if parts is None:
-        cure = ": pass batch.data" if isinstance(step, Batch) else ""
+        cure = ": pass batch.data" if isinstance(step, Batch | StepBatch) else ""
         raise InvalidInput(
             f"a step must be a dict, or another container with names, got {describe(step)}{cure}"
         )

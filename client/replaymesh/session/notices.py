@@ -26,6 +26,7 @@ class Cause(enum.Enum):
     UPDATES_DROPPED = enum.auto()
     OUT_OF_DESCRIPTORS = enum.auto()
     LEFT_DURING_SAVE = enum.auto()
+    UNPLACED_STEPS = enum.auto()
     OPEN_EPISODES_DROPPED = enum.auto()
     UNSEEN_END = enum.auto()
     UNSEEN_NEXT = enum.auto()

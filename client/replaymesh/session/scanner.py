@@ -1,4 +1,4 @@
-"""Reads every item of a table once, for `scan` and `save`."""
+"""Reads every item of a table once, for `scan`, `steps` and `save`."""
 
 from __future__ import annotations
 
@@ -84,20 +84,28 @@ class Scanner:
 
         return iter(next_batch, None)
 
+    def streaming_shards(self) -> list[int]:
+        """Those that can give their items stream by stream: all but shards of release 0.1.0."""
+        return list(self._streams)
+
+    def next_piece_of(self, shard: int, wait: Wait) -> Piece | None:
+        """In order of stream and position, from one of `streaming_shards`."""
+        while (streams := self._streams.get(shard)) and shard in self._ranges:
+            call = self._scan(shard, None, m.MAX_ROWS, streams, wait)
+            if call.answer.streams is None:
+                raise Error("a shard was downgraded meanwhile: start again")
+            self._streams[shard] = call.answer.streams
+            if call.answer.count:
+                return Piece(call.reply_payload, call.answer.provenance, call.answer.count)
+        self._streams.pop(shard, None)
+        self._ranges.pop(shard, None)
+        return None
+
     def next_piece(self, wait: Wait) -> Piece | None:
         """Shard by shard and stream by stream, so that a piece continues the one before."""
-        while self._streams:
-            shard, streams = next(iter(self._streams.items()))
-            if streams and shard in self._ranges:
-                call = self._scan(shard, None, m.MAX_ROWS, streams, wait)
-                if call.answer.streams is None:
-                    raise Error("a shard was downgraded meanwhile: start again")
-                self._streams[shard] = call.answer.streams
-                if call.answer.count:
-                    return Piece(call.reply_payload, call.answer.provenance, call.answer.count)
-            else:
-                del self._streams[shard]
-                self._ranges.pop(shard, None)
+        for shard in self.streaming_shards():
+            if (piece := self.next_piece_of(shard, wait)) is not None:
+                return piece
         # Shards of release 0.1.0 give no arrivals, so the order of their pieces must tell of age.
         count = 1 + self.total // _MIN_PIECES if len(self._ranges) > 1 else m.MAX_ROWS
         found = self._next_by_age(None, min(count, m.MAX_ROWS), wait)

@@ -1,0 +1,147 @@
+"""Writing a table's steps to a Parquet file, while the table stays in use."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from replaymesh._archive.file import Progress
+from replaymesh._archive.replacing import replacing
+from replaymesh._parquet.format import WIDER, axes_of, file_schema, hides_terminations, list_of
+from replaymesh.model.as_written import TERMINATES, WrittenLayout
+from replaymesh.model.batch import Ragged, StepBatch, map_leaves
+from replaymesh.model.schema import FieldSpec, Schema
+from replaymesh.session.step_scanner import StepScanner
+from replaymesh.session.table_handle import TableHandle
+
+#: The size of a row group's values. Parquet's writer needs several times as much for lists.
+GROUP_BYTES = 16 << 20
+_GROUP_ROWS = 1 << 17
+
+
+@dataclasses.dataclass
+class Export:
+    steps: int = 0
+    episodes: int = 0
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+
+def export(
+    path: str | os.PathLike[str],
+    table: TableHandle,
+    timeout: float | None,
+    progress: Progress | None = None,
+) -> Export:
+    """An earlier file is replaced only once the new one is whole and on disk."""
+    result, last_episode = Export(), None
+    with replacing(path, "export") as file:
+        with table.session.lock:
+            scanner = StepScanner(table, table.session.begin_wait(timeout))
+        columns, escaped = file_schema(scanner.layout), set[str]()
+        with pq.ParquetWriter(
+            file,
+            columns,
+            compression="zstd",
+            use_dictionary=_integer_leaves(columns),
+            write_statistics=[each.name for each in columns if pa.types.is_primitive(each.type)],
+            write_page_checksum=True,
+        ) as writer:
+            for batch, arrays in _row_groups(scanner, timeout, escaped):
+                writer.write_batch(pa.record_batch(arrays, columns))
+                result.steps += len(batch)
+                result.episodes += int(np.count_nonzero(np.diff(batch.episodes)))
+                result.episodes += int(batch.episodes[0]) != last_episode
+                last_episode = int(batch.episodes[-1])
+                if progress is not None:
+                    progress(scanner.items_read, scanner.total_items)
+    if (left := scanner.total_items - scanner.items_read) > 0:
+        result.warnings.append(
+            f"{left:,} of the items of table {table.name!r} left it during the export, and their"
+            " steps may be missing: to export them all, pause whatever evicts, consumes or deletes"
+            " items"
+        )
+    result.warnings += [
+        f"field {name!r} has text with lone surrogates, which Parquet cannot hold. They are written"
+        " as escapes such as \\udc80: to keep such text exactly, store it as bytes"
+        for name in sorted(escaped)
+    ]
+    return result
+
+
+def _integer_leaves(columns: pa.Schema) -> list[str]:
+    """Without a dictionary, Parquet gives each pixel 4 bytes. With one, text hides its size."""
+    leaves = []
+    for column in columns:
+        path, kind = column.name, column.type
+        while kind.num_fields:
+            path, kind = f"{path}.list.element", kind.value_type
+        if pa.types.is_integer(kind):
+            leaves.append(path)
+    return leaves
+
+
+def _row_groups(
+    scanner: StepScanner, timeout: float | None, escaped: set[str]
+) -> Iterator[tuple[StepBatch, list[pa.Array]]]:
+    """Adds the names of fields whose text had to be changed to `escaped`."""
+    if (layout := scanner.layout) is None:
+        return
+    fixed = [field for field in layout.schema.fields if not (field.varies or field.is_jpeg)]
+    rows = min(_GROUP_ROWS, 1 + GROUP_BYTES // max(1, sum(field.bytes for field in fixed)))
+    projection = WrittenLayout(layout, hides_terminations(layout)).project(None, decodes=False)
+    for batch in scanner.projected(projection, rows, timeout, GROUP_BYTES):
+        last = [pa.array(batch.data.pop(TERMINATES))] if TERMINATES in batch else []
+        yield batch, _arrays(batch, layout.schema, escaped) + last
+
+
+def _arrays(batch: StepBatch, schema: Schema, escaped: set[str]) -> list[pa.Array]:
+    numbers: list[int] = []
+    values: list[Any] = []
+    map_leaves(numbers.append, schema.nest([(schema.fields[n].path, n) for n in schema.order]))
+    map_leaves(values.append, batch.data)
+    by_number = dict(zip(numbers, values, strict=True))
+    arrays = [pa.array(batch.episodes), pa.array(batch.indices)]
+    for number in schema.order:
+        field, value = schema.fields[number], by_number[number]
+        try:
+            arrays.append(_array(field, value))
+        except UnicodeEncodeError:
+            escaped.add(schema.name_of(field.path))
+            arrays.append(_array(field, [t.encode(errors="backslashreplace") for t in value]))
+    return arrays
+
+
+def _array(field: FieldSpec, value: Any) -> pa.Array:
+    if field.is_jpeg or field.dtype == "bytes":
+        return pa.array(value, pa.binary())
+    if field.dtype == "str":
+        return pa.array(value, pa.string())
+    if isinstance(value, Ragged):
+        return _lists(_nested(field, value.values), value.lengths)
+    return _nested(field, value)
+
+
+def _nested(field: FieldSpec, values: NDArray[Any]) -> pa.Array:
+    flat, axes = values.reshape(-1), axes_of(field)
+    if wider := WIDER.get(field.dtype):
+        flat = flat.view(wider) if "complex" in field.dtype else flat.astype(wider)
+    array = pa.array(flat)
+    for depth, length in reversed(list(enumerate(axes))):
+        if length:
+            array = pa.FixedSizeListArray.from_arrays(array, type=list_of(array.type, length))
+        else:
+            array = _lists(array, np.zeros(len(values) * math.prod(axes[:depth]), np.int64))
+    return array
+
+
+def _lists(elements: pa.Array, lengths: NDArray[np.int64]) -> pa.Array:
+    offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
+    return pa.ListArray.from_arrays(offsets, elements, list_of(elements.type, None))

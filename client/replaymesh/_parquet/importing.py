@@ -1,0 +1,223 @@
+"""Writing a Parquet file's rows to a table, as one writer would.
+
+The file is read twice. The first time its steps go through a write queue whose items are thrown
+away, so that whatever a writer would refuse is refused before the table changes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from replaymesh._archive.loading import evictions
+from replaymesh._parquet.matching import Choices, Matching
+from replaymesh._parquet.order import Order
+from replaymesh._parquet.source import Source
+from replaymesh._paths import path_to_read
+from replaymesh.model import _store
+from replaymesh.model.batch import map_leaves
+from replaymesh.model.errors import Error, InvalidInput
+from replaymesh.model.layout import TableLayout
+from replaymesh.model.roles import END_FLAGS
+from replaymesh.protocol.messages import NO_LIMIT
+from replaymesh.protocol.outbox import Outbox
+from replaymesh.protocol.shortage import cure
+from replaymesh.session import admin
+from replaymesh.session.table_handle import TableHandle
+from replaymesh.session.writer import Writer
+
+#: Called with whether the rows are still being checked, the rows done, and the rows in all.
+Progress = Callable[[bool, int, int], None]
+_BLOCK_LIMITS = (1 << 20, 1 << 30)
+
+
+@dataclasses.dataclass
+class Import:
+    """Of the steps that became part of an item. Some may have been evicted since."""
+
+    steps: int = 0
+    episodes: int = 0
+    items: int = 0
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+
+def import_steps(
+    path: str | os.PathLike[str],
+    table: TableHandle,
+    choices: Choices,
+    timeout: float | None,
+    progress: Progress | None = None,
+) -> Import:
+    path = path_to_read(path)
+    try:
+        source = Source(path)
+        return (
+            _Importer(source, table, choices, timeout, progress).run() if source.rows else Import()
+        )
+    except Error as error:
+        raise type(error)(f"cannot import {path}: {error}") from None
+
+
+class _Importer:
+    def __init__(
+        self,
+        source: Source,
+        table: TableHandle,
+        choices: Choices,
+        timeout: float | None,
+        progress: Progress | None,
+    ) -> None:
+        self._source, self._table, self._session = source, table, table.session
+        self._timeout, self._progress = timeout, progress or (lambda *_: None)
+        with self._session.lock:
+            live = table.find_layout(self._session.begin_wait(timeout))
+        self._matching = Matching(source, table.settings, live, choices)
+        self._layout = self._matching.layout
+        self._order = Order(source, self._matching.episode, self._matching.step)
+
+    def run(self) -> Import:
+        table, session, settings = self._table, self._session, self._table.settings
+        result = self._rehearse()
+        session.notices.issue()
+        with session.lock:
+            wait = session.begin_wait(self._timeout)
+            if settings.when_full == "block":
+                room = max(0, settings.capacity - admin.size(table, wait))
+                if result.items > room:
+                    raise InvalidInput(
+                        f"its steps make {result.items:,} items, table {table.name!r} has room for"
+                        f" {room:,}, and whenFull is block"
+                    )
+            before = evictions(table, self._timeout)
+            layout = table.agree_on_layout(self._layout.schema, wait)
+        if difference := layout.schema.difference_from(self._layout.schema):
+            raise InvalidInput(f"a writer has meanwhile given the table other fields: {difference}")
+        self._deliver(result.items)
+        with session.lock:
+            evicted = evictions(table, self._timeout) - before
+        result.warnings = [*self._explain_order(result), *self._explain_evictions(evicted)]
+        return result
+
+    def _rehearse(self) -> Import:
+        result, merge = Import(), _store.StepMerge(self._layout.store, 1)
+        last_episode = None
+        for queue in self._queued(is_checking=True):
+            while queue.held()[0]:
+                queue.forget_blocks()
+                batch, count, provenance = queue.pack(NO_LIMIT, 4 << 20, *_BLOCK_LIMITS)
+                queue.acknowledge(count)
+                merge.feed(0, batch, provenance)
+                merge.gather(NO_LIMIT, NO_LIMIT)
+                episodes = merge.take(b"")[1]
+                result.items, result.steps = result.items + count, result.steps + len(episodes)
+                if len(episodes):
+                    result.episodes += int(np.count_nonzero(np.diff(episodes)))
+                    result.episodes += int(episodes[0]) != last_episode
+                    last_episode = int(episodes[-1])
+        return result
+
+    def _deliver(self, items: int) -> None:
+        session, outbox = self._session, None
+        stored = 0
+        try:
+            for queue in self._queued(is_checking=False):
+                with session.lock:
+                    # As a load, which adds nothing to the debt of samplesPerInsert.
+                    outbox = outbox or Outbox(self._table, self._layout, queue, origin="load")
+                    held = outbox.held_items()
+                    if stored + held == items:
+                        outbox.expect_no_more()
+                    wait = session.begin_wait(self._timeout, outbox.why_waiting)
+                    try:
+                        session.wait(lambda: not outbox.advance(), wait)  # noqa: B023 - called at once
+                    finally:
+                        stored += held - outbox.held_items()
+                if outbox.error is not None:
+                    raise outbox.error
+        except Error as error:
+            raise type(error)(
+                f"{error}. The table has been given the first {stored:,} of the {items:,} items"
+            ) from None
+
+    def _queued(self, is_checking: bool) -> Iterator[_store.WriteQueue]:
+        """A new queue, each time that it has been given another chunk of the rows."""
+        layout, cuts, row = self._layout, self._order.cuts, 0
+        queue, doubts = Writer(self._table, None, None, None)._new_queue(layout)
+        tree, names = layout.schema.tree(), self._matching.names
+        step_bytes = sum(field.bytes for field in layout.schema.fields if not field.is_jpeg)
+        for chunk in self._order.chunks(names, self._source.chunk_rows(names, step_bytes)):
+            values, count = self._matching.values(chunk), chunk.num_rows
+            first, last = cuts.searchsorted([row, row + count], "right")
+            is_last, terminates = np.zeros(count, bool), self._matching.terminations(chunk)
+            is_last[cuts[first:last] - row - 1] = True
+            # One call takes many episodes, as long as their own flags end them.
+            ends = np.flatnonzero((is_last & ~_flagged(layout, values, count)) | terminates) + 1
+            for begin, end in itertools.pairwise(sorted({0, *ends.tolist(), count})):
+                part = [None if each is None else each[begin:end] for each in values]
+                steps = map_leaves(part.__getitem__, tree)
+                while queue.add(steps, None, None, end - begin) == _store.IN_DOUBT:
+                    with self._session.lock:
+                        doubts.review(queue)
+                if terminates[end - 1]:
+                    queue.terminate_episode()
+                elif is_last[end - 1]:
+                    queue.end_episodes(None)
+            with self._session.lock:
+                doubts.review(queue)
+            yield queue
+            self._progress(is_checking, row := row + count, self._source.rows)
+
+    def _explain_order(self, result: Import) -> Iterator[str]:
+        order, matching, settings = self._order, self._matching, self._table.settings
+        if (unused := self._source.rows - result.steps) > 0:
+            yield (
+                f"{unused:,} of the {self._source.rows:,} steps were dropped, as no sequence of"
+                f" length {settings.length}, stride {settings.stride} and boundary"
+                f" {settings.boundary} covers them: boundary pad and a stride of at most the length"
+                " keep every step"
+            )
+        if order.gaps:
+            yield (
+                f"column {matching.step!r} has {order.gaps:,} gaps within episodes. The steps after"
+                " each gap were written as a new episode, so that no item spans it: if no steps are"
+                " missing, sort the rows and pass --step ''"
+            )
+        if order.late_starts:
+            yield (
+                f"in {order.late_starts:,} of the {order.episodes:,} episodes, column"
+                f" {matching.step!r} does not begin at 0. The table counts their steps from 0"
+            )
+        if matching.episode and (split := result.episodes - len(order.cuts)) > 0:
+            yield (
+                f"end flags are true {split:,} times before an episode's last row, and the table"
+                f" begins a new episode there although column {matching.episode!r} does not"
+            )
+
+    def _explain_evictions(self, evicted: dict[str, int]) -> Iterator[str]:
+        settings = self._table.settings
+        for cause, count in evicted.items():
+            if cause == "capacity":
+                why = f"its capacity is {settings.capacity:,}: raise capacity to keep them all"
+            elif cause == "policy_lag":
+                why = (
+                    f"their policy_version is too far from that of topic {settings.policy_topic!r}"
+                    f" for a maxPolicyLag of {settings.max_policy_lag}"
+                )
+            else:
+                statuses = self._session.statuses[settings.name].values()
+                why = f"its shards' {cause} is full: {cure(settings, statuses)}"
+            yield f"table {settings.name!r} evicted {count:,} items during the import, as {why}"
+
+
+def _flagged(layout: TableLayout, values: list[Any], count: int) -> Any:
+    """The rows that a plain flag surely ends an episode at."""
+    ended = np.zeros(count, bool)
+    for field in filter(None, map(layout.roles.computed.get, END_FLAGS)):
+        if isinstance(flags := values[layout.schema.fields.index(field)], np.ndarray):
+            ended |= flags.reshape(count) != 0
+    return ended

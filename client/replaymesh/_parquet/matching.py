@@ -1,0 +1,210 @@
+"""Which of a file's columns is which field of a table, and what an empty table's fields are."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from msgspec.structs import asdict, replace
+from numpy.typing import NDArray
+
+from replaymesh._parquet.format import EPISODE, STEP, column_names
+from replaymesh._parquet.source import Source
+from replaymesh._parquet.values import check_type, example_of, to_values
+from replaymesh.model.arrays import dtype_named
+from replaymesh.model.errors import InvalidInput
+from replaymesh.model.inference import declared, infer_schema
+from replaymesh.model.layout import TableLayout
+from replaymesh.model.outline import Outline
+from replaymesh.model.paths import Path, dotted
+from replaymesh.model.schema import TEXT_TYPES, FieldSpec, Schema
+from replaymesh.model.settings.declaration import suggestion
+from replaymesh.model.settings.roles import role_paths
+from replaymesh.model.settings.table import Table, needs_episode_ends
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """Columns by name. None asks for the usual one if the file has it, and "" for none."""
+
+    episode: str | None = None
+    step: str | None = None
+    #: A struct's name stands for all its parts.
+    skipped: tuple[str, ...] = ()
+
+
+@contextlib.contextmanager
+def _about(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInput as error:
+        raise InvalidInput(f"column {name!r}: {error}") from None
+
+
+class Matching:
+    """Making one checks the columns' names and kinds. `live` is None for an empty table."""
+
+    def __init__(self, source: Source, table: Table, live: TableLayout | None, choices: Choices):
+        self._source, self._table = source, table
+        self._exported = {} if source.exported is None else source.exported.fields
+        known = [*source.columns, *self._exported]
+        self._skipped = {name for given in choices.skipped for name in _under(given, known)}
+        self.episode = self._key(choices.episode, EPISODE)
+        self.step = self._key(choices.step, STEP)
+        self._terminations = None if source.exported is None else source.exported.terminations
+        ours = () if source.exported is None else (EPISODE, STEP, self._terminations)
+        self._offered = [name for name in source.columns if name not in (*self._skipped, *ours)]
+        for name in self._offered:
+            if name not in (self.episode, self.step):
+                with _about(name):
+                    check_type(source.columns[name].type)
+
+        self.layout = live or TableLayout(table, self._infer())
+        #: By field: its column, or None for an optional field that the file lacks.
+        self._columns = self._match(self.layout.schema)
+        self.names = [name for name in self._columns if name is not None]
+        if self._terminations in self._skipped:
+            self._terminations = None
+        if (column := self._terminations) is not None:
+            if column not in source.columns or source.columns[column].type != pa.bool_():
+                raise InvalidInput(
+                    f"it has no column {column!r} of bools, which it was exported with"
+                )
+            self.names.append(column)
+        if table.max_policy_lag is not None and not self.layout.has_policy_version:
+            raise InvalidInput(f"it has no policy_version for the maxPolicyLag of {table.name!r}")
+        has_ends = self.episode or self.layout.marks.flags or choices.episode is not None
+        if needs_episode_ends(table) and not has_ends:
+            raise InvalidInput(
+                f"it has no column {EPISODE!r} and no flag that ends an episode, and the items of"
+                f" table {table.name!r} depend on those ends. Name a column with --episode, or"
+                " flags in the table's roles, or pass --episode '' if it is all one episode"
+            )
+
+    def _key(self, given: str | None, usual: str) -> str | None:
+        columns = self._source.columns
+        is_expected = usual in columns or self._source.exported is not None
+        name = usual if given is None and is_expected and usual not in self._skipped else given
+        if name and name not in columns:
+            raise InvalidInput(
+                f"it has no column {name!r} for --{usual}: {suggestion(name, list(columns))}"
+            )
+        return name or None
+
+    # --- An empty table ---
+
+    def _infer(self) -> Schema:
+        """As the first step would, with what an exported file says of its fields."""
+        table, exported = self._table, self._source.exported
+        nesting = Schema(()) if exported is None else exported.schema
+        saved = {name: spec for name, spec in self._exported.items() if name not in self._skipped}
+        for name in saved.keys() - self._offered:
+            raise InvalidInput(
+                f"it has no column {name!r}, which it was exported with. To import it without"
+                f" that field, pass --skip {name}"
+            )
+        wanted = {*table.fields, *role_paths(table.roles).values()}
+        keys = {self.episode, self.step} - wanted
+        others = [name for name in self._offered if name not in saved and name not in keys]
+        examples = [(spec.path, self._blank(spec, nesting)) for spec in saved.values()]
+        examples += self._examples(others)
+        if not examples:
+            raise InvalidInput("it has no columns that could be a step's fields")
+        schema = infer_schema(table, Outline(nesting.nest(examples), 0))
+        if exported is None:
+            return schema
+        by_path = {spec.path: spec for spec in saved.values()}
+        fields = tuple(
+            self._as_saved(spec, by_path.get(spec.path), schema) for spec in schema.fields
+        )
+        return replace(schema, fields=fields, end_rule=exported.schema.end_rule)
+
+    def _blank(self, spec: FieldSpec, schema: Schema) -> Any:
+        if spec.dtype in TEXT_TYPES:
+            return "" if spec.dtype == "str" else b""
+        is_ragged = spec.ragged and declared(self._table, spec.path, schema.tuple_names()).ragged
+        shape = (1, *spec.shape) if is_ragged else spec.shape
+        return np.broadcast_to(np.zeros((), dtype_named(spec.dtype)), shape)
+
+    def _as_saved(self, spec: FieldSpec, saved: FieldSpec | None, schema: Schema) -> FieldSpec:
+        """A field stays ragged and optional, unless the table gives it a fixed size."""
+        if saved is None:
+            return spec
+        settings: dict[str, Any] = asdict(spec) | {"optional": spec.optional or saved.optional}
+        given = declared(self._table, spec.path, schema.tuple_names())
+        if saved.ragged and not (spec.ragged or spec.stack or spec.is_jpeg or given.shape):
+            settings |= {"ragged": True, "compress": False}
+        return FieldSpec(**settings)
+
+    def _examples(self, names: list[str]) -> list[tuple[Path, Any]]:
+        source, found = self._source, dict.fromkeys(names)
+        for chunk in source.chunks(names, source.chunk_rows(names)) if names else ():
+            for name in [name for name in names if found[name] is None]:
+                with _about(name):
+                    found[name] = example_of(chunk.column(name), source.columns[name])
+            if all(example is not None for example in found.values()):
+                break
+        for name, example in found.items():
+            if example is None and not declared(self._table, source.columns[name].path, {}).dtype:
+                raise InvalidInput(
+                    f"column {name!r} has only nulls or empty lists: leave it out with --skip, or"
+                    " declare the field's dtype"
+                )
+        return [(source.columns[name].path, example) for name, example in found.items()]
+
+    # --- Any table ---
+
+    def _match(self, schema: Schema) -> list[str | None]:
+        table, left = f"table {self._table.name!r}", list(self._offered)
+        by_path = {spec.path: name for name, spec in self._exported.items()}
+        columns: list[str | None] = []
+        for field, usual in zip(schema.fields, column_names(schema), strict=True):
+            name = schema.name_of(field.path)
+            spellings = (by_path.get(field.path), usual, name, dotted(field.path))
+            columns.append(column := next((each for each in spellings if each in left), None))
+            if column is not None:
+                left.remove(column)
+            elif not field.optional:
+                raise InvalidInput(
+                    f"it has no column {name!r}, which {table} needs as {field.describe()}:"
+                    f" {suggestion(name, self._offered)}"
+                )
+        for name in left:
+            if name not in (self.episode, self.step):
+                raise InvalidInput(
+                    f"it has a column {name!r}, and {table} has no such field: leave it out with"
+                    f" --skip {name}"
+                )
+        if not any(columns):
+            raise InvalidInput(f"none of its columns is a field of {table}")
+        return columns
+
+    def values(self, chunk: pa.RecordBatch) -> list[Any]:
+        """For each field, what a writer takes for these rows."""
+        values: list[Any] = []
+        for field, name in zip(self.layout.schema.fields, self._columns, strict=True):
+            if name is None:
+                values.append(None)
+                continue
+            was_jpeg = name in self._exported and self._exported[name].is_jpeg
+            with _about(name):
+                values.append(
+                    to_values(chunk.column(name), self._source.columns[name], field, was_jpeg)
+                )
+        return values
+
+    def terminations(self, chunk: pa.RecordBatch) -> NDArray[np.bool_]:
+        """The rows that terminate their episodes although their flags may not show it."""
+        if self._terminations is None:
+            return np.zeros(chunk.num_rows, bool)
+        return np.asarray(chunk.column(self._terminations).fill_null(False))
+
+
+def _under(given: str, names: list[str]) -> list[str]:
+    if found := [name for name in names if name == given or name.startswith(f"{given}.")]:
+        return found
+    raise InvalidInput(f"it has no column {given!r} for --skip: {suggestion(given, names)}")

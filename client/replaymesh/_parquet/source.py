@@ -1,0 +1,261 @@
+"""A Parquet file, or a folder of them, as one table of flat columns that is read in pieces."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+
+from replaymesh._parquet.format import read_note
+from replaymesh.model.errors import Error, InvalidInput
+from replaymesh.model.paths import dotted
+from replaymesh.model.schema import MAX_DEPTH
+from replaymesh.transport import descriptors
+
+#: About how much is read at a time.
+CHUNK_BYTES = 16 << 20
+_CHUNK_ROWS = 1 << 16
+#: Parquet's reader holds an element of a list as 4 bytes or more, and two levels of 2 bytes.
+_BYTES_PER_ELEMENT = 8
+_SAMPLE_ROWS = 64
+TEXTS = {pa.large_string(): "str", pa.large_binary(): "bytes"}
+_SUFFIXES = (".parquet", ".parq", ".pq")
+#: What pandas stores of an index that has no name.
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """A column, or one part of a struct column."""
+
+    path: tuple[str, ...]
+    type: pa.DataType
+    #: For Arrow's tensor type, whose values are stored as flat lists.
+    tensor: pa.FixedShapeTensorType | None = None
+
+
+@dataclasses.dataclass
+class _File:
+    path: str
+    #: Values that its folders' names give to all its rows, as in `episode=3/`.
+    partition: dict[str, Any]
+    columns: dict[str, Column]
+    rows: int
+    #: By top-level column: about the most that a row takes in memory.
+    row_bytes: dict[str, float]
+
+
+class Source:
+    """Columns are known by their dotted paths."""
+
+    def __init__(self, path: str) -> None:
+        self._root, self._is_folder = path, os.path.isdir(path)
+        self._files: list[_File] = []
+        self.exported = None
+        for file, partition in _files_under(path) if self._is_folder else [(path, {})]:
+            with self._opened(file) as parquet:
+                self.exported = self.exported or read_note(parquet.metadata.metadata)
+                self._files.append(_describe(file, partition, parquet))
+        # Programs that write a file for each worker leave some empty, and with odd types.
+        self._files = [file for file in self._files if file.rows] or self._files[:1]
+        self.rows = sum(file.rows for file in self._files)
+        self.columns = self._common_columns()
+
+    def _common_columns(self) -> dict[str, Column]:
+        first = self._files[0]
+        columns = dict(first.columns)
+        for file in self._files[1:]:
+            both = f"{self._name_of(first.path)} and {self._name_of(file.path)}"
+            for name in sorted(columns.keys() ^ file.columns.keys()):
+                raise InvalidInput(
+                    f"only one of {both} has the column {name!r}: give a folder whose files all"
+                    " hold steps with the same columns"
+                )
+            for name, column in file.columns.items():
+                known = columns[name]
+                if known.tensor != column.tensor or not (kind := _unified(known.type, column.type)):
+                    raise InvalidInput(
+                        f"column {name!r} is {known.tensor or known.type} in one of {both}, and"
+                        f" {column.tensor or column.type} in the other"
+                    )
+                columns[name] = dataclasses.replace(known, type=kind)
+        return columns
+
+    def chunk_rows(self, names: Collection[str], least_row_bytes: int = 1) -> int:
+        """How many rows of these columns take about CHUNK_BYTES."""
+        tops = {self.columns[name].path[0] for name in names}
+        sizes = [sum(file.row_bytes.get(top, 8) for top in tops) for file in self._files]
+        return max(1, min(_CHUNK_ROWS, int(CHUNK_BYTES / max(1, least_row_bytes, *sizes))))
+
+    def chunks(self, names: Collection[str], rows: int) -> Iterator[pa.RecordBatch]:
+        """These columns, file by file, in at most this many rows at a time."""
+        tops = list(dict.fromkeys(self.columns[name].path[0] for name in names))
+        for file in self._files:
+            with self._opened(file.path) as parquet:
+                stored = [top for top in tops if top not in file.partition]
+                for batch in parquet.iter_batches(rows, columns=stored):
+                    arrays = [self._array(batch, name, file) for name in names]
+                    yield pa.record_batch(arrays, list(names))
+
+    def _array(self, batch: pa.RecordBatch, name: str, file: _File) -> pa.Array:
+        column = self.columns[name]
+        top, *keys = column.path
+        if top in file.partition:
+            return pa.repeat(pa.scalar(file.partition[top], column.type), batch.num_rows)
+        array = batch.column(top)
+        for key in keys:
+            array = _part(array, key)
+        if _is_image(array.type):
+            array = _part(array, "bytes")
+        if isinstance(array, pa.ExtensionArray):
+            array = array.storage
+        try:
+            return array if array.type == column.type else array.cast(column.type)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            raise InvalidInput(f"column {name!r}: {error}") from None
+
+    def _name_of(self, file: str) -> str:
+        return os.path.relpath(file, self._root)
+
+    @contextlib.contextmanager
+    def _opened(self, file: str) -> Iterator[pq.ParquetFile]:
+        subject = self._name_of(file) if self._is_folder else "it"
+        try:
+            if os.path.exists(file) and not os.path.isfile(file):
+                raise InvalidInput(f"{subject} is not a file, and Parquet is read from its end")
+            with open(file, "rb") as stream:
+                yield pq.ParquetFile(
+                    stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+                )
+        except (Error, MemoryError):
+            raise
+        except (OSError, pa.ArrowException, UnicodeError) as error:
+            if isinstance(error, OSError) and error.errno:
+                kind = Error if descriptors.is_shortage(error) else InvalidInput
+                where = f"{subject}: " * self._is_folder
+                raise kind(f"{where}{descriptors.explain(error)}") from None
+            cause = " ".join(str(error).split())
+            raise InvalidInput(f"{subject} is not Parquet, or is damaged: {cause}") from None
+
+
+def _files_under(folder: str) -> list[tuple[str, dict[str, Any]]]:
+    def refuse(error: OSError) -> None:
+        raise InvalidInput(f"{error.filename}: {descriptors.explain(error)}")
+
+    folder, paths, seen = os.path.abspath(folder), [], set[str]()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:  # through a link such as `latest`
+            folders.clear()
+            continue
+        seen.add(real)
+        # Such names are those of programs' own notes, and of files that are being written.
+        folders[:] = [name for name in folders if not name.startswith((".", "_"))]
+        folders.sort(key=lambda name: os.path.islink(os.path.join(parent, name)))  # noqa: B023
+        paths += [
+            os.path.join(parent, name)
+            for name in names
+            if name.lower().endswith(_SUFFIXES) and not name.startswith((".", "_"))
+        ]
+    if not paths:
+        raise InvalidInput("the folder has no file whose name ends in .parquet")
+    paths.sort(key=_in_natural_order)
+    try:
+        found = ds.dataset(paths, partitioning="hive", partition_base_dir=folder).get_fragments()
+    except (OSError, pa.ArrowException) as error:
+        raise InvalidInput(" ".join(str(error).split())) from None
+    keys = {each.path: ds.get_partition_keys(each.partition_expression) for each in found}
+    return [(path, keys[path]) for path in paths]
+
+
+def _in_natural_order(path: str) -> list[str | int]:
+    """`part-2` comes before `part-10`."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", path))]
+
+
+def _describe(path: str, partition: dict[str, Any], parquet: pq.ParquetFile) -> _File:
+    fields, metadata = parquet.schema_arrow, parquet.metadata
+    partition = {key: value for key, value in partition.items() if key not in fields.names}
+    columns: dict[str, Column] = {}
+    stored = [(field.name, field.type) for field in fields]
+    for name, kind in [*stored, *((key, pa.scalar(v).type) for key, v in partition.items())]:
+        for column in () if _UNNAMED_INDEX.fullmatch(name) else _flattened((name,), kind):
+            if columns.setdefault(dotted(column.path), column) is not column:
+                raise InvalidInput(f"it has two columns named {dotted(column.path)!r}")
+    tops = [keys[0] for keys in parquet.reader.column_paths]
+    row_bytes = dict.fromkeys(tops, 0.0)
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        sizes = dict.fromkeys(tops, 0)
+        for top, chunk in zip(tops, map(group.column, range(len(tops))), strict=True):
+            sizes[top] += max(chunk.total_uncompressed_size, chunk.num_values * _BYTES_PER_ELEMENT)
+        for top, size in sizes.items():
+            row_bytes[top] = max(row_bytes[top], size / max(1, group.num_rows))
+    # A dictionary holds a repeated value once, so the sizes above can be far too low for text.
+    texts = {column.path[0] for column in columns.values() if column.type in TEXTS} & {*tops}
+    if texts and metadata.num_rows:
+        rows = 1 + min(
+            _SAMPLE_ROWS, int(CHUNK_BYTES / (1 + sum(map(row_bytes.__getitem__, texts))))
+        )
+        sample = next(parquet.iter_batches(rows, columns=list(texts)))
+        for top, array in zip(sample.column_names, sample.columns, strict=True):
+            row_bytes[top] = max(row_bytes[top], array.nbytes / len(array))
+    return _File(path, partition, columns, metadata.num_rows, row_bytes)
+
+
+def _flattened(path: tuple[str, ...], kind: pa.DataType) -> Iterator[Column]:
+    if len(path) > MAX_DEPTH:
+        raise InvalidInput(f"column {path[0]!r} is nested more than {MAX_DEPTH} deep")
+    if _is_image(kind):
+        yield Column(path, pa.large_binary())
+    elif pa.types.is_struct(kind):
+        for part in kind:
+            yield from _flattened((*path, part.name), part.type)
+    else:
+        tensor = kind if isinstance(kind, pa.FixedShapeTensorType) else None
+        yield Column(path, _plain(kind), tensor)
+
+
+def _is_image(kind: pa.DataType) -> bool:
+    """An encoded image, as Hugging Face's datasets and LeRobot store it."""
+    return bool(
+        pa.types.is_struct(kind)
+        and [part.name for part in kind] == ["bytes", "path"]
+        and _plain(kind.field("bytes").type) == pa.large_binary()
+    )
+
+
+def _part(struct: pa.StructArray, key: str) -> pa.Array:
+    """Null also where the whole struct is."""
+    return struct.flatten()[struct.type.get_field_index(key)]
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    """One type for the several in which Arrow can hold the same values."""
+    is_a = pa.types
+    if isinstance(kind, pa.BaseExtensionType):
+        return _plain(kind.storage_type)
+    if is_a.is_dictionary(kind):
+        return _plain(kind.value_type)
+    if kind in (pa.string(), pa.string_view()):
+        return pa.large_string()
+    if kind in (pa.binary(), pa.binary_view()) or is_a.is_fixed_size_binary(kind):
+        return pa.large_binary()
+    if is_a.is_decimal(kind):
+        return pa.float64() if kind.scale else pa.int64()
+    return kind
+
+
+def _unified(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+    if one == other:
+        return one
+    schemas = [pa.schema([("", kind)]) for kind in (one, other)]
+    try:
+        return pa.unify_schemas(schemas, promote_options="permissive")[0].type
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        return None

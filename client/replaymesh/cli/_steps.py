@@ -1,0 +1,72 @@
+"""`replaymesh export` and `replaymesh import`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.util
+import os
+import sys
+
+import replaymesh as rm
+from replaymesh._paths import path_to_write
+from replaymesh.cli._progress import ProgressBar
+from replaymesh.cli._text import counted, printable, size_text
+
+
+def export(options: argparse.Namespace) -> None:
+    _require_pyarrow()
+    from replaymesh import _parquet
+
+    path = path_to_write(options.path)
+    with _connect(options) as buffer, contextlib.closing(ProgressBar()) as bar:
+        result = _parquet.export(path, buffer._table, options.timeout, bar)
+    steps = f"{counted(result.steps, 'step')} of {counted(result.episodes, 'episode')}"
+    print(f"Exported {steps} to {printable(path)} ({size_text(os.path.getsize(path))}).")
+    _print_warnings(result.warnings)
+
+
+def import_(options: argparse.Namespace) -> None:
+    _require_pyarrow()
+    from replaymesh import _parquet
+
+    choices = _parquet.Choices(options.episode, options.step, tuple(options.skip or ()))
+    checking, writing = ProgressBar("step", " checked"), ProgressBar("step", " written")
+
+    def progress(is_checking: bool, done: int, total: int) -> None:
+        (checking if is_checking else writing)(done, total)
+        if is_checking and done == total:
+            checking.close()
+
+    with _connect(options) as buffer, contextlib.closing(writing), contextlib.closing(checking):
+        try:
+            result = _parquet.import_steps(
+                options.path, buffer._table, choices, options.timeout, progress
+            )
+        except rm.InvalidInput:
+            checking.abandon()
+            raise
+        table = buffer.settings.name
+    steps = f"{counted(result.steps, 'step')} of {counted(result.episodes, 'episode')}"
+    print(
+        f"Imported {steps} from {printable(options.path)} into table {table!r}, as"
+        f" {counted(result.items, 'item')}."
+    )
+    _print_warnings(result.warnings)
+
+
+def _require_pyarrow() -> None:
+    if importlib.util.find_spec("pyarrow") is None:
+        raise rm.Error(
+            "Parquet needs pyarrow: pip install 'replaymesh[parquet]', or pip install '.[parquet]'"
+            " in a clone"
+        )
+
+
+def _connect(options: argparse.Namespace) -> rm.Buffer:
+    return rm.connect(options.address, table=options.table, timeout=options.timeout)
+
+
+def _print_warnings(messages: list[str]) -> None:
+    for message in messages:
+        print(printable(f"Warning: {message}."), file=sys.stderr)
