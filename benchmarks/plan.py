@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 OURS = ("replaymesh", "in-process")
 
@@ -52,6 +53,8 @@ class Probe:
     beside: tuple[Task, ...] = ()
     #: How many times the usual length a round needs.
     stretch: int = 1
+    #: For a slow one that has no target: it takes part in only the first rounds.
+    most_rounds: float = math.inf
 
 
 @dataclasses.dataclass(frozen=True)

@@ -57,7 +57,7 @@ def result(
     entry["ours"] = _summary(readings[row.probe], row.metric)
     if row.against:
         entry["against"] = {"name": row.against_name} | _summary(readings[row.against], row.metric)
-        pairs = zip(entry["ours"]["rounds"], entry["against"]["rounds"], strict=True)
+        pairs = zip(entry["ours"]["rounds"], entry["against"]["rounds"], strict=False)
         entry["ratio"] = _rounded(statistics.median(ours / theirs for ours, theirs in pairs))
     return entry
 

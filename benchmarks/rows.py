@@ -78,6 +78,42 @@ def busy_learner(name: str, probe: Probe) -> list[Row]:
     ]
 
 
+def cameras(side: int) -> list[Row]:
+    jpeg = Setup("replaymesh", f"cameras {side} JPEG")
+    # A raw batch at 224 has 154 MB, which is above a default shard's message limit.
+    raw = Setup("replaymesh", f"cameras {side} raw", memory="4Gi")
+    learn = Probe(jpeg, Task("learn", 256), stretch=3)
+    learn_raw, add_raw = (
+        replace(learn, setup=raw, most_rounds=3),
+        Probe(raw, Task("add"), most_rounds=3),
+    )
+
+    def beside_reverb(name: str, ours: Probe, theirs: Probe) -> Row:
+        return Row(name, ours, on(theirs, system="reverb"), "Reverb, raw")
+
+    return [
+        Row(
+            f"{jpeg.workload} resident bytes per item",
+            Probe(jpeg, Task("resident", how="filled")),
+            Probe(jpeg, Task("encoded_bytes")),
+            "simplejpeg",
+            metric="resident",
+            must=1.1,
+        ),
+        Row(
+            f"{jpeg.workload} learn 256",
+            learn,
+            Probe(jpeg, Task("bare_decode", 256), stretch=3),
+            "simplejpeg",
+            must=0.8,
+        ),
+        beside_reverb(f"{jpeg.workload} learn 256, beside Reverb", learn, learn_raw),
+        beside_reverb(f"{jpeg.workload} add 1", replace(add_raw, setup=jpeg), add_raw),
+        beside_reverb(f"{raw.workload} learn 256", learn_raw, learn_raw),
+        beside_reverb(f"{raw.workload} add 1", add_raw, add_raw),
+    ]
+
+
 SUITES = {
     "vector": [
         with_reverb("vector learn 256", LEARN_VECTOR, must=15, goal=30),
@@ -110,6 +146,8 @@ SUITES = {
         with_encryption("atari learn 512", LEARN_ATARI),
         with_storage("atari add 1", ADD_ATARI, must=0.7),
     ],
+    "small cameras": cameras(128),
+    "large cameras": cameras(224),
     "in-process": [
         with_cpprb("vector learn 256", LEARN_VECTOR, must=5, goal=8),
         with_cpprb("atari learn 512", LEARN_ATARI, must=1.2, goal=1.6),

@@ -119,7 +119,7 @@ class Suite(contextlib.ExitStack):
     def run_round(self, number: int, seconds: float) -> None:
         """Every other round goes backwards, so that a drift in the machine favours nobody."""
         for probe in list(self.readings)[:: -1 if number % 2 else 1]:
-            if probe not in self.failures:
+            if probe not in self.failures and number < probe.most_rounds:
                 try:
                     self.readings[probe].append(self._measure(probe, seconds * probe.stretch))
                 except Failed as failure:

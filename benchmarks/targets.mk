@@ -8,7 +8,7 @@ BENCH_PEERS := $(if $(BASE)$(filter no,$(PEERS)),,.venv-reverb/installed .venv-c
 PEER_PYTHON ?= python3.11
 
 .venv-reverb/installed: PYTHON := $(PEER_PYTHON)
-.venv-reverb/installed .venv-cpprb/installed .venv-atari/installed: \
+.venv-reverb/installed .venv-cpprb/installed .venv-atari/installed .venv-cameras/installed: \
 		.venv-%/installed: benchmarks/requirements/%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet -r $<
@@ -17,13 +17,19 @@ PEER_PYTHON ?= python3.11
 $(BENCH_WORK)/atari.npz: benchmarks/record_atari.py | .venv-atari/installed
 	.venv-atari/bin/python -m benchmarks.record_atari $@
 
+$(BENCH_WORK)/cameras/recorded: benchmarks/record_cameras.py | .venv-cameras/installed
+	.venv-cameras/bin/python -m benchmarks.record_cameras $(@D)
+	touch $@
+
 # The other commit's library, under the working tree's benchmarks.
 bench-base: $(VENV)/tools
 	@$(INSTALL_COMMIT) "$$BASE" .venv-base
+	@.venv-base/bin/pip install --quiet -c requirements-dev.txt simplejpeg
 
 # Unexpanded, so that a regular expression may hold $, quotes and spaces.
 bench bench-links: export BENCH_ONLY := $(value ONLY)
-bench: install $(BENCH_WORK)/atari.npz $(BENCH_PEERS) $(if $(BASE),bench-base)
+bench: install $(BENCH_WORK)/atari.npz $(BENCH_WORK)/cameras/recorded $(BENCH_PEERS) \
+		$(if $(BASE),bench-base)
 	$(BIN)/python -m benchmarks --only "$$BENCH_ONLY" $(if $(filter no,$(PEERS)),--no-peers) \
 		$(if $(BASE),--base "$$BASE") $(if $(ROUNDS),--rounds $(ROUNDS)) \
 		$(if $(ROUND_SECONDS),--seconds $(ROUND_SECONDS))

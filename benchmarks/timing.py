@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,6 +35,16 @@ def loopback_bytes() -> int:
     """Both directions, TCP and IP headers included, in this network namespace."""
     lines = map(str.split, Path("/proc/self/net/dev").read_text().replace(":", " ").splitlines())
     return next(int(words[1]) for words in lines if words[0] == "lo")
+
+
+def await_idle(server_pids: Sequence[int]) -> None:
+    """Return once this process and the servers use under a twentieth of a core, or after 20 s."""
+    used = -math.inf
+    for _ in range(200):
+        before, used = used, time.process_time() + sum(map(cpu_seconds, server_pids))
+        if used - before < 0.005:
+            return
+        time.sleep(0.1)
 
 
 def run_for(calls: Iterator[object], seconds: float) -> list[float]:

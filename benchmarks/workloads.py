@@ -6,7 +6,8 @@ recording, so a sampled row can be compared with the original, byte for byte.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ STACK = 4
 SEQUENCE_LENGTH = 80
 WORK_DIRECTORY = Path(__file__).resolve().parent.parent / "build" / "bench"
 ATARI_RECORDING = WORK_DIRECTORY / "atari.npz"
+CAMERA_RECORDINGS = WORK_DIRECTORY / "cameras"
+CAMERA_SIDES = (128, 224)
 _SEQUENCES = {"item": "sequence", "length": SEQUENCE_LENGTH, "stride": 40, "boundary": "drop"}
 
 
@@ -53,6 +56,10 @@ class Workload:
 
     def sampled(self, places: Array) -> Step:
         return self.written(places)
+
+    def chunks(self, size: int) -> list[Step]:
+        """The recording as columns of at most this many steps."""
+        return [self.written(places) for places in np.arange(self.length).reshape(-1, size)]
 
     def steps(self) -> list[Step]:
         """One at a time, with scalars as an environment returns them."""
@@ -211,10 +218,95 @@ class Tokens(Workload):
                 expect(name, batch[name][row], self._steps[place][name])
 
 
-WORKLOADS: Mapping[str, type[Workload]] = {
+class Cameras(Workload):
+    """A robot's two cameras, each with its `next_` frame, so that an item shows four frames."""
+
+    names = ("front", "wrist")
+    length = capacity = 2_000
+    episode_length = 200
+    #: Of one camera. Each episode has one frame more than steps.
+    frame_count = length + length // episode_length
+
+    def __init__(self, side: int) -> None:
+        # Mapped, so that the contenders share one copy.
+        self.frames = np.asarray(np.load(CAMERA_RECORDINGS / f"{side}.npy", mmap_mode="r"))
+        places = np.arange(self.length)
+        #: Each step's own frame. Its next one follows.
+        self.frame = places + places // self.episode_length
+        self._columns = {
+            "action": places,
+            "reward": np.random.default_rng(0).standard_normal(self.length, np.float32),
+            "terminated": (places + 1) % self.episode_length == 0,
+        }
+
+    def _views(self, own: Any, following: Any) -> Step:
+        cameras = dict(zip(self.names, self.frames, strict=True))
+        return {name: frames[own] for name, frames in cameras.items()} | {
+            f"next_{name}": frames[following] for name, frames in cameras.items()
+        }
+
+    def chunks(self, size: int) -> list[Step]:
+        episodes = np.arange(self.length).reshape(-1, self.episode_length)
+        return [
+            self._views(slice(first, last + 1), slice(first + 1, last + 2)) | self.written(places)
+            for places, (first, last) in zip(
+                episodes, self.frame[episodes[:, [0, -1]]], strict=True
+            )
+        ]
+
+    def steps(self) -> list[Step]:
+        pairs = zip(self.frame, super().steps(), strict=True)
+        return [self._views(frame, frame + 1) | scalars for frame, scalars in pairs]
+
+    def shown(self, camera: int, frame: int) -> Array:
+        """What a batch should hold of this frame."""
+        return np.asarray(self.frames[camera, frame])
+
+    def compare(self, batch: Mapping[str, Any], places: Array) -> None:
+        super().compare(batch, places)
+        for camera, name in enumerate(self.names):
+            for row, frame in enumerate(self.frame[places]):
+                expect(name, batch[name][row], self.shown(camera, frame))
+                expect(f"next_{name}", batch[f"next_{name}"][row], self.shown(camera, frame + 1))
+
+    @staticmethod
+    def unpack(rows: Array) -> Step:
+        return {
+            "action": rows[:, 0].astype(np.int64),
+            "reward": rows[:, 1],
+            "terminated": rows[:, 2] != 0,
+        }
+
+
+class JpegCameras(Cameras):
+    """A batch must hold exactly what the bare library decodes from its own encoding."""
+
+    table: Mapping[str, Any] = {"fields": {name: {"compress": "jpeg"} for name in Cameras.names}}
+
+    def __init__(self, side: int) -> None:
+        import simplejpeg  # the peers' environments lack it
+
+        super().__init__(side)
+        self.codec = simplejpeg
+        # About 300 MB.
+        self.capacity = 30_000 if side == 128 else 14_000
+
+    @cached_property
+    def encoded(self) -> list[list[bytes]]:
+        """By camera and frame."""
+        encode = partial(self.codec.encode_jpeg, quality=90, colorsubsampling="420")
+        return [list(map(encode, camera)) for camera in self.frames]
+
+    def shown(self, camera: int, frame: int) -> Array:
+        return np.asarray(self.codec.decode_jpeg(self.encoded[camera][frame]))
+
+
+WORKLOADS: Mapping[str, Callable[[], Workload]] = {
     "vector": Vector,
     "vector sequences": VectorSequences,
     "atari": Atari,
     "atari sequences": AtariSequences,
     "tokens": Tokens,
+    **{f"cameras {side} raw": partial(Cameras, side) for side in CAMERA_SIDES},
+    **{f"cameras {side} JPEG": partial(JpegCameras, side) for side in CAMERA_SIDES},
 }

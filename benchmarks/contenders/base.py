@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.plan import Setup, Task
-from benchmarks.timing import Reading, measure, resident_bytes, run_for
-from benchmarks.workloads import WORKLOADS, Array, WrongData
+from benchmarks.timing import Reading, await_idle, measure, resident_bytes, run_for
+from benchmarks.workloads import WORKLOADS, Array, Cameras, WrongData
 
 WARM_UP_SECONDS = 0.15
 #: More than a contender may have fetched ahead while it was idle.
@@ -35,6 +35,8 @@ class Contender(abc.ABC):
         self.setup = setup
         self.workload = WORKLOADS[setup.workload]()
         self.capacity = setup.capacity or self.workload.capacity
+        self.has_large_batches = isinstance(self.workload, Cameras)
+        self.warm_up_batches = WARM_UP_BATCHES
         self.cleanup = contextlib.ExitStack()
         self.contact = dict(contact or {})
         self.server_pids: Sequence[int] = ()
@@ -107,7 +109,7 @@ class Contender(abc.ABC):
             calls: Iterator[object] = map(latest.append, draws)
             if task.how in ("sleeping", "spinning"):
                 calls = map(busy.append, (_work(task.how) for _ in calls))
-            for _ in range(WARM_UP_BATCHES):
+            for _ in range(self.warm_up_batches):
                 next(calls)
             run_for(calls, WARM_UP_SECONDS)
             busy.clear()
@@ -116,6 +118,8 @@ class Contender(abc.ABC):
             reading = measure(calls, task.size, seconds, self.server_pids)
         self.check(latest.pop(), task.size)
         self.flush()
+        if self.has_large_batches:
+            await_idle(self.server_pids)  # Or the next probe would run beside the prefetching.
         busy_per_step = float(np.mean(busy)) if busy else 0
         return reading | {"wait": (task.size / reading["rate"] - busy_per_step) * 1e3}
 

@@ -20,13 +20,13 @@ import numpy as np
 import replaymesh as rm
 from benchmarks.contenders.base import WARM_UP_SECONDS, Contender, Drawn
 from benchmarks.plan import Task
-from benchmarks.timing import Reading, measure, resident_bytes
+from benchmarks.timing import Reading, measure, resident_bytes, run_for
 from benchmarks.workloads import (
     ALPHA,
     BETA,
     WORK_DIRECTORY,
     Array,
-    Step,
+    JpegCameras,
     Tokens,
     WrongData,
     expect,
@@ -37,6 +37,8 @@ TURNOVERS = 6
 #: So that a shard which has died fails its rows, and does not hang them.
 TIMEOUT = 60
 TOPIC_BYTES = 100_000_000
+#: ReplayMesh's default. It is set all the same, so that the bare library surely gets as many.
+DECODE_THREADS = max(2, min(8, len(os.sched_getaffinity(0))))
 
 
 class InProcess(Contender):
@@ -51,13 +53,11 @@ class InProcess(Contender):
     def _writers(self) -> list[Any]:
         return []
 
-    def _chunks(self, size: int) -> list[Step]:
-        places = np.arange(self.workload.length).reshape(-1, size)
-        return [self.workload.written(chunk) for chunk in places]
-
     def start(self) -> None:
+        if self.has_large_batches:
+            self.warm_up_batches = 5  # Each round has a new iterator, with nothing fetched ahead.
         ragged = isinstance(self.workload, Tokens)
-        recording = self.workload.steps() if ragged else self._chunks(FILL_CHUNK)
+        recording = self.workload.steps() if ragged else self.workload.chunks(FILL_CHUNK)
         with self.buffer.writer(timeout=TIMEOUT) as writer:
             while (stats := self.buffer.stats()).size < self.capacity:
                 if stats.inserted > 3 * self.capacity:
@@ -81,7 +81,7 @@ class InProcess(Contender):
             return (writer.flush() for _ in zip(*[adds] * size, strict=True))
         if size == 1:
             return map(writer.add, itertools.cycle(self.workload.steps()))
-        return map(writer.extend, itertools.cycle(self._chunks(size)))
+        return map(writer.extend, itertools.cycle(self.workload.chunks(size)))
 
     def add(self, task: Task, seconds: float) -> Reading:
         reading = super().add(task, seconds)
@@ -116,7 +116,7 @@ class InProcess(Contender):
 
 class Served(InProcess):
     def _open(self) -> Any:
-        os.environ.update(self.contact)
+        os.environ.update(self.contact, REPLAYMESH_DECODE_THREADS=str(DECODE_THREADS))
         return rm.connect(direct=False) if self.setup.one_address else rm.connect()
 
     @cached_property
@@ -166,7 +166,7 @@ class Served(InProcess):
 
     def _churn(self) -> None:
         """Turn the table over until its log, if it has one, is being compacted."""
-        first_files, chunks = self._files(), self._chunks(FILL_CHUNK)
+        first_files, chunks = self._files(), self.workload.chunks(FILL_CHUNK)
         with self.buffer.writer(timeout=TIMEOUT) as writer:
             for chunk in itertools.islice(
                 itertools.cycle(chunks), TURNOVERS * self.capacity // FILL_CHUNK
@@ -200,6 +200,32 @@ class Served(InProcess):
         with tempfile.TemporaryFile(dir=self._scratch, buffering=0) as file:
             writes = map(file.write, itertools.repeat(megabyte, 1000))
             return {"disk": measure(writes, 1, seconds, (), lambda: os.fsync(file))["rate"]}
+
+    def encoded_bytes(self, task: Task, seconds: float) -> Reading:
+        """The bare library's output for one step: a frame of each camera."""
+        cameras = self.workload
+        assert isinstance(cameras, JpegCameras)
+        return {"resident": sum(sum(map(len, each)) / len(each) for each in cameras.encoded)}
+
+    def bare_decode(self, task: Task, seconds: float) -> Reading:
+        """The bare library on the distinct frames of real draws, with a batch for each thread."""
+        cameras = self.workload
+        assert isinstance(cameras, JpegCameras)
+
+        def distinct_frames() -> list[bytes]:
+            own = cameras.frame[cameras.places(self.buffer.sample(task.size, fields=["action"]))]
+            return [each[frame] for each in cameras.encoded for frame in np.union1d(own, own + 1)]
+
+        def decode(frames: list[bytes], into: Array) -> None:
+            for data, place in zip(frames, into, strict=False):
+                cameras.codec.decode_jpeg(data, buffer=place)
+
+        draws = itertools.cycle([distinct_frames() for _ in range(16)])
+        arrays = np.ones((DECODE_THREADS, 4 * task.size, *cameras.frames.shape[2:]), np.uint8)
+        with ThreadPoolExecutor(DECODE_THREADS) as threads:
+            calls = (list(threads.map(decode, draws, arrays)) for _ in itertools.count())
+            run_for(calls, WARM_UP_SECONDS)
+            return measure(calls, DECODE_THREADS * task.size, seconds, ())
 
     def broadcast(self, task: Task, seconds: float) -> Reading:
         """Publishes weights, which `size` clients then fetch at once, again and again."""

@@ -2,6 +2,7 @@
 
 Steps go through a StructuredWriter. A vector step is one column, packed before the clock starts.
 An Atari frame is written once and an item spans five, of which `obs` and `next_obs` are views.
+So is a camera's, and an item spans two. Reverb has no lossy compression, so they are raw.
 """
 
 from __future__ import annotations
@@ -21,17 +22,21 @@ from reverb import structured_writer
 
 from benchmarks.contenders.base import Contender, Drawn
 from benchmarks.timing import resident_bytes
-from benchmarks.workloads import ALPHA, BETA, STACK, Array, Atari, Vector, WrongData
+from benchmarks.workloads import ALPHA, BETA, STACK, Array, Atari, Cameras, Vector, WrongData
 
 TABLE = "replay"
 STREAMS = 2
 #: A writer has no back-pressure, and slows to a crawl once too many items are pending.
 FLUSH_EVERY = 500
 BATCHES_IN_FLIGHT = 3
+#: With only the two that an item needs, a writer sends most camera frames twice.
+KEPT_FRAMES = 32
 
 
 class Reverb(Contender):
     def start(self) -> None:
+        if self.has_large_batches:
+            self.warm_up_batches = 11  # Its pipeline then holds up to 9.
         command = [sys.executable, "-m", __name__, str(self.capacity)]
         server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self.cleanup.enter_context(server)  # Closes its input, which ends it.
@@ -66,6 +71,8 @@ class Reverb(Contender):
     def adder(self, size: int, how: str) -> Iterator[object]:
         if isinstance(self.workload, Atari):
             steps = self._atari_adder(self.workload)
+        elif isinstance(self.workload, Cameras):
+            steps = self._cameras_adder(self.workload)
         else:
             steps = self._vector_adder()
         # Reverb has no call that writes several items.
@@ -94,10 +101,30 @@ class Reverb(Contender):
                     writer.append([first_frame, step[1]])
             yield writer.append(step)
 
+    def _cameras_adder(self, cameras: Cameras) -> Iterator[object]:
+        # A StructuredWriter would put two frames into a chunk, and a sample gets whole chunks.
+        writer = self._client.trajectory_writer(num_keep_alive_refs=KEPT_FRAMES)
+        self._writers.append(writer)
+        for column in range(3):
+            writer.configure((column,), num_keep_alive_refs=KEPT_FRAMES, max_chunk_length=1)
+        steps = list(enumerate(zip(cameras.frame, cameras.packed(), strict=True)))
+        for place, (frame, row) in itertools.cycle(steps):
+            if place % cameras.episode_length == 0:
+                writer.end_episode()  # This also waits for the episode's items.
+                writer.append([*cameras.frames[:, frame], row])
+            writer.append([*cameras.frames[:, frame + 1], row])
+            front, wrist, scalars = writer.history
+            yield writer.create_item(TABLE, 1.0, [front[-2:], wrist[-2:], scalars[-1]])
+
     def _dataset(self, size: int) -> Iterator[Any]:
         specs = [(tf.float32, [42])]
         if isinstance(self.workload, Atari):
             specs = [(tf.uint8, [STACK + 1, 84, 84]), (tf.float32, [4])]
+        elif isinstance(self.workload, Cameras):
+            specs = [(tf.uint8, [2, *self.workload.frames.shape[2:]])] * 2 + [(tf.float32, [3])]
+
+        # One batch of cameras keeps the link as busy as three.
+        in_flight, ahead = (1, 1) if self.has_large_batches else (BATCHES_IN_FLIGHT, 2)
 
         def stream(_: object) -> tf.data.Dataset:
             return reverb.TrajectoryDataset(
@@ -105,7 +132,7 @@ class Reverb(Contender):
                 TABLE,
                 dtypes=tuple(dtype for dtype, _ in specs),
                 shapes=tuple(tf.TensorShape(shape) for _, shape in specs),
-                max_in_flight_samples_per_worker=BATCHES_IN_FLIGHT * size,
+                max_in_flight_samples_per_worker=in_flight * size,
                 num_workers_per_iterator=1,
             ).batch(size, drop_remainder=True)
 
@@ -114,7 +141,7 @@ class Reverb(Contender):
         )
         options = tf.data.Options()
         options.autotune.enabled = False  # Its bookkeeping costs a tenth of the learner's CPU.
-        batches: Iterator[Any] = streams.prefetch(2).with_options(options).as_numpy_iterator()
+        batches: Iterator[Any] = streams.prefetch(ahead).with_options(options).as_numpy_iterator()
         return batches
 
     def learner(self, size: int, how: str, errors: Iterator[Array]) -> Generator[Drawn, None, None]:
@@ -130,6 +157,11 @@ class Reverb(Contender):
     def fields(self, batch: Any) -> Mapping[str, Any]:
         if isinstance(self.workload, Vector):
             return Vector.unpack(batch[0])
+        if isinstance(self.workload, Cameras):
+            pairs = dict(zip(Cameras.names, batch[:2], strict=True))
+            own = {name: pair[:, 0] for name, pair in pairs.items()}
+            following = {f"next_{name}": pair[:, 1] for name, pair in pairs.items()}
+            return own | following | Cameras.unpack(batch[2])
         frames, scalars = batch
         return {"obs": frames[:, :-1], "next_obs": frames[:, 1:], **Atari.unpack(scalars)}
 

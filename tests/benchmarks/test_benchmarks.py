@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks import links_report, publish, report
+import replaymesh as rm
+from benchmarks import links_report, publish, report, workloads
 from benchmarks.rows import SUITES
-from benchmarks.workloads import Vector, VectorSequences, WrongData
+from benchmarks.workloads import Cameras, JpegCameras, Vector, VectorSequences, WrongData
 from tests.network.network import Link
 
 ROWS = {row.name: row for rows in SUITES.values() for row in rows}
@@ -34,6 +35,23 @@ def test_a_sequence_out_of_order_is_noticed():
     workload.check(workload.sampled(places), 2)
     with pytest.raises(WrongData, match="order"):
         workload.check(workload.sampled(places[:, ::-1]), 2)
+
+
+@pytest.mark.parametrize("kind", [Cameras, JpegCameras])
+def test_a_camera_frame_from_another_step_is_noticed(kind, tmp_path, monkeypatch):
+    shape = (2, Cameras.frame_count, 8, 8, 3)
+    np.save(tmp_path / "8.npy", np.random.default_rng(0).integers(0, 256, shape, np.uint8))
+    monkeypatch.setattr(workloads, "CAMERA_RECORDINGS", tmp_path)
+    workload = kind(8)
+    buffer = rm.Buffer(capacity=workload.length, **workload.table)
+    buffer.extend(workload.chunks(1000)[0])
+    for step in workload.steps()[200:450]:
+        buffer.add(step)
+    batch = next(buffer.scan()).data
+    workload.check(batch, 450)
+    batch["next_wrist"][199] = batch["wrist"][200]
+    with pytest.raises(WrongData, match="next_wrist"):
+        workload.check(batch, 450)
 
 
 @pytest.mark.parametrize(
