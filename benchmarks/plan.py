@@ -20,6 +20,8 @@ class Setup:
     shards: int = 1
     memory: str = "1Gi"
     storage: bool = False
+    #: With storage. The shard's page cache then counts against its memory.
+    spill: bool = False
     encryption: bool = False
     #: Whether clients reach every shard through the first.
     one_address: bool = False

@@ -80,8 +80,7 @@ def busy_learner(name: str, probe: Probe) -> list[Row]:
 
 def cameras(side: int) -> list[Row]:
     jpeg = Setup("replaymesh", f"cameras {side} JPEG")
-    # A raw batch at 224 has 154 MB, which is above a default shard's message limit.
-    raw = Setup("replaymesh", f"cameras {side} raw", memory="4Gi")
+    raw = Setup("replaymesh", f"cameras {side} raw", memory="2Gi")
     learn = Probe(jpeg, Task("learn", 256), stretch=3)
     learn_raw, add_raw = (
         replace(learn, setup=raw, most_rounds=3),
@@ -111,6 +110,23 @@ def cameras(side: int) -> list[Row]:
         beside_reverb(f"{jpeg.workload} add 1", replace(add_raw, setup=jpeg), add_raw),
         beside_reverb(f"{raw.workload} learn 256", learn_raw, learn_raw),
         beside_reverb(f"{raw.workload} add 1", add_raw, add_raw),
+    ]
+
+
+def spilled() -> list[Row]:
+    """Each table takes ten times its shard's memory."""
+
+    def pair(kind: str, capacity: int, memory: str) -> tuple[Probe, Probe]:
+        setup = Setup("replaymesh", f"cameras 128 {kind}", memory=memory)
+        in_memory = Probe(setup, Task("learn", 256), stretch=3)
+        return on(in_memory, capacity=capacity, memory="192Mi", storage=True, spill=True), in_memory
+
+    jpeg, raw = pair("JPEG", 200_000, "1Gi"), pair("raw", 21_000, "1Gi")
+    disk = replace(raw[0], task=Task("disk_reads", 64))
+    return [
+        Row("cameras 128 JPEG learn 256, spilled", *jpeg, "in memory", must=0.7),
+        Row("cameras 128 raw learn 256, spilled", *raw, "in memory", must=0.5),
+        Row("cameras 128 raw learn 256, spilled, beside the disk", raw[0], disk, "direct reads"),
     ]
 
 
@@ -148,6 +164,7 @@ SUITES = {
     ],
     "small cameras": cameras(128),
     "large cameras": cameras(224),
+    "spilled": spilled(),
     "in-process": [
         with_cpprb("vector learn 256", LEARN_VECTOR, must=5, goal=8),
         with_cpprb("atari learn 512", LEARN_ATARI, must=1.2, goal=1.6),

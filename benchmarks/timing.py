@@ -26,9 +26,9 @@ def resident_bytes(pids: Iterable[int]) -> int:
     return 1024 * sum(map(int, re.findall(r"^Rss(?:Anon|Shmem):\s*(\d+)", status, re.MULTILINE)))
 
 
-def disk_bytes(pid: int) -> int:
+def disk_bytes(pid: int, counter: str = "write_bytes") -> int:
     counters = dict(line.split(": ") for line in Path(f"/proc/{pid}/io").read_text().splitlines())
-    return int(counters["write_bytes"])
+    return int(counters[counter])
 
 
 def loopback_bytes() -> int:

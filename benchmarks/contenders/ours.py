@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import mmap
 import os
+import random
 import secrets
 import tempfile
 import time
@@ -18,9 +20,10 @@ from typing import Any
 import numpy as np
 
 import replaymesh as rm
+from benchmarks import page_cache
 from benchmarks.contenders.base import WARM_UP_SECONDS, Contender, Drawn
 from benchmarks.plan import Task
-from benchmarks.timing import Reading, measure, resident_bytes, run_for
+from benchmarks.timing import Reading, disk_bytes, measure, resident_bytes, run_for
 from benchmarks.workloads import (
     ALPHA,
     BETA,
@@ -34,6 +37,7 @@ from benchmarks.workloads import (
 
 FILL_CHUNK = 1000
 TURNOVERS = 6
+PAGE_BYTES = 4096
 #: So that a shard which has died fails its rows, and does not hang them.
 TIMEOUT = 60
 TOPIC_BYTES = 100_000_000
@@ -128,6 +132,7 @@ class Served(InProcess):
     def _serve(self, capacity: int, directory: Path | None) -> Iterator[Any]:
         setup = self.setup
         table = {"capacity": capacity, "alpha": ALPHA, "remover": setup.remover}
+        table |= {"spill": True} if setup.spill and directory else {}
         manifest = {
             "apiVersion": "replaymesh.dev/v1alpha1",
             "kind": "ReplayBuffer",
@@ -156,9 +161,42 @@ class Served(InProcess):
         self._directory = self._scratch / "data" if self.setup.storage else None
         self._running = self.cleanup.enter_context(contextlib.ExitStack())
         self._running.enter_context(self._serve(self.capacity, self._directory))
+        if self.setup.spill:
+            memory_bytes = int(self.setup.memory.removesuffix("Mi")) << 20
+            self._running.enter_context(page_cache.limited(self.server_pids[0], memory_bytes))
         super().start()
+        if self.setup.spill and self.buffer.stats().spilled_bytes < 10 * memory_bytes:
+            raise WrongData("the table is not ten times as large as its shard's memory")
         if self.setup.remover != "fifo":
             self._churn()
+
+    def learn(self, task: Task, seconds: float) -> Reading:
+        before = disk_bytes(self.server_pids[0], "read_bytes") if self.setup.spill else 0
+        reading = super().learn(task, seconds)
+        if self.setup.spill:
+            read = disk_bytes(self.server_pids[0], "read_bytes") - before
+            if read < 0.8 * reading["items"] * reading["wire"]:
+                raise WrongData("the values came from a cache, and not from the disk")
+        return reading
+
+    def disk_reads(self, task: Task, seconds: float) -> Reading:
+        """The disk's own limit: direct reads of an item's size from the value files, 8 at once."""
+        size = 2 * self.buffer.stats().spilled_bytes // self.capacity // PAGE_BYTES * PAGE_BYTES
+        sizes = {path: path.stat().st_size for path in self._files() if path.suffix == ".values"}
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor(8) as threads:
+            places = []
+            for path, file_bytes in sizes.items():
+                stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY | os.O_DIRECT))
+                places += [(descriptor, at) for at in range(0, file_bytes - size, size)]
+
+            def read(into: mmap.mmap) -> None:
+                for descriptor, at in random.choices(places, k=task.size):
+                    os.preadv(descriptor, [into], at)
+
+            arrays = [stack.enter_context(mmap.mmap(-1, size)) for _ in range(8)]
+            calls = (list(threads.map(read, arrays)) for _ in itertools.count())
+            run_for(calls, WARM_UP_SECONDS)
+            return measure(calls, 8 * task.size, seconds, ())
 
     def _files(self) -> set[Path]:
         paths = self._directory.rglob("*") if self._directory else ()
