@@ -32,6 +32,9 @@ def test_check_counts_large_values_against_the_volume(tmp_path):
     assert "Warning" not in output_of("check", manifest(tmp_path, raw, storage={"size": cure}))
     output = output_of("check", manifest(tmp_path, storage={"size": "100Gi"}))
     assert "Warning" not in output and "shrinks the spilled fields 1.9 times" in output
+    assert "JPEG" not in output
+    jpeg = manifest(tmp_path, CAMERA | {"compress": "jpeg"}, storage={"size": "100Gi"})
+    assert "JPEG at quality 90 shrinks camera frames about 10" in output_of("check", jpeg)
 
 
 @pytest.mark.filterwarnings("ignore:.*evicts items early")

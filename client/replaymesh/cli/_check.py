@@ -72,6 +72,8 @@ def check(options: argparse.Namespace) -> None:
         factor = (most - least) / max(1, room * spec.shards - least)
         lines.append(f"They fit only if compression shrinks those fields {factor:,.1f} times.")
     lines += _judge_volume(spec, estimates, held_bytes=min(least // spec.shards, room))
+    if any(field.compress == "jpeg" for table in spec.tables for field in table.fields.values()):
+        lines.append("JPEG at quality 90 shrinks camera frames about 10 times.")
     print("\n".join(map(printable, lines)))
 
 
