@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any
 
@@ -14,6 +15,7 @@ from replaymesh.model.errors import Error, InvalidInput
 ENCODED_TYPES = (bytes, bytearray, memoryview)
 #: libjpeg's limit.
 MAX_SIDE = 65_500
+_START_OF_SCAN = b"\xff\xda"
 #: By the colour space in a header. The others are those of print, with four channels.
 _CHANNELS = {"Gray": 1, "YCbCr": 3, "RGB": 3}
 _OTHERWISE = "or give the field compress: true, which is lossless"
@@ -109,6 +111,8 @@ class Format:
         #: Height, width and channels.
         self.image = image
         self._colors, self._subsampling = ("GRAY", "Gray") if image[2] == 1 else ("RGB", "420")
+        #: A camera's frames all start alike, and parsing that again would slow each one down.
+        self._good_headers: tuple[bytes, ...] = ()
 
     def encode(self, frame: NDArray[np.uint8], quality: int) -> bytes:
         # Copying plane by plane is several times as fast as a transposed copy.
@@ -119,11 +123,20 @@ class Format:
     def decode(self, data: bytes, into: NDArray[np.uint8] | None = None) -> None:
         """Fill all of `into`, with the channels last, or raise ValueError."""
         # The decoder would fill only a part of `into` with a smaller image.
+        if not data.startswith(self._good_headers):
+            self._check_header(data)
+        codec().decode_jpeg(data, self._colors, buffer=into, strict=True)
+
+    def _check_header(self, data: bytes) -> None:
         if (found := _header(data)) != self.image:
             raise ValueError(
                 f"its height, width and channels are {list(found)}, and not {list(self.image)}"
             )
-        codec().decode_jpeg(data, self._colors, buffer=into, strict=True)
+        at = data.index(_START_OF_SCAN) + 2
+        header = data[: at + int.from_bytes(data[at : at + 2])]
+        with contextlib.suppress(ValueError):  # the marker may be a thumbnail's
+            if _header(header) == found:
+                self._good_headers = (header,)
 
 
 def _cure_for_axes(shape: tuple[int, ...]) -> str:
