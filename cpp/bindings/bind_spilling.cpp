@@ -1,87 +1,14 @@
 // Lean write batches, the stubs in a table, and reading values back without the GIL.
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include "bindings/excerpts.hpp"
+#include "bindings/file_reads.hpp"
 
 namespace replaymesh::bindings {
 
 namespace {
 
-// `size` bytes from `offset` of the file at `paths[path]` belong at `at`.
-struct FileRange {
-  u64 at;
-  u64 size;
-  u64 path;
-  u64 offset;
-};
-
-class OpenFile {
- public:
-  explicit OpenFile(const std::string& path)
-      : descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC)), error_(descriptor_ < 0 ? errno : 0) {
-#ifdef POSIX_FADV_RANDOM
-    if (!error_) posix_fadvise(descriptor_, 0, 0, POSIX_FADV_RANDOM);
-#endif
-  }
-  OpenFile(const OpenFile&) = delete;
-  ~OpenFile() {
-    if (!error_) close(descriptor_);
-  }
-
-  // Has the disk start on it, without waiting.
-  void ask_for([[maybe_unused]] u64 offset, [[maybe_unused]] u64 size) const {
-#ifdef POSIX_FADV_WILLNEED
-    constexpr u64 kMaxBytes = 128 << 10;  // Linux may ignore more
-    for (u64 done = 0; done < size && !error_; done += kMaxBytes) {
-      posix_fadvise(descriptor_, offset + done, std::min(size - done, kMaxBytes),
-                    POSIX_FADV_WILLNEED);
-    }
-#endif
-  }
-  // Returns errno, or 0. What lies beyond the file's end is read as zeros.
-  int read(u64 offset, std::span<u8> to) const {
-    while (!error_ && !to.empty()) {
-      const ssize_t count = pread(descriptor_, to.data(), to.size(), offset);
-      if (count < 0 && errno == EINTR) continue;
-      if (count < 0) return errno;
-      if (count == 0) break;
-      to = to.subspan(count);
-      offset += count;
-    }
-    std::ranges::fill(to, 0);
-    return error_;
-  }
-
- private:
-  int descriptor_;
-  int error_;
-};
-
-// All reads of a group are asked for before the first is waited for, so the disk has a deep queue.
-void read_group(const std::vector<std::string>& paths, std::span<const FileRange> ranges, u8* out,
-                std::vector<int>& errors) {
-  constexpr u64 kPageBytes = 4096;
-  std::map<u64, OpenFile> files;
-  for (size_t index = 0; index < ranges.size();) {
-    const FileRange& first = ranges[index];
-    u64 end = first.offset;
-    for (; index < ranges.size() && ranges[index].path == first.path &&
-           ranges[index].offset <= end + kPageBytes;
-         ++index) {
-      end = std::max(end, ranges[index].offset + ranges[index].size);
-    }
-    const OpenFile& file = files.try_emplace(first.path, paths[first.path]).first->second;
-    file.ask_for(first.offset, end - first.offset);
-  }
-  for (const auto& [at, size, path, offset] : ranges) {
-    if (const int error = files.at(path).read(offset, {out + at, size})) errors[path] = error;
-  }
-}
-
 std::vector<int> read_ranges(const std::vector<std::string>& paths, py::handle packed,
-                             const py::buffer& into) {
+                             const py::buffer& into, bool bypasses_cache) {
   constexpr size_t kMaxOpenFiles = 64;
   constexpr u64 kMaxAskedBytes = 8 << 20;
   const py::buffer_info out = into.request(/*writable=*/true);
@@ -103,8 +30,9 @@ std::vector<int> read_ranges(const std::vector<std::string>& paths, py::handle p
                         ranges[end].path < ranges[begin].path + kMaxOpenFiles;) {
       asked += ranges[end++].size;
     }
-    read_group(paths, std::span(ranges).subspan(begin, end - begin), static_cast<u8*>(out.ptr),
-               errors);
+    const auto group = std::span(ranges).subspan(begin, end - begin);
+    u8* const to = static_cast<u8*>(out.ptr);
+    if (!bypasses_cache || !read_directly(paths, group, to)) read_cached(paths, group, to, errors);
   }
   return errors;
 }

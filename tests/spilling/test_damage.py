@@ -169,7 +169,7 @@ def test_rewritten_files_give_what_they_were_given(tmp_path):
         assert size <= 20 + (live["size"] + 8).sum()
         file = files.read_extents(files.list_files(tmp_path)[-1])
         reading = Reading("replay", memoryview(bytearray(int(holes["size"].sum()))), holes)
-        files.fill(reading, {7: file})
+        files.fill(reading, {7: file}, bypasses_cache=True)
         starts = 7 * FILE_ADDRESSES + holes["offset"].astype(int)
         is_gone = [any(a <= start < b for a, b in reading.damaged) for start in starts]
         assert holes[~np.array(is_gone)].tolist() == live.tolist()

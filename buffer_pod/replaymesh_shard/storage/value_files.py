@@ -108,7 +108,7 @@ def read_extents(file: ValueFile) -> ValueFile | None:
     return _with_extents(file, old_offsets.copy(), sizes)
 
 
-def fill(reading: Reading, files: dict[int, ValueFile]) -> None:
+def fill(reading: Reading, files: dict[int, ValueFile], bypasses_cache: bool) -> None:
     """Read its values, and note what is wrong with them."""
     holes = reading.holes
     numbers, places = np.unique(holes["file"], return_inverse=True)
@@ -120,7 +120,7 @@ def fill(reading: Reading, files: dict[int, ValueFile]) -> None:
     # One that is gone is read from anywhere, and fails its checksum.
     ranges = np.stack([holes["at"], holes["size"], places, offsets.clip(0)], 1, dtype=np.int64)
     paths = [os.fsencode(file.path if file else "") for file in found]
-    errors = _store.read_ranges(paths, ranges.tobytes(), reading.message)
+    errors = _store.read_ranges(paths, ranges.tobytes(), reading.message, bypasses_cache)
     absent = []
     for number, path, code in zip(numbers.tolist(), paths, errors, strict=True):
         if code and not isinstance(error := OSError(code, os.strerror(code)), FileNotFoundError):

@@ -29,7 +29,7 @@ class ValueReader:
         self.begun = 0
         #: By number: those that have not ended, with when they count as stalled.
         self._deadlines: dict[int, float] = {}
-        self._queue: queue.SimpleQueue[tuple[int, Reading, dict[int, ValueFile]]]
+        self._queue: queue.SimpleQueue[tuple[int, Reading, dict[int, ValueFile], bool]]
         self._queue = queue.SimpleQueue()
         #: By table: the last error, and until when it stands.
         self._errors: dict[str, tuple[str, float]] = {}
@@ -47,13 +47,13 @@ class ValueReader:
         """Whether the first `count` readings have."""
         return min(self._deadlines.copy(), default=count) >= count
 
-    def read(self, reading: Reading, files: dict[int, ValueFile]) -> None:
+    def read(self, reading: Reading, files: dict[int, ValueFile], bypasses_cache: bool) -> None:
         if not self.begun:
             # Daemons, since one may wait for a dead disk for ever.
             for _ in range(_THREADS):
                 threading.Thread(target=self._work, name="replaymesh-read", daemon=True).start()
         self._deadlines[self.begun] = float("inf")
-        self._queue.put((self.begun, reading, files))
+        self._queue.put((self.begun, reading, files, bypasses_cache))
         self.begun += 1
 
     def _work(self) -> None:
@@ -61,11 +61,13 @@ class ValueReader:
             self._read(*self._queue.get())
             self.on_done()
 
-    def _read(self, number: int, reading: Reading, files: dict[int, ValueFile]) -> None:
+    def _read(
+        self, number: int, reading: Reading, files: dict[int, ValueFile], bypasses_cache: bool
+    ) -> None:
         seconds = _STALL_SECONDS + len(reading.message) / _LOWEST_BYTES_PER_SECOND
         self._deadlines[number] = time.monotonic() + seconds
         try:
-            fill(reading, files)
+            fill(reading, files, bypasses_cache)
         except Exception as error:
             reading.error = f"reading its volume failed: {error!r}"
         if reading.error:

@@ -36,6 +36,8 @@ _DEAD_IF_CROWDED, _DEAD_OTHERWISE = 0.05, 0.5
 #: Reviews take a twentieth of the shard's time at most.
 _REVIEW_SECONDS, _URGENT_REVIEW_SECONDS, _PAUSES_PER_REVIEW = 0.1, 0.005, 20
 _RETRY_SECONDS = 1.0
+#: With files of this many times the shard's memory, a cache would cost more than its few hits save.
+_CACHED_MULTIPLE = 4
 #: More than the unsynced bytes can fill.
 _UNSYNCED_FILES = 128
 _logger = logging.getLogger("replaymesh.storage")
@@ -137,7 +139,8 @@ class Values:
         return address
 
     def read(self, reading: Reading) -> None:
-        self.reader.read(reading, self._files)
+        is_beyond_cache = self.bytes > _CACHED_MULTIPLE * self._state.budget.comfortable_bytes
+        self.reader.read(reading, self._files, is_beyond_cache)
 
     # --- Maintenance ---
 

@@ -170,7 +170,9 @@ def values_near(table: Table, layout: Layout, batch: _Bytes, provenance: bytes, 
 def values_in_file(table: Table, file: int, /) -> bytes: ...
 def spilled_by_file(table: Table, /) -> dict[int, int]: ...
 def ids_needing(table: Table, address_ranges: list[tuple[int, int]], /) -> bytes: ...
-def read_ranges(paths: list[bytes], ranges: _Bytes, into: memoryview, /) -> list[int]:
+def read_ranges(
+    paths: list[bytes], ranges: _Bytes, into: memoryview, bypasses_cache: bool, /
+) -> list[int]:
     """A range is u64 each: place in `into`, size, path and offset. Returns each path's errno."""
 
 class Table:

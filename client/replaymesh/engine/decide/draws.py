@@ -96,7 +96,8 @@ def part_limits(state: ShardState, part: TablePart, is_draw: bool = True) -> tup
     """
     limit = state.budget.transit_bytes
     if is_draw and not part.draws_change_items:
-        return min(_PART_BYTES, limit // 4), 0
+        # The volume's quarter of the room then has two, so one is read while the other is sent.
+        return min(_PART_BYTES, limit // (5 if part.settings.spill else 4)), 0
     return limit // 4, limit // 2 if part.settings.spill else limit
 
 
