@@ -29,7 +29,7 @@ from replaymesh.model.settings.table import Table, table_from_manifest, table_to
 from replaymesh.model.values import encode_value
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Wait, check_timeout
-from replaymesh.session import admin, closing, notices
+from replaymesh.session import admin, closing, notices, overwriting
 from replaymesh.session.configure import configure
 from replaymesh.session.prefetch import MAX_DEPTH, Prefetcher, is_safe_to_prefetch
 from replaymesh.session.sampler import Fields, Sampler
@@ -250,7 +250,10 @@ class Buffer:
                     prefetcher.discard()
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
-        """Set items' priorities, without waiting for the shards. `flush` waits."""
+        """Set items' priorities, without waiting for the shards. `flush` waits.
+
+        Those of sequences and episodes may be [batch, length], and are then mixed over the mask.
+        """
         session = self._session
         self._check_writable()
         with session.lock:
@@ -259,6 +262,16 @@ class Buffer:
                 with contextlib.suppress(TimeoutError):
                     self._begin(2 if session.reachable else 0)
             self._table.queue_updates(ids, priorities)
+
+    def update(self, ids: Any, values: Any, start: int = 0, timeout: _Timeout = 60) -> int:
+        """Overwrite mutable fields of these items, and return how many were still there.
+
+        `values` is nested like a step, with [batch, steps, ...] for the steps from `start` on.
+        """
+        flat, start = flat_ids(ids), whole_number("start", start, 0, 2**31)
+        self._check_writable()
+        with self._session.lock:
+            return overwriting.update(self._table, flat, values, start, self._begin(timeout))
 
     # --- Topics ---
 

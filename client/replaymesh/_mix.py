@@ -24,6 +24,7 @@ from replaymesh.model.errors import Error, InvalidInput, Timeout
 from replaymesh.model.layout import Projection, field_names
 from replaymesh.model.merging import difference, merge
 from replaymesh.model.mixed_ids import MixedIds
+from replaymesh.model.priorities import are_for_steps, one_for_each, read_priorities
 from replaymesh.model.settings.table import draws_distinct
 from replaymesh.model.shares import Shares, read_shares
 from replaymesh.protocol.calls import check_timeout
@@ -31,7 +32,6 @@ from replaymesh.protocol.messages import MAX_ROWS
 from replaymesh.session import notices
 from replaymesh.session.prefetch import MAX_DEPTH, Prefetcher, is_safe_to_prefetch
 from replaymesh.session.sampler import Drawn, Fields
-from replaymesh.session.table_handle import _matched
 
 _Timeout = float | None
 #: By table and number of rows.
@@ -115,17 +115,23 @@ class Mix:
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set items' priorities, each in its own table, without waiting for the shards."""
         sources, own = self._split(ids)
-        own, values = _matched(own, priorities)
+        values, flat = read_priorities(priorities), own.reshape(-1)
         # Whatever a table would refuse is refused here, so that none has been changed by then.
-        _store.UpdateQueue().add(own, values, True)
-        sources = sources.reshape(-1)
-        places = np.flatnonzero(np.bincount(sources)).tolist()
-        for place in places:
-            self._tables[place]._check_writable()
-            self._tables[place]._session.check_open()
-        for place in places:
-            rows = sources == place
-            self._tables[place].update_priorities(own[rows], values[rows])
+        if not (are_for_steps(self._lead.settings, len(flat), values) and len(values) == len(flat)):
+            values = one_for_each(own, len(flat), values)
+            _store.UpdateQueue().add(flat, values, True)
+        matched = {}
+        for place in np.flatnonzero(np.bincount(sources.reshape(-1))).tolist():
+            table, rows = self._tables[place], sources.reshape(-1) == place
+            table._check_writable()
+            table._session.check_open()
+            matched[table] = flat[rows], values[rows]
+            if values.ndim > 1:
+                with table._session.lock:
+                    matched[table] = table._table.matched(*matched[table])
+                _store.UpdateQueue().add(*matched[table], True)
+        for table, update in matched.items():
+            table.update_priorities(*update)
 
     def table_ids(self, ids: Any) -> NDArray[np.int64]:
         """The ids that these items have in their own tables, for `get`, `delete` and the like."""

@@ -22,6 +22,7 @@ from pathlib import Path
 from replaymesh._data_directory import DataDirectory, latest_config
 from replaymesh.model.config import EXIT_UNUSABLE, BufferConfig
 from replaymesh.model.errors import Closed, Error, InvalidInput
+from replaymesh.model.volume_budget import stop_seconds
 from replaymesh.transport import descriptors
 from replaymesh.transport.addresses import join_address
 
@@ -97,10 +98,10 @@ class Supervisor:
                 for ordinal in range(len(self._shards), count):
                     added.append(_Shard(self._listen(ordinal)))
             except Error:
-                _stop(added)
+                _stop(added, self._memory_bytes)
                 raise
             leaving, self._shards = self._shards[count:], self._shards[:count] + added
-        _stop(leaving)
+        _stop(leaving, self._memory_bytes)
         for ordinal in reversed(range(count, count + len(leaving))):
             self._files().remove(ordinal)
 
@@ -241,12 +242,12 @@ class Supervisor:
             self._is_closed.set()
             shards, self._shards = self._shards, []
         atexit.unregister(self.close)
-        _stop(shards)
+        _stop(shards, self._memory_bytes)
         if self._scratch is not None:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def _stop(shards: list[_Shard]) -> None:
+def _stop(shards: list[_Shard], memory_bytes: int) -> None:
     processes = [shard.process for shard in shards if shard.process]
     for process in processes:
         process.terminate()
@@ -255,7 +256,7 @@ def _stop(shards: list[_Shard]) -> None:
         listeners = [stack.enter_context(shard.listener) for shard in shards]
         for process in processes:
             try:
-                process.wait(_STOP_SECONDS)
+                process.wait(_STOP_SECONDS + len(shards) * stop_seconds(memory_bytes))
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()

@@ -106,10 +106,11 @@ class BatchJob {
         probabilities_(items.size()),
         assembly_(layout(), std::move(items)) {
     double* probability = probabilities_.mutable_data();
-    for (const auto& [item, rows] : assembly_.items()) *probability++ = item.weight * scale;
+    for (const auto& [item, rows, _] : assembly_.items()) *probability++ = item.weight * scale;
     allocate_columns();
-    for (const auto& [item, rows] : assembly_.items()) {
+    for (const auto& [item, rows, future] : assembly_.items()) {
       touch_bytes(rows.row(item.first_step), 2 * size_t{rows.row_bytes});
+      if (future.row > 0) touch_bytes(rows.row(future.row), rows.row_bytes);
     }
     assembly_.fill(std::exchange(outputs_, {}));
     bytes_ = 0;
@@ -193,7 +194,8 @@ class BatchJob {
     const auto rows = static_cast<py::ssize_t>(assembly_.row_count(index));
     const auto jpeg = projection_->jpeg_columns.find(index);
     const bool is_jpeg = jpeg != projection_->jpeg_columns.end();
-    const bool is_variable = layout().cell_of(index).storage == Storage::kVariable && !is_jpeg;
+    const bool is_variable = layout().cell_of(index).storage == Storage::kVariable && !is_jpeg &&
+                             column.role != Role::kFutureSteps;
     Shape shape{rows};
     if (is_variable) {
       shape = {static_cast<py::ssize_t>(assembly_.variable_elements(index))};

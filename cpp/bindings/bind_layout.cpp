@@ -14,19 +14,21 @@ NumberType number_type(Name kind, u32 bytes) {
 }
 
 Cell make_cell(Name storage, u32 bytes, Name number, u32 number_bytes, Name flag,
-               u32 image_row_bytes) {
+               u32 image_row_bytes, bool is_mutable) {
   constexpr u8 kBits[] = {0, kTerminated, kTruncated, kTerminated | kTruncated};
   return {
       .storage = enum_named<Storage>(storage, {"flag", "inline", "blob", "compressed", "variable"}),
       .bytes = bytes,
       .number = number_type(number, number_bytes),
       .flag = kBits[enum_named<int>(flag, {"", "terminated", "truncated", "done"})],
-      .image_row_bytes = image_row_bytes};
+      .image_row_bytes = image_row_bytes,
+      .is_mutable = is_mutable};
 }
 
 Column make_column(Name role, u32 cell, bool reads_following_row, bool from_last_step,
                    bool first_step_only, u32 stack, Name number, u32 number_bytes) {
-  return {.role = enum_named<Role>(role, {"copy", "sum", "discount", "lambda_return"}),
+  return {.role = enum_named<Role>(
+              role, {"copy", "sum", "discount", "lambda_return", "future", "future_steps"}),
           .cell = cell,
           .reads_following_row = reads_following_row,
           .from_last_step = from_last_step,
@@ -79,7 +81,7 @@ ItemRules make_rules(Name item, u32 span, u32 stride, Name boundary, double gamm
   return {.kind = enum_named<ItemKind>(item, {"step", "sequence", "episode"}),
           .span = span,
           .stride = stride,
-          .boundary = enum_named<Boundary>(boundary, {"pad", "drop", "cross"}),
+          .boundary = enum_named<Boundary>(boundary, {"pad", "drop", "cross", "overhang"}),
           .gamma = gamma,
           .td_lambda = td_lambda,
           .advantage_priority = advantage_priority,
@@ -95,7 +97,7 @@ ItemRules make_rules(Name item, u32 span, u32 stride, Name boundary, double gamm
 void bind_layout(py::module_& module) {
   py::class_<Cell>(module, "Cell")
       .def(py::init(&make_cell), "storage"_a, "bytes"_a, "number"_a, "number_bytes"_a, "flag"_a,
-           "image_row_bytes"_a);
+           "image_row_bytes"_a, "is_mutable"_a = false);
   py::class_<Column>(module, "Column")
       .def(py::init(&make_column), "role"_a, "cell"_a, "reads_following_row"_a, "from_last_step"_a,
            "first_step_only"_a, "stack"_a, "number"_a, "number_bytes"_a);

@@ -62,7 +62,7 @@ void bind_spilling(py::module_& module) {
                return to_bytes(values_near(table.layout(), table.blocks(), parsed));
              });
   module.def("values_in_file", [](const Table& table, u32 file) {
-    return to_bytes(values_in_file(table.layout(), table.blocks(), file));
+    return to_bytes(values_in_file(table.blocks(), file));
   });
   module.def("spilled_by_file",
              [](const Table& table) { return table.blocks().spilled_by_file(); });

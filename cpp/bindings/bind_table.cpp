@@ -147,6 +147,10 @@ void bind_reading(py::class_<Table>& table) {
            })
       .def("end_lease", [](Table& self, py::handle ids,
                            bool delivered) { self.end_lease(Borrowed(ids).as<u64>(), delivered); })
+      .def("step_counts",
+           [](const Table& self, py::handle ids) {
+             return to_bytes(self.step_counts(Borrowed(ids).as<u64>()));
+           })
       .def("first_missing",
            [](const Table& self, py::handle ids) -> std::optional<size_t> {
              const std::vector<Slot> slots = self.find(Borrowed(ids).as<u64>());

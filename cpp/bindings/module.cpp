@@ -28,6 +28,7 @@ PYBIND11_MODULE(_store, module) {
   bind_batches(module);
   bind_spilling(module);
   bind_steps(module);
+  bind_overwrites(module);
 }
 
 }  // namespace replaymesh::bindings

@@ -19,6 +19,7 @@ void bind_table(py::module_& module);
 void bind_batches(py::module_& module);
 void bind_spilling(py::module_& module);
 void bind_steps(py::module_& module);
+void bind_overwrites(py::module_& module);
 
 // A Python object's contiguous bytes. It must be destroyed with the GIL held.
 class Borrowed {

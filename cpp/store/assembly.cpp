@@ -68,7 +68,7 @@ Assembly::Assembly(const Layout& layout, std::vector<ExcerptSource> items)
     : layout_(layout), items_(std::move(items)), first_steps_(items_.size() + 1) {
   steps_.reserve(items_.size());
   for (size_t index = 0; index < items_.size(); ++index) {
-    const auto& [item, rows] = items_[index];
+    const auto& [item, rows, _] = items_[index];
     for_each_step(layout_, rows, item.first_step, [&](u32 row) { steps_.push_back(row); });
     first_steps_[index + 1] = steps_.size();
   }
@@ -88,8 +88,14 @@ void Assembly::for_each_shown_step(const Column& column, Visit visit) const {
   const u32* steps = steps_.data();
   const size_t* ends = first_steps_.data() + 1;
   const bool shows_last = column.from_last_step;
+  if (column.role == Role::kFuture) {
+    for (size_t index = 0; index < items.size(); ++index) {
+      visit(index, items[index].rows, items[index].future.row - 1);
+    }
+    return;
+  }
   for (size_t index = 0; index < items.size(); ++index) {
-    const auto& [item, rows] = items[index];
+    const auto& [item, rows, _] = items[index];
     visit(index, rows, shows_last ? steps[ends[index] - 1] : item.first_step);
   }
 }
@@ -115,7 +121,7 @@ size_t Assembly::variable_elements(u32 index) const {
   for (size_t item = 0; item < items_.size(); ++item) {
     const Rows& rows = items_[item].rows;
     for_each_row(column, item, [&](size_t, size_t position) {
-      const u32 row = steps(item)[position] + column.reads_following_row;
+      const u32 row = shown_step(column, item, position) + column.reads_following_row;
       const size_t size = rows.heap.at(rows.ref(row, cell)).bytes.size();
       require_format(size % cell.bytes == 0, "a value does not fit its field");
       bytes += size;
@@ -131,7 +137,7 @@ std::vector<ShownValue> Assembly::shown_values(u32 index) const {
   for (size_t item = 0; item < items_.size(); ++item) {
     const Rows& rows = items_[item].rows;
     for_each_row(column, item, [&](size_t output_row, size_t position) {
-      for_each_frame(rows, column, steps(item)[position], [&](u32 place, u32 row) {
+      for_each_frame(rows, column, shown_step(column, item, position), [&](u32 place, u32 row) {
         values[output_row * column.stack + place] = {rows.heap.at(rows.ref(row, cell)).bytes,
                                                      &items_[item].item};
       });
@@ -148,7 +154,7 @@ void Assembly::fill_variable(const ColumnOutput& output) const {
   for (size_t item = 0; item < items_.size(); ++item) {
     const Rows& rows = items_[item].rows;
     for_each_row(column, item, [&](size_t output_row, size_t position) {
-      const u32 row = steps(item)[position] + column.reads_following_row;
+      const u32 row = shown_step(column, item, position) + column.reads_following_row;
       const Bytes value = rows.heap.at(rows.ref(row, cell)).bytes;
       copy_bytes(to, value.data(), value.size());
       to += value.size();
@@ -160,8 +166,8 @@ void Assembly::fill_variable(const ColumnOutput& output) const {
 void Assembly::fill_flags(const ColumnOutput& output) const {
   const Column column = layout_.columns[output.column];
   const u8 flag = layout_.cells[column.cell].flag;
-  const bool shows_cuts = flag == kTruncated;
-  if (layout_.rules.kind == ItemKind::kStep && (!shows_cuts || layout_.rules.span == 1)) {
+  const bool shows_cuts = flag == kTruncated && (layout_.rules.span > 1 || layout_.has_future);
+  if (layout_.rules.kind == ItemKind::kStep && !shows_cuts) {
     return for_each_shown_step(column, [=, to = output.data](size_t item, Rows rows, u32 step) {
       to[item] = (rows.flags(step) & flag) != 0;
     });
@@ -191,7 +197,7 @@ void Assembly::fill_inline(const ColumnOutput& output) const {
     const Rows& rows = items_[item].rows;
     for_each_row(column, item, [&](size_t output_row, size_t position) {
       u8* to = output.data + output_row * column.stack * bytes;
-      for_each_frame(rows, column, steps(item)[position], [&](u32 place, u32 row) {
+      for_each_frame(rows, column, shown_step(column, item, position), [&](u32 place, u32 row) {
         copy_few_bytes(to + place * bytes, rows.row(row) + offset, bytes);
       });
     });
@@ -212,7 +218,7 @@ void Assembly::fill_blobs(const ColumnOutput& output, size_t item, FrameDecoder&
   for_each_row(column, item, [&](size_t output_row, size_t position) {
     u8* to = output.data + output_row * column.stack * bytes;
     BlobRef refs[kMaxStack];
-    for_each_frame(rows, column, steps(item)[position], [&](u32 place, u32 row) {
+    for_each_frame(rows, column, shown_step(column, item, position), [&](u32 place, u32 row) {
       if (streams) {
         refs[place] = rows.ref(row, cell);
       } else {
@@ -222,6 +228,12 @@ void Assembly::fill_blobs(const ColumnOutput& output, size_t item, FrameDecoder&
     if (streams) decoder.stream_stack(cell, rows.heap, {refs, column.stack}, to);
   });
   zero_padding(column, item, output.data, column.stack * bytes);
+}
+
+void Assembly::fill_future_steps(const ColumnOutput& output) const {
+  for (size_t item = 0; item < items_.size(); ++item) {
+    store(output.data + item * sizeof(i64), i64{items_[item].future.steps_ahead});
+  }
 }
 
 void Assembly::fill_generated(const ColumnOutput& output) const {
@@ -258,7 +270,10 @@ void Assembly::fill(std::span<const ColumnOutput> outputs) const {
   std::vector<ColumnOutput> blob_outputs;
   for (const ColumnOutput& output : outputs) {
     const Storage storage = layout_.cell_of(output.column).storage;
-    if (layout_.columns[output.column].role != Role::kCopy) {
+    const Role role = layout_.columns[output.column].role;
+    if (role == Role::kFutureSteps) {
+      fill_future_steps(output);
+    } else if (role != Role::kCopy && role != Role::kFuture) {
       fill_generated(output);
     } else if (storage == Storage::kFlag) {
       fill_flags(output);

@@ -40,6 +40,9 @@ class Assembly {
   class FrameDecoder;
 
   size_t first_row(const Column& column, size_t item) const;
+  u32 shown_step(const Column& column, size_t item, size_t position) const {
+    return column.role == Role::kFuture ? items_[item].future.row - 1 : steps(item)[position];
+  }
   template <class Visit>
   void for_each_shown_step(const Column& column, Visit visit) const;
   template <class Visit>
@@ -48,6 +51,7 @@ class Assembly {
   void fill_flags(const ColumnOutput& output) const;
   void fill_inline(const ColumnOutput& output) const;
   void fill_variable(const ColumnOutput& output) const;
+  void fill_future_steps(const ColumnOutput& output) const;
   void fill_generated(const ColumnOutput& output) const;
   void fill_blobs(const ColumnOutput& output, size_t item, FrameDecoder& decoder) const;
 

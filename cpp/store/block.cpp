@@ -8,8 +8,8 @@ namespace {
 constexpr size_t kBytesPerAllocation = 16, kBytesPerSharedValue = 40;
 
 bool holds(const Block& block, BlobRef ref, const HeapView& source, const Blob& blob) {
-  if (ref == kNoBlob) return false;
-  const HeapForm form = source.form == HeapForm::kLean ? source.form : HeapForm::kWithShared;
+  if (ref == kNoBlob || blob.is_overwritable()) return false;
+  const HeapForm form = source.is_lean() ? HeapForm::kLeanWithShared : HeapForm::kWithShared;
   const Blob held = HeapView{block.heap.bytes(), 0, form}.at(ref);
   return held.encoding == blob.encoding && held.key == blob.key &&
          same_bytes(held.bytes, blob.bytes);
@@ -38,14 +38,28 @@ BlobRef write(const Blob& blob, const Block* owner, BlobRef ref, Block& to) {
       {Encoding::kShared, blob.key, {reinterpret_cast<const u8*>(&shared), sizeof shared}});
 }
 
-// Only a delta's key means anything.
+// Other blobs' keys mean nothing.
 Blob read(const HeapView& heap, BlobRef ref) {
   Blob blob = heap.at(ref);
-  if (blob.encoding != Encoding::kDelta) blob.key = kNoBlob;
+  if (blob.encoding != Encoding::kDelta && !blob.is_overwritable()) blob.key = kNoBlob;
   return blob;
 }
 
 }  // namespace
+
+u8* Block::room_to_overwrite(BlobRef ref) {
+  u8* value = heap.data() + size_t{ref} * kHeapUnitBytes + sizeof(BlobHead);
+  const Encoding encoding{load<BlobHead>(value - sizeof(BlobHead)).encoding_and_size >> 30};
+  if (encoding != Encoding::kShared) return value;
+  auto shared = load<SharedBlob>(value);
+  std::shared_ptr<u8[]>& owned = shared_values[shared.index];
+  if (owned.use_count() > 1) {
+    owned = std::make_shared_for_overwrite<u8[]>(shared.encoding_and_size & kMaxBlobBytes);
+    shared.data = owned.get();
+    store(value, shared);
+  }
+  return owned.get();
+}
 
 void Block::resize_slots(u32 count) {
   const size_t bytes = size_t{count} * sizeof(Slot);

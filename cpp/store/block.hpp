@@ -33,7 +33,7 @@ struct Block {
   StreamPlace place{};
   StepCount before;
   std::vector<Jump> jumps;
-  std::vector<std::shared_ptr<const u8[]>> shared_values;
+  std::vector<std::shared_ptr<u8[]>> shared_values;
   // Of the values outside its heap: shared ones, or spilled ones.
   size_t outside_bytes = 0;
 
@@ -46,9 +46,11 @@ struct Block {
   u32 last_item = 0;
 
   Rows view(const Layout& layout) const {
-    const HeapForm form = layout.is_lean ? HeapForm::kLean : HeapForm::kWithShared;
+    const HeapForm form = layout.is_lean ? HeapForm::kLeanWithShared : HeapForm::kWithShared;
     return {rows.data(), layout.row_bytes, row_count, {heap.bytes(), 0, form}};
   }
+  // Where a mutable cell's value is, which no other block shares. Its bytes may be undefined.
+  u8* room_to_overwrite(BlobRef ref);
   Slot slot(u32 row) const { return load<Slot>(slots.data() + size_t{row} * sizeof(Slot)); }
   void set_slot(u32 row, Slot slot) { store(slots.data() + size_t{row} * sizeof(Slot), slot); }
   void resize_slots(u32 count);

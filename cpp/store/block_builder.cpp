@@ -29,9 +29,11 @@ bool BlockBuilder::is_long_enough() const {
 u32 BlockBuilder::add(const SourceItem& item) {
   const auto [context, first, end] = item.extent;
   const u32 begin = first - static_cast<u32>(std::min<u64>(first - context, item.position));
+  // A cut within an episode would repeat the rest of it.
+  const bool may_cut = !layout_.has_future || item.position + (end - first) > end_position_;
   const bool is_in_order = !blocks_.empty() && blocks_.back().place.key == item.block->place.key &&
                            blocks_.back().position_of(blocks_.back().last_item) < item.position &&
-                           !is_long_enough();
+                           !(may_cut && is_long_enough());
   add_rows(*item.block, begin, end, item.position - first, !is_in_order);
 
   Block& block = blocks_.back();

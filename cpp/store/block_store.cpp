@@ -54,6 +54,10 @@ size_t BlockStore::check_values(const Run& run, u32 block) const {
       const BlobRef ref = run.rows.ref(row, cell);
       if ((run.rows.flags(row) & kGhost) && !cell.is_paired()) {
         require_format(ref == kNoBlob, "a ghost row holds a value that is no next_ field's");
+      } else if (cell.is_mutable) {
+        require_format(ref >= run.head.first_ref && std::exchange(last, ref) != ref,
+                       "two rows share a mutable value");
+        check_new(ref);
       } else if (ref < run.head.first_ref) {
         check_earlier(ref, false);
       } else if (ref != last || ref == kNoBlob) {
@@ -279,7 +283,8 @@ size_t BlockStore::dying_bytes(const StoredBlock& block, u32 row) const {
     const Extent own = extent_of(layout_, all, row);
     begin = own.begin, end = own.end;
     // Every other row may be a ghost.
-    const u32 reach = layout_.rules.kind == ItemKind::kEpisode
+    const u32 reach = layout_.has_future ? block.row_count
+                      : layout_.rules.kind == ItemKind::kEpisode
                           ? 0
                           : 2 * (layout_.rules.span + layout_.context_steps);
     for (u32 other = row; other > block.first_item && row - other < reach;) {

@@ -146,6 +146,8 @@ class BlockStore {
   std::optional<i64> highest_version() const;
 
   const StoredBlock& operator[](u32 block) const { return blocks_[block]; }
+  // For changing its mutable cells, and nothing else.
+  Block& for_overwriting(u32 block) { return blocks_[block]; }
   Rows rows(u32 block) const { return blocks_[block].view(layout_); }
   const StreamOrder& in_stream_order() const { return by_place_; }
   // In memory.

@@ -38,6 +38,19 @@ class BlobPicker {
       }
     }
   }
+  // `row` of the source has been copied to `row_offset`.
+  void copy_future(const Rows& rows, u32 row, size_t row_offset) {
+    for (u32 index : layout_.heap_cells) {
+      const Cell& cell = layout_.cells[index];
+      const bool is_shown = std::ranges::any_of(columns_, [&](u32 number) {
+        return layout_.columns[number].role == Role::kFuture &&
+               layout_.columns[number].cell == index;
+      });
+      const BlobRef ref =
+          is_shown ? BlobCopier().copy(rows.heap, rows.ref(row, cell), heap_) : kNoBlob;
+      store(heap_.out.data() + row_offset + cell.offset, ref);
+    }
+  }
 
  private:
   void mark_shown(const Rows& rows, u32 cell) {
@@ -80,12 +93,13 @@ std::optional<ByteBuffer> write_excerpt(const Layout& layout, std::span<ExcerptS
   for (size_t index = 0; index < count; ++index) {
     const ExcerptSource& coming = ahead(index, kLookAhead);
     if (reads_flags) prefetch_bytes(coming.rows.row(coming.item.first_step), 2 * row_bytes);
-    auto& [item, rows] = sources[index];
-    const Extent extent = extent_of(layout, rows, item.first_step);
+    auto& [item, rows, future] = sources[index];
+    const Extent extent = window_of(layout, rows, item.first_step);
+    future.row -= extent.begin;
     rows.data = rows.row(extent.begin);
     item.row_count = rows.count = extent.end - extent.begin;
     item.first_step -= extent.begin;
-    row_count += rows.count;
+    row_count += rows.count + layout.has_future;
   }
   size_t offset = sizeof(u64) + count * sizeof(ExcerptItem);
   if (offset + row_count * row_bytes > max_bytes) return std::nullopt;
@@ -96,27 +110,36 @@ std::optional<ByteBuffer> write_excerpt(const Layout& layout, std::span<ExcerptS
   for (size_t index = 0; index < count; ++index) {
     const Rows& coming = ahead(index, kLookAhead).rows;
     prefetch_bytes(coming.data, coming.count * row_bytes);
-    const auto& [item, rows] = sources[index];
+    const auto& [item, rows, future] = sources[index];
     store(out.data() + sizeof(u64) + index * sizeof item, item);
     std::memcpy(out.data() + offset, rows.data, rows.count * row_bytes);
     if (!layout.heap_cells.empty()) {
       prefetch_blobs(layout, ahead(index, 2).rows);
       blobs.copy(sources[index], offset);
-      if (out.size() > max_bytes) return std::nullopt;
     }
     offset += rows.count * row_bytes;
+    if (layout.has_future) {
+      const ExcerptSource& later = ahead(index, kLookAhead);
+      prefetch_bytes(later.rows.row(later.future.row), row_bytes);
+      std::memcpy(out.data() + offset, rows.row(future.row), row_bytes);
+      blobs.copy_future(rows, future.row, offset);
+      offset += row_bytes;
+      store(out.data() + offset - sizeof(EpisodeRest), EpisodeRest{future.steps_ahead, 0});
+    }
+    if (out.size() > max_bytes) return std::nullopt;
   }
   return out;
 }
 
-ExcerptReader::ExcerptReader(const Layout& layout, Bytes bytes) : row_bytes_(layout.row_bytes) {
+ExcerptReader::ExcerptReader(const Layout& layout, Bytes bytes)
+    : row_bytes_(layout.row_bytes), has_future_(layout.has_future) {
   Reader reader(bytes);
   items_ = reader.many<ExcerptItem>(reader.one<u64>());
   u64 row_count = 0;
   for (size_t index = 0; index < items_.size(); ++index) {
     const ExcerptItem item = items_[index];
     require_format(u64{item.first_step} + 2 <= item.row_count, "an item has no step");
-    row_count += item.row_count;
+    row_count += u64{item.row_count} + has_future_;
   }
   next_row_ = reader.take(row_count, row_bytes_).data();
   heap_ = {reader.rest(), 0};

@@ -3,6 +3,9 @@
 //
 //   u64 count | ExcerptItem... | each item's rows | one heap
 //
+// In a table with future columns, an item's rows are followed by the row that its future step is
+// shown from, whose EpisodeRest says how many steps ahead that is.
+//
 // This is the wide form. For the other, see narrow_excerpt.hpp.
 #pragma once
 
@@ -22,7 +25,7 @@ enum class ExcerptForm {
   kWide,
   // Wide, with every value of its items, whatever the columns.
   kWhole,
-  // Narrow, unless all columns are wanted: rows are copied and read fastest as they are.
+  // Narrow if is_worth_narrowing().
   kNarrow,
 };
 
@@ -30,6 +33,8 @@ struct ExcerptSource {
   ExcerptItem item;
   // The whole block, in which `item.first_step` counts.
   Rows rows;
+  // Its row may be beyond the count of `rows`.
+  Future future = {};
 };
 
 // Nothing if it would be larger than `max_bytes`. `sources` is used as scratch space. A `whole`
@@ -54,8 +59,12 @@ class ExcerptReader {
   ExcerptSource next() {
     require_format(remaining() > 0, "a shard sent too few items");
     const ExcerptItem item = items_[taken_++];
-    const ExcerptSource source{item, {next_row_, row_bytes_, item.row_count, heap_}};
+    ExcerptSource source{item, {next_row_, row_bytes_, item.row_count, heap_}};
     next_row_ += size_t{item.row_count} * row_bytes_;
+    if (has_future_) {
+      source.future = {item.row_count, rest_at(source.rows, item.row_count).steps};
+      next_row_ += row_bytes_;
+    }
     return source;
   }
 
@@ -65,6 +74,7 @@ class ExcerptReader {
   Packed<ExcerptItem> items_;
   const u8* next_row_;
   HeapView heap_;
+  bool has_future_ = false;
   size_t taken_ = 0;
 };
 

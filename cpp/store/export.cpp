@@ -82,6 +82,14 @@ void for_each_in(const Exporter& from, const StreamRange& range, IdRange ids, Vi
   }
 }
 
+// The row after the episodes that have items from `row` on and before the position `limit`.
+u32 end_of_episodes(const Layout& layout, const Block& block, u32 row, u64 limit) {
+  while (row <= block.last_item && block.position_of(row) < limit) {
+    row = (block.slot(row) == kNoSlot ? row : last_of_episode(block.view(layout), row)) + 1;
+  }
+  return std::min(row, block.last_item + 1);
+}
+
 }  // namespace
 
 Export Exporter::streams(Packed<StreamRange> ranges, const ItemFilter& filter,
@@ -90,12 +98,18 @@ Export Exporter::streams(Packed<StreamRange> ranges, const ItemFilter& filter,
   std::vector<Placed> placed;
   std::vector<StreamRange> rest;
   size_t bytes = sizeof(WriteBatchHead), rows = 0;
+  StreamPlace last_end{};
   const auto take = [&](const SourceItem& item) {
     const size_t added = builder.bytes_for(item, is_lean()) + kBytesPerItem;
     const bool is_long = rows >= kPieceRowsPerRepeatedRow * layout.repeated_rows;
-    const bool is_full = placed.size() >= std::min(limits.max_items, kMaxPieceItems) ||
-                         bytes + added > limits.max_bytes ||
-                         (bytes + added > limits.wanted_bytes && is_long);
+    const bool is_large =
+        bytes + added > limits.max_bytes || (bytes + added > limits.wanted_bytes && is_long);
+    // A cut within an episode would repeat the rest of it, where items have future steps.
+    const StreamPlace end{item.block->place.key,
+                          item.position + (item.extent.end - item.extent.first_step)};
+    const bool may_cut = std::exchange(last_end, end) != end || !layout.has_future;
+    const bool is_full =
+        placed.size() >= std::min(limits.max_items, kMaxPieceItems) || (is_large && may_cut);
     if (is_full && !placed.empty()) return false;
     bytes += added;
     const Placed now = place(builder, item);
@@ -155,22 +169,27 @@ Export Exporter::items(std::span<const Slot> slots, size_t max_bytes) const {
 
 std::vector<StreamRange> Exporter::stripes(u64 rows) const {
   rows = std::clamp<u64>(rows, 1, kMaxPosition);
-  std::vector<std::pair<u64, StreamPlace>> ranked;
+  std::vector<std::tuple<u64, StreamPlace, u64>> ranked;
   for (const auto& entry : blocks.in_stream_order()) {
     const Block& block = blocks[entry.second];
     for (u32 row = block.first_item; row <= block.last_item;) {
       const StreamPlace start{block.place.key, block.position_of(row) / rows * rows};
-      if (ranked.empty() || ranked.back().second != start) {
-        ranked.emplace_back(mixed(start.key, start.position), start);
+      const u64 rank = mixed(start.key, start.position);
+      if (layout.has_future) {
+        const StreamPlace first{start.key, block.position_of(row)};
+        row = end_of_episodes(layout, block, row, start.position + rows);
+        ranked.emplace_back(rank, first, block.position_of(row - 1) + 1);
+        continue;
+      }
+      if (ranked.empty() || std::get<StreamPlace>(ranked.back()) != start) {
+        ranked.emplace_back(rank, start, start.position + rows);
       }
       row = block.row_at(start.position + rows);
     }
   }
   std::ranges::sort(ranked);
   std::vector<StreamRange> ranges;
-  for (const auto& [rank, start] : ranked) {
-    ranges.push_back({start, {start.key, start.position + rows}});
-  }
+  for (const auto& [rank, start, end] : ranked) ranges.push_back({start, {start.key, end}});
   return ranges;
 }
 

@@ -51,6 +51,7 @@ struct Exporter {
   Export items(std::span<const Slot> slots, size_t max_bytes) const;
   // Ranges that cover every item, each of `rows` positions from a multiple of that. Their order is
   // unrelated to age, and the same on every shard, so repeated resizes cut at the same places.
+  // Where items have future steps, a range goes on to the end of its last episode.
   std::vector<StreamRange> stripes(u64 rows) const;
 
   const Layout& layout;

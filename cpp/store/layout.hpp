@@ -3,6 +3,7 @@
 //
 // A step is a row: one byte of flags, then a cell for each stored field. A column is what a step
 // or a batch shows of a cell. `obs` and `next_obs` are two columns of one cell, a row apart.
+// A stamp for each mutable cell follows the cells. With future columns, an EpisodeRest comes last.
 #pragma once
 
 #include <array>
@@ -38,9 +39,12 @@ struct Cell {
   // For a flag cell: the bits that make it true. `done` has both end flags.
   u8 flag = 0;
   u32 image_row_bytes = 1;
+  // Only an inline cell or a plain blob, and never a paired one: see overwrites.hpp.
+  bool is_mutable = false;
 
   // Set by Layout.
   u32 offset = 0;
+  u32 stamp_offset = 0;
   int column = -1;
   int next_column = -1;
 
@@ -48,11 +52,12 @@ struct Cell {
   bool is_paired() const { return next_column >= 0; }
 };
 
-enum class Role { kCopy, kSum, kDiscount, kLambdaReturn };
+// kFuture shows a paired cell's `next_` value at a later step, and kFutureSteps how much later.
+enum class Role { kCopy, kSum, kDiscount, kLambdaReturn, kFuture, kFutureSteps };
 
 struct Column {
   Role role = Role::kCopy;
-  // For a generated column, the reward's.
+  // For a column of discounts, returns or future steps: one that it is made from.
   u32 cell = 0;
   bool reads_following_row = false;
   // An n-step item shows its last step's value.
@@ -61,10 +66,19 @@ struct Column {
   u32 stack = 1;
   // Of a generated column's elements.
   NumberType number;
+
+  bool is_written() const { return role == Role::kCopy || role == Role::kSum; }
+};
+
+// What follows a step in its episode.
+struct EpisodeRest {
+  u32 steps;
+  // With ghosts.
+  u32 rows;
 };
 
 enum class ItemKind { kStep, kSequence, kEpisode };
-enum class Boundary { kPad, kDrop, kCross };
+enum class Boundary { kPad, kDrop, kCross, kOverhang };
 
 // One number in a written column.
 struct Element {
@@ -129,7 +143,8 @@ struct Layout {
     if (rules.kind == ItemKind::kEpisode) rules.span = UINT32_MAX;
     for (u32 index = 0; index < columns.size(); ++index) {
       const Column& column = columns[index];
-      if (column.role == Role::kDiscount || column.role == Role::kLambdaReturn) continue;
+      has_future |= column.role == Role::kFuture;
+      if (!column.is_written()) continue;
       Cell& cell = cells.at(column.cell);
       (column.reads_following_row ? cell.next_column : cell.column) = static_cast<int>(index);
       context_steps = std::max(context_steps, column.stack - 1);
@@ -144,6 +159,12 @@ struct Layout {
       has_unpaired_blobs |= cell.in_heap() && !cell.is_paired();
       if (cell.storage == Storage::kCompressed) key_frame_rows = kRowsPerKeyFrame;
     }
+    for (u32 index = 0; index < cells.size(); ++index) {
+      if (!cells[index].is_mutable) continue;
+      mutable_cells.push_back(index);
+      cells[index].stamp_offset = std::exchange(row_bytes, row_bytes + sizeof(u64));
+    }
+    if (has_future) row_bytes += sizeof(EpisodeRest);
     rows_stand_alone = rules.span == 1 && context_steps == 0 && paired_cells.empty();
     repeated_rows = key_frame_rows + !paired_cells.empty();
     if (rules.kind != ItemKind::kEpisode) {
@@ -159,9 +180,11 @@ struct Layout {
   ItemRules rules;
   std::vector<u32> heap_cells;
   std::vector<u32> paired_cells;
+  std::vector<u32> mutable_cells;
   u32 row_bytes = 1;
   // How many steps before its first an item needs, for its stacks.
   u32 context_steps = 0;
+  bool has_future = false;
   bool has_variable_cells = false;
   bool has_unpaired_blobs = false;
   // Whether an item reads nothing but its own row, so that any row may follow it.

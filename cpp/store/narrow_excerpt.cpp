@@ -45,7 +45,7 @@ size_t cut_to_extents(const Narrowing& narrowing, std::span<ExcerptSource> sourc
       const ExcerptSource& coming = ahead(sources, index, kLookAhead);
       prefetch_flags(coming.rows, coming.item.first_step);
     }
-    auto& [item, rows] = sources[index];
+    auto& [item, rows, _] = sources[index];
     const Extent extent = narrowing.extent(rows, item.first_step);
     rows.data = rows.row(extent.begin);
     item.row_count = rows.count = extent.end - extent.begin;
@@ -92,7 +92,7 @@ ExcerptReader read_wide(const Narrowing& narrowing, Bytes excerpt) {
   out.extend(count * sizeof(ExcerptItem));
   HeapView heap;
   for (size_t index = 0; index < count; ++index) {
-    const auto [item, rows] = wide.next();
+    const auto [item, rows, _] = wide.next();
     heap = rows.heap;
     store(out.data() + index * sizeof item, item);
     u8* to = out.extend(size_t{rows.count} * row_bytes);
@@ -174,7 +174,7 @@ std::optional<ByteBuffer> write_narrow_excerpt(const Narrowing& narrowing,
   ShownFinder finder(narrowing);
   size_t flags_at = heap_at - row_count;
   for (size_t index = 0; index < sources.size(); ++index) {
-    const auto [item, rows] = sources[index];
+    const auto [item, rows, _] = sources[index];
     u8* flags = out.data() + flags_at;
     flags_at += rows.count;
     for (u32 row = 0; row < rows.count; ++row) flags[row] = rows.flags(row);
@@ -194,6 +194,7 @@ std::optional<ByteBuffer> write_narrow_excerpt(const Narrowing& narrowing,
 }
 
 ExcerptReader read_narrowed(const Narrowing& narrowing, Bytes excerpt) {
+  require_format(!narrowing.shows_future(), "a shard sent no future steps");
   return is_narrow(excerpt) ? read_narrow(narrowing, excerpt) : read_wide(narrowing, excerpt);
 }
 

@@ -40,6 +40,7 @@ void Narrowing::add_column(const Column& column, std::vector<CellReading>& readi
     readings.push_back({source.cell, {which, source.reads_following_row, source.stack}});
     context_steps_ = std::max(context_steps_, source.stack - 1);
   };
+  shows_future_ |= column.role == Role::kFuture || column.role == Role::kFutureSteps;
   needs_all_steps_ |= column.role != Role::kCopy || column.from_last_step;
   if (column.role == Role::kSum) {
     read(column, Reading::kEveryStep);

@@ -37,9 +37,11 @@ class Narrowing {
     return pieces_.empty() ? 1 : pieces_.back().narrow_offset + pieces_.back().bytes;
   }
 
+  // A narrow excerpt has no row for a future step.
+  bool shows_future() const { return shows_future_; }
   // Whether `extent` looks at any flags.
   bool walks() const { return context_steps_ > 0 || needs_all_steps_; }
-  // As extent_of, without the rows that only other columns need.
+  // As window_of, without the rows that only other columns need.
   Extent extent(const Rows& rows, u32 first) const {
     u32 begin = first;
     for (u32 back = 0; back < context_steps_; ++back) begin = previous_step(rows, begin);
@@ -70,7 +72,14 @@ class Narrowing {
   std::vector<std::vector<Reading>> readings_;
   u32 context_steps_ = 0;
   bool needs_all_steps_ = false;
+  bool shows_future_ = false;
 };
+
+// Rows are copied and read fastest as they are, so all columns make no narrow excerpt.
+inline bool is_worth_narrowing(const Layout& layout, std::span<const u32> columns) {
+  return columns.size() < layout.columns.size() &&
+         !(layout.has_future && Narrowing(layout, columns).shows_future());
+}
 
 // What the columns show of one item.
 struct Shown {

@@ -30,13 +30,15 @@ size_t shown_heap_bytes(const Rows& rows, const Shown& shown) {
 size_t items_in_part(const Layout& layout, std::span<const ExcerptSource> sources,
                      std::span<const u32> columns, ExcerptForm form, PartLimits limits) {
   const Narrowing narrowing(layout, columns);
-  const bool is_narrow = form == ExcerptForm::kNarrow && columns.size() < layout.columns.size();
+  const bool is_narrow = form == ExcerptForm::kNarrow && is_worth_narrowing(layout, columns);
   ShownFinder finder(narrowing);
   std::vector<u8> flags;
   const auto bytes_of_item = [&](ExcerptSource source) {
-    auto& [item, rows] = source;
+    auto& [item, rows, future] = source;
+    const size_t future_bytes =
+        narrowing.shows_future() ? packed_bytes(layout, rows, future.row, future.row + 1, true) : 0;
     const Extent extent = is_narrow ? narrowing.extent(rows, item.first_step)
-                                    : extent_of(layout, rows, item.first_step);
+                                    : window_of(layout, rows, item.first_step);
     if (form == ExcerptForm::kWhole) {
       return sizeof item + packed_bytes(layout, rows, extent.begin, extent.end, true);
     }
@@ -44,7 +46,7 @@ size_t items_in_part(const Layout& layout, std::span<const ExcerptSource> source
     flags.resize(extent.end - extent.begin);
     for (u32 row = 0; row < flags.size(); ++row) flags[row] = rows.flags(row);
     const Shown& shown = finder.find(flags, item.first_step - extent.begin);
-    return shown_heap_bytes(rows, shown) +
+    return shown_heap_bytes(rows, shown) + future_bytes +
            (is_narrow ? flags.size() + shown.bytes : sizeof item + flags.size() * rows.row_bytes);
   };
   size_t bytes = 0, in_part = 0;

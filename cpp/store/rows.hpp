@@ -9,6 +9,8 @@ namespace replaymesh {
 // Where a blob is in a heap, in units of 8 bytes. It may wrap round in a long-lived tape.
 using BlobRef = u32;
 inline constexpr BlobRef kNoBlob = UINT32_MAX;
+// As the key of a raw blob: it is a mutable cell's, so it belongs to one row and is never spilled.
+inline constexpr BlobRef kOverwritable = kNoBlob - 1;
 inline constexpr size_t kHeapUnitBytes = 8;
 inline constexpr size_t kMaxBlobBytes = (1 << 30) - 1;
 
@@ -48,6 +50,9 @@ struct Blob {
   // If `bytes` are a stub: the size of the value.
   u32 spilled_bytes = 0;
 
+  bool is_overwritable() const { return encoding == Encoding::kRaw && key == kOverwritable; }
+  // Whether a lean heap has a stub for it.
+  bool is_spillable() const { return size() > kMaxKeptBytes && !is_overwritable(); }
   bool is_spilled() const { return spilled_bytes > 0; }
   size_t size() const { return is_spilled() ? spilled_bytes : bytes.size(); }
   Stub stub() const { return load<Stub>(bytes.data()); }
@@ -66,7 +71,7 @@ inline size_t heap_units(size_t blob_bytes) {
 }
 
 // Bytes from a peer are always plain, so they can name no address and no file.
-enum class HeapForm : u8 { kPlain, kWithShared, kLean };
+enum class HeapForm : u8 { kPlain, kWithShared, kLean, kLeanWithShared };
 
 struct HeapView {
   Bytes bytes;
@@ -76,16 +81,21 @@ struct HeapView {
   const u8* address(BlobRef ref) const { return bytes.data() + offset(ref); }
   size_t offset(BlobRef ref) const { return size_t{ref - first_ref} * kHeapUnitBytes; }
 
+  bool is_lean() const { return form == HeapForm::kLean || form == HeapForm::kLeanWithShared; }
+  bool has_shared() const {
+    return form == HeapForm::kWithShared || form == HeapForm::kLeanWithShared;
+  }
+
   Blob at(BlobRef ref) const {
     require_format(ref != kNoBlob && offset(ref) <= bytes.size(), "a value is outside its heap");
     Reader reader(bytes.subspan(offset(ref)));
     const auto head = reader.one<BlobHead>();
     const Encoding encoding{head.encoding_and_size >> 30};
     const u32 size = head.encoding_and_size & kMaxBlobBytes;
-    if (form == HeapForm::kLean && size > kMaxKeptBytes) {
+    if (is_lean() && size > kMaxKeptBytes && !Blob{encoding, head.key, {}}.is_overwritable()) {
       return {encoding, head.key, reader.take(sizeof(Stub), 1), size};
     }
-    if (form == HeapForm::kWithShared && encoding == Encoding::kShared) {
+    if (has_shared() && encoding == Encoding::kShared) {
       const auto shared = reader.one<SharedBlob>();
       return {Encoding{shared.encoding_and_size >> 30},
               head.key,
@@ -166,6 +176,7 @@ struct Rows {
   const u8* row(u32 index) const { return data + size_t{index} * row_bytes; }
   u8 flags(u32 index) const { return *row(index); }
   BlobRef ref(u32 index, const Cell& cell) const { return load<BlobRef>(row(index) + cell.offset); }
+  u64 stamp(u32 index, const Cell& cell) const { return load<u64>(row(index) + cell.stamp_offset); }
   bool ends_episode(u32 step) const {
     return (flags(step) & (kTerminated | kTruncated)) || (flags(step + 1) & kAfterCut);
   }
@@ -185,6 +196,7 @@ struct Rows {
 // Turns a copied row into a closing ghost. In its source it may be a step that no item here needs.
 inline void make_ghost(const Layout& layout, u8* row) {
   *row = kGhost | (*row & kAfterCut);
+  for (u32 index : layout.mutable_cells) store(row + layout.cells[index].stamp_offset, u64{0});
   for (u32 index : layout.heap_cells) {
     if (!layout.cells[index].is_paired()) store(row + layout.cells[index].offset, kNoBlob);
   }
@@ -238,6 +250,7 @@ inline bool same_row(const Layout& layout, const Rows& left, u32 left_row, const
   const bool only_paired = one_closes || (left.flags(left_row) & kGhost);
   return std::ranges::all_of(layout.cells, [&](const Cell& cell) {
     if (cell.storage == Storage::kFlag || (only_paired && !cell.is_paired())) return true;
+    if (cell.is_mutable && left.stamp(left_row, cell) != right.stamp(right_row, cell)) return false;
     if (!cell.in_heap()) {
       return same_bytes({left.row(left_row) + cell.offset, cell.bytes},
                         {right.row(right_row) + cell.offset, cell.bytes});

@@ -45,7 +45,7 @@ Hole hole_for(const Blob& spilled) { return {0, spilled.size(), spilled.stub()};
 OtherForm::OtherForm(const HeapView& heap) : first_(heap.first_ref), end_(heap.first_ref) {
   for_each_blob(heap, [&](BlobRef ref, const Blob& blob) {
     refs_.emplace_back(ref, end_);
-    const bool becomes_stub = blob.size() > kMaxKeptBytes && !blob.is_spilled();
+    const bool becomes_stub = blob.is_spillable() && !blob.is_spilled();
     end_ += static_cast<u32>(heap_units(becomes_stub ? sizeof(Stub) : blob.size()));
   });
 }
@@ -63,7 +63,7 @@ Holes large_values(const Layout& layout, Bytes bytes) {
   for (const Run& run : batch.runs) {
     check_values(layout, run);
     for_each_blob(run.rows.heap, [&](BlobRef, const Blob& blob) {
-      if (blob.size() <= kMaxKeptBytes) return;
+      if (!blob.is_spillable()) return;
       values.push_back({static_cast<u64>(blob.bytes.data() - bytes.data()), blob.size(), {}});
     });
   }
@@ -91,7 +91,7 @@ ByteBuffer make_lean(const Layout& layout, Bytes bytes, Packed<Hole> values) {
     for_each_blob(run.rows.heap, [&](BlobRef, Blob blob) {
       if (blob.encoding == Encoding::kDelta) blob.key = translate(blob.key);
       Stub stub;
-      if (blob.size() > kMaxKeptBytes) {
+      if (blob.is_spillable()) {
         require_format(taken < values.size(), "a large value lacks its stub");
         stub = values[taken++].stub;
         blob = {blob.encoding,
@@ -138,10 +138,10 @@ Holes values_near(const Layout& lean, const BlockStore& blocks, const WriteBatch
   return values;
 }
 
-Holes values_in_file(const Layout& lean, const BlockStore& blocks, u32 file) {
+Holes values_in_file(const BlockStore& blocks, u32 file) {
   Holes values;
   blocks.for_each_block_in_files(file, file, [&](const Block& block) {
-    for_each_blob(block.view(lean).heap, [&](BlobRef, const Blob& blob) {
+    for_each_blob({block.heap.bytes(), 0, HeapForm::kLean}, [&](BlobRef, const Blob& blob) {
       if (blob.is_spilled() && blob.stub().file == file) values.push_back(hole_for(blob));
     });
   });

@@ -45,7 +45,7 @@ struct AddressRange {
 // room, and lets the blocks be joined, since rows count as equal only with equal stubs.
 Holes values_near(const Layout& lean, const BlockStore& blocks, const WriteBatch& batch);
 // In order of address, each once.
-Holes values_in_file(const Layout& lean, const BlockStore& blocks, u32 file);
+Holes values_in_file(const BlockStore& blocks, u32 file);
 // The items that need a value which reaches into these ranges. They are sorted and disjoint.
 std::vector<Slot> items_needing(const Layout& lean, const BlockStore& blocks,
                                 std::span<const AddressRange> ranges);

@@ -7,7 +7,7 @@ namespace replaymesh {
 Layout as_written(const Layout& layout) {
   std::vector<Column> columns;
   for (Column column : layout.columns) {
-    if (column.role != Role::kCopy && column.role != Role::kSum) continue;
+    if (!column.is_written()) continue;
     column.role = Role::kCopy;
     column.from_last_step = column.first_step_only = false;
     column.stack = 1;
@@ -16,7 +16,9 @@ Layout as_written(const Layout& layout) {
   std::vector<Cell> cells = layout.cells;
   columns.emplace_back().cell = static_cast<u32>(cells.size());
   cells.push_back({.storage = Storage::kFlag, .bytes = 1, .number = {}, .flag = kTerminated});
-  return {std::move(cells), std::move(columns), {}};
+  Layout written(std::move(cells), std::move(columns), {});
+  written.row_bytes = layout.row_bytes;
+  return written;
 }
 
 // Steps that came from release 0.1.0 cannot be matched with their copies in other blocks. So there
@@ -94,14 +96,34 @@ std::optional<size_t> StepMerge::gather(size_t count, size_t max_bytes) {
     if (!first) break;
     do {
       const Step& step = first->steps.front();
-      if (!last_place_ || step.place > *last_place_) add(*first, step);
+      if (!last_place_ || step.place > *last_place_) add(newest_copy(*first));
       first->steps.pop_front();
     } while (gathered_.size() < count && !first->steps.empty() && is_before(*first, second));
   }
   return std::nullopt;
 }
 
-void StepMerge::add(Source& source, const Step& step) {
+// Of the sources whose next step is this one's. Shards' copies of a mutable value may differ.
+StepMerge::Source& StepMerge::newest_copy(Source& first) {
+  if (layout_->mutable_cells.empty()) return first;
+  const auto stamp_of = [&](const Source& source) {
+    const Step& step = source.steps.front();
+    u64 stamp = 0;
+    for (u32 cell : layout_->mutable_cells) {
+      stamp = std::max(stamp, source.piece->runs[step.run].stamp(step.row, layout_->cells[cell]));
+    }
+    return stamp;
+  };
+  Source* newest = &first;
+  for (Source& other : sources_) {
+    if (other.steps.empty() || other.steps.front().place != first.steps.front().place) continue;
+    if (stamp_of(other) > stamp_of(*newest)) newest = &other;
+  }
+  return *newest;
+}
+
+void StepMerge::add(Source& source) {
+  const Step& step = source.steps.front();
   const Rows& rows = source.piece->runs[step.run];
   if (step.count.is_known()) {
     episode_ = mixed(step.place.key, 0) + step.count.episodes;

@@ -61,7 +61,8 @@ class StepMerge {
   };
 
   std::pair<u32, u32> rows_to_show(const Run& run, const Extent& extent) const;
-  void add(Source& source, const Step& step);
+  Source& newest_copy(Source& first);
+  void add(Source& source);
   void guess_place(const Rows& rows, const Step& step);
 
   std::shared_ptr<const Layout> layout_;

@@ -47,8 +47,10 @@ Table::Table(std::shared_ptr<const Layout> layout, FixedSettings fixed,
     : layout_(fixed.spills ? lean_copy(*layout) : std::move(layout)),
       fixed_(fixed),
       eviction_random_(seed),
+      future_random_(~seed),
       index_(std::move(ids), page_bits(fixed)),
       blocks_(*layout_, index_),
+      overwrites_(*layout_, blocks_, index_),
       sampler_(make_sampler(fixed.sampler, index_)),
       remover_(make_remover(fixed.remover, index_)) {}
 
@@ -56,7 +58,8 @@ size_t Table::bytes() const {
   const size_t bytes_per_slot = sampler_->bytes_per_slot() + remover_->bytes_per_slot() +
                                 (decay_.empty() ? 0 : sizeof(double)) +
                                 (times_sampled_.empty() ? 0 : sizeof(u32));
-  return blocks_.bytes() + index_.bytes() + index_.slots_in_use() * bytes_per_slot;
+  return blocks_.bytes() + overwrites_.bytes() + index_.bytes() +
+         index_.slots_in_use() * bytes_per_slot;
 }
 
 void Table::configure(const LiveSettings& live) {
@@ -203,6 +206,15 @@ std::optional<size_t> Table::insert(Bytes bytes, const Insertion& insertion) {
   });
 }
 
+void Table::reconcile(const WriteBatch& batch, std::span<const RunTarget> targets) {
+  for (size_t index = 0; index < targets.size(); ++index) {
+    const Run& run = batch.runs[index];
+    const u32 first_row = std::min(run.first_item, run.head.first_row) + targets[index].shift;
+    const u32 needed = context_start(*layout_, blocks_.rows(targets[index].block), first_row);
+    overwrites_.reconcile(targets[index].block, needed, run.head.continues);
+  }
+}
+
 // For the batch's next items, and those that they will evict.
 void Table::touch_blocks(const WriteBatch& batch, std::span<const RunTarget> targets,
                          size_t first) const {
@@ -323,6 +335,7 @@ std::vector<Slot> Table::pick_part(size_t count, u64 seed, Packed<u64> excluded,
     throw InvalidInput("the table has too few items to draw from");
   }
   Random random(seed);
+  future_random_ = Random(~seed);
   std::vector<Slot> slots(count);
   if (!draws_distinct()) {
     sampler_->pick(random, slots);
@@ -435,6 +448,17 @@ std::vector<u64> Table::ids_of(std::span<const Slot> slots) const {
   return ids;
 }
 
+std::vector<u32> Table::step_counts(Packed<u64> ids) const {
+  std::vector<u32> counts;
+  for (Slot slot : find(ids)) {
+    u32& count = counts.emplace_back();
+    if (slot == kNoSlot) continue;
+    for_each_step(*layout_, blocks_.rows(index_[slot].block), index_[slot].row,
+                  [&](u32) { ++count; });
+  }
+  return counts;
+}
+
 std::vector<ExcerptSource> Table::sources_of(std::span<const Slot> slots) const {
   constexpr size_t kLookAhead = 32;
   for (Slot slot : slots.first(std::min(kLookAhead, slots.size()))) prefetch(&index_[slot]);
@@ -446,6 +470,11 @@ std::vector<ExcerptSource> Table::sources_of(std::span<const Slot> slots) const 
     sources[index] = {{index_.id_of(slot), item.priority, sampler_->weight(slot), 0, item.row},
                       blocks_.rows(item.block)};
   }
+  if (!layout_->has_future) return sources;
+  for (const auto& [item, rows, _] : sources) touch(rows.row(item.first_step + 1) - 1);
+  for (auto& [item, rows, future] : sources) {
+    future = draw_future(rows, item.first_step, future_random_);
+  }
   return sources;
 }
 
@@ -454,7 +483,7 @@ std::optional<ByteBuffer> Table::excerpt(std::span<const Slot> slots, std::span<
   if (fixed_.spills && !holes) throw std::logic_error("nobody would fill in the spilled values");
   for (u32 column : columns) require_format(column < layout_->columns.size(), "no such column");
   std::vector<ExcerptSource> sources = sources_of(slots);
-  if (form == ExcerptForm::kNarrow && columns.size() < layout_->columns.size()) {
+  if (form == ExcerptForm::kNarrow && is_worth_narrowing(*layout_, columns)) {
     return write_narrow_excerpt(Narrowing(*layout_, columns), sources, max_bytes, holes);
   }
   return write_excerpt(*layout_, sources, columns, max_bytes, form == ExcerptForm::kWhole, holes);

@@ -5,6 +5,7 @@
 #include "store/export.hpp"
 #include "store/give_back.hpp"
 #include "store/lazy_max.hpp"
+#include "store/overwrites.hpp"
 #include "store/parts.hpp"
 #include "store/selector.hpp"
 #include "store/spilling.hpp"
@@ -110,7 +111,10 @@ class Table {
   std::vector<Slot> by_id(IdRange range) const;
   bool has_any(IdRange range);
   std::vector<u64> ids_of(std::span<const Slot> slots) const;
-  // The items where they lie, which holds until the table next changes.
+  // 0 for an id that is not here.
+  std::vector<u32> step_counts(Packed<u64> ids) const;
+  // The items where they lie, which holds until the table next changes. Each call draws their
+  // future steps anew.
   std::vector<ExcerptSource> sources_of(std::span<const Slot> slots) const;
   std::optional<ByteBuffer> excerpt(std::span<const Slot> slots, std::span<const u32> columns,
                                     size_t max_bytes, ExcerptForm form = ExcerptForm::kWide,
@@ -120,7 +124,10 @@ class Table {
   Exporter exporter(Holes* holes = nullptr) const;
 
   // For the log. Nothing is recorded until record_changes().
-  void record_changes() { records_changes_ = true; }
+  void record_changes() {
+    records_changes_ = true;
+    overwrites_.record();
+  }
   Changes take_changes() { return std::exchange(changes_, {}); }
   // What the last insert gave its first item, unless that had an arrival. The others follow on.
   u64 first_arrival() const { return first_arrival_; }
@@ -145,6 +152,7 @@ class Table {
   const Layout& layout() const { return *layout_; }
   const BlockStore& blocks() const { return blocks_; }
   const ItemIndex& index() const { return index_; }
+  Overwrites& overwrites() { return overwrites_; }
   Counters counters;
 
  private:
@@ -156,6 +164,7 @@ class Table {
   // Calls visit(slot) for the items with these ids, in any order, while it returns true.
   template <class Visit>
   void for_each_in(IdRange range, Visit visit) const;
+  void reconcile(const WriteBatch& batch, std::span<const RunTarget> targets);
   void fill(Slot slot, u32 block, u32 row, const ItemState& state);
   void set_state(Slot slot, const ItemState& state);
   ItemState state_of(Slot slot) const;
@@ -180,8 +189,10 @@ class Table {
   FixedSettings fixed_;
   LiveSettings live_;
   Random eviction_random_;
+  mutable Random future_random_;
   ItemIndex index_;
   BlockStore blocks_;
+  Overwrites overwrites_;
   std::unique_ptr<Selector> sampler_;
   std::unique_ptr<Selector> remover_;
   LazyMax highest_explicit_;
@@ -206,6 +217,7 @@ std::optional<size_t> Table::unpack(const WriteBatch& batch, const Insertion& in
   require_format(insertion.skip <= batch.items.size(), "a write skips more items than it has");
   const auto targets = blocks_.append(batch, insertion.lane, insertion.now, key_seed);
   if (!targets) return std::nullopt;
+  if (!layout_->mutable_cells.empty()) reconcile(batch, *targets);
   const size_t count = std::min(insertion.max_items, batch.items.size() - insertion.skip);
   std::vector<u32> added(targets->size());
   IdRange ids = kNoIds;

@@ -14,7 +14,9 @@ bool Tape::ghost_holds(const Cell& cell, size_t heap_index, Bytes value) const {
 
 BlobRef Tape::write_blob(const Cell& cell, size_t heap_index, Bytes value, ByteBuffer& scratch) {
   HeapWriter heap{heap_, first_ref_ + static_cast<u32>(heap_.size() / kHeapUnitBytes)};
-  if (cell.storage != Storage::kCompressed) return heap.write({Encoding::kRaw, kNoBlob, value});
+  if (cell.storage != Storage::kCompressed) {
+    return heap.write({Encoding::kRaw, cell.is_mutable ? kOverwritable : kNoBlob, value});
+  }
   return frames_[heap_index].encoder.write(value, cell, heap, scratch);
 }
 
@@ -40,7 +42,7 @@ u32 Tape::append(std::span<const Bytes> values, u8 flags, double priority, ByteB
     flags |= rows().flags(count_ - 1) & kAfterCut;
     priorities_.back() = priority;
   } else {
-    rows_.extend(row_bytes);
+    std::memset(rows_.extend(row_bytes), 0, row_bytes);
     priorities_.push_back(priority);
     ++count_;
   }
@@ -76,6 +78,15 @@ u32 Tape::append(std::span<const Bytes> values, u8 flags, double priority, ByteB
   return count_ - 2;
 }
 
+void Tape::note_episode_rests(u32 first) {
+  EpisodeRest rest{};
+  for (u32 row = count_ - 1; row-- > first; ++rest.rows) {
+    if (*mutable_row(row) & kGhost) continue;
+    store(mutable_row(row + 1) - sizeof rest, rest);
+    ++rest.steps;
+  }
+}
+
 void Tape::trim(u32 row, size_t spare_bytes) {
   // Waiting until half is dead makes the moves below cost a constant for each row.
   if (row == 0 || row < count_ - row) return;
@@ -89,7 +100,7 @@ void Tape::trim(u32 row, size_t spare_bytes) {
     for (u32 live = row; live < count_; ++live) {
       const BlobRef ref = all.ref(live, layout_->cells[layout_->heap_cells[index]]);
       keep(ref);
-      if (ref != kNoBlob) keep(all.heap.at(ref).key);
+      if (ref != kNoBlob && !all.heap.at(ref).is_overwritable()) keep(all.heap.at(ref).key);
     }
   }
   counter_.drop_front(all, row);

@@ -25,6 +25,8 @@ class Tape {
   bool followed_on() const { return followed_on_; }
   void mark_terminated() { *mutable_row(count_ - 2) |= kTerminated; }
   void mark_cut() { *mutable_row(count_ - 1) |= kAfterCut; }
+  // For a layout with future columns, once the episode that began at this row has ended.
+  void note_episode_rests(u32 first);
   // Allows the rows before `row` of rows() to be dropped, and keeps up to `spare_bytes` allocated.
   void trim(u32 row, size_t spare_bytes);
 

@@ -2,7 +2,7 @@
 // them. Every walk stops at the ends of the rows, so that no content can lead outside them.
 #pragma once
 
-#include "store/rows.hpp"
+#include "store/future.hpp"
 
 namespace replaymesh {
 
@@ -46,9 +46,15 @@ struct Extent {
   u32 end;
 };
 
-inline Extent extent_of(const Layout& layout, const Rows& rows, u32 first) {
+// Without the rest of its episode, from which a future step is drawn.
+inline Extent window_of(const Layout& layout, const Rows& rows, u32 first) {
   return {context_start(layout, rows, first), first,
           for_each_step(layout, rows, first, [](u32) {}) + 2};
+}
+
+inline Extent extent_of(const Layout& layout, const Rows& rows, u32 first) {
+  if (!layout.has_future) return window_of(layout, rows, first);
+  return {context_start(layout, rows, first), first, last_of_episode(rows, first) + 2};
 }
 
 // extent_of for items in rising order, at a constant cost for each row however long items are.
@@ -57,6 +63,7 @@ class ExtentWalker {
   ExtentWalker(const Layout& layout, const Rows& rows) : layout_(layout), rows_(rows) {}
 
   Extent at(u32 first) {
+    if (layout_.has_future) return extent_of(layout_, rows_, first);
     if (steps_ == 0 || first > last_) {
       first_ = last_ = first;
       steps_ = 1;
@@ -110,7 +117,8 @@ void for_each_frame(const Rows& rows, const Column& column, u32 step, Visit visi
 // An item that was complete before end_episode() was called keeps its flags.
 inline u8 flags_shown(const Layout& layout, const Rows& rows, Steps steps, size_t position) {
   const u32 step = steps[position];
-  const bool is_cut = (rows.flags(step + 1) & kAfterCut) && position + 1 < layout.rules.span;
+  const bool was_open = position + 1 < layout.rules.span || layout.has_future;
+  const bool is_cut = was_open && (rows.flags(step + 1) & kAfterCut);
   return rows.flags(step) | (is_cut ? kTruncated : 0);
 }
 

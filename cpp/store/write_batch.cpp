@@ -5,6 +5,7 @@
 namespace replaymesh {
 
 bool fits(const Blob& blob, const Cell& cell) {
+  if (blob.is_overwritable() != cell.is_mutable) return false;
   if (blob.encoding == Encoding::kRaw) {
     return cell.storage == Storage::kVariable ? blob.size() % cell.bytes == 0
                                               : blob.size() == cell.bytes;
@@ -157,13 +158,13 @@ bool WriteBatchBuilder::can_continue(const RowSource& source, const Extent& exte
 
 bool WriteBatchBuilder::add(const RowSource& source, const Extent& extent, double priority) {
   BlockCursor& cursor = source.cursor;
-  const bool continues = can_continue(source, extent);
+  const bool continues = must_follow(source, extent) || can_continue(source, extent);
   const bool needs_run = !continues || !cursor.run;
   const u32 ghost = continues ? static_cast<u32>(cursor.ghost_row - source.base) : extent.begin;
   const u32 end = std::max(extent.end, ghost + 1);
   const size_t row_bytes = packed_bytes(layout_, source.rows, ghost + !needs_run, end, !continues);
   const size_t added = row_bytes + sizeof(WrittenItem) + (needs_run ? sizeof(RunHead) : 0);
-  if (!items_.empty() && bytes_ + added > max_bytes_) return false;
+  if (!items_.empty() && bytes_ + added > max_bytes_ && !must_follow(source, extent)) return false;
   bytes_ += added;
 
   if (!continues) {

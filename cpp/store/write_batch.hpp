@@ -193,6 +193,12 @@ class WriteBatchBuilder {
   WriteBatchBuilder(const Layout& layout, BlockLimits limits, size_t max_bytes)
       : layout_(layout), limits_(limits), max_bytes_(max_bytes) {}
 
+  // Whether the item is of the episode that this batch has just taken whole, for its future steps.
+  // A cut before it would repeat the rest of that episode, so it passes every limit.
+  bool must_follow(const RowSource& source, const Extent& extent) const {
+    const BlockCursor& cursor = source.cursor;
+    return layout_.has_future && cursor.run && source.base + extent.end == cursor.ghost_row + 1;
+  }
   // Adds an item, unless that would pass `max_bytes`. The first one is always added.
   bool add(const RowSource& source, const Extent& extent, double priority);
   void expect(size_t items, size_t runs) {

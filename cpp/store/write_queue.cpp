@@ -12,6 +12,8 @@ namespace {
 constexpr size_t kMaxStreamBytesPerCall = size_t{16} << 30;
 constexpr size_t kMaxStreamStepsPerCall = size_t{1} << 30;
 constexpr size_t kSpareBytes = 16 << 20;
+// What an item takes beside its rows, in a write batch that has its state and arrival.
+constexpr size_t kBytesPerMovedItem = 64;
 constexpr size_t kTouchedStreams = 32;
 // A field that has followed on less often may have done so by chance, as a small integer can.
 constexpr u8 kStepsBeforeJump = 8;
@@ -51,13 +53,16 @@ size_t WriteQueue::select_values(const StepsInput& input, size_t index) {
 void WriteQueue::check(const StepsInput& input) {
   const ItemRules& rules = layout_->rules;
   const size_t stream_count = streams_.size();
-  const bool is_episode = rules.kind == ItemKind::kEpisode;
+  // Whether a write batch must hold a whole episode.
+  const bool is_episode = rules.kind == ItemKind::kEpisode || layout_->has_future;
+  const size_t bytes_beside = layout_->has_future ? kBytesPerMovedItem : 0;
   const bool has_position = input.times * stream_count > 1;
   // Otherwise every step is as large as the first, and only its priority can be wrong.
   const bool reads_values = layout_->has_variable_cells || is_episode || rules.advantage_priority;
   size_t step_bytes = input.times ? select_values(input, 0) : 0;
   for (size_t stream = 0; stream < stream_count; ++stream) {
-    size_t call_bytes = 0, episode_bytes = streams_[stream].bytes_since_item;
+    size_t call_bytes = 0, episode_bytes = streams_[stream].bytes_since_item +
+                                           streams_[stream].starts.size() * bytes_beside;
     for (size_t index = stream; index < input.times * stream_count; index += stream_count) {
       if (input.mask && !input.mask[index]) continue;
       const auto refuse = [&](const std::string& what, const std::string& why) {
@@ -69,11 +74,12 @@ void WriteQueue::check(const StepsInput& input) {
       }
       if (reads_values) step_bytes = select_values(input, index);
       call_bytes += step_bytes;
-      episode_bytes += step_bytes;
+      episode_bytes += step_bytes + bytes_beside;
       const size_t item_bytes =
           is_episode ? episode_bytes : step_bytes * (size_t{rules.span} + layout_->context_steps);
       if (item_bytes > max_item_bytes_) {
-        refuse("the step", "makes an item of about " + std::to_string(item_bytes) +
+        const std::string whole = layout_->has_future ? "an episode" : "an item";
+        refuse("the step", "makes " + whole + " of about " + std::to_string(item_bytes) +
                                " bytes; the limit, which follows from a shard's memory, is " +
                                std::to_string(max_item_bytes_));
       }
@@ -144,12 +150,13 @@ void WriteQueue::add_step(u32 stream_index, u8 ends, double priority) {
           : rules.stride == 1 || (stream.step_count - stream.stride_origin) % rules.stride == 0;
   const Start start{stream.tape.base() + row, stream.step_count++};
   stream.in_episode = true;
-  if (starts_item && rules.span == 1) {
+  const bool awaits_end = layout_->has_future;
+  if (starts_item && rules.span == 1 && !awaits_end) {
     queue_item(stream_index, start.row);
   } else if (starts_item) {
     stream.starts.emplace_back() = start;
   }
-  if (!stream.starts.empty() &&
+  if (!stream.starts.empty() && !awaits_end &&
       stream.step_count - stream.starts.front().step_number == rules.span) {
     complete_item(stream_index);
   }
@@ -162,8 +169,13 @@ void WriteQueue::finish_episode(u32 stream_index) {
   const ItemRules& rules = layout_->rules;
   Stream& stream = streams_[stream_index];
   stream.in_episode = false;
-  if (rules.kind != ItemKind::kSequence) {
+  if (layout_->has_future) {
+    stream.tape.note_episode_rests(
+        static_cast<u32>(stream.starts.front().row - stream.tape.base()));
+  }
+  if (rules.kind != ItemKind::kSequence || rules.boundary == Boundary::kOverhang) {
     while (!stream.starts.empty()) complete_item(stream_index);
+    stream.stride_origin = stream.step_count;
   } else if (rules.boundary != Boundary::kCross) {
     const bool has_steps_in_no_item =
         !stream.starts.empty() && stream.covered_steps < stream.step_count;
@@ -192,11 +204,12 @@ void WriteQueue::terminate_episode(u32 stream) {
 size_t WriteQueue::unfinished_steps() const {
   const ItemRules& rules = layout_->rules;
   // Without padding, a tail that is too short for a sequence is no item however it ends.
-  if (rules.kind == ItemKind::kSequence && rules.boundary != Boundary::kPad) return 0;
+  if (rules.boundary == Boundary::kDrop || rules.boundary == Boundary::kCross) return 0;
   size_t count = 0;
   for (const Stream& stream : streams_) {
     if (stream.starts.empty()) continue;
-    const u64 first = std::max(stream.covered_steps, stream.starts.front().step_number);
+    const u64 covered = rules.boundary == Boundary::kOverhang ? 0 : stream.covered_steps;
+    const u64 first = std::max(covered, stream.starts.front().step_number);
     count += rules.kind == ItemKind::kStep ? stream.starts.size() : stream.step_count - first;
   }
   return count;
@@ -272,12 +285,12 @@ PackedBatch WriteQueue::pack(size_t max_items, size_t max_bytes, BlockLimits lim
   const size_t most = std::min({items_.size(), max_items, max_bytes / sizeof(WrittenItem)});
   builder.expect(most, std::min(most, streams_.size()));
   for (const QueuedItem& item : items_) {
-    if (builder.item_count() == max_items) break;
     Stream& stream = streams_[item.stream];
     const auto first = static_cast<u32>(item.first_step - stream.tape.base());
     const Extent extent{first - item.rows_before, first, first + item.rows_after};
     const RowSource source{item.stream,        stream.key,    stream.tape.rows(),
                            stream.tape.base(), stream.cursor, stream.tape.counter()};
+    if (builder.item_count() >= max_items && !builder.must_follow(source, extent)) break;
     if (!builder.add(source, extent, item.priority)) break;
   }
   return builder.finish();

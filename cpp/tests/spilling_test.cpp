@@ -47,7 +47,7 @@ class Spilled {
     size_t bytes = 0;
     for (const auto& [file, file_bytes] : table.blocks().spilled_by_file()) {
       bytes += file_bytes;
-      for (const Hole& value : values_in_file(table.layout(), table.blocks(), file)) {
+      for (const Hole& value : values_in_file(table.blocks(), file)) {
         kept.insert(values_.extract(value.stub.address()));
       }
     }

@@ -28,7 +28,7 @@ std::vector<std::unique_ptr<Table>> fill_tables(Actor& actor, size_t count) {
 
 std::set<u32> numbers_needed_by(const Table& table, const Layout& layout) {
   std::set<u32> numbers;
-  for (const auto& [item, rows] : table.sources_of(table.by_age({}))) {
+  for (const auto& [item, rows, _] : table.sources_of(table.by_age({}))) {
     const Extent extent = extent_of(layout, rows, item.first_step);
     for (u32 row = extent.begin; row + 1 < extent.end; ++row) {
       if (!(rows.flags(row) & kGhost)) numbers.insert(load<u32>(rows.row(row) + 1));

@@ -9,6 +9,8 @@ from typing import Any
 from replaymesh.model.config import DATA_PORT, HTTP_PORT
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.settings.resource import BufferSpec, parse_bytes
+from replaymesh.model.settings.table import has_mutable
+from replaymesh.model.volume_budget import stop_seconds
 from replaymesh_operator import names
 from replaymesh_operator.names import Json
 from replaymesh_operator.observed import Observed, dig, digest, missing_image
@@ -98,6 +100,11 @@ def _has(entry: object, key: str, value: object) -> bool:
     return isinstance(entry, Mapping) and entry.get(key) == value
 
 
+def _grace_seconds(spec: BufferSpec) -> int:
+    saves_overwrites = spec.storage and any(map(has_mutable, spec.tables))
+    return max(60, stop_seconds(parse_bytes(spec.memory)) if saves_overwrites else 0)
+
+
 def _generated(name: str, spec: BufferSpec, options: Options) -> Json:
     apart = {
         "labelSelector": {"matchLabels": names.selector(name)},
@@ -115,7 +122,7 @@ def _generated(name: str, spec: BufferSpec, options: Options) -> Json:
             }
         },
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
-        "terminationGracePeriodSeconds": 60,
+        "terminationGracePeriodSeconds": _grace_seconds(spec),
         "containers": [_container(name, spec, options)],
         "volumes": [{"name": "config", "configMap": {"name": name + names.CONFIG.suffix}}],
     }

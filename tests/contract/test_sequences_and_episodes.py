@@ -170,3 +170,15 @@ def test_a_long_episode_comes_back_whole(any_buffer):
     steps = episode(30_000) | {"obs": np.random.default_rng(0).random((30_000, 70), np.float32)}
     buffer.extend(steps)
     assert (buffer.sample(1)["obs"] == steps["obs"]).all()
+
+
+@pytest.mark.parametrize(
+    ("stride", "expected"),
+    [(1, [[1, 2, 3], [2, 3, 4], [3, 4], [4], [5]]), (2, [[1, 2, 3], [3, 4], [5]])],
+)
+def test_with_overhang_sequences_start_up_to_the_last_step(new_buffer, stride, expected):
+    buffer = new_buffer(capacity=9, item="sequence", length=3, stride=stride, boundary="overhang")
+    buffer.extend({"x": [1, 2, 3, 4, 5], "terminated": [False, False, False, True, True]})
+    (batch,) = buffer.scan()
+    assert batch["x"].tolist() == [row + [0] * (3 - len(row)) for row in expected]
+    assert batch.lengths.tolist() == batch.mask.sum(1).tolist() == list(map(len, expected))

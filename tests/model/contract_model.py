@@ -10,7 +10,7 @@ import numpy as np
 END_FLAGS = ("terminated", "truncated", "done")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Step:
     values: dict
     priority: float | None
@@ -18,6 +18,8 @@ class Step:
     history: list
     #: Whether end_episode() has been called right after it.
     is_cut: bool = False
+    #: By field: the values that updates have replaced.
+    replaced: dict = dataclasses.field(default_factory=dict)
 
     @property
     def is_terminated(self):
@@ -38,8 +40,34 @@ class Item:
     #: None until a shard has given it the default.
     priority: float | None
     policy_version: int
+    steps: list
+    #: The steps from its first to the end of the episode, if the table has future fields.
+    ahead: list = ()
     is_explicit: bool = False
     deliveries: int = 0
+    #: Whether it may show a value that an update has replaced in another copy of the step.
+    may_be_stale: bool = False
+
+
+def field_of(table, name):
+    return table.fields.get(name.removeprefix("future_").removeprefix("next_"))
+
+
+def shows_last_step(table, name):
+    field = field_of(table, name)
+    return name.startswith("next_") or name in END_FLAGS or bool(field and field.n_step == "last")
+
+
+def steps_behind(table, item, name):
+    """For each of the item's rows, the step whose value of this field it shows."""
+    if table.item != "step":
+        return item.steps
+    return item.steps[-1:] if shows_last_step(table, name) else item.steps[:1]
+
+
+def mixed(priorities):
+    sizes = np.abs(priorities)
+    return 0.9 * sizes.max() + 0.1 * sizes.mean()
 
 
 def shown(table, step):
@@ -59,7 +87,7 @@ def shown(table, step):
 
 def n_step_row(table, steps):
     row, last = shown(table, steps[0]), shown(table, steps[-1])
-    row |= {name: last[name] for name in last if name.startswith("next_") or name in END_FLAGS}
+    row |= {name: last[name] for name in last if shows_last_step(table, name)}
     rewards = [step.values["reward"].astype(float) for step in steps]
     row["reward"] = np.float32(sum(table.gamma**k * reward for k, reward in enumerate(rewards)))
     row["discount"] = np.float32(0 if steps[-1].is_terminated else table.gamma ** len(steps))
@@ -89,7 +117,7 @@ def make_item(table, steps):
     version = min(int(step.values["policy_version"]) for step in steps)
     if table.item == "step":
         row = n_step_row(table, steps) if table.n_step else shown(table, steps[0])
-        return Item(key, [row], steps[0].priority, version)
+        return Item(key, [row], steps[0].priority, version, steps)
 
     rows = [shown(table, step) for step in steps]
     sizes = [abs(step.priority) for step in steps if step.priority is not None]
@@ -100,8 +128,7 @@ def make_item(table, steps):
         if not sizes and table.default_priority == "advantage":
             pairs = zip(returns, steps, strict=True)
             sizes = [np.abs(value - step.values["value"]).mean() for value, step in pairs]
-    priority = 0.9 * max(sizes) + 0.1 * sum(sizes) / len(sizes) if sizes else None
-    return Item(key, rows, priority, version)
+    return Item(key, rows, mixed(sizes) if sizes else None, version, steps)
 
 
 class Stream:
@@ -112,14 +139,15 @@ class Stream:
         self._episode = []
         #: What the stride counts along: the episode, or with `boundary: cross` the whole stream.
         self._run = []
+        self._has_future = any(field.future for field in table.fields.values())
 
     def add(self, values, priority):
         table = self._table
-        step = Step(values, priority, [earlier.values for earlier in self._episode])
+        step = Step(dict(values), priority, [earlier.values for earlier in self._episode])
         self._episode.append(step)
         self._run.append(step)
         items = []
-        if table.item != "episode":
+        if table.item != "episode" and not self._has_future:
             start = len(self._run) - (table.length or table.n_step or 1)
             if start >= 0 and start % table.stride == 0:
                 items.append(make_item(table, self._run[start:]))
@@ -141,8 +169,11 @@ class Stream:
             return [make_item(table, steps)]
         span = table.length or table.n_step or 1
         starts = range(0, len(steps), table.stride)
+        if self._has_future:
+            items = [make_item(table, steps[start : start + span]) for start in starts]
+            return [dataclasses.replace(item, ahead=steps[n:]) for n, item in enumerate(items)]
         unfinished = [start for start in starts if start + span > len(steps)]
-        if table.item == "sequence":
+        if table.item == "sequence" and table.boundary != "overhang":
             last_step_is_in_an_item = len(steps) - span in starts
             is_padded = table.boundary == "pad" and not last_step_is_in_an_item
             unfinished = unfinished[:1] if is_padded else []
@@ -166,6 +197,11 @@ class Shard:
         self.unknown_evictions = 0
 
     def insert(self, item):
+        # The writer's copy of a step is as it was written, so an update lasts only in the shard's.
+        kept = {step for each in self.items if not each.may_be_stale for step in each.steps}
+        item.may_be_stale = any(
+            step.replaced and (self.unknown_evictions or step not in kept) for step in item.steps
+        )
         item.is_explicit = item.priority is not None
         if item.priority is None and not self.unknown_evictions:
             item.priority = self._default_priority()
@@ -184,6 +220,19 @@ class Shard:
             else:
                 leaving = in_order(self.table.remover, self.items)[0]
                 self.keep(lambda item, leaving=leaving: item is not leaving)
+
+    def update(self, item, name, start, values, is_one_copy):
+        """Values beyond the item's last step are padding."""
+        for step, value in zip(steps_behind(self.table, item, name)[start:], values, strict=False):
+            step.replaced.setdefault(name, []).append(step.values[name])
+            step.values[name] = value
+            for each in self.items:
+                for row, behind in zip(
+                    each.rows, steps_behind(self.table, each, name), strict=True
+                ):
+                    if behind is step:
+                        row[name] = value
+                        each.may_be_stale |= not is_one_copy and each is not item
 
     def keep(self, stays):
         self.items = [item for item in self.items if stays(item)]

@@ -43,6 +43,12 @@ class Scenario:
             self._kinds["value"] = "reward"
             self._paired += self.pick([[], ["value"]])
         self.settings["fields"] = {name: self._declare(name) for name in ("obs", "extra")}
+        #: The fields that `update` takes.
+        self.mutable = []
+        for name in self.pick([(), ("latent",), ("latent", "target")]):
+            self._add_mutable(name)
+        if "item" not in self.settings and self.chance(0.35):
+            self._add_futures()
 
     def pick(self, options):
         return options[self.random.integers(len(options))]
@@ -60,7 +66,7 @@ class Scenario:
         if item == "sequence":
             settings["length"] = self.pick([1, 2, 4, 7])
             settings["stride"] = self.pick([1, 1, 2, 3, 4, 9])
-            settings["boundary"] = self.pick(["pad", "drop", "cross"])
+            settings["boundary"] = self.pick(["pad", "drop", "cross", "overhang"])
         return settings
 
     def _declare(self, name):
@@ -74,6 +80,32 @@ class Scenario:
         if self.settings.get("item") == "sequence" and self.chance(0.25):
             field["at"] = "first"
         return field
+
+    def _add_mutable(self, name):
+        self._kinds[name] = self.pick(FIXED_SIZE_KINDS)
+        field = self.settings["fields"][name] = {"mutable": True}
+        self.mutable.append(name)
+        if self.settings.get("item") == "sequence" and self.chance(0.25):
+            field["at"] = "first"
+        if self.chance(0.2):
+            self._paired.append(name)
+            self.mutable.append(f"next_{name}")
+        elif self.settings.get("n_step") and self.chance(0.3):
+            field["n_step"] = "last"
+
+    def _add_futures(self):
+        self.settings["max_times_sampled"] = None
+        self._kinds["goal"] = self.pick(KINDS)
+        self._paired.append("goal")
+        fields = self.settings["fields"]
+        fields["goal"] = self._declare("goal")
+        for name in {"goal", self.pick(["goal", "obs", "extra"])} & set(self._paired):
+            fields[name] = fields[name] | {"future": True, "stack": None}
+
+    def new_values(self, name, count):
+        """For so many steps of a mutable field."""
+        kind = self._kinds[name.removeprefix("next_")]
+        return np.stack([self._value(kind) for _ in range(count + 1)])[:count]
 
     def _value(self, kind, previous=None):
         random = self.random

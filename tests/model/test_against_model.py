@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 import replaymesh as rm
 from tests.contract.servers import Buffers
 from tests.failures.support import eventually
-from tests.model.comparison import check_batch, keys_of
-from tests.model.contract_model import Shard, Stream, in_order
+from tests.model.comparison import accept_stale_values, check_batch, keys_of
+from tests.model.contract_model import Shard, Stream, in_order, mixed
 from tests.model.scenarios import Scenario
 
 pytestmark = [
@@ -112,6 +112,7 @@ class BufferAndModel(stateful.RuleBasedStateMachine):
             self.shards[actor.shard or 0].insert(item)
             if has_default and not self.is_pinned:
                 item.priority = None
+            item.may_be_stale |= not self.is_pinned
 
     def _items(self):
         return [item for shard in self.shards for item in shard.items]
@@ -180,13 +181,14 @@ class BufferAndModel(stateful.RuleBasedStateMachine):
 
     # --- Reading ---
 
-    def _scan(self, buffer):
+    def _scan(self, buffer, items):
         """(key, id, priority) of every item, once its bytes have been checked."""
-        by_key = {item.key: item for item in self._items()}
+        by_key = {item.key: item for item in items}
         found = []
         for batch in buffer.scan(self.scenario.pick([5, 1024])):
             keys = keys_of(self.table, batch)
             assert set(keys) <= set(by_key)
+            accept_stale_values(self.table, batch, [by_key[key] for key in keys])
             check_batch(self.table, batch, [by_key[key] for key in keys])
             found += zip(keys, batch.ids.tolist(), batch.priorities.tolist(), strict=True)
         return found
@@ -194,7 +196,7 @@ class BufferAndModel(stateful.RuleBasedStateMachine):
     @stateful.rule()
     def compare_everything(self):
         self._turn_to(None)
-        found = self._scan(self.buffer)
+        found = self._scan(self.buffer, self._items())
         keys = [key for key, _, _ in found]
         priorities = {key: priority for key, _, priority in found}
         assert len(priorities) == len(keys) == len(self.buffer)
@@ -271,16 +273,46 @@ class BufferAndModel(stateful.RuleBasedStateMachine):
     @stateful.rule()
     def update_priorities(self):
         keys = self._some_keys()
-        priorities = self.scenario.priorities(len(keys))
-        stale_before = self.buffer.stats().stale_updates
-        self.buffer.update_priorities([self.ids[key] for key in keys], priorities)
-        self.buffer.flush()
         by_key = {item.key: item for item in self._items()}
+        lengths = [len(by_key[key].rows) if key in by_key else 1 for key in keys]
+        given = priorities = self.scenario.priorities(len(keys))
+        width = self.table.length or 1000
+        if keys and self.table.item != "step" and width > 1 and self.scenario.chance(0.5):
+            given = self.scenario.priorities((len(keys), width))
+            priorities = [mixed(row[:length]) for row, length in zip(given, lengths, strict=True)]
+        stale_before = self.buffer.stats().stale_updates
+        self.buffer.update_priorities([self.ids[key] for key in keys], given)
+        self.buffer.flush()
         for key, priority in zip(keys, priorities, strict=True):
             if key in by_key:
                 by_key[key].priority, by_key[key].is_explicit = priority, True
         stale = sum(key not in by_key for key in keys)
         assert self.buffer.stats().stale_updates == stale_before + stale
+
+    @stateful.precondition(lambda self: self.scenario.mutable)
+    @stateful.rule()
+    def update(self):
+        scenario, keys = self.scenario, self._some_keys()
+        if not keys:
+            return
+        owners = {item.key: (shard, item) for shard in self.shards for item in shard.items}
+        length = self.table.length or 1
+        if self.table.item == "episode":
+            length = min([len(owners[key][1].rows) for key in keys if key in owners], default=1)
+            keys = [key for key in keys if key in owners]
+        start = int(scenario.random.integers(length))
+        values = {}
+        for name in sorted({scenario.pick(scenario.mutable) for _ in range(2)}) if keys else ():
+            count = int(scenario.random.integers(1, length - start + 1))
+            values[name] = np.stack([scenario.new_values(name, count) for _ in keys])
+        if not values:
+            return
+        changed = self.buffer.update([self.ids[key] for key in keys], values, start)
+        assert changed == sum(key in owners for key in keys)
+        for place, key in enumerate(keys):
+            for name, new in values.items() if key in owners else ():
+                shard, item = owners[key]
+                shard.update(item, name, start, new[place], self.is_pinned)
 
     @stateful.rule()
     def get_and_delete(self):
@@ -319,7 +351,14 @@ class BufferAndModel(stateful.RuleBasedStateMachine):
         self.buffer.save(self.directory / "archive")
         with rm.Buffer(**vars(self.table) | {"spill": False}) as copy:
             copy.load(self.directory / "archive")
-            loaded = sorted((key, priority) for key, _, priority in self._scan(copy))
+            # In one table, the newest of a step's copies stands.
+            items = [
+                dataclasses.replace(
+                    item, rows=list(map(dict, item.rows)), may_be_stale=not self.is_pinned
+                )
+                for item in self._items()
+            ]
+            loaded = sorted((key, priority) for key, _, priority in self._scan(copy, items))
         assert loaded == sorted((item.key, item.priority) for item in self._items())
 
     # --- Faults of the volume ---

@@ -106,6 +106,8 @@ class Disk:
         checkpoints = Checkpoints(live, self)
         for part in [*live.parts.values()] * 2:
             checkpoints.save_priorities(part, 1 << 20)
+            while part.has_unsaved_overwrites:
+                checkpoints.save_overwrites(part, 1 << 20)
         records, self._records = self._records, self._records[:length]
         replayed = new_state(live.config, live.ordinal, live.budget, unix_time=2e9, seed=0)
         self.replay_into(replayed, 0.0, records)
@@ -154,7 +156,9 @@ def whole_view(state, volume=None):
 
 
 def _values(part, ids, volume):
-    projection, holes = part.layout.project(None), part.new_holes()
+    # Future steps are drawn anew at each read.
+    names = [field.path[0] for field in part.layout.outputs if "future_" not in field.path[0]]
+    projection, holes = part.layout.project(tuple(names)), part.new_holes()
     excerpt = part.store.get(ids, projection.columns, 2**62, holes=holes)
     if holes is not None:
         volume.fill(excerpt, holes_in(holes.take()))

@@ -104,6 +104,8 @@ class Process:
             return
         for part in self.state.parts.values():
             self._checkpoints.save_priorities(part, 1 << 20)
+            if part.has_unsaved_overwrites:
+                self._checkpoints.save_overwrites(part, self._world.random.choice([1, 5000]))
         if self._world.random.random() < 0.2:
             self._disk.compact(self._checkpoints)
         else:

@@ -1,5 +1,6 @@
 """One seed's run: clients at work through a storm of faults, then a calm, then an audit."""
 
+import contextlib
 import dataclasses
 import logging
 import re
@@ -14,7 +15,7 @@ from replaymesh.session.session import Session
 from replaymesh.transport.credentials import Credentials
 from replaymesh.transport.routes import Route
 from tests.simulation.cluster import BUDGET, Cluster
-from tests.simulation.workloads import EPISODE_STEPS, WORKLOADS, episode_numbers
+from tests.simulation.workloads import EPISODE_STEPS, WORKLOADS, episode_numbers, latents
 from tests.simulation.world import Channel, Link, World
 
 STORM_SECONDS = 5.0
@@ -68,12 +69,12 @@ class _Failures(logging.Handler):
 
 
 class Scenario:
-    def __init__(self, seed, has_one_address=False, spills=False):
+    def __init__(self, seed, has_one_address=False, spills=False, workloads=WORKLOADS):
         self.world = world = World(seed)
         world.has_one_address = has_one_address
         self.random = world.new_random()
-        kind = list(WORKLOADS)[seed % len(WORKLOADS)]
-        self.workload = WORKLOADS[kind].spilling() if spills else WORKLOADS[kind]
+        kind = list(workloads)[seed % len(workloads)]
+        self.workload = workloads[kind].spilling() if spills else workloads[kind]
         self.table, self.has_storage = self.workload.table, self.random.random() < 0.8 or spills
         shards, is_managed = self.random.randint(1, MAX_SHARDS), self.random.random() < 0.5
         world.tell(f"seed {seed}: {kind}, {shards=}, storage={self.has_storage}, {is_managed=}")
@@ -90,7 +91,7 @@ class Scenario:
         self.deliveries = Counter()
         #: How many deliveries the learners that died may have taken with them.
         self.forfeited = 0
-        self.last_version = 0
+        self.last_version = self.last_update = 0
 
     def run(self):
         logging.disable(logging.WARNING)
@@ -330,6 +331,8 @@ class Scenario:
             assert len(items) == BATCH and self.offered.issuperset(items)
             self.deliveries.update(items)
             client.update_priorities(batch.ids, np.array(items) % 3 + 1.0)
+            if "latent" in self.table.fields:
+                self._write_back(client, batch, patience)
             if random.random() < 0.3 and (news := client.poll("policy", after=policy)):
                 assert np.array_equal(news.value, _weights(news.version))
                 assert policy is None or news.version > policy.version
@@ -339,6 +342,12 @@ class Scenario:
             self._close_learner(client)
         elif not is_needed:
             self.workload.check(client.sample(BATCH, timeout=10))
+
+    def _write_back(self, client, batch, timeout):
+        self.last_update += 1
+        values = latents(batch["number"], batch["number"][:, :1], self.last_update)
+        with contextlib.suppress(rm.Timeout):
+            self.world.seen["updated"] += client.update(batch.ids, values, timeout=timeout)
 
     def _close_learner(self, client):
         """It loses no item. It may fail to undo one of an item's several uses, and then says so."""

@@ -10,9 +10,11 @@ import pytest
 
 from replaymesh.engine.decide import resizing
 from replaymesh.engine.dedup import Receipts
+from replaymesh.model import _store
 from replaymesh.protocol import messages as m
 from replaymesh.session import download, topics
 from tests.simulation.scenario import Scenario
+from tests.simulation.workloads import WORLD_MODEL_WORKLOADS
 
 pytestmark = pytest.mark.filterwarnings("ignore::replaymesh.DataWarning")
 SEEDS = range(*map(int, os.environ.get("REPLAYMESH_SEEDS", "216").split(":")))
@@ -40,6 +42,12 @@ def test_the_promises_hold_through_one_address(seed, values_count_as_large):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_promises_hold_for_tables_that_spill(seed):
     Scenario(seed, has_one_address=seed % 3 == 0, spills=True).run()
+
+
+@pytest.mark.load
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_promises_hold_with_updates_and_futures(seed):
+    Scenario(seed, seed % 5 == 0, seed % 3 == 0, WORLD_MODEL_WORKLOADS).run()
 
 
 def test_the_seeds_reach_the_paths_of_a_volume():
@@ -82,6 +90,14 @@ def test_the_simulation_notices_a_change_that_bypasses_the_journal(monkeypatch):
     with pytest.raises(AssertionError, match="the replayed state differs"):
         for seed in range(100):
             Scenario(seed).run()
+
+
+@pytest.mark.load
+def test_the_simulation_notices_a_torn_update(monkeypatch):
+    monkeypatch.setattr(_store, "take_overwrites_cut_by", lambda *_: (b"", True))
+    with pytest.raises(AssertionError, match="a torn update"):
+        for seed in range(0, 2000, 4):
+            Scenario(seed, workloads=WORLD_MODEL_WORKLOADS).run()
 
 
 def _forget_shedding(part):

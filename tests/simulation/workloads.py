@@ -29,6 +29,21 @@ def _stacks(numbers):
     return _frames(np.maximum(numbers[..., None] + [-2, -1, 0], (numbers // 10 * 10)[..., None]))
 
 
+def latents(numbers, items, version):
+    """Two mutable fields, one of them large. They name their step, and the update that set them."""
+    tag = np.stack(np.broadcast_arrays(numbers, items, version), -1)
+    return {"tag": tag, "latent": np.tile(tag, 20)}
+
+
+def _check_latents(batch):
+    """An item shows an update of itself in every step that no later one has changed, or in none."""
+    numbers, tag = batch["number"], batch["tag"]
+    assert (batch["latent"] == np.tile(tag, 20)).all() and (tag[..., 0] == numbers).all()
+    for items, versions, first in zip(tag[..., 1], tag[..., 2], numbers[:, 0], strict=True):
+        if len(own := set(versions[items == first])):
+            assert len(own) == 1 and versions.all(), f"a torn update: {items}, {versions}"
+
+
 @dataclasses.dataclass(frozen=True)
 class Workload:
     table: rm.Table
@@ -41,7 +56,9 @@ class Workload:
 
     def spilling(self):
         """With values that are large enough for that."""
-        fields = {"obs": {"stack": 3, "compress": False}} if self.table.fields else {}
+        fields = dict(self.table.fields)
+        if "obs" in fields:
+            fields["obs"] = dataclasses.replace(fields["obs"], compress=False)
         table = dataclasses.replace(self.table, spill=True, fields=fields)
         padding_bytes = max(self.padding_bytes, 300 if self.prefill else 1500)
         return dataclasses.replace(self, table=table, padding_bytes=padding_bytes)
@@ -53,9 +70,11 @@ class Workload:
             "reward": np.ones(numbers.shape, np.float32),
             "terminated": numbers % 10 == EPISODE_STEPS - 1,
         }
-        if self.table.fields:
-            steps |= {"obs": _frames(numbers), "next_obs": _frames(numbers + 1)}
-        return steps
+        for name in {"obs", "goal"} & set(self.table.fields):
+            steps |= {name: _frames(numbers), f"next_{name}": _frames(numbers + 1)}
+        if "latent" in self.table.fields:
+            steps |= latents(numbers, 0, 0)
+        return dict(sorted(steps.items()))
 
     def items(self, numbers):
         """The numbers of the steps at which these episodes' items start."""
@@ -69,7 +88,13 @@ class Workload:
         ahead = np.minimum(table.n_step or 1, EPISODE_STEPS - numbers % 10)
         assert (batch["reward"] == ahead).all()
         assert (batch["terminated"] == (numbers % 10 + ahead == EPISODE_STEPS)).all()
-        if table.fields:
+        if "goal" in table.fields:
+            future = numbers + batch["future_steps"]
+            assert (future >= numbers).all() and (future % 10 < EPISODE_STEPS).all()
+            assert (batch["future_goal"] == _frames(future + 1)).all()
+        if "latent" in table.fields:
+            _check_latents(batch)
+        if "obs" in table.fields:
             assert (batch["obs"] == _stacks(numbers)).all()
             assert (batch["next_obs"] == _stacks(numbers + ahead)).all()
         if table.item == "step":
@@ -100,4 +125,13 @@ WORKLOADS = {
         ),
         evicts=True,
     ),
+}
+_LATENTS = {"latent": {"mutable": True}, "tag": {"mutable": True}, **_STACK}
+_SEQUENCES = {"item": "sequence", "length": 4, "boundary": "drop", "fields": _LATENTS}
+_GOALS = {"n_step": 3, "gamma": 1, "fields": {"goal": {"future": True}, **_STACK}}
+WORLD_MODEL_WORKLOADS = {
+    "latents": Workload(rm.Table(capacity=_ROOMY, **_SEQUENCES)),
+    "evicted latents": Workload(rm.Table(capacity=40, remover="lowest", **_SEQUENCES), evicts=True),
+    "goals": Workload(rm.Table(capacity=_ROOMY, **_GOALS)),
+    "evicted goals": Workload(rm.Table(capacity=60, remover="lowest", **_GOALS), evicts=True),
 }

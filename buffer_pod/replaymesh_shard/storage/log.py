@@ -175,11 +175,15 @@ class Log:
             self._sync_at = now + SYNC_SECONDS
             self._start_sync()
 
-    def close(self) -> None:
+    def sync(self) -> None:
+        """Waits."""
         self.write()
         self._finish_sync()
         self._start_sync()
         self._finish_sync()
+
+    def close(self) -> None:
+        self.sync()
         self._thread.shutdown()
         for descriptor in self._descriptors:
             os.close(descriptor)

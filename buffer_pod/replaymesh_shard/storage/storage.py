@@ -35,6 +35,9 @@ _IDLE_SECONDS = 0.02
 _SWEEP_SECONDS = 2.0
 _SWEEP_SLOTS = 4096
 _SLICE_SECONDS = 0.0002
+#: A learner can overwrite values far faster than a disk takes them.
+_OVERWRITE_BYTES_PER_SECOND = 16 << 20
+_OVERWRITE_SLICE_BYTES = 1 << 20
 _logger = logging.getLogger("replaymesh.storage")
 
 
@@ -75,6 +78,7 @@ class Storage:
         self._at_last_squeeze: tuple[int, int] | None = None
         self._sweep_began_at = 0.0
         self._unswept: list[str] = []
+        self._save_overwrites_at = 0.0
 
     @property
     def bytes(self) -> int:
@@ -162,6 +166,8 @@ class Storage:
         if log.segments[-1].bytes >= self._roll_at_bytes:
             self._roll()
         has_more = self._save_priorities(state, now)
+        if now >= self._save_overwrites_at:
+            self._save_overwrites(state, now)
         if now >= self._compact_at:
             if compactor.step(self._room_for_copies()):
                 has_more = True
@@ -170,7 +176,7 @@ class Storage:
         return self.flush() and has_more
 
     def close(self) -> None:
-        """Save all priorities, sync, and give up the directory."""
+        """Save all priorities and overwrites, sync, and give up the directory."""
         if self._is_closed:
             return
         self._is_closed = True
@@ -182,6 +188,7 @@ class Storage:
                     part, 16 * _SWEEP_SLOTS
                 ):
                     pass
+            self._save_all_overwrites(state)
         self._state = None
         self._log.close()
         self._directory.release_reserve()
@@ -208,6 +215,32 @@ class Storage:
             if self._checkpoints.save_priorities(state.parts[self._unswept[-1]], _SWEEP_SLOTS):
                 self._unswept.pop()
         return bool(self._unswept)
+
+    def _save_overwrites(self, state: ShardState, now: float) -> None:
+        """Writers come first, so this stops well before they would have to wait."""
+        log, saved = self._log, 0
+        is_disk_busy = log.written - log.synced > self._max_unsynced_bytes // 2
+        if self.problem or is_disk_busy or self._free_bytes < 2 * self._headroom_bytes():
+            return
+        for part in state.parts.values():
+            if part.has_unsaved_overwrites:
+                saved += self._checkpoints.save_overwrites(part, _OVERWRITE_SLICE_BYTES)
+        self._save_overwrites_at = now + max(_IDLE_SECONDS, saved / _OVERWRITE_BYTES_PER_SECOND)
+
+    def _save_all_overwrites(self, state: ShardState) -> None:
+        log = self._log
+        for part in state.parts.values():
+            while part.has_unsaved_overwrites and self.flush() and not self._is_full:
+                if log.segments[-1].bytes >= self._roll_at_bytes:
+                    self._roll()
+                self._checkpoints.save_overwrites(part, _OVERWRITE_SLICE_BYTES)
+                if log.written - log.synced > self._max_unsynced_bytes:
+                    log.sync()
+            if part.has_unsaved_overwrites:
+                _logger.error(
+                    "table %r will start with older values of its mutable fields: %s",
+                    *(part.name, self.problem),
+                )
 
     # --- Room on the disk ---
 

@@ -18,6 +18,7 @@ from replaymesh.model.errors import Error, InvalidInput
 from replaymesh.model.inference import check_declarations
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.settings.declaration import camel_case
+from replaymesh.model.settings.table import has_mutable
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.outbox import Outbox, PackedItems
 from replaymesh.protocol.reasons import Reason
@@ -30,6 +31,7 @@ from replaymesh.transport import descriptors
 
 #: These say what an item is, so the stored steps mean something else under other values.
 _ITEM_SETTINGS = ("item", "n_step", "length", "boundary", "roles")
+_CONVERT = ". Load it into a table like its own, and move its steps with export and import"
 _PIECE_BYTES = 4 << 20
 #: Each shard gets up to this many turns, so that it has items of every age. A turn is also many
 #: times the steps that the next shard repeats.
@@ -188,8 +190,16 @@ class _Loader:
         if new.max_policy_lag is not None and not saved.has_policy_version:
             raise InvalidInput(f"it has no policy_version for the maxPolicyLag of {new.name!r}")
         check_declarations(new, saved.schema)
-        if TableLayout(new, saved.schema).stored_form != saved.stored_form:
-            raise InvalidInput(f"it and table {new.name!r} have nStep: sum on different fields")
+        # Before the layout, which would refuse a mutable field that was saved compressed.
+        if has_mutable(old) != has_mutable(new):
+            raise InvalidInput(
+                f"only one of it and table {new.name!r} has mutable fields{_CONVERT}"
+            )
+        for setting, form in TableLayout(new, saved.schema).stored_form.items():
+            if form != saved.stored_form[setting]:
+                raise InvalidInput(
+                    f"it and table {new.name!r} have {setting} on different fields{_CONVERT}"
+                )
         if live is not None and (difference := saved.schema.difference_from(live.schema)):
             raise InvalidInput(f"its fields are not those of table {new.name!r}: {difference}")
 

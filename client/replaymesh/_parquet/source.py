@@ -157,7 +157,7 @@ def _files_under(folder: str) -> list[tuple[str, dict[str, Any]]]:
         seen.add(real)
         # Such names are those of programs' own notes, and of files that are being written.
         folders[:] = [name for name in folders if not name.startswith((".", "_"))]
-        folders.sort(key=lambda name: os.path.islink(os.path.join(parent, name)))  # noqa: B023
+        folders.sort(key=lambda name: os.path.islink(os.path.join(parent, name)))
         paths += [
             os.path.join(parent, name)
             for name in names

@@ -15,13 +15,15 @@ from replaymesh.model.outline import Outline
 from replaymesh.model.paths import twin_of
 from replaymesh.model.schema import FieldSpec
 from replaymesh.model.settings.resource import BufferSpec, parse_bytes
-from replaymesh.model.settings.table import Field, Table, next_pattern
+from replaymesh.model.settings.table import Field, Table, has_future, next_pattern
 from replaymesh.model.volume_budget import MAX_KEPT_BYTES, STUB_BYTES, room_for_values, volume_for
 from replaymesh.protocol.shortage import quantity
 
 #: Where items leave in order of age, they share pages of the index. Otherwise each has its own.
 _INDEX_BYTES_PER_ITEM, _SCATTERED_INDEX_BYTES_PER_ITEM = 20, 86
 _INDEX_BYTES_PER_STEP = 4
+#: A mutable value's stamp, or how far a step's episode goes on.
+_MARK_BYTES = 8
 #: For a sampler or a remover that goes in order, and for one that draws at random.
 _HEAP_BYTES, _SUM_TREE_BYTES = 28, 10
 #: Blocks repeat a few steps, and keep a few that no item needs.
@@ -136,7 +138,9 @@ def estimate_item(table: Table) -> Estimate:
             specs[path] = _spec_of(table.name, key, field)
     # A `next_<x>` is the following step's `<x>`, so it takes no room of its own.
     stored = [
-        spec for path, spec in specs.items() if twin_of(path, next_pattern(table)) not in specs
+        spec
+        for path, spec in specs.items()
+        if twin_of(path, next_pattern(table)) not in specs or declared(table, path, {}).mutable
     ]
 
     gaps = []
@@ -149,12 +153,15 @@ def estimate_item(table: Table) -> Estimate:
     # Overlapping sequences share their steps.
     steps = min(table.stride, table.length or 1)
     spilled = [spec for spec in stored if table.spill and spec.bytes > MAX_KEPT_BYTES]
+    mutable = [spec for spec in stored if declared(table, spec.path, {}).mutable]
+    spilled = [spec for spec in spilled if spec not in mutable]
     kept = [spec for spec in stored if spec not in spilled]
 
     def size(specs: list[FieldSpec], is_compressed: bool) -> int:
         return steps * sum(spec.bytes for spec in specs if bool(spec.compress) == is_compressed)
 
     index = _index_bytes(table) + steps * (_INDEX_BYTES_PER_STEP + len(spilled) * STUB_BYTES)
+    index += steps * _MARK_BYTES * (len(mutable) + has_future(table))
     return Estimate(
         index + size(kept, False), size(kept, True), gaps, size(spilled, False), size(spilled, True)
     )

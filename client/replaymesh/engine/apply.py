@@ -24,6 +24,7 @@ from replaymesh.protocol.messages import NO_LIMIT, Payload, Written
 LEASE_SECONDS = 10.0
 _ALL_VERSIONS = (-(2**63), 2**63 - 1)
 _UPDATE_BYTES = 16
+_KEPT_OVERWRITE_ANSWERS = 4096
 #: What a retiring shard's ledger adds to shard 0's.
 _INHERITED_COUNTERS = (
     *("inserted", "sampled", "stale_updates", "debt"),
@@ -234,6 +235,22 @@ def _updated(_: ShardState, part: TablePart, entry: j.Updated, updates: Payload,
         part.ledger.stale_updates += len(updates) // _UPDATE_BYTES
     else:
         part.ledger.stale_updates += part.table.update(updates)
+
+
+def _overwrote(
+    state: ShardState, part: TablePart, entry: j.Overwrote, values: Payload, now: float
+) -> int:
+    count = _store.overwrite(part.store, values, now + state.clock_offset)
+    part.overwritten[entry.lane] = count
+    if len(part.overwritten) > _KEPT_OVERWRITE_ANSWERS:
+        part.overwritten.popitem(last=False)
+    return count
+
+
+def _saved_overwrites(
+    _: ShardState, part: TablePart, entry: j.SavedOverwrites, saved: Payload, __: float
+) -> None:
+    _store.replay_overwrites(part.store, saved)
 
 
 def _drew(state: ShardState, part: TablePart, entry: j.Drew, _: Payload, now: float) -> Any:
@@ -448,6 +465,8 @@ _TABLE_CHANGES: dict[type, Callable[..., Any]] = {
     j.Cleared: _cleared,
     j.Departed: _departed,
     j.Updated: _updated,
+    j.Overwrote: _overwrote,
+    j.SavedOverwrites: _saved_overwrites,
     j.Drew: _drew,
     j.Delivered: _delivered,
     j.Uncounted: _uncounted,

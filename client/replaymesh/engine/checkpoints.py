@@ -1,8 +1,8 @@
 """Entries that describe the state as it is. They keep the journal current, and let it be cut short.
 
 Applying one would change nothing, so they go straight to the journal. A host calls `begin_segment`
-at the start of each log segment and `save_priorities` every so often. Before it drops a segment, it
-calls `copy_items` and `copy_topic` for whatever is live in it.
+at the start of each log segment and `save_priorities` and `save_overwrites` every so often. Before
+it drops a segment, it calls `copy_items` and `copy_topic` for whatever is live in it.
 """
 
 from __future__ import annotations
@@ -57,9 +57,16 @@ class Checkpoints:
             self._ledgers[part.name] = replace(part.ledger)
         return has_ended
 
+    def save_overwrites(self, part: TablePart, wanted_bytes: int) -> int:
+        """Log the oldest that are unsaved, and return their bytes."""
+        if saved := _store.take_overwrites(part.store, wanted_bytes):
+            self._journal.append(j.SavedOverwrites(part.name), saved)
+        return len(saved)
+
     def copy_items(self, copy: CopyPass, wanted_bytes: int, max_bytes: int) -> tuple[int, int]:
-        """Log the pass's next piece, and return its items and bytes."""
-        batch, provenance, ids, copy.streams = self._state.parts[copy.table].store.export_streams(
+        """Log the pass's next piece, or what must come before that. Returns its items and bytes."""
+        store = self._state.parts[copy.table].store
+        batch, provenance, ids, rest = store.export_streams(
             copy.streams,
             NO_LIMIT,
             wanted_bytes,
@@ -67,6 +74,13 @@ class Checkpoints:
             ids=(copy.begin, copy.end),
             as_held=True,
         )
+        if _store.unsaved_overwrites(store):
+            saved, is_all = _store.take_overwrites_cut_by(store, batch, provenance, max_bytes)
+            if saved:
+                self._journal.append(j.SavedOverwrites(copy.table), saved)
+            if not is_all:
+                return 0, 0
+        copy.streams = rest
         progress = (copy.first_segment, not copy.streams)
         self._journal.append(
             j.Copied(copy.table, copy.begin, copy.end, provenance, *progress), batch

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import GeneratorType
 from typing import Any
 
-from replaymesh.engine.decide import draws, reads, removals, resizing, settings, writes
+from replaymesh.engine.decide import draws, overwrites, reads, removals, resizing, settings, writes
 from replaymesh.engine.decide.spilling import VolumeShares
 from replaymesh.engine.downloads import Downloads
 from replaymesh.engine.grants import Grants
@@ -29,13 +29,15 @@ MAX_WAITERS = 16_384
 _EXPIRY_SECONDS = 0.1
 _DONE = m.Done()
 #: Each ends the room that was reserved for its lane.
-_GRANTED = frozenset((m.Write, m.Recall, m.Publish))
+_GRANTED = frozenset((m.Write, m.Recall, m.Publish, m.Overwrite))
 
 #: Each takes the state, the table's part, the request, its payload and the time.
 _TABLE_DECISIONS: dict[type, Callable[..., Any]] = {
     m.ProposeSchema: settings.propose_schema,
     m.Write: writes.write,
     m.Borrow: writes.borrow,
+    m.Overwrite: overwrites.overwrite,
+    m.CountSteps: reads.count_steps,
     m.Update: draws.update,
     m.Draw: draws.draw,
     m.Commit: draws.commit,
@@ -193,8 +195,10 @@ class Engine:
 
     def _try_to_reserve(self, part: TablePart | None, request: m.Reserve) -> m.Grant | m.Refused:
         state, size = self.state, request.bytes
-        decision = writes.room(state, part, size, request.origin, request.only_if_room)
-        items, reason = run(state, decision, self._now)
+        items, reason = 1, ""
+        if request.is_logged:
+            decision = writes.room(state, part, size, request.origin, request.only_if_room)
+            items, reason = run(state, decision, self._now)
         if items == 0:
             if part is not None and reason == Reason.MEMORY:
                 part.waiters.refused_bytes = max(1, size)

@@ -102,7 +102,7 @@ class _Shedding:
                 self._leaving = None
                 if leaving.reading.error and is_queue_in_order(part.settings):
                     self._stripes = b""  # later items must not go first
-                run(state, resizing.depart_read(part, leaving), now)
+                run(state, resizing.depart_read(state, part, leaving), now)
             return
         if part.settings.spill and state.read_problem(part.name):
             return

@@ -200,6 +200,12 @@ class Changed(Durable, tag=6):
     key: Count = 0
 
 
+class SavedOverwrites(Durable, tag=21):
+    """The payload is values of mutable fields, with their steps' places and their stamps."""
+
+    table: str
+
+
 class Cleared(Durable, tag=7):
     table: str
     ledger: Ledger
@@ -266,7 +272,7 @@ class Inherited(Durable, tag=11):
 DurableEntry = (
     Began | Configured | SchemaFixed | Wrote | TurnedAway | TookBack | Enforced | Delivered
     | Uncounted | Deleted | Changed | Cleared | Copied | Published | Departed | StillDeparting
-    | Progressed | Inherited
+    | Progressed | Inherited | SavedOverwrites
 )  # fmt: skip
 
 
@@ -277,6 +283,13 @@ class Updated(Record):
     """The payload is priority updates."""
 
     table: str
+
+
+class Overwrote(Record):
+    """The payload is an Overwrite's. Applying it returns how many of its items were there."""
+
+    table: str
+    lane: int
 
 
 class Drew(Record):
@@ -351,7 +364,7 @@ class Retired(Record):
 
 Entry = (
     DurableEntry | Updated | Drew | Refunded | DebtChanged | SizeProven | Trimmed | ClosedBlocks
-    | FoundMissing | Retired | Renewed
+    | FoundMissing | Retired | Renewed | Overwrote
 )  # fmt: skip
 
 

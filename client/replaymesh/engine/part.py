@@ -47,6 +47,8 @@ class TablePart:
         self.leases: OrderedDict[int, Lease] = OrderedDict()
         #: When each lane with open blocks last wrote, longest ago first.
         self.open_lanes: OrderedDict[int, float] = OrderedDict()
+        #: By lane, oldest first: the answers to the latest Overwrites.
+        self.overwritten: OrderedDict[int, int] = OrderedDict()
         self.drawn = 0
         self.drawn_age_seconds = 0.0
         #: Evictions for lack of memory or of volume, and items with a damaged value.
@@ -70,6 +72,10 @@ class TablePart:
     @property
     def is_moving(self) -> bool:
         return self.ledger.shed_to is not None or (self.size > 0 and not self.is_member)
+
+    @property
+    def has_unsaved_overwrites(self) -> bool:
+        return self.table is not None and _store.unsaved_overwrites(self.table) > 0
 
     def require_schema(self, fingerprint: int) -> None:
         if fingerprint != self.fingerprint:

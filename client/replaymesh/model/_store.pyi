@@ -38,6 +38,7 @@ class Cell:
         number_bytes: int,
         flag: str,
         image_row_bytes: int,
+        is_mutable: bool = False,
     ) -> None: ...
 
 class Column:
@@ -175,6 +176,18 @@ def read_ranges(
 ) -> list[int]:
     """A range is u64 each: place in `into`, size, path and offset. Returns each path's errno."""
 
+def overwrite(table: Table, request: _Bytes, clock: float, /) -> int:
+    """Returns how many of its ids name an item."""
+
+def unsaved_overwrites(table: Table, /) -> int: ...
+def take_overwrites(table: Table, max_bytes: int, /) -> memoryview: ...
+def take_overwrites_cut_by(
+    table: Table, batch: _Bytes, provenance: bytes, max_bytes: int, /
+) -> tuple[memoryview, bool]:
+    """What must be in the log before this exported piece is, and whether that is all of it."""
+
+def replay_overwrites(table: Table, saved: _Bytes, /) -> None: ...
+
 class Table:
     def __init__(
         self,
@@ -263,6 +276,8 @@ class Table:
         self, ids: _Bytes, columns: bytes, narrows: bool, part_bytes: int, uncut_bytes: int, /
     ) -> int: ...
     def end_lease(self, ids: _Bytes, delivered: bool, /) -> None: ...
+    def step_counts(self, ids: _Bytes, /) -> bytes:
+        """A u32 each, which is 0 for an id that is not here."""
     def first_missing(self, ids: _Bytes, /) -> int | None: ...
     def get(
         self,

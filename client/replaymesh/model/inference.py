@@ -187,7 +187,8 @@ def _infer_field(
     if field.compress == "jpeg":
         compress = "jpeg"
     elif field.compress == "auto":
-        compress = len(shape) >= 2 and size >= _SMALLEST_IMAGE_BYTES and not field.ragged
+        is_image = len(shape) >= 2 and size >= _SMALLEST_IMAGE_BYTES
+        compress = is_image and not (field.ragged or field.mutable)
     else:
         is_fixed = not field.ragged and dtype not in TEXT_TYPES
         compress = bool(field.compress) and is_fixed and size >= _SMALLEST_COMPRESSIBLE_BYTES

@@ -17,6 +17,8 @@ from replaymesh.model.arrays import describe, dtype_named
 from replaymesh.model.batch import Batch, Ragged, map_leaves
 from replaymesh.model.episode_ends import end_rules, flag_fields
 from replaymesh.model.errors import InvalidInput
+from replaymesh.model.futures import FUTURE_STEPS, future_fields, with_future_containers
+from replaymesh.model.inference import declared
 from replaymesh.model.jpeg import Format
 from replaymesh.model.jpeg_decoding import Decoding
 from replaymesh.model.marks import Marks
@@ -50,18 +52,28 @@ class TableLayout:
         self._projections: dict[object, Projection] = {}
         self.roles = Roles(table, schema)
         self._computed = self.roles.computed
+        self.mutable_paths = {field.path for field in schema.fields if self._is_mutable(field)}
+        twins = {field.path: self._stored_twin(field) for field in schema.fields}
+        self._futures = future_fields(self.roles, {twin for twin in twins.values() if twin})
         #: What a batch can hold: the written fields, then the generated ones.
         self.outputs = [*schema.fields, *self._generated_fields()]
-        twins = {field.path: self._stored_twin(field) for field in schema.fields}
+        #: The schema with the containers of generated fields too.
+        self.containers = with_future_containers(schema) if self._futures else schema
         absent = {twins[field.path] or field.path for field in schema.fields if field.optional}
         #: The fields that may show an absent value: a `next_<x>` also shows those of its `<x>`.
         self.optional_paths = {path for path, twin in twins.items() if (twin or path) in absent}
+        self.optional_paths |= {each.path for each, of in self._futures.items() if of in absent}
         stored = [field for field in schema.fields if twins[field.path] is None]
         cells = {field.path: number for number, field in enumerate(stored)}
         paired = [(f, cells[twin]) for f in schema.fields if (twin := twins[f.path]) is not None]
         self.marks = Marks(self.roles, flag_fields(self.roles), paired)
-        #: Two layouts of one schema can exchange items if this is equal.
-        self.stored_form = [(field.path, self._storage(field)) for field in stored]
+        #: Two layouts of one schema can exchange items if all of these are equal. Each is under
+        #: the setting that it follows from.
+        self.stored_form = {
+            "mutable": self.mutable_paths,
+            "future": bool(self._futures),
+            "nStep: sum": [(field.path, self._storage(field)) for field in stored],
+        }
         self.store = _store.Layout(
             [self._cell(field) for field in stored],
             [self._column(field, twins, cells) for field in self.outputs],
@@ -73,18 +85,32 @@ class TableLayout:
         dtypes = {field.dtype for field in self.roles.under("reward")}
         dtypes |= {computed["value"].dtype} if "value" in computed else set()
         dtype = "float64" if "float64" in dtypes else "float32"
+        generated = []
         if self._table.n_step:
-            generated = FieldSpec(("discount",), dtype, ())
+            generated = [FieldSpec(("discount",), dtype, ())]
         elif self._table.td_lambda is not None:
-            generated = FieldSpec(("lambda_return",), dtype, computed["value"].shape)
-        else:
-            return []
-        if any(field.path[0] == generated.path[0] for field in self.schema.fields):
+            generated = [FieldSpec(("lambda_return",), dtype, computed["value"].shape)]
+        if self._futures:
+            generated += [*self._futures, FUTURE_STEPS]
+        written = {field.path[0] for field in self.schema.fields}
+        for name in written.intersection(field.path[0] for field in generated):
             raise InvalidInput(
-                f"field {generated.path[0]!r} is one that this table generates:"
-                " give yours another name"
+                f"field {name!r} is one that this table generates: give yours another name"
             )
-        return [generated]
+        return generated
+
+    def _is_mutable(self, field: FieldSpec) -> bool:
+        if not declared(self._table, field.path, self.schema.tuple_names()).mutable:
+            return False
+        if field.varies or field.compress or field.stack:
+            why = f"it is {field.describe()}, and only plain values of one size can be"
+        elif self.roles.has_role(field, *END_FLAGS, "policy_version"):
+            why = "its role decides which items exist"
+        elif self.roles.n_step[field.path] == "sum":
+            why = "batches show its sum over nStep"
+        else:
+            return True
+        raise InvalidInput(f"field {self.schema.name_of(field.path)!r} cannot be mutable: {why}")
 
     def _stored_twin(self, field: FieldSpec) -> Path | None:
         """The `<x>` whose following step holds this `next_<x>`, if they can share a cell."""
@@ -95,6 +121,7 @@ class TableLayout:
             and (twin.dtype, twin.shape, twin.ragged) == (field.dtype, field.shape, field.ragged)
             and twin.is_jpeg == field.is_jpeg
             and self._storage(twin) != "flag"
+            and self.mutable_paths.isdisjoint((field.path, twin.path))
             and (not self._is_read(field) or field == self._computed.get("next_value"))
             and self._stored_twin(twin) is None
         )
@@ -132,6 +159,7 @@ class TableLayout:
             bytes=1 if field.is_jpeg else field.bytes,
             flag=next((role for role in END_FLAGS if self._computed.get(role) == field), ""),
             image_row_bytes=max(1, image_row if len(field.shape) > 1 else 1) * field.element_bytes,
+            is_mutable=field.path in self.mutable_paths,
             **_number_type(field),
         )
 
@@ -141,6 +169,10 @@ class TableLayout:
         twin, n_step = twins.get(field.path), self.roles.n_step.get(field.path)
         if field.path in twins:
             role, cell = "sum" if n_step == "sum" else "copy", cells[twin or field.path]
+        elif field in self._futures:
+            role, cell = "future", cells[twin := self._futures[field]]
+        elif field == FUTURE_STEPS:
+            role, cell = "future_steps", cells[next(iter(self._futures.values()))]
         else:
             role, cell = str(field.path[0]), cells[self.roles.under("reward")[0].path]
         return _store.Column(
@@ -209,7 +241,7 @@ class Projection:
     def __init__(
         self, layout: TableLayout, names: tuple[str, ...] | None, length: int | None, decodes: bool
     ) -> None:
-        tuple_names = layout.schema.tuple_names()
+        tuple_names = layout.containers.tuple_names()
 
         def is_wanted(path: Path) -> bool:
             return names is None or not set(prefixes(path, tuple_names)).isdisjoint(names)
@@ -226,7 +258,9 @@ class Projection:
         self._length = length
         self._varying = [place for place, field in enumerate(self._fields) if field.varies]
         empty = tuple(entry for entry in layout.schema.empty if is_wanted(entry[0]))
-        self._tree = layout.schema.nest([(f.path, n) for n, f in enumerate(self._fields)], empty)
+        self._tree = layout.containers.nest(
+            [(f.path, n) for n, f in enumerate(self._fields)], empty
+        )
         #: Nested as a batch is, with each field's `FieldSpec` in its place.
         self.specs = map_leaves(self._fields.__getitem__, self._tree)
         is_flat = list(self._tree.values()) == list(range(len(numbers)))
@@ -242,7 +276,7 @@ class Projection:
             columns.append((number, dtype, (field.stack, *shape) if field.stack else shape))
             if field.is_jpeg:
                 format = Format(field.shape)
-                formats[number] = (layout.schema.name_of(field.path), format)
+                formats[number] = (layout.containers.name_of(field.path), format)
                 may_be_absent = field.path in layout.optional_paths
                 jpeg_columns[number] = (field.bytes, format.is_planar, may_be_absent)
         decoding = functools.partial(Decoding, formats) if decodes else None

@@ -43,8 +43,7 @@ class Flattener:
 
     def flatten(self, step: Any, leading_axes: int) -> list[Any]:
         """By column, with None for an optional field that is absent."""
-        found: dict[int, Any] = {}
-        self._collect_parts((), top_level(step), leading_axes, found)
+        found = self.find(step, leading_axes)
         values = [found.get(column) for column in range(len(self._columns))]
         for field, value in zip(self._schema.fields, values, strict=True):
             if value is None and not field.optional:
@@ -53,6 +52,12 @@ class Flattener:
                     f" {field.describe()}. A table can declare it with optional: true"
                 )
         return values
+
+    def find(self, step: Any, leading_axes: int) -> dict[int, Any]:
+        """By column, those that it has."""
+        found: dict[int, Any] = {}
+        self._collect_parts((), top_level(step), leading_axes, found)
+        return found
 
     def _collect_parts(
         self, path: Path, parts: dict[Any, Any], axes: int, found: dict[int, Any]

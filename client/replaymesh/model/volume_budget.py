@@ -18,6 +18,11 @@ _SEGMENTS = 7
 _FILES = 2
 
 
+def stop_seconds(memory_bytes: int) -> int:
+    """How long a clean stop may take to save overwrites, which can be all that a shard holds."""
+    return memory_bytes // (32 << 20)
+
+
 def segment_bytes(volume_bytes: int, budget: Budget) -> int:
     """Large, because each new segment makes every writer begin new blocks."""
     return max(_MIN_FILE_BYTES, min(budget.store_bytes // 8, volume_bytes // 32, _MAX_FILE_BYTES))

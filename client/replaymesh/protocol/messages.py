@@ -33,7 +33,7 @@ PARK_SECONDS = 0.5
 ANNOUNCED_BYTES = 64 << 10
 #: In place of a call's number: this message is not answered, or answers nothing.
 NOTICE = 0
-#: Rises when a release adds requests. Revision 1 has tags 7, 8, 9 and 32 to 34.
+#: Rises when a release adds requests. Revision 1 has tags 7, 8, 9 and 32 to 36.
 REVISION = 1
 
 
@@ -124,7 +124,7 @@ class ProposeSchema(_Message, tag=10):
 
 
 class Reserve(_Message, tag=11):
-    """Ask for room for a Write, or with no table for a Publish. Answered with Grant or Refused."""
+    """Ask for room for a Write, or with no table for another. Answered with Grant or Refused."""
 
     table: str | None
     lane: Count
@@ -134,6 +134,8 @@ class Reserve(_Message, tag=11):
     only_if_room: bool = False
     #: Debt that another shard has taken over: see Borrow.
     rebate: Amount = 0.0
+    #: If not, the request need not wait for storage that has a problem.
+    is_logged: bool = True
 
 
 class Write(_Message, tag=12):
@@ -170,6 +172,15 @@ class Borrow(_Message, tag=14):
 
     table: str
     amount: Amount
+
+
+class Overwrite(_Message, tag=35):
+    """The payload is new values of mutable fields. Answered with Written: how many were there."""
+
+    table: str
+    schema: Count
+    #: New for each request, and the same in its repeats, which count once.
+    lane: Count
 
 
 # --- Reading ---
@@ -278,6 +289,12 @@ class Scan(_Message, tag=26):
     narrows: bool = False
 
 
+class CountSteps(_Message, tag=36):
+    """The payload is ids. That of the answer is a u32 for each, which is 0 if it has left."""
+
+    table: str
+
+
 class Delete(_Message, tag=27):
     """The payload is ids. Answered with Written, for how many were there."""
 
@@ -331,7 +348,7 @@ class Copy(_Message, tag=32):
 Request = (
     Hello | Configure | Inspect | Survey | Summarize | Retire
     | Announce | Forward | Forwarded | Rest
-    | ProposeSchema | Reserve | Write | Recall | Borrow
+    | ProposeSchema | Reserve | Write | Recall | Borrow | Overwrite | CountSteps
     | GetStatus | Draw | Commit | Renew | Refund | Uncount | Update | Get | Scan | Delete | Clear
     | Publish | Fetch | Copy
 )  # fmt: skip

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 
-from replaymesh.model.settings.table import draws_distinct, ratio_tolerance
+from replaymesh.model.settings.table import draws_distinct, has_future, ratio_tolerance
 from replaymesh.protocol.shortage import cure, scarce
 from replaymesh.session.notices import Cause
 from replaymesh.session.status_notices import items_that_fit
@@ -59,9 +59,11 @@ def explain_wait(handle: TableHandle, obstacle: Obstacle, size: int) -> str:
             why += f" ({held - candidates} more have mass 0 or are leased to a sampler)"
     if not held and settings.item == "episode":
         why += "; an item is an episode that has ended (terminated, truncated or done)"
+    elif not held and has_future(settings):
+        why += "; with future, an item needs its episode's end (terminated, truncated or done)"
     elif not held and (span := settings.length or settings.n_step or 1) > 1:
         why += f"; an item needs {span} steps"
-        why += ", or its episode's end" if settings.boundary == "pad" else ""
+        why += ", or its episode's end" if settings.boundary in ("pad", "overhang") else ""
     lacks_items = obstacle is Obstacle.MIN_SIZE or (draws_distinct(settings) and held < size)
     if lacks_items and any(status.is_out_of_room for status in statuses):
         why += f"; {scarce(statuses)} keeps it from holding more: {cure(settings, statuses)}"

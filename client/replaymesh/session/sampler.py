@@ -138,6 +138,8 @@ class Sampler:
         batch = projection.finish(job, 0.0 if is_ordered(self.table.settings) else beta, size)
         if missing_shards:
             batch.missing_shards = missing_shards
+        if batch.lengths is not None:
+            self.table.step_counts.note(batch)
         return batch
 
     def put_back(self, taken: Taken | None) -> None:

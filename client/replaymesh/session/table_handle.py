@@ -7,17 +7,19 @@ from collections import defaultdict, deque
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from replaymesh.model import _store
-from replaymesh.model.arrays import cast, doubt_about_ids, flat_ids, to_host
-from replaymesh.model.errors import InvalidInput
+from replaymesh.model.arrays import doubt_about_ids, flat_ids
 from replaymesh.model.layout import TableLayout
+from replaymesh.model.priorities import are_for_steps, one_for_each, read_priorities, reduced
 from replaymesh.model.schema import Schema
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait
 from replaymesh.protocol.remote_table import RemoteTable
 from replaymesh.session.notices import Cause
 from replaymesh.session.session import EXCHANGE_GRACE_SECONDS, Session
+from replaymesh.session.step_counts import UNKNOWN, StepCounts
 
 #: Updates wait this long for a draw to ride along with.
 _UPDATE_DELAY_SECONDS = 0.02
@@ -34,6 +36,7 @@ class TableHandle(RemoteTable):
         self.session = session
         self.layout: TableLayout | None = None
         self.updates = _store.UpdateQueue()
+        self.step_counts = StepCounts(self, session)
         #: While the session ends: the updates that were dropped, to be reported as one total.
         self._final_drops: int | None = None
         self._updates_since = 0.0
@@ -82,7 +85,7 @@ class TableHandle(RemoteTable):
             self._updates_since = self.session.now()
         queued = self.updates.add(ids, priorities, False)
         if queued is None:
-            flat, values = _matched(ids, priorities)
+            flat, values = self.matched(ids, priorities)
             self.doubt_ids(flat)
             queued = self.updates.add(flat, values, True) or 0
         if is_due_soon:
@@ -95,6 +98,17 @@ class TableHandle(RemoteTable):
                 self.session.begin_wait(None),
             )
             self.send_updates()
+
+    def matched(self, ids: Any, priorities: Any) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """Flat ids, and a priority for each. Those whose steps cannot be counted are dropped."""
+        flat, values = flat_ids(ids), read_priorities(priorities)
+        if not are_for_steps(self.settings, len(flat), values):
+            return flat, one_for_each(ids, len(flat), values)
+        lengths = self.step_counts.of(flat, self.session.begin_wait(60), skips_shards=True)
+        values, is_known = reduced(self.settings, values, lengths.clip(0)), lengths != UNKNOWN
+        if not is_known.all():
+            self._note_dropped(flat[~is_known][0] >> _store.ID_COUNTER_BITS, int(np.sum(~is_known)))
+        return flat[is_known], values[is_known]
 
     def doubt_ids(self, ids: Any) -> None:
         if (message := doubt_about_ids(ids)) is not None:
@@ -186,22 +200,3 @@ class TableHandle(RemoteTable):
         if self.updates and self.session.now() - self._updates_since >= _UPDATE_DELAY_SECONDS:
             self.send_updates()
         return not self.has_ended()
-
-
-def _matched(ids: Any, priorities: Any) -> tuple[Any, Any]:
-    flat = flat_ids(ids)
-    try:
-        values = cast(to_host(priorities), np.dtype(np.float64))
-    except InvalidInput as error:
-        raise InvalidInput(f"priorities: {error}") from None
-    if values.ndim == 0:
-        return flat, np.full(len(flat), values)
-    if values.size != len(flat):
-        raise InvalidInput(f"{len(flat)} ids need as many priorities, got {list(values.shape)}")
-    # Transposed, they would have the right count and the wrong order.
-    shape = values.squeeze().shape
-    if len(shape) > 1 and len(of_ids := to_host(ids).squeeze().shape) > 1 and of_ids != shape:
-        raise InvalidInput(
-            f"ids of the shape {list(of_ids)} need priorities of that shape, got {list(shape)}"
-        )
-    return flat, values.reshape(-1)

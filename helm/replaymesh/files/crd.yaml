@@ -344,13 +344,14 @@ spec:
                       default: 1
                     boundary:
                       description: At an episode's end, sequences are padded, dropped, or cross into the
-                        next.
+                        next. With overhang they are padded, and go on starting up to its last step.
                       type: string
                       enum:
                       - pad
                       - drop
                       - cross
-                      maxLength: 5
+                      - overhang
+                      maxLength: 8
                       default: pad
                     tdLambda:
                       description: Sequences and episodes gain lambda_return.
@@ -457,6 +458,13 @@ spec:
                             - sum
                             - last
                             maxLength: 5
+                          mutable:
+                            description: update may overwrite it.
+                            type: boolean
+                          future:
+                            description: 'Batches gain future_<path>: its next_ value at a step drawn
+                              from the rest of the episode.'
+                            type: boolean
                         x-kubernetes-validations:
                         - rule: '!(has(self.stack) && self.ragged)'
                           message: 'stack needs frames of one size: it cannot be used with ragged'
@@ -466,6 +474,13 @@ spec:
                         - rule: '!has(self.nStep) || self.nStep != ''sum'' || !(has(self.stack) || self.ragged
                             || (has(self.dtype) && !self.dtype.contains(''float'')))'
                           message: 'nStep: sum needs floats of one size, with no stack'
+                        - rule: '!has(self.mutable) || !self.mutable || !(has(self.stack) || self.ragged
+                            || (has(self.nStep) && self.nStep == ''sum'') || (has(self.dtype) && self.dtype
+                            in [''str'', ''bytes'']))'
+                          message: 'mutable needs values of one size, with no stack and no nStep: sum'
+                        - rule: '!has(self.future) || !self.future || !(has(self.stack) || (has(self.mutable)
+                            && self.mutable))'
+                          message: future cannot be used with stack or mutable on the same field
                         anyOf:
                         - properties:
                             compress:
@@ -589,6 +604,9 @@ spec:
                     message: 'a field with at: first needs item: sequence'
                   - rule: has(self.nStep) || !has(self.fields) || self.fields.all(path, !has(self.fields[path].nStep))
                     message: a field with nStep needs a table with nStep
+                  - rule: (self.item == 'step' && !has(self.maxTimesSampled)) || !has(self.fields) ||
+                      self.fields.all(path, !has(self.fields[path].future) || !self.fields[path].future)
+                    message: 'a field with future needs item: step, and no maxTimesSampled'
                   - rule: 'has(self.sampler) ? has(oldSelf.sampler) && self.sampler == oldSelf.sampler
                       : !has(oldSelf.sampler)'
                     message: 'sampler cannot be changed: add a table of another name with the new settings'

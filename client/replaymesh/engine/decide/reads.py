@@ -34,6 +34,12 @@ def get(state: ShardState, part: TablePart, request: m.Get, ids: m.Payload, _: f
     return unread(part, m.Done() if taken == count else m.Drawn(0.0, count=taken), excerpt, holes)
 
 
+def count_steps(
+    _: ShardState, part: TablePart, request: m.CountSteps, ids: m.Payload, __: float
+) -> _Reply:
+    return m.Done(), part.store.step_counts(ids) if part.layout else bytes(len(ids) // 2)
+
+
 def scan(state: ShardState, part: TablePart, request: m.Scan, _: m.Payload, now: float) -> _Reply:
     begin, end = request.begin, _end_of(state, request, now)
     if part.layout is None:

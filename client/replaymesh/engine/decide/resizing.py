@@ -63,12 +63,27 @@ def depart(
     )
     if holes is not None and (packed := holes.take()):
         return rest, Leaving(ids, Reading(part.name, batch, holes_in(packed)))
-    if ids:
-        yield j.Departed(part.name, len(ids) // 8, ids, provenance=provenance), batch
+    if ids and not (yield from _take_out(state, part, ids, batch, provenance)):
+        return stripes, None
     return rest, None
 
 
-def depart_read(part: TablePart, leaving: Leaving) -> Decision[None]:
+def _take_out(
+    state: ShardState, part: TablePart, ids: bytes, batch: m.Payload, provenance: bytes
+) -> Decision[bool]:
+    """False if they must stay for now, as more of their steps' overwrites are to be saved first."""
+    if _store.unsaved_overwrites(part.store):
+        limit = state.budget.transit_bytes
+        saved, is_all = _store.take_overwrites_cut_by(part.store, batch, provenance, limit)
+        if saved:
+            yield j.SavedOverwrites(part.name), saved
+        if not is_all:
+            return False
+    yield j.Departed(part.name, len(ids) // 8, ids, provenance=provenance), batch
+    return True
+
+
+def depart_read(state: ShardState, part: TablePart, leaving: Leaving) -> Decision[None]:
     """Meanwhile items may have left, been leased or changed, so they are exported again."""
     if leaving.reading.damaged:
         yield from drop_damaged(part, leaving.reading.damaged)
@@ -80,7 +95,7 @@ def depart_read(part: TablePart, leaving: Leaving) -> Decision[None]:
     holes = _store.Holes()
     batch, provenance, ids, _ = part.store.export_items(ids, m.NO_LIMIT, holes)
     if fill_from(leaving.reading, batch, holes_in(holes.take())):
-        yield j.Departed(part.name, len(ids) // 8, ids, provenance=provenance), batch
+        yield from _take_out(state, part, ids, batch, provenance)
 
 
 def finish_if_done(state: ShardState, part: TablePart) -> Decision[None]:

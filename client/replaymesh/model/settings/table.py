@@ -76,6 +76,12 @@ class Field:
         None,
         choices=("first", "sum", "last"),
     )
+    mutable: bool | None = setting("boolean", "update may overwrite it.", None)
+    future: bool | None = setting(
+        "boolean",
+        "Batches gain future_<path>: its next_ value at a step drawn from the rest of the episode.",
+        None,
+    )
 
     def __post_init__(self) -> None:
         if self.dtype is not None and not isinstance(self.dtype, str):
@@ -99,6 +105,10 @@ class Field:
             jpeg.check_field(self.dtype or "uint8", self.shape, self.ragged)
         elif self.quality is not None:
             raise InvalidInput("quality needs compress: jpeg beside it")
+        if self.mutable and self.compress in (True, "jpeg"):
+            raise InvalidInput(
+                "a mutable field is overwritten in place, so it cannot be compressed"
+            )
 
 
 FIELD_RULES = (
@@ -121,6 +131,22 @@ FIELD_RULES = (
         "!has(self.nStep) || self.nStep != 'sum'"
         " || !(has(self.stack) || self.ragged"
         " || (has(self.dtype) && !self.dtype.contains('float')))",
+    ),
+    Rule(
+        "mutable needs values of one size, with no stack and no nStep: sum",
+        lambda f: (
+            not f.mutable
+            or not (f.stack or f.ragged or f.n_step == "sum" or f.dtype in ("str", "bytes"))
+        ),
+        "!has(self.mutable) || !self.mutable || !(has(self.stack) || self.ragged"
+        " || (has(self.nStep) && self.nStep == 'sum')"
+        " || (has(self.dtype) && self.dtype in ['str', 'bytes']))",
+    ),
+    Rule(
+        "future cannot be used with stack or mutable on the same field",
+        lambda f: not f.future or not (f.stack or f.mutable),
+        "!has(self.future) || !self.future"
+        " || !(has(self.stack) || (has(self.mutable) && self.mutable))",
     ),
 )
 
@@ -226,9 +252,10 @@ class Table:
     )
     boundary: str = setting(
         "string",
-        "At an episode's end, sequences are padded, dropped, or cross into the next.",
+        "At an episode's end, sequences are padded, dropped, or cross into the next. With overhang"
+        " they are padded, and go on starting up to its last step.",
         "pad",
-        choices=("pad", "drop", "cross"),
+        choices=("pad", "drop", "cross", "overhang"),
     )
     td_lambda: float | None = setting(
         "number", "Sequences and episodes gain lambda_return.", None, minimum=0, maximum=1
@@ -333,6 +360,12 @@ TABLE_RULES = (
         "has(self.nStep) || !has(self.fields)"
         " || self.fields.all(path, !has(self.fields[path].nStep))",
     ),
+    Rule(
+        "a field with future needs item: step, and no maxTimesSampled",
+        lambda t: (t.item == "step" and t.max_times_sampled is None) or not has_future(t),
+        "(self.item == 'step' && !has(self.maxTimesSampled)) || !has(self.fields)"
+        " || self.fields.all(path, !has(self.fields[path].future) || !self.fields[path].future)",
+    ),
 )
 
 LIVE_SETTINGS = tuple(f.name for f in dataclasses.fields(Table) if f.metadata["setting"].live)
@@ -402,7 +435,25 @@ def next_pattern(table: Table) -> str:
 
 def spans_steps(table: Table) -> bool:
     """Whether an item shows several steps of a stream, so that their order matters."""
-    return table.item == "episode" or (table.length or table.n_step or 1) > 1 or _stacks(table)
+    return awaits_episodes(table) or (table.length or table.n_step or 1) > 1 or _stacks(table)
+
+
+def has_future(table: Table) -> bool:
+    return any(field.future for field in table.fields.values())
+
+
+def has_mutable(table: Table) -> bool:
+    return any(field.mutable for field in table.fields.values())
+
+
+def awaits_episodes(table: Table) -> bool:
+    """Whether an item exists only once its episode has ended."""
+    return table.item == "episode" or has_future(table)
+
+
+def has_fixed_length(table: Table) -> bool:
+    """Whether all items show as many steps."""
+    return table.item == "step" or table.boundary in ("drop", "cross")
 
 
 def needs_episode_ends(table: Table) -> bool:
