@@ -32,6 +32,7 @@ inline std::shared_ptr<Layout> choose_layout(Choices& choices) {
                           {.storage = Storage::kCompressed, .bytes = 130, .image_row_bytes = 13},
                           {.storage = Storage::kBlob, .bytes = 5},
                           {.storage = Storage::kVariable, .bytes = 2}};
+  cells[kValue].is_mutable = cells[kBlob].is_mutable = choices.ConsumeBool();
   std::vector<Column> columns(cells.size());
   for (u32 index = 0; index < columns.size(); ++index) columns[index].cell = index;
 
@@ -48,12 +49,17 @@ inline std::shared_ptr<Layout> choose_layout(Choices& choices) {
     columns[kDone].from_last_step = true;
     columns[kReward] = {.role = Role::kSum, .cell = kReward, .number = kFloat};
     columns.push_back({.role = Role::kDiscount, .cell = kReward, .number = kFloat});
+    if (stack == 1 && choices.ConsumeBool()) {
+      columns.push_back({.role = Role::kFuture, .cell = kFrame, .reads_following_row = true});
+      columns.push_back({.role = Role::kFutureSteps, .cell = kFrame});
+    }
   } else {
     rules.value = kValue;
     columns.push_back({.role = Role::kLambdaReturn, .cell = kReward, .number = kFloat});
   }
   if (rules.kind == ItemKind::kSequence) {
-    rules.boundary = choices.PickValueInArray({Boundary::kPad, Boundary::kDrop, Boundary::kCross});
+    rules.boundary = choices.PickValueInArray(
+        {Boundary::kPad, Boundary::kDrop, Boundary::kCross, Boundary::kOverhang});
     columns[kBlob].first_step_only = choices.ConsumeBool();
   }
   return std::make_shared<Layout>(std::move(cells), std::move(columns), rules);
@@ -70,7 +76,7 @@ inline PackedBatch write_batch(const Layout& layout, WriteQueue& queue, Choices&
     next_frames[choice] = choice;
     std::vector<ColumnInput> inputs;
     for (const Column& column : layout.columns) {
-      if (column.role == Role::kDiscount || column.role == Role::kLambdaReturn) continue;
+      if (!column.is_written()) continue;
       const Storage storage = layout.cells[column.cell].storage;
       const u8* data = storage == Storage::kFlag ? dones : zeros.data();
       if (storage == Storage::kCompressed) {
@@ -105,10 +111,14 @@ inline std::vector<u32> all_columns(const Layout& layout) {
   return columns;
 }
 
+// Without future columns, which differ from read to read.
 inline std::vector<u32> choose_columns(const Layout& layout, Choices& choices) {
   std::vector<u32> columns = all_columns(layout);
   const auto unwanted = choices.ConsumeIntegral<std::uint16_t>();
-  std::erase_if(columns, [&](u32 column) { return unwanted >> column & 1; });
+  std::erase_if(columns, [&](u32 column) {
+    const Role role = layout.columns[column].role;
+    return (unwanted >> column & 1) || role == Role::kFuture || role == Role::kFutureSteps;
+  });
   return columns;
 }
 
@@ -127,8 +137,9 @@ inline std::deque<std::vector<u8>> assemble(const Layout& layout, ExcerptReader 
     const size_t rows = assembly.row_count(index);
     const size_t values = cell.storage == Storage::kVariable ? assembly.variable_elements(index)
                                                              : rows * column.stack;
-    outputs.push_back({index, arrays.emplace_back(values * cell.bytes).data(),
-                       lengths.emplace_back(rows).data()});
+    const size_t bytes = column.role == Role::kFutureSteps ? sizeof(i64) : cell.bytes;
+    outputs.push_back(
+        {index, arrays.emplace_back(values * bytes).data(), lengths.emplace_back(rows).data()});
   }
   assembly.fill(outputs);
   return arrays;

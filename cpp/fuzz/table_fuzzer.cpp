@@ -31,12 +31,28 @@ void offer_batch(Table& table, const PackedBatch& valid, Choices& choices) {
   }
 }
 
+void offer_overwrite(Table& table, u64 id, Choices& choices) {
+  const Layout& layout = table.layout();
+  if (layout.mutable_cells.empty()) return;
+  const u32 cell = layout.mutable_cells[choices.ConsumeBool()], steps = 2;
+  ByteBuffer request;
+  request.append(bytes_of<OverwriteHead>({{1, 1, choices.ConsumeIntegralInRange<u32>(0, 2)}}));
+  request.append(bytes_of<u64>({id}));
+  request.append(bytes_of<u32>({static_cast<u32>(layout.cells[cell].column), steps}));
+  request.append(std::vector<u8>(steps * layout.cells[cell].bytes, 1));
+  table.overwrites().apply(corrupt(request.bytes(), choices), 0);
+  if (choices.ConsumeBool()) return;
+  table.overwrites().replay(corrupt(table.overwrites().take_unsaved(SIZE_MAX).bytes(), choices));
+}
+
 void offer_changes(Table& table, Choices& choices) {
   const Export copy = table.exporter().items(table.by_age({}, 4), SIZE_MAX);
   const std::vector<u8> provenance = corrupt(copy.provenance.bytes(), choices);
   const auto states = table.states_of(Packed<u64>(bytes_of(copy.ids)));
   const u64 id = copy.ids.empty() ? 0 : copy.ids.back();
-  switch (choices.ConsumeIntegralInRange(0, 4)) {
+  switch (choices.ConsumeIntegralInRange(0, 5)) {
+    case 5:
+      return offer_overwrite(table, id, choices);
     case 0:
       return table.replay_export(corrupt(copy.batch.bytes(), choices), provenance, 0, 0);
     case 4:
@@ -77,6 +93,7 @@ void read_back(Table& table, const std::shared_ptr<Layout>& layout, Choices& cho
   for (std::vector<StreamRange> rest{kAllStreams}; !rest.empty();) {
     Export piece =
         table.exporter().streams(Packed<StreamRange>(bytes_of(rest)), {}, {.max_items = 3});
+    table.overwrites().take_cut_by({*layout, piece.batch.bytes(), piece.provenance.bytes()}, 99);
     const PackedBatch linked = chain.link(piece.batch.bytes(), piece.provenance.bytes());
     copy.insert(linked.batch.bytes(), {.provenance = linked.provenance.bytes()});
     merge.feed(0, piece.batch.bytes(), piece.provenance.bytes());

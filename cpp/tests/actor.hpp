@@ -21,6 +21,8 @@ struct Shape {
   ItemRules rules;
   // Otherwise next_obs has a cell of its own.
   bool is_paired = true;
+  // Of obs, which must not be paired then.
+  bool is_mutable = false;
 };
 
 // Every kind of cell with every kind of item.
@@ -67,6 +69,7 @@ inline std::shared_ptr<const Layout> layout_of(const Shape& shape) {
     columns[kNextObs].cell = kNextObs;
     columns[kNextObs].stack = 1;
   }
+  cells[kObs].is_mutable = shape.is_mutable;
   columns[kEnds].from_last_step = columns[kNextObs].from_last_step =
       shape.rules.kind == ItemKind::kStep;
   return std::make_shared<const Layout>(cells, columns, shape.rules);

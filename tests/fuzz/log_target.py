@@ -36,6 +36,7 @@ def seeds():
         samples.exercise(samples.seeded_clients_of(state)[table.name])
         part = state.part(table.name)
         checkpoints.save_priorities(part, 1024)
+        checkpoints.save_overwrites(part, 1)
         checkpoints.begin_segment()
         checkpoints.copy_items(CopyPass(table.name, 0, 2**62), 400, 400)
         run(state, _rare_changes(state, part), 0.0)

@@ -20,6 +20,15 @@ TABLES = (
     ),
     rm.Table(name="episodes", capacity=6, item="episode", max_policy_lag=2, sampler="uniform"),
     rm.Table(name="queue", capacity=20, sampler="fifo", max_times_sampled=1, when_full="block"),
+    rm.Table(
+        name="latents",
+        capacity=6,
+        item="sequence",
+        length=3,
+        boundary="overhang",
+        fields={"latent": {"mutable": True}},
+    ),
+    rm.Table(name="goals", capacity=6, fields={"obs": {"future": True, "compress": True}}),
 )
 CONFIG = config_of(*TABLES)
 
@@ -43,7 +52,9 @@ def seeded_clients_of(state, *after_request):
 
 def _step(table, number):
     step = {"reward": 1.0, "terminated": number % 4 == 3}
-    if table == "steps":
+    if table == "latents":
+        return step | {"latent": np.full(300, number, np.uint8)}
+    if table in ("steps", "goals"):
         frames = np.zeros((2, 16, 16), np.uint8)
         frames[:, 3], frames[0, 9, number], frames[1, 9, number + 1] = np.arange(16), 1, 1
         return step | {"obs": frames[0], "next_obs": frames[1]}
@@ -66,6 +77,9 @@ def exercise(buffer):
     buffer.get(ids[:1])
     buffer.get(ids, ["reward"])
     buffer.update_priorities(ids, np.arange(len(ids)))
+    if buffer.settings.name == "latents":
+        buffer.update_priorities(ids, np.ones((len(ids), 3)))
+        buffer.update(ids[:2], {"latent": np.ones((2, 2, 300), np.uint8)}, start=1)
     buffer.sample(1)
     buffer.sample(1, fields=["reward"])
     buffer.delete(ids[:1])

@@ -67,6 +67,15 @@ def test_only_storage_or_approval_lets_kubernetes_restart_shards():
     assert strategy(children(storage={"size": "1Gi"})) == "RollingUpdate"
 
 
+def test_a_shard_that_saves_updates_as_it_stops_gets_time_for_all_its_memory():
+    def grace(**given):
+        return template(children(memory="16Gi", **given))["spec"]["terminationGracePeriodSeconds"]
+
+    tables = [{"capacity": 10, "fields": {"latent": {"mutable": True}}}]
+    assert grace(tables=tables, storage={"size": "64Gi"}) == 512
+    assert grace(tables=tables) == grace(storage={"size": "64Gi"}) == 60
+
+
 def test_pod_template_is_merged_by_name_and_cannot_break_the_selector():
     override = {
         "metadata": {"labels": {"team": "rl", names.BUFFER_LABEL: "other"}},
