@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from benchmarks.plan import Probe, Row, Setup, Task
+from benchmarks.workloads import EPISODE_LENGTHS
 
 VECTOR = Setup("replaymesh", "vector")
 ATARI = Setup("replaymesh", "atari")
@@ -130,6 +131,37 @@ def spilled() -> list[Row]:
     ]
 
 
+def hindsight(length: int) -> list[Row]:
+    """A batch may cost 1.5 times a plain one."""
+    name = f"hindsight learn 256, episodes of {length}"
+    ours, plain = (on(LEARN_VECTOR, workload=f"{kind} {length}") for kind in ("hindsight", "goals"))
+    local = (on(probe, system="in-process") for probe in (ours, plain))
+    return [
+        Row(name, ours, plain, "no future", must=0.67),
+        Row(f"in-process {name}", *local, "no future", must=0.67),
+    ]
+
+
+def dreamer() -> list[Row]:
+    """Writing back as well may take 2.5 times as long as drawing alone."""
+    setup = Setup("replaymesh", "dreamer", memory="2Gi")
+    draw = Probe(setup, Task("dream", 16), stretch=2)
+    local = on(draw, system="in-process")
+    name = "dreamer draw 16 and write back"
+    return [
+        Row(name, how(draw, "write back"), draw, "draw alone", must=0.4),
+        Row(f"in-process {name}", how(local, "write back"), local, "draw alone", must=0.4),
+        Row(
+            "dreamer resident bytes per step, in use",
+            Probe(setup, Task("resident")),
+            Probe(setup, Task("raw_bytes")),
+            "raw",
+            metric="resident",
+            must=1.15,
+        ),
+    ]
+
+
 SUITES = {
     "vector": [
         with_reverb("vector learn 256", LEARN_VECTOR, must=15, goal=30),
@@ -165,6 +197,8 @@ SUITES = {
     "small cameras": cameras(128),
     "large cameras": cameras(224),
     "spilled": spilled(),
+    "hindsight": [row for length in EPISODE_LENGTHS for row in hindsight(length)],
+    "dreamer": dreamer(),
     "in-process": [
         with_cpprb("vector learn 256", LEARN_VECTOR, must=5, goal=8),
         with_cpprb("atari learn 512", LEARN_ATARI, must=1.2, goal=1.6),

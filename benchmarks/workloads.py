@@ -25,6 +25,7 @@ WORK_DIRECTORY = Path(__file__).resolve().parent.parent / "build" / "bench"
 ATARI_RECORDING = WORK_DIRECTORY / "atari.npz"
 CAMERA_RECORDINGS = WORK_DIRECTORY / "cameras"
 CAMERA_SIDES = (128, 224)
+EPISODE_LENGTHS = (50, 1000)
 _SEQUENCES = {"item": "sequence", "length": SEQUENCE_LENGTH, "stride": 40, "boundary": "drop"}
 
 
@@ -122,6 +123,56 @@ class Vector(Workload):
 class VectorSequences(Vector):
     capacity = 24_000
     table = _SEQUENCES
+
+
+class Goals(Vector):
+    """Vector steps with a goal of 3 numbers, in episodes of this length."""
+
+    def __init__(self, episode_length: int, has_future: bool) -> None:
+        super().__init__()
+        self.table = {"fields": {"goal": {"future": True}}} if has_future else {}
+        columns = self._columns
+        self._left = (-1 - np.arange(self.length)) % episode_length
+        goals = {"goal": columns["obs"][:, :3] + 1, "next_goal": columns["next_obs"][:, :3] + 1}
+        self._columns = {**columns, **goals, "terminated": self._left == 0}
+
+    def compare(self, batch: Mapping[str, Any], places: Array) -> None:
+        super().compare(batch, places)
+        if self.table:
+            ahead = batch["future_steps"]
+            if not ahead.any() or (ahead > self._left[places]).any():
+                raise WrongData("the future steps are not those of the rows' episodes")
+            expect("future_goal", batch["future_goal"], self._columns["next_goal"][places + ahead])
+
+
+class Dreamer(Workload):
+    """DreamerV3's step: an image, here of noise, and a latent state that the learner writes back."""
+
+    length = 1000
+    capacity = 20_000
+    table: Mapping[str, Any] = {
+        "item": "sequence",
+        "length": 65,
+        "boundary": "cross",
+        "sampler": "uniform",
+        "fields": {"latent": {"mutable": True}},
+    }
+
+    def __init__(self) -> None:
+        random = np.random.default_rng(0)
+        self._columns = {
+            "image": random.integers(256, size=(self.length, 64, 64, 3), dtype=np.uint8),
+            "latent": random.standard_normal((self.length, 10_240), np.float32),
+            "action": np.arange(self.length),
+            "terminated": np.arange(self.length) % 500 == 499,
+        }
+
+    def check(self, batch: Mapping[str, Any], rows: int) -> None:
+        """The learner changes the first number of a latent state, and writes all of it back."""
+        places = self.places(batch)
+        expect("the order of a sequence", places, (places[:, :1] + np.arange(65)) % self.length)
+        expect("image", batch["image"], self._columns["image"][places])
+        expect("latent", batch["latent"][..., 1:], self._columns["latent"][places, 1:])
 
 
 class Atari(Workload):
@@ -304,6 +355,9 @@ class JpegCameras(Cameras):
 WORKLOADS: Mapping[str, Callable[[], Workload]] = {
     "vector": Vector,
     "vector sequences": VectorSequences,
+    **{f"goals {length}": partial(Goals, length, False) for length in EPISODE_LENGTHS},
+    **{f"hindsight {length}": partial(Goals, length, True) for length in EPISODE_LENGTHS},
+    "dreamer": Dreamer,
     "atari": Atari,
     "atari sequences": AtariSequences,
     "tokens": Tokens,

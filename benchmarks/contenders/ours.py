@@ -103,6 +103,29 @@ class InProcess(Contender):
             self.buffer.update_priorities(batch.ids, next(errors))
             yield batch, batch.weights
 
+    def dream(self, task: Task, seconds: float) -> Reading:
+        """Draws in lock-step. With `how` "write back", it also updates each batch's latents."""
+        marks, latest = itertools.count(1), None
+
+        def turn() -> None:
+            nonlocal latest
+            latest = self.buffer.sample(task.size, timeout=TIMEOUT)
+            if task.how == "write back":
+                latest["latent"][..., 0] = next(marks)
+                self.buffer.update(latest.ids, {"latent": latest["latent"]})
+
+        calls = (turn() for _ in itertools.count())
+        run_for(calls, WARM_UP_SECONDS)
+        reading = measure(calls, task.size, seconds, self.server_pids)
+        assert latest is not None
+        self.workload.check(latest.data, task.size)
+        expect("the stored latent", self.buffer.get(latest.ids)["latent"], latest["latent"])
+        return reading
+
+    def raw_bytes(self, task: Task, seconds: float) -> Reading:
+        step = self.workload.written(np.arange(1))
+        return {"resident": sum(column.nbytes for column in step.values())}
+
     def fields(self, batch: Any) -> Mapping[str, Any]:
         weights = (batch.table_size * batch.probabilities) ** -BETA
         if not np.allclose(batch.weights, weights / weights.max(), rtol=1e-4):
