@@ -1,6 +1,7 @@
 """Value files that are damaged, missing, unreadable or slow."""
 
 import os
+import re
 import threading
 import time
 
@@ -58,6 +59,22 @@ def test_a_wrong_checksum_drops_just_the_items_that_need_the_value(tmp_path, rea
         assert numbers_in(buffer) == left
         table = report_of(server).tables["replay"]
         assert (table.evicted["damage"], table.lost) == (2, 0)
+
+
+def test_a_reader_of_the_whole_table_says_that_it_lacks_damaged_items(tmp_path):
+    readers = [
+        lambda buffer: list(buffer.steps()),
+        lambda buffer: list(buffer.scan()),
+        lambda buffer: buffer.save(tmp_path / "archive"),
+    ]
+    with serve(tmp_path) as server:
+        with server.connect() as buffer:
+            write(buffer, 0, 100)
+        for number, read in enumerate(readers, 1):
+            damage_frame(tmp_path, 10 * number)
+            with server.connect() as buffer, pytest.warns(rm.DataWarning) as caught:
+                read(buffer)
+            assert re.match(r"shard 0 has dropped \d items .* damaged", str(caught[0].message))
 
 
 @pytest.mark.filterwarnings("ignore:shard 0 started without")

@@ -199,6 +199,26 @@ def test_a_resize_meanwhile_is_an_error():
             list(batches)
 
 
+@pytest.mark.load
+def test_a_resize_there_and_back_is_an_error_and_a_change_of_settings_is_not():
+    with rm.serve([rm.Table(capacity=1000)], shards=2) as server, server.connect() as buffer:
+        buffer.extend({"large": np.zeros((40, 1 << 19), np.uint8)})
+        readers = [buffer.steps(1), buffer.scan(1)]
+        for batches in readers:
+            next(batches)
+        buffer.configure(alpha=0.5)
+        assert [sum(map(len, batches)) for batches in readers] == [39, 39]
+
+        readers = [buffer.steps(1), buffer.scan(1)]
+        for batches in readers:
+            next(batches)
+        server.scale(1)
+        server.scale(2)
+        for batches in readers:
+            with pytest.raises(rm.Error, match="resized meanwhile"):
+                list(batches)
+
+
 @pytest.mark.parametrize(
     "settings",
     [

@@ -22,7 +22,11 @@ def save(
 ) -> dict[str, int]:
     """As `write`. An earlier file is replaced only once the new one is whole and on disk."""
     with replacing(path, "save") as file:
-        return write(file, tables, timeout, progress)
+        left = write(file, tables, timeout, progress)
+    # Such as of damaged items. Only now, as a warning may be raised as an error.
+    for table in tables:
+        table.session.notices.issue()
+    return left
 
 
 def write(

@@ -32,7 +32,8 @@ class Scanner:
     def __init__(self, table: TableHandle, wait: Wait) -> None:
         self._table, self._session = table, table.session
         self._sizes = {s: status.size for s, status in await_steady(table, wait).items()}
-        self._shard_count = self._session.config.shards
+        self._shard_count, self._epoch = self._session.config.shards, self._session.config.epoch
+        self._moves = self._count_moves(wait)
         self.layout: TableLayout | None = table.find_layout(wait)
         self.table_size, self._scale = size_and_scale(table, wait)
         self._seen = dict.fromkeys(self._sizes, 0)
@@ -77,6 +78,7 @@ class Scanner:
                 found = self._next_by_age(
                     projection.columns, size, self._session.begin_wait(timeout)
                 )
+            self._session.notices.issue()  # such as of items that were dropped as damaged
             if found is None:
                 return None
             replies = _store.Replies(projection.store, [found[0]], [self._scale], b"")
@@ -135,9 +137,28 @@ class Scanner:
         scan = m.Scan(table, self.layout.fingerprint, columns, *ages, count, streams, narrows=True)
         call = self._session.ask_each({shard: (scan, b"")}, wait).get(shard)
         is_disturbed = call is None or call.status is None or call.status.is_moving
-        if is_disturbed or call is None or self._session.config.shards != self._shard_count:
+        if is_disturbed or call is None or self._was_resized(wait):
             raise Error("the buffer was resized meanwhile, so items could be missed: start again")
         return call
+
+    def _was_resized(self, wait: Wait) -> bool:
+        """After a resize there and back, only the counts of moved items show it."""
+        config = self._session.config
+        if config.shards != self._shard_count:
+            return True
+        if config.epoch != self._epoch and self._count_moves(wait) != self._moves:
+            return True
+        self._epoch = config.epoch
+        return False
+
+    def _count_moves(self, wait: Wait) -> dict[int, tuple[int, int]]:
+        calls = ask_all(self._table, m.Inspect(), wait).items()
+        parts = {shard: call.answer.report.tables.get(self._table.name) for shard, call in calls}
+        return {
+            shard: (part.moved_in, part.moved_out)
+            for shard, part in parts.items()
+            if part and (part.moved_in or part.moved_out)
+        }
 
 
 def counting_scan(table: TableHandle, begin: int, end: int) -> m.Scan:

@@ -54,10 +54,11 @@ class StepScanner:
                     else:
                         merge.feed(source, piece.batch, piece.provenance)
                 excerpt, episodes, indices = merge.take(projection.columns)
-                if not len(episodes):
-                    break
                 if merge.has_guessed:
                     self._warn_of_guesses()
+                self._session.notices.issue()  # also of items that were dropped as damaged
+                if not len(episodes):
+                    break
                 replies = _store.Replies(projection.store, [excerpt], [1.0], b"")
                 data = projection.finish(replies.next_batch(len(episodes)), 0.0, 0).data
                 yield StepBatch(data, episodes, indices)
@@ -84,4 +85,3 @@ class StepScanner:
                 " come in several parts, each with a number of its own and indices from 0"
                 f"{left_out * (overlap > 0)}. Steps that this release writes have true places",
             )
-        notices.issue()
