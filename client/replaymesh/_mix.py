@@ -302,7 +302,10 @@ class Mix:
         parts = {}
         # The last one is not being decoded in the background.
         for place, each in reversed(drawn.items()):
-            parts[place] = part = self._tables[place]._sampler.finish(each, beta)
+            try:
+                parts[place] = part = self._tables[place]._sampler.finish(each, beta)
+            except Error as error:
+                raise self._named(place, error) from None
             part.sources = np.full(len(part), place, np.int64)
         order = np.random.default_rng(self._lead._sampler.draws.getrandbits(62)).permutation(size)
         places = sorted(parts)

@@ -351,6 +351,11 @@ def test_damaged_bytes_are_refused_by_a_writer_and_named_by_a_learner(
     for read in (lambda: only_batch(buffer), lambda: next(buffer.batches(2000, prefetch=2))):
         with pytest.raises(rm.ProtocolError, match=f"field 'cam' of item {bad} has a damaged"):
             read()
+    with pytest.raises(rm.ProtocolError, match=f"table 0 of the mix .* of item {bad} has"):
+        rm.Mix([buffer]).sample(2000)
+    with pytest.raises(rm.ProtocolError, match=r"'cam' has a damaged .*scan\(\) names") as caught:
+        list(buffer.steps())
+    assert "delete" not in str(caught.value)
     buffer.delete([bad])
     assert_same_array(only_batch(buffer)["cam"][-1], after_jpeg(FRAME))
 

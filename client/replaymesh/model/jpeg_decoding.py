@@ -93,6 +93,11 @@ class Decoding:
             try:
                 format.decode(data, place)
             except ValueError as error:
+                if not item:  # a step, which has no id
+                    raise ProtocolError(
+                        f"field {name!r} has a damaged JPEG frame: {error}. buffer.scan() names"
+                        " the items that show it"
+                    ) from None
                 raise ProtocolError(
                     f"field {name!r} of item {item} has a damaged JPEG frame: {error}."
                     f" buffer.delete([{item}]) removes the item"
