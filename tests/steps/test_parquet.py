@@ -169,7 +169,15 @@ def test_agents_that_never_appear_do_not_change_how_an_episode_ends(path):
     original.add({"obs": 0, "next_obs": 0, "reward": 1.0, "terminated": {"a": True, "b": False}})
     original.end_episode()
     export(original, path)
-    assert items_of(imported(path, **settings)) == items_of(original)
+    expected = items_of(original)
+    assert items_of(imported(path, **settings)) == expected
+
+    # Other programs keep the columns, and drop the metadata.
+    pq.write_table(pq.read_table(path).replace_schema_metadata(), path)
+    assert items_of(imported(path, **settings)) == expected
+    original.clear()
+    import_(original, path)
+    assert items_of(original) == expected
 
 
 @pytest.mark.parametrize("shape", [(16, 24, 3), (3, 16, 24), (16, 24)])
@@ -307,6 +315,23 @@ def test_a_folder_is_read_in_natural_order_with_its_partitions(tmp_path):
         rm.InvalidInput, match=r"only one of .* and meta.parquet has the column 'obs'"
     ):
         imported(tmp_path / "data")
+def test_settings_for_a_parent_cover_columns_with_dots_in_their_names(path):
+    frames = np.random.default_rng(0).integers(0, 256, (4, 8, 8, 3), np.uint8)
+    steps = {
+        "obs": {"images": {"front": frames[:-1]}, "joints": np.arange(3)},
+        "next_obs": {"images": {"front": frames[1:]}, "joints": np.arange(3) + 1},
+    }
+    fields = {"obs.images": {"compress": "jpeg"}}
+    original = written([steps], fields=fields)
+    export(original, path)
+    pq.write_table(pq.read_table(path).replace_schema_metadata(), path)
+    assert episodes_of(imported(path, fields=fields)) == episodes_of(original)
+
+
+def test_whole_decimals_in_lists_keep_every_digit(path):
+    column = pa.array([[decimal.Decimal(2**60 + 1)]], pa.list_(pa.decimal128(38, 0)))
+    pq.write_table(pa.table({"sums": column}), path)
+    assert next(imported(path).steps())["sums"].tolist() == [[2**60 + 1]]
 
 
 def test_structs_tensors_decimals_and_nulls(path):

@@ -9,7 +9,7 @@ from replaymesh.model.errors import InvalidInput, ProtocolError
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.schema import FieldSpec, Schema
 
-EPISODE, STEP, _TERMINATIONS = "episode", "step", "episode_terminated"
+EPISODE, STEP, TERMINATIONS = "episode", "step", "episode_terminated"
 VERSION = 1
 _NOTE_KEY = b"replaymesh"
 #: Types that Parquet or some of its readers lack, as types that hold them exactly. A complex
@@ -91,7 +91,7 @@ def file_schema(layout: TableLayout | None) -> pa.Schema:
     columns += [(names[number], _type_of(schema.fields[number])) for number in schema.order]
     note = _Note(VERSION, schema.to_json(), names)
     if hides_terminations(layout):
-        note.terminations = _TERMINATIONS
+        note.terminations = TERMINATIONS
         while note.terminations in map(str.casefold, names):
             note.terminations += "_"
         columns.append((note.terminations, pa.bool_()))

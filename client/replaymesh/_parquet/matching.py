@@ -12,7 +12,7 @@ import pyarrow as pa
 from msgspec.structs import asdict, replace
 from numpy.typing import NDArray
 
-from replaymesh._parquet.format import EPISODE, STEP, column_names
+from replaymesh._parquet.format import EPISODE, STEP, TERMINATIONS, column_names, hides_terminations
 from replaymesh._parquet.source import Source
 from replaymesh._parquet.values import check_type, example_of, to_values
 from replaymesh.model.arrays import dtype_named
@@ -20,7 +20,7 @@ from replaymesh.model.errors import InvalidInput
 from replaymesh.model.inference import declared, infer_schema
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.outline import Outline
-from replaymesh.model.paths import Path, dotted
+from replaymesh.model.paths import Path, dotted, prefixes
 from replaymesh.model.schema import TEXT_TYPES, FieldSpec, Schema
 from replaymesh.model.settings.declaration import suggestion
 from replaymesh.model.settings.roles import role_paths
@@ -64,6 +64,10 @@ class Matching:
                     check_type(source.columns[name].type)
 
         self.layout = live or TableLayout(table, self._infer())
+        if source.exported is None and self._has_rewritten_terminations(live is not None):
+            self._terminations = TERMINATIONS
+            self._offered.remove(TERMINATIONS)
+            self.layout = live or TableLayout(table, self._infer())
         #: By field: its column, or None for an optional field that the file lacks.
         self._columns = self._match(self.layout.schema)
         self.names = [name for name in self._columns if name is not None]
@@ -84,6 +88,18 @@ class Matching:
                 f" table {table.name!r} depend on those ends. Name a column with --episode, or"
                 " flags in the table's roles, or pass --episode '' if it is all one episode"
             )
+
+    def _has_rewritten_terminations(self, is_live: bool) -> bool:
+        """Other programs keep that column of an exported file, but not the note that names it."""
+        is_field = TERMINATIONS in (
+            column_names(self.layout.schema) if is_live else self._table.fields
+        )
+        return (
+            TERMINATIONS in self._offered
+            and self._source.columns[TERMINATIONS].type == pa.bool_()
+            and hides_terminations(self.layout)
+            and not is_field
+        )
 
     def _key(self, given: str | None, usual: str) -> str | None:
         columns = self._source.columns
@@ -141,20 +157,32 @@ class Matching:
         return FieldSpec(**settings)
 
     def _examples(self, names: list[str]) -> list[tuple[Path, Any]]:
-        source, found = self._source, dict.fromkeys(names)
+        source, found, paths = self._source, dict.fromkeys(names), self._paths(names)
+        given = {name: declared(self._table, path, {}) for name, path in paths.items()}
         for chunk in source.chunks(names, source.chunk_rows(names)) if names else ():
             for name in [name for name in names if found[name] is None]:
                 with _about(name):
-                    found[name] = example_of(chunk.column(name), source.columns[name])
+                    found[name] = example_of(chunk.column(name), source.columns[name], given[name])
             if all(example is not None for example in found.values()):
                 break
         for name, example in found.items():
-            if example is None and not declared(self._table, source.columns[name].path, {}).dtype:
+            if example is None and not given[name].dtype:
                 raise InvalidInput(
                     f"column {name!r} has only nulls or empty lists: leave it out with --skip, or"
                     " declare the field's dtype"
                 )
-        return [(source.columns[name].path, example) for name, example in found.items()]
+        return [(paths[name], example) for name, example in found.items()]
+
+    def _paths(self, names: list[str]) -> dict[str, Path]:
+        """A name with dots is one key, unless a setting or a role is for a part of some name."""
+        whole: dict[str, Path] = {name: self._source.columns[name].path for name in names}
+        nested = {name: _nested(name, self._offered) for name in names}
+        named = {*self._table.fields, *role_paths(self._table.roles).values()}
+        is_needed = any(
+            named.intersection(prefixes(nested[name], {})).difference(prefixes(whole[name], {}))
+            for name in names
+        )
+        return nested if is_needed else whole
 
     # --- Any table ---
 
@@ -190,11 +218,8 @@ class Matching:
             if name is None:
                 values.append(None)
                 continue
-            was_jpeg = name in self._exported and self._exported[name].is_jpeg
             with _about(name):
-                values.append(
-                    to_values(chunk.column(name), self._source.columns[name], field, was_jpeg)
-                )
+                values.append(to_values(chunk.column(name), self._source.columns[name], field))
         return values
 
     def terminations(self, chunk: pa.RecordBatch) -> NDArray[np.bool_]:
@@ -202,6 +227,18 @@ class Matching:
         if self._terminations is None:
             return np.zeros(chunk.num_rows, bool)
         return np.asarray(chunk.column(self._terminations).fill_null(False))
+
+
+def _nested(name: str, columns: list[str]) -> Path:
+    """Split at each dot, but not after another column's name, as a field has no parts."""
+    first, *rest = name.split(".")
+    path = [first]
+    for key in rest:
+        if ".".join(path) in columns:
+            path[-1] += f".{key}"
+        else:
+            path.append(key)
+    return tuple(path)
 
 
 def _under(given: str, names: list[str]) -> list[str]:

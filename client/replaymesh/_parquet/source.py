@@ -113,7 +113,12 @@ class Source:
         for key in keys:
             array = _part(array, key)
         if _is_image(array.type):
-            array = _part(array, "bytes")
+            array, paths = _part(array, "bytes"), _part(array, "path")
+            for path in paths.filter(array.is_null()).drop_null()[:1].to_pylist():
+                raise InvalidInput(
+                    f"column {name!r} has only the path of {path!r}, and not its bytes: embed the"
+                    " files, or leave the column out with --skip"
+                )
         if isinstance(array, pa.ExtensionArray):
             array = array.storage
         try:
@@ -225,8 +230,8 @@ def _is_image(kind: pa.DataType) -> bool:
     """An encoded image, as Hugging Face's datasets and LeRobot store it."""
     return bool(
         pa.types.is_struct(kind)
-        and [part.name for part in kind] == ["bytes", "path"]
-        and _plain(kind.field("bytes").type) == pa.large_binary()
+        and sorted(part.name for part in kind) == ["bytes", "path"]
+        and _plain(kind.field("bytes").type) in (pa.large_binary(), pa.null())
     )
 
 

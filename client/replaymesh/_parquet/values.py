@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from replaymesh._parquet import images
 from replaymesh._parquet.format import WIDER, axes_of
 from replaymesh._parquet.source import TEXTS, Column
+from replaymesh.model.arrays import cast
 from replaymesh.model.batch import Ragged
 from replaymesh.model.errors import InvalidInput
-from replaymesh.model.jpeg import Format, explain_bad_bytes
 from replaymesh.model.schema import TEXT_TYPES, FieldSpec
+from replaymesh.model.settings.table import Field
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -35,18 +36,23 @@ def check_type(kind: pa.DataType) -> None:
         )
 
 
-def example_of(array: pa.Array, column: Column) -> Any:
+def example_of(array: pa.Array, column: Column, given: Field) -> Any:
     """One step's value, which shows the type and shape. None if no row here does."""
     array = array.drop_null()
     if is_list(array.type):
         array = array.filter(pc.greater(pc.list_value_length(array), 0))
     if len(array) == 0:
         return None
-    return array[0].as_py() if array.type in TEXTS else _dense(array[:1], column)[0]
+    if array.type not in TEXTS:
+        return _dense(array[:1], column)[0]
+    if TEXTS[array.type] == "str":
+        return ""
+    is_image = given.dtype not in (None, *TEXT_TYPES)
+    return images.decoded(array[0].as_py(), given.shape) if is_image else b""
 
 
-def to_values(array: pa.Array, column: Column, field: FieldSpec, was_jpeg: bool) -> Any:
-    """With `was_jpeg`, bytes are an image. The writer converts between types of numbers."""
+def to_values(array: pa.Array, column: Column, field: FieldSpec) -> Any:
+    """For a field of images, bytes are a file. The writer converts between types of numbers."""
     if array.null_count:
         if not field.optional:
             raise InvalidInput(
@@ -54,13 +60,18 @@ def to_values(array: pa.Array, column: Column, field: FieldSpec, was_jpeg: bool)
                 " optional: true"
             )
         present = array.drop_null()
-        given = iter(to_values(present, column, field, was_jpeg) if len(present) else ())
+        given = iter(to_values(present, column, field) if len(present) else ())
         return [next(given) if is_valid else None for is_valid in array.is_valid().to_pylist()]
 
     text = TEXTS.get(array.type)
-    if text == "bytes" and was_jpeg and not (field.is_jpeg or field.varies):
-        return _decoded(array.to_pylist(), field)
-    if text == field.dtype or (text == "bytes" and field.is_jpeg):
+    if text == "bytes" and field.is_jpeg:
+        files = array.to_pylist()
+        return [
+            each if images.is_jpeg(each) else images.decoded(each, field.shape) for each in files
+        ]
+    if text == "bytes" and len(field.shape) in (2, 3) and not field.varies:
+        return np.stack([images.decoded(each, field.shape) for each in array.to_pylist()])
+    if text == field.dtype:
         try:
             return array.to_pylist()
         except UnicodeError:
@@ -71,6 +82,8 @@ def to_values(array: pa.Array, column: Column, field: FieldSpec, was_jpeg: bool)
         lengths = pc.list_value_length(array).to_numpy()
         return Ragged(_fitted(_dense(array.flatten(), column), field), lengths)
     values = _dense(array, column)
+    if field.is_jpeg and values.dtype.kind in "iu":  # as Python's lists give int64
+        values = cast(values, np.dtype(np.uint8))
     return values if field.ragged else _fitted(values, field)
 
 
@@ -88,7 +101,11 @@ def _dense(array: pa.Array, column: Column) -> NDArray[Any]:
     if array.null_count:
         raise InvalidInput("it has nulls inside its lists: fill them")
     if pa.types.is_decimal(array.type) or pa.types.is_null(array.type):
-        array = array.cast(pa.float64())
+        is_whole = pa.types.is_decimal(array.type) and not array.type.scale
+        try:
+            array = array.cast(pa.int64() if is_whole else pa.float64())
+        except pa.ArrowInvalid as error:
+            raise InvalidInput(str(error)) from None
     values: NDArray[Any] = array.to_numpy(zero_copy_only=False)
     if (tensor := column.tensor) is None:
         return values.reshape(shape)
@@ -112,16 +129,3 @@ def _fitted(values: NDArray[Any], field: FieldSpec) -> NDArray[Any]:
             cure = ". If their length varies, declare it with ragged: true"
         raise InvalidInput(f"it has {found}, and the field is {field.describe()}{cure}")
     return values
-
-
-def _decoded(frames: list[bytes], field: FieldSpec) -> NDArray[np.uint8]:
-    format = Format(field.shape)
-    images = np.empty((len(frames), math.prod(field.shape)), np.uint8)
-    try:
-        for frame, image in zip(frames, images, strict=True):
-            format.decode(frame, image)
-    except ValueError as error:
-        raise InvalidInput(explain_bad_bytes(error)) from None
-    if format.is_planar:
-        return images.reshape(-1, *format.image).transpose(0, 3, 1, 2)
-    return images.reshape(-1, *field.shape)

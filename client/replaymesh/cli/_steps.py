@@ -56,10 +56,10 @@ def import_(options: argparse.Namespace) -> None:
 
 
 def _require_pyarrow() -> None:
-    if importlib.util.find_spec("pyarrow") is None:
+    if not all(map(importlib.util.find_spec, ("pyarrow", "PIL"))):
         raise rm.Error(
-            "Parquet needs pyarrow: pip install 'replaymesh[parquet]', or pip install '.[parquet]'"
-            " in a clone"
+            "Parquet needs pyarrow and Pillow: pip install 'replaymesh[parquet]', or pip install"
+            " '.[parquet]' in a clone"
         )
 
 
