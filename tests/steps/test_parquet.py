@@ -470,6 +470,24 @@ def test_an_exported_file_that_has_been_changed_is_refused(path):
     assert import_(buffer, path, skipped=("obs",)).items == 29
 
 
+def test_exports_of_different_tables_are_not_read_by_one_note(tmp_path):
+    export(written([{"x": np.ones(2, np.float16)}]), tmp_path / "a.parquet")
+    export(written([{"x": np.full(2, 1 / 3, np.float32)}]), tmp_path / "b.parquet")
+    assert_refused(rm.Buffer(capacity=9), tmp_path, "a.parquet and b.parquet .* 'x' is one float16")
+    export(written([{"x": np.ones(2, np.float16)}], **SEQUENCES), tmp_path / "b.parquet")
+    assert len(imported(tmp_path)) == 4
+
+
+def test_a_file_that_is_replaced_between_the_two_readings_is_not_written(path):
+    export(written(some_episodes()), path)
+    buffer, other = rm.Buffer(capacity=100, n_step=2), written(some_episodes([20, 20]))
+    with pytest.raises(rm.Error, match="it has changed since the import began"):
+        _parquet.import_steps(
+            path, buffer._table, _parquet.Choices(), 60, lambda *_: export(other, path)
+        )
+    assert len(buffer) == 0
+
+
 def test_a_damaged_file_is_refused(path, small_chunks):
     buffer = rm.Buffer(capacity=100)
     assert_refused(buffer, path, "No such file")

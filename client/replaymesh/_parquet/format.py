@@ -40,6 +40,16 @@ class Exported:
         #: By column, in the order of the first step.
         self.fields = {columns[number]: schema.fields[number] for number in schema.order}
 
+    def difference_from(self, other: Exported) -> str | None:
+        """Why the two files' columns cannot be read alike. Item settings make no difference."""
+        for name, spec in self.fields.items():
+            theirs = other.fields.get(name, spec)
+            if (spec.path, spec.describe()) != (theirs.path, theirs.describe()):
+                return f"field {name!r} is {spec.describe()} against {theirs.describe()}"
+        if self.schema.end_rule != other.schema.end_rule:
+            return "only one of them reads end flags as release 0.1.0 did"
+        return None
+
 
 def column_names(schema: Schema) -> list[str]:
     """Dotted paths, with `_` added to one that is taken. SQL does not tell cases apart."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -13,7 +15,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
-from replaymesh._parquet.format import read_note
+from replaymesh._parquet.format import Exported, read_note
 from replaymesh.model.errors import Error, InvalidInput
 from replaymesh.model.paths import dotted
 from replaymesh.model.schema import MAX_DEPTH
@@ -50,6 +52,7 @@ class _File:
     rows: int
     #: By top-level column: about the most that a row takes in memory.
     row_bytes: dict[str, float]
+    exported: Exported | None
 
 
 class Source:
@@ -58,15 +61,34 @@ class Source:
     def __init__(self, path: str) -> None:
         self._root, self._is_folder = path, os.path.isdir(path)
         self._files: list[_File] = []
-        self.exported = None
+        #: By path: what would differ if the file were changed or replaced.
+        self._versions: dict[str, tuple[int, int]] = {}
         for file, partition in _files_under(path) if self._is_folder else [(path, {})]:
             with self._opened(file) as parquet:
-                self.exported = self.exported or read_note(parquet.metadata.metadata)
                 self._files.append(_describe(file, partition, parquet))
         # Programs that write a file for each worker leave some empty, and with odd types.
         self._files = [file for file in self._files if file.rows] or self._files[:1]
-        self.rows = sum(file.rows for file in self._files)
+        #: For each file: the row after its last, counted over all files.
+        self.file_ends = list(itertools.accumulate(file.rows for file in self._files))
+        self.rows = self.file_ends[-1]
         self.columns = self._common_columns()
+        self.exported = self._common_note()
+
+    def _common_note(self) -> Exported | None:
+        noted = [(self._name_of(file.path), file.exported) for file in self._files if file.exported]
+        for (name, note), (other, theirs) in itertools.pairwise(noted):
+            if difference := note.difference_from(theirs):
+                raise InvalidInput(
+                    f"{name} and {other} were exported from tables that differ, as {difference}:"
+                    " import them one by one"
+                )
+        return noted[0][1] if noted else None
+
+    def describe_row(self, row: int) -> str:
+        number = bisect.bisect_right(self.file_ends, row)
+        file = self._files[number]
+        where = f" of {self._name_of(file.path)}" * self._is_folder
+        return f"row {row - self.file_ends[number] + file.rows}{where}"
 
     def _common_columns(self) -> dict[str, Column]:
         first = self._files[0]
@@ -136,6 +158,10 @@ class Source:
             if os.path.exists(file) and not os.path.isfile(file):
                 raise InvalidInput(f"{subject} is not a file, and Parquet is read from its end")
             with open(file, "rb") as stream:
+                status = os.fstat(stream.fileno())
+                version = status.st_size, status.st_mtime_ns
+                if self._versions.setdefault(file, version) != version:
+                    raise Error(f"{subject} has changed since the import began")
                 yield pq.ParquetFile(
                     stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
                 )
@@ -210,7 +236,9 @@ def _describe(path: str, partition: dict[str, Any], parquet: pq.ParquetFile) -> 
         sample = next(parquet.iter_batches(rows, columns=list(texts)))
         for top, array in zip(sample.column_names, sample.columns, strict=True):
             row_bytes[top] = max(row_bytes[top], array.nbytes / len(array))
-    return _File(path, partition, columns, metadata.num_rows, row_bytes)
+    return _File(
+        path, partition, columns, metadata.num_rows, row_bytes, read_note(metadata.metadata)
+    )
 
 
 def _flattened(path: tuple[str, ...], kind: pa.DataType) -> Iterator[Column]:
