@@ -14,6 +14,7 @@ import simplejpeg
 import replaymesh as rm
 from replaymesh import _parquet
 from replaymesh._parquet import exporting, source
+from replaymesh.model import _store
 from replaymesh.model.settings.table import DTYPES
 from replaymesh.session.scanner import Scanner
 from tests.contract.helpers import told
@@ -286,7 +287,12 @@ def test_rows_may_come_in_any_order(order, kind, path, small_chunks):
     assert items_of(imported(path, n_step=3)) == expected
     if order in ("sorted", "interleaved"):
         pq.write_table(table.take(rows).drop_columns("step"), path)
-        assert items_of(imported(path, n_step=3)) == expected
+        buffer = rm.Buffer(capacity=10_000, n_step=3)
+        warnings = import_(buffer, path).warnings
+        assert items_of(buffer) == expected
+        assert ["3 of the 4 episodes are not together" in each for each in warnings] == (
+            [True] if order == "interleaved" else []
+        )
 
 
 def test_flags_alone_may_end_the_episodes(path):
@@ -315,6 +321,25 @@ def test_a_folder_is_read_in_natural_order_with_its_partitions(tmp_path):
         rm.InvalidInput, match=r"only one of .* and meta.parquet has the column 'obs'"
     ):
         imported(tmp_path / "data")
+
+
+def test_files_whose_episodes_may_have_been_joined_by_mistake_are_told_of(tmp_path):
+    def warnings_for(columns, episodes, **choices):
+        for number, each in enumerate(episodes):
+            table = as_table(each).drop_columns(columns)
+            pq.write_table(table.drop_columns("next_obs"), tmp_path / f"{number}.parquet")
+        return import_(rm.Buffer(capacity=100, **SEQUENCES), tmp_path, **choices).warnings
+
+    ended, _, cut, _ = some_episodes()
+    (warning,) = warnings_for(["step"], [[cut, cut]] * 2)
+    assert "2 of the 2 episodes are not together" in warning
+    for columns in (["episode", "step"], ["step"]):
+        (warning,) = warnings_for(columns, [[cut], [cut]])
+        assert warning.startswith("1 of the files end with no end flag")
+    assert warnings_for(["episode", "step"], [[cut], [cut]], episode="") == []
+    assert warnings_for(["episode", "step"], [[ended], [cut]]) == []
+
+
 def test_settings_for_a_parent_cover_columns_with_dots_in_their_names(path):
     frames = np.random.default_rng(0).integers(0, 256, (4, 8, 8, 3), np.uint8)
     steps = {
@@ -470,6 +495,16 @@ def test_an_exported_file_that_has_been_changed_is_refused(path):
     assert import_(buffer, path, skipped=("obs",)).items == 29
 
 
+@pytest.mark.parametrize("bad", [("reward", None), ("obs", [1, 2]), ("terminated", 2)])
+def test_a_refusal_names_the_row_as_its_file_counts_it(bad, tmp_path, small_chunks):
+    table = as_table(some_episodes())
+    table = replaced(table, "terminated", table["terminated"].cast("int64"))
+    rows = np.argsort(table["step"], kind="stable")
+    pq.write_table(table.take(rows[:10]), tmp_path / "a.parquet")
+    pq.write_table(with_last(table.take(rows[10:]), *bad), tmp_path / "b.parquet")
+    assert_refused(rm.Buffer(capacity=100), tmp_path, f"row 18 of b.parquet: .*'{bad[0]}'")
+
+
 def test_exports_of_different_tables_are_not_read_by_one_note(tmp_path):
     export(written([{"x": np.ones(2, np.float16)}]), tmp_path / "a.parquet")
     export(written([{"x": np.full(2, 1 / 3, np.float32)}]), tmp_path / "b.parquet")
@@ -509,6 +544,14 @@ def test_an_import_says_what_it_dropped_and_evicted(path, any_buffer):
     dropped, evicted = result.warnings
     assert dropped.startswith("3 of the 29 steps were dropped")
     assert "evicted 4 items" in evicted and "capacity is 6" in evicted
+
+
+def test_long_items_of_large_steps_are_checked_many_at_a_time(path, monkeypatch):
+    export(written([{"frame": np.zeros((60, 1 << 17), np.uint8)}]), path)
+    feed, pieces = _store.StepMerge.feed, []
+    monkeypatch.setattr(_store.StepMerge, "feed", lambda *given: pieces.append(feed(*given)))
+    assert len(imported(path, item="sequence", length=40, stride=1)) == 21
+    assert len(pieces) <= 3
 
 
 def test_an_import_waits_for_no_sampler(path, any_buffer):

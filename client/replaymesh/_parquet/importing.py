@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from replaymesh._archive.loading import evictions
 from replaymesh._parquet.matching import Choices, Matching
@@ -24,15 +25,19 @@ from replaymesh.model.batch import map_leaves
 from replaymesh.model.errors import Error, InvalidInput
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.roles import END_FLAGS
+from replaymesh.model.settings.table import needs_episode_ends, spans_steps
 from replaymesh.protocol.messages import NO_LIMIT
 from replaymesh.protocol.outbox import Outbox
 from replaymesh.protocol.shortage import cure
 from replaymesh.session import admin
+from replaymesh.session.doubts import Doubts
 from replaymesh.session.table_handle import TableHandle
 from replaymesh.session.writer import Writer
 
 #: Called with whether the rows are still being checked, the rows done, and the rows in all.
 Progress = Callable[[bool, int, int], None]
+#: More than a chunk, since each piece repeats the steps that its first item needs.
+_PIECE_BYTES = 64 << 20
 _BLOCK_LIMITS = (1 << 20, 1 << 30)
 
 
@@ -79,6 +84,9 @@ class _Importer:
         self._matching = Matching(source, table.settings, live, choices)
         self._layout = self._matching.layout
         self._order = Order(source, self._matching.episode, self._matching.step)
+        self._is_one_stream = choices.episode == ""
+        #: The rows after which a file ends, and its last episode goes on in the next.
+        self._open_ends: set[int] = set()
 
     def run(self) -> Import:
         table, session, settings = self._table, self._session, self._table.settings
@@ -100,7 +108,11 @@ class _Importer:
         self._deliver(result.items)
         with session.lock:
             evicted = evictions(table, self._timeout) - before
-        result.warnings = [*self._explain_order(result), *self._explain_evictions(evicted)]
+        result.warnings = [
+            *self._explain_order(result),
+            *self._explain_joins(),
+            *self._explain_evictions(evicted),
+        ]
         return result
 
     def _rehearse(self) -> Import:
@@ -109,7 +121,7 @@ class _Importer:
         for queue in self._queued(is_checking=True):
             while queue.held()[0]:
                 queue.forget_blocks()
-                batch, count, provenance = queue.pack(NO_LIMIT, 4 << 20, *_BLOCK_LIMITS)
+                batch, count, provenance = queue.pack(NO_LIMIT, _PIECE_BYTES, *_BLOCK_LIMITS)
                 queue.acknowledge(count)
                 merge.feed(0, batch, provenance)
                 merge.gather(NO_LIMIT, NO_LIMIT)
@@ -140,37 +152,75 @@ class _Importer:
                 if outbox.error is not None:
                     raise outbox.error
         except Error as error:
+            # A write that was under way may have been stored too.
             raise type(error)(
-                f"{error}. The table has been given the first {stored:,} of the {items:,} items"
+                f"{error}. The table has been given at least {stored:,} of the {items:,} items"
             ) from None
 
     def _queued(self, is_checking: bool) -> Iterator[_store.WriteQueue]:
         """A new queue, each time that it has been given another chunk of the rows."""
-        layout, cuts, row = self._layout, self._order.cuts, 0
-        queue, doubts = Writer(self._table, None, None, None)._new_queue(layout)
-        tree, names = layout.schema.tree(), self._matching.names
-        step_bytes = sum(field.bytes for field in layout.schema.fields if not field.is_jpeg)
-        for chunk in self._order.chunks(names, self._source.chunk_rows(names, step_bytes)):
-            values, count = self._matching.values(chunk), chunk.num_rows
-            first, last = cuts.searchsorted([row, row + count], "right")
-            is_last, terminates = np.zeros(count, bool), self._matching.terminations(chunk)
-            is_last[cuts[first:last] - row - 1] = True
-            # One call takes many episodes, as long as their own flags end them.
-            ends = np.flatnonzero((is_last & ~_flagged(layout, values, count)) | terminates) + 1
-            for begin, end in itertools.pairwise(sorted({0, *ends.tolist(), count})):
-                part = [None if each is None else each[begin:end] for each in values]
-                steps = map_leaves(part.__getitem__, tree)
+        source, names, row = self._source, self._matching.names, 0
+        queue, doubts = self._new_queue()
+        step_bytes = sum(field.bytes for field in self._layout.schema.fields)
+        inner_ends = set(source.file_ends[:-1])
+        for chunk in self._order.chunks(names, source.chunk_rows(names, step_bytes)):
+            try:
+                self._add(queue, doubts, chunk, row)
+            except InvalidInput as error:
+                raise self._first_refusal(chunk, row) or error from None
+            if (row := row + chunk.num_rows) in inner_ends and queue.in_episode():
+                self._open_ends.add(row)
+            yield queue
+            self._progress(is_checking, row, source.rows)
+
+    def _new_queue(self) -> tuple[_store.WriteQueue, Doubts]:
+        return Writer(self._table, None, None, None)._new_queue(self._layout)
+
+    def _add(
+        self, queue: _store.WriteQueue, doubts: Doubts, chunk: pa.RecordBatch, row: int
+    ) -> None:
+        layout, cuts, tree = self._layout, self._order.cuts, self._layout.schema.tree()
+        values, count = self._matching.values(chunk), chunk.num_rows
+        first, last = cuts.searchsorted([row, row + count], "right")
+        is_last, terminates = np.zeros(count, bool), self._matching.terminations(chunk)
+        is_last[cuts[first:last] - row - 1] = True
+        # One call takes many episodes, as long as their own flags end them.
+        ends = np.flatnonzero((is_last & ~_flagged(layout, values, count)) | terminates) + 1
+        for begin, end in itertools.pairwise(sorted({0, *ends.tolist(), count})):
+            part = [None if each is None else each[begin:end] for each in values]
+            steps = map_leaves(part.__getitem__, tree)
+            try:
                 while queue.add(steps, None, None, end - begin) == _store.IN_DOUBT:
                     with self._session.lock:
                         doubts.review(queue)
-                if terminates[end - 1]:
-                    queue.terminate_episode()
-                elif is_last[end - 1]:
-                    queue.end_episodes(None)
-            with self._session.lock:
-                doubts.review(queue)
-            yield queue
-            self._progress(is_checking, row := row + count, self._source.rows)
+            except InvalidInput as error:
+                raise InvalidInput(f"from {self._describe(row + begin)} on, {error}") from None
+            if terminates[end - 1]:
+                queue.terminate_episode()
+            elif is_last[end - 1]:
+                queue.end_episodes(None)
+        with self._session.lock:
+            doubts.review(queue)
+
+    def _first_refusal(self, chunk: pa.RecordBatch, row: int) -> InvalidInput | None:
+        """That of the first row which is refused by itself, found by halving."""
+        (queue, doubts), count = self._new_queue(), chunk.num_rows
+        doubts.reader.allow_rounding()
+        queue.allow_rounding()
+        try:
+            steps = map_leaves(self._matching.values(chunk).__getitem__, self._layout.schema.tree())
+            queue.add(steps, None, None, count)
+            return None
+        except InvalidInput as error:
+            if count == 1:
+                return InvalidInput(f"{self._describe(row)}: {error}")
+        half = count // 2
+        return self._first_refusal(chunk[:half], row) or self._first_refusal(
+            chunk[half:], row + half
+        )
+
+    def _describe(self, place: int) -> str:
+        return self._source.describe_row(self._order.row_at(place))
 
     def _explain_order(self, result: Import) -> Iterator[str]:
         order, matching, settings = self._order, self._matching, self._table.settings
@@ -196,6 +246,25 @@ class _Importer:
             yield (
                 f"end flags are true {split:,} times before an episode's last row, and the table"
                 f" begins a new episode there although column {matching.episode!r} does not"
+            )
+
+    def _explain_joins(self) -> Iterator[str]:
+        """Where rows were taken for one episode on weak grounds."""
+        order, matching, settings = self._order, self._matching, self._table.settings
+        if matching.step or not (spans_steps(settings) or needs_episode_ends(settings)):
+            return
+        if order.scattered:
+            yield (
+                f"the rows of {order.scattered:,} of the {order.episodes:,} episodes are not"
+                " together, and were joined in the file's order. If they were shuffled, name the"
+                " column that counts steps with --step. If files or workers use the same values of"
+                f" {matching.episode!r} for different episodes, import them one by one"
+            )
+        elif self._open_ends and not self._is_one_stream:
+            yield (
+                f"{len(self._open_ends):,} of the files end with no end flag, so their last"
+                " episodes go on in the next file. If each file has episodes of its own, import"
+                " them one by one, or give --episode a column whose values differ between files"
             )
 
     def _explain_evictions(self, evicted: dict[str, int]) -> Iterator[str]:

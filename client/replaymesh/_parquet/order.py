@@ -52,6 +52,14 @@ class Order:
         #: How many episodes begin at another step than 0, and how many gaps there are in all.
         self.late_starts = int(np.count_nonzero(steps[is_first])) if step else 0
         self.gaps = len(self.cuts) - self.episodes
+        is_apart = goes_on & (np.diff(self._shifts[order]) != 0)
+        #: How many episodes are put together from rows that are not in order, or not neighbours.
+        self.scattered = len(np.unique(episodes[1:][is_apart]))
+
+    def row_at(self, place: int) -> int:
+        """The file's row that comes at this place once they are in order."""
+        firsts = self._rows + self._shifts
+        return place - int(self._shifts[np.argmax(np.where(firsts <= place, firsts, -1))])
 
     def _runs(self) -> tuple[pa.Array, _Numbers, _Numbers]:
         """Each one's episode, first step and first row."""
@@ -74,7 +82,8 @@ class Order:
         if self._episode is None:
             return (
                 f"two rows have the {self._step!r} {step}, and there is no column 'episode': name"
-                " the one that tells episodes apart with --episode"
+                " the one that tells episodes apart with --episode, or if the rows are in order and"
+                " have end flags, pass --step ''"
             )
         return (
             f"two rows have the {self._episode!r} {episode!r} and the {self._step!r} {step}: remove"
