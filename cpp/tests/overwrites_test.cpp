@@ -36,7 +36,7 @@ void overwrite(Table& table, Slot slot, u32 start, u8 value, Latest& latest) {
   for (u32 step = start; step < kSpan; ++step) latest[first + step * kStreams] = value;
 }
 
-void check(const Actor& actor, const Table& table, const Latest& latest) {
+void check_latest(const Actor& actor, const Table& table, const Latest& latest) {
   const u32 bytes = table.layout().cells[kObs].bytes;
   for (const std::vector<Value>& item : items_of(table, table.by_age({}))) {
     const u32 first = load<u32>(item[kNumber].data());
@@ -84,13 +84,13 @@ TEST(every_copy_of_a_step_shows_its_latest_value) {
         overwrite(*table, slots[random.next() % slots.size()], random.next() % kSpan,
                   static_cast<u8>(random.next()), latest);
       }
-      check(actor, *table, latest);
+      check_latest(actor, *table, latest);
     };
     overwrite_some();
     while (table->overwrites().unsaved_count() > 0) {
       replayed->overwrites().replay(table->overwrites().take_unsaved(100).bytes());
     }
-    check(actor, *replayed, latest);
+    check_latest(actor, *replayed, latest);
 
     while (table->size() > 10) {
       std::vector<u64> ids = table->ids_of(table->by_age({}));
@@ -100,7 +100,7 @@ TEST(every_copy_of_a_step_shows_its_latest_value) {
       const auto copy = new_table(actor, 1000, Selection::kFifo);
       copy_items(*table, *copy);
       CHECK_EQ(copy->size(), table->size());
-      check(actor, *copy, latest);
+      check_latest(actor, *copy, latest);
     }
   }
 }
