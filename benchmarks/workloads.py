@@ -146,7 +146,7 @@ class Goals(Vector):
 
 
 class Dreamer(Workload):
-    """DreamerV3's step: an image, here of noise, and a latent state that the learner writes back."""
+    """DreamerV3's step: an image of noise, and a latent state that the learner writes back."""
 
     length = 1000
     capacity = 20_000
