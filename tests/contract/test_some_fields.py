@@ -193,11 +193,12 @@ def test_any_fields_equal_those_of_whole_items(buffer_on, excerpts, seed):
     ids = scenario.random.permutation(np.concatenate([batch.ids for batch in scanned]))
     whole = buffer.get(ids)
     assert not any(map(is_narrow, excerpts))
-    names = list(whole.data)
+    # Future steps are drawn anew at each read.
+    names = [name for name in whole if not name.startswith("future_")]
     subsets = [[name for name in names if scenario.chance(share)] for share in (0.3, 0.5, 0.8)]
     for fields in [[], *([name] for name in names), *subsets]:
         part = buffer.get(ids, fields)
-        assert is_narrow(excerpts[-1]) == (fields != names)
+        assert is_narrow(excerpts[-1]) == (fields != list(whole))
         assert_part_of(part, whole, fields)
         assert plain(part.probabilities) == plain(whole.probabilities)
     for fields in subsets:

@@ -90,9 +90,8 @@ class History:
         settings, (first, place) = self.buffer.settings, self.by_number[number]
         stream = self.streams[first.stream]
         context = max(field.stack or 1 for field in settings.fields.values()) - 1
-        span = (
-            len(stream) if settings.item == "episode" else settings.length or settings.n_step or 1
-        )
+        is_whole = settings.item == "episode" or any(f.future for f in settings.fields.values())
+        span = len(stream) if is_whole else settings.length or settings.n_step or 1
         steps = stream[place - min(context, first.index) : place + span]
         crosses = settings.boundary == "cross"
         return {int(s.step["number"]) for s in steps if crosses or s.episode == first.episode}

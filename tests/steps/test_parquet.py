@@ -90,20 +90,22 @@ def replaced(table, name, values):
 def test_importing_gives_what_writing_the_steps_would(seed, path, small_chunks):
     scenario = Scenario(seed, 0)
     settings = scenario.settings | {"capacity": 1000}
+    of_items = ("at", "n_step", "future")
     fields = {
-        name: {k: v for k, v in f.items() if k != "at"} for name, f in settings["fields"].items()
+        name: {k: v for k, v in field.items() if k not in of_items}
+        for name, field in settings["fields"].items()
     }
     history = History(scenario, rm.Buffer(capacity=1000, fields=fields), streams=1)
     history.write(120)
     assert export(history.buffer, path).steps == 120
 
-    expected = rm.Buffer(**settings)
+    expected = rm.Buffer(seed=0, **settings)
     for each in history.streams[0]:
         if each.index == 0:
             expected.end_episode()
         expected.add(each.step)
     expected.end_episode()
-    buffer = rm.Buffer(**settings)
+    buffer = rm.Buffer(seed=0, **settings)
     result = import_(buffer, path)
     assert items_of(buffer) == items_of(expected)
     assert (result.items, result.steps) == (len(expected), len(rows_of(expected)))

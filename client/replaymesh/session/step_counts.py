@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from replaymesh.model import _store
 from replaymesh.model.batch import Batch
-from replaymesh.model.settings.table import has_fixed_length
+from replaymesh.model.settings.table import Table, has_fixed_length
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Wait
-from replaymesh.protocol.remote_table import RemoteTable
 from replaymesh.session.session import Session
 
 #: For an item whose shard is down.
@@ -24,18 +23,19 @@ _Numbers = NDArray[np.int64]
 
 
 class StepCounts:
-    def __init__(self, table: RemoteTable, session: Session) -> None:
-        self._table, self._session = table, session
+    def __init__(self, settings: Table, session: Session) -> None:
+        """It reads only those settings that never change."""
+        self._settings, self._session = settings, session
         self._drawn: deque[tuple[_Numbers, _Numbers]] = deque(maxlen=_KEPT_BATCHES)
 
     def note(self, batch: Batch) -> None:
         """Needs no lock."""
-        if batch.lengths is not None and not has_fixed_length(self._table.settings):
+        if batch.lengths is not None and not has_fixed_length(self._settings):
             self._drawn.appendleft((batch.ids.copy(), batch.lengths.copy()))
 
     def of(self, ids: _Numbers, wait: Wait, skips_shards: bool) -> _Numbers:
         """An item that has left may have 0. Needs the session's lock."""
-        settings = self._table.settings
+        settings = self._settings
         if has_fixed_length(settings):
             return np.full(len(ids), settings.length or 1)
         counts = np.full(len(ids), UNKNOWN)
@@ -53,7 +53,7 @@ class StepCounts:
 
     def _ask(self, ids: _Numbers, wait: Wait, skips_shards: bool) -> _Numbers:
         session, owners = self._session, ids >> _store.ID_COUNTER_BITS
-        request = m.CountSteps(self._table.name)
+        request = m.CountSteps(self._settings.name)
         asked = {s: (request, ids[owners == s].tobytes()) for s in np.unique(owners).tolist()}
         if skips_shards:
             calls = {s: session.post(s, *asked[s]) for s in asked if s in session.reachable}

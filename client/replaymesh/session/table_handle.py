@@ -36,7 +36,7 @@ class TableHandle(RemoteTable):
         self.session = session
         self.layout: TableLayout | None = None
         self.updates = _store.UpdateQueue()
-        self.step_counts = StepCounts(self, session)
+        self.step_counts = StepCounts(self.settings, session)
         #: While the session ends: the updates that were dropped, to be reported as one total.
         self._final_drops: int | None = None
         self._updates_since = 0.0
