@@ -3,7 +3,8 @@
 .PHONY: bench bench-base bench-docs bench-links
 
 BENCH_WORK := build/bench
-BENCH_PEERS := $(if $(BASE)$(filter no,$(PEERS)),,.venv-reverb/installed .venv-cpprb/installed)
+BENCH_PEERS := $(if $(BASE)$(filter no,$(PEERS)),,.venv-reverb/installed .venv-cpprb/installed \
+	.venv-integrations/installed build/torchrl/_torchrl.so)
 # Reverb's wheel is for this Python at the latest.
 PEER_PYTHON ?= python3.11
 
@@ -20,6 +21,9 @@ $(BENCH_WORK)/atari.npz: benchmarks/record_atari.py | .venv-atari/installed
 $(BENCH_WORK)/cameras/recorded: benchmarks/record_cameras.py | .venv-cameras/installed
 	.venv-cameras/bin/python -m benchmarks.record_cameras $(@D)
 	touch $@
+
+build/torchrl/_torchrl.so: benchmarks/torchrl_extension.py .venv-integrations/tools
+	.venv-integrations/bin/python -m benchmarks.torchrl_extension
 
 # The other commit's library, under the working tree's benchmarks.
 bench-base: $(VENV)/tools

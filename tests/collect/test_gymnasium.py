@@ -164,14 +164,14 @@ def test_what_cannot_be_recorded_is_refused():
 def test_a_missing_extra_names_the_command_that_installs_it():
     script = """
 import importlib, sys
-sys.modules.update(gymnasium=None, torch=None, stable_baselines3=None)
+sys.modules.update(gymnasium=None, torch=None, stable_baselines3=None, jax=None)
 import replaymesh.collect
-for extra in ("gymnasium", "torch", "sb3"):
+for extra in ("gymnasium", "torch", "sb3", "torchrl", "jax"):
     try:
         importlib.import_module(f"replaymesh.integrations.{extra}")
     except ImportError as error:
         print(error)
 """
     said = subprocess.check_output([sys.executable, "-c", script], text=True)
-    for extra in ("gymnasium", "torch", "sb3"):
+    for extra in ("gymnasium", "torch", "sb3", "torchrl", "jax"):
         assert f"pip install 'replaymesh[{extra}]'" in said

@@ -16,8 +16,8 @@ from replaymesh.cli._main import build_parser
 from tests.cli.command import environment, serving
 from tests.docs.pages import FENCE, PAGES, ROOT, blocks, pages_with, text_of
 
-#: `make test-integrations` runs the programs of the last two, with the libraries that they need.
-RUN_ELSEWHERE = ("README", "collector", "integrations")
+#: `make test-integrations` runs the programs of all but the first, with their libraries.
+RUN_ELSEWHERE = ("README", "collector", "integrations", "jax", "torchrl")
 
 
 @pytest.mark.parametrize("page", [p for p in pages_with("python") if p not in RUN_ELSEWHERE])

@@ -1,7 +1,7 @@
 # PyTorch is large, so it and what needs it have a venv of their own.
 INTEGRATIONS := .venv-integrations
 
-.PHONY: install-integrations test-integrations sac-comparison learning-curves
+.PHONY: install-integrations test-integrations sac-comparison torchrl-comparison learning-curves
 
 $(INTEGRATIONS)/tools: tests/integrations/requirements.txt requirements-dev.txt
 	$(PYTHON) -m venv $(INTEGRATIONS)
@@ -25,6 +25,9 @@ test-integrations: install-integrations
 
 sac-comparison: $(INTEGRATIONS)/installed
 	$(INTEGRATIONS)/bin/python -m tests.integrations.sac_comparison
+
+torchrl-comparison: $(INTEGRATIONS)/installed build/torchrl/_torchrl.so
+	$(INTEGRATIONS)/bin/python -m tests.integrations.torchrl_comparison
 
 learning-curves: $(INTEGRATIONS)/installed
 	$(INTEGRATIONS)/bin/pip install --quiet matplotlib

@@ -10,7 +10,7 @@ from tests.integrations.learning_curves import ROOT
 
 PROGRAMS = {
     f"{page}-{number}": code
-    for page in ("collector", "integrations")
+    for page in ("collector", "integrations", "jax", "torchrl")
     for number, code in enumerate(
         re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
     )
@@ -20,6 +20,9 @@ PRINTS = {
     "integrations-0": "(32, 4)\n",
     "integrations-1": "",
     "integrations-2": "",
+    "jax-0": "[1. 2.]\n",
+    "jax-1": "(4, 10) (4, 10, 16) 16\n",
+    "torchrl-0": "torch.Size([64, 4]) 200\n",
 }
 
 

@@ -17,6 +17,8 @@ NEEDS_EXTRA = {
     "gymnasium": "import replaymesh.integrations.gymnasium",
     "torch": "import replaymesh.integrations.torch",
     "sb3": "import replaymesh.integrations.sb3",
+    "torchrl": "import replaymesh.integrations.torchrl",
+    "jax": "import replaymesh.integrations.jax",
     "bfloat16": "import replaymesh as rm;"
     " rm.Buffer(capacity=1, fields={'x': {'dtype': 'bfloat16'}}).add({'x': 1.0})",
 }

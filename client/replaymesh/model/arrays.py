@@ -18,7 +18,8 @@ _FLOAT_KINDS = "fV"  # NumPy files bfloat16 under "V"
 _MAX_NESTING = 64
 _ID_CURE = (
     "ids need 64 bits, and JAX cuts arrays to 32 unless jax_enable_x64 is set. Keep batch.ids"
-    " out of jax.jit and jax.device_put, and pass it as it came"
+    " out of jax.jit and jax.device_put, or import replaymesh.integrations.jax and give them the"
+    " whole batch"
 )
 
 

@@ -35,11 +35,23 @@ class Ragged:
         if self.values.ndim == 0 or given.ndim != 1 or not is_whole or (given < 0).any():
             raise InvalidInput("a Ragged takes an array of values and a flat list of row lengths")
         self.lengths: NDArray[np.int64] = given.astype(np.int64, copy=False)
-        if self.lengths.sum() != len(self.values):
-            raise InvalidInput(
-                f"the lengths add up to {self.lengths.sum()}, for {len(self.values)} values"
-            )
-        self._ends = np.cumsum(self.lengths)
+        self._ends: NDArray[np.int64] | None = None
+        self._row_ends()
+
+    @classmethod
+    def _unchecked(cls, values: Any, lengths: Any) -> Ragged:
+        """Of arrays that may be on a device, or only stand for arrays, as in `jax.jit`."""
+        ragged = cls.__new__(cls)
+        ragged.values, ragged.lengths, ragged._ends = values, lengths, None
+        return ragged
+
+    def _row_ends(self) -> NDArray[np.int64]:
+        if self._ends is None:
+            ends = np.cumsum(np.asarray(self.lengths), dtype=np.int64)
+            if (total := ends[-1] if len(ends) else 0) != len(self.values):
+                raise InvalidInput(f"the lengths add up to {total}, for {len(self.values)} values")
+            self._ends = ends
+        return self._ends
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -50,7 +62,7 @@ class Ragged:
     def __getitem__(self, rows: slice | list[int] | NDArray[Any]) -> Ragged: ...
     def __getitem__(self, rows: Any) -> NDArray[Any] | Ragged:
         """One row, or for a slice, a list of rows or a mask, a Ragged of those."""
-        ends, lengths = self._ends[rows], self.lengths[rows]
+        ends, lengths = self._row_ends()[rows], np.asarray(self.lengths)[rows]
         if ends.ndim == 0:
             return self.values[ends - lengths : ends]
         shifts = np.repeat(ends - np.cumsum(lengths), lengths)
@@ -61,6 +73,7 @@ class Ragged:
 
     def padded(self, fill: Any = 0) -> NDArray[Any]:
         """An array of [rows, longest, ...], with `fill` after each row's end."""
+        self._row_ends()
         return _pad(self.values, self.lengths, fill)
 
     def __repr__(self) -> str:

@@ -167,7 +167,8 @@ class Converter:
         if isinstance(value, Ragged):
             if len(value) != step_count:
                 raise InvalidInput(f"a Ragged needs one row for each of the {step_count} steps")
-            rows, lengths = self._to_dtype(value.values), value.lengths
+            value._row_ends()  # One that has come through JAX has not been checked.
+            rows, lengths = self._to_dtype(value.values), np.asarray(value.lengths, np.int64)
         elif leading and isinstance(value, list):
             rows, lengths = self._join_rows(_one_per_step(value, leading))
         else:

@@ -57,7 +57,8 @@ def _checked(ids: Any) -> _Ids:
     if array.size and (array.dtype.kind != "i" or array.dtype.itemsize != 8):
         raise InvalidInput(
             f"ids: expected the int64 of batch.ids, got {describe(array)}. torch.Tensor(ids) and"
-            " JAX cut them to 32 bits: pass batch.ids as it came"
+            " JAX cut them to 32 bits: pass batch.ids as it came, or import"
+            " replaymesh.integrations.jax and give JAX the whole batch"
         )
     if array.size and array.max() >= 0:
         raise InvalidInput(
