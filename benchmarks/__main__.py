@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.isolation import isolate
 from benchmarks.machine import describe_machine
-from benchmarks.plan import OURS, Row
+from benchmarks.plan import OURS, WITH_TORCH, Row
 from benchmarks.rows import SUITES, on
 from benchmarks.runner import Suite
 from benchmarks.workloads import WORK_DIRECTORY
@@ -28,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
         help="a regular expression, searched for in each row's 'suite: name'; 'targets' for"
         " the rows that have one",
     )
-    parser.add_argument("--no-peers", action="store_true", help="leave out Reverb and cpprb")
+    parser.add_argument("--no-peers", action="store_true", help="leave out the other libraries")
     parser.add_argument("--base", metavar="COMMIT", help="compare with this, built in .venv-base")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.5, help="how long a usual round lasts")
@@ -54,6 +54,8 @@ def choose_rows(suite: str, arguments: argparse.Namespace) -> list[Row]:
     for row in SUITES[suite]:
         targeted = arguments.only == "targets" and row.must is not None
         if not targeted and not re.search(arguments.only, f"{suite}: {row.name}"):
+            continue
+        if row.probe.setup.system in WITH_TORCH and (arguments.base or arguments.no_peers):
             continue
         if arguments.base:
             row = against_base(row, arguments.base)

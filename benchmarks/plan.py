@@ -6,13 +6,15 @@ import dataclasses
 import math
 
 OURS = ("replaymesh", "in-process")
+#: These run in the environment of `make test-integrations`, which has PyTorch and the working tree.
+WITH_TORCH = ("torchrl", "ours for torchrl")
 
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
     """A filled table, held by one contender. Equal setups within a suite are one table."""
 
-    #: "replaymesh" (served), "in-process", "reverb" or "cpprb".
+    #: "replaymesh" (served), "in-process", "reverb", "cpprb", or one of WITH_TORCH.
     system: str
     workload: str
     #: By default the workload's.

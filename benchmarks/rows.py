@@ -47,6 +47,11 @@ def with_cpprb(name: str, probe: Probe, **rest: object) -> Row:
     return Row(f"in-process {name}", ours, theirs, "cpprb", **rest)  # type: ignore[arg-type]
 
 
+def with_torchrl(name: str, probe: Probe, must: float | None = None) -> Row:
+    ours, theirs = on(probe, system="ours for torchrl"), on(probe, system="torchrl")
+    return Row(f"in-process {name}, TensorDicts", ours, theirs, "TorchRL", must=must)
+
+
 def with_storage(name: str, probe: Probe, must: float | None = None) -> Row:
     return Row(f"{name}, storage on", on(probe, storage=True), probe, "off", must=must)
 
@@ -204,6 +209,10 @@ SUITES = {
         with_cpprb("atari learn 512", LEARN_ATARI, must=1.2, goal=1.6),
         with_cpprb("vector add 1", ADD_1),
         with_cpprb("vector add 64", ADD_64),
+    ],
+    "torchrl": [
+        with_torchrl("vector learn 256", LEARN_VECTOR, must=3),
+        with_torchrl("vector add 64", ADD_64),
     ],
     "scale": [
         Row(

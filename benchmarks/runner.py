@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.plan import OURS, Probe, Setup
+from benchmarks.plan import OURS, WITH_TORCH, Probe, Setup
 from benchmarks.timing import Reading
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -30,6 +30,8 @@ class Failed(Exception):
 def interpreter(setup: Setup) -> Path:
     if setup.system in OURS and not setup.base:
         return Path(sys.executable)
+    if setup.system in WITH_TORCH:
+        return ROOT / ".venv-integrations" / "bin" / "python"
     return ROOT / f".venv-{'base' if setup.base else setup.system}" / "bin" / "python"
 
 

@@ -19,6 +19,8 @@ CONTENDERS = {
     "in-process": ("ours", "InProcess"),
     "reverb": ("reverb_peer", "Reverb"),
     "cpprb": ("cpprb_peer", "Cpprb"),
+    "torchrl": ("torchrl_pair", "TorchRL"),
+    "ours for torchrl": ("torchrl_pair", "Ours"),
 }
 
 
