@@ -86,7 +86,7 @@ class Agent:
             length=self.burn_in + trained,
             stride=max(trained // 2, 1),
             # Every step is written with the state before it, but a sequence needs only its first.
-            fields={"state": rm.Field(at="first")},
+            fields={"state": rm.Field(at="first", mutable=True)},
             seed=seed,
         )
         shapes = {"cell": (3 + HIDDEN + 1, 2 * HIDDEN), "head": (HIDDEN, 3)}
@@ -136,6 +136,10 @@ class Agent:
         )
         q, states, tape = self.unroll_after_burn_in(self.network, batch["state"], obs)
         target_q, _, _ = self.unroll_after_burn_in(self.target, batch["state"], obs)
+        if self.remembers:
+            # The state after a step is the one before the next. Later sequences start from these.
+            fresh = states[: TRAINED_STEPS - 1].swapaxes(0, 1)
+            self.buffer.update(batch.ids, {"state": fresh}, start=BURN_IN + 1)
 
         # Episodes only ever run out of time, so the future always counts. Padding does not.
         chosen = np.eye(3, dtype=np.float32)[action]

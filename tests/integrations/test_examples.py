@@ -1,10 +1,12 @@
 """Each example runs as a user would run it, and learns."""
 
 import re
+import runpy
 
+import numpy as np
 import pytest
 
-from tests.integrations.learning_curves import run_example
+from tests.integrations.learning_curves import ROOT, run_example
 
 
 def learnt(name):
@@ -35,6 +37,23 @@ def test_recurrent_replay_learns_what_one_step_replay_cannot():
     progress, _ = learnt("recurrent_recall")
     assert progress[-1]["recurrent"] >= 0.95
     assert max(row["one-step"] for row in progress) < 0.6
+
+
+def test_the_recurrent_learner_writes_each_state_back_to_its_own_step():
+    example = runpy.run_path(str(ROOT / "examples" / "recurrent_recall.py"))
+
+    def states_around_an_update(change):
+        agent = example["Agent"](0, remembers=True)
+        agent.collect()
+        (before,) = agent.buffer.steps(1000)
+        agent.network = {name: change * weights for name, weights in agent.network.items()}
+        agent.update()
+        (after,) = agent.buffer.steps(1000)
+        return np.abs(after["state"] - before["state"]).max(axis=1)
+
+    # The actor's own weights give the actor's states again, unless they land on other steps.
+    assert states_around_an_update(change=1).max() < 1e-5
+    assert np.mean(states_around_an_update(change=2) > 1e-3) > 0.2
 
 
 def test_grpo_rises_from_chance_on_fresh_groups():
