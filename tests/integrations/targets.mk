@@ -1,7 +1,8 @@
 # PyTorch is large, so it and what needs it have a venv of their own.
 INTEGRATIONS := .venv-integrations
 
-.PHONY: install-integrations test-integrations sac-comparison torchrl-comparison learning-curves
+.PHONY: install-integrations test-integrations sac-comparison torchrl-comparison her-comparison \
+	learning-curves
 
 $(INTEGRATIONS)/tools: tests/integrations/requirements.txt requirements-dev.txt
 	$(PYTHON) -m venv $(INTEGRATIONS)
@@ -28,6 +29,9 @@ sac-comparison: $(INTEGRATIONS)/installed
 
 torchrl-comparison: $(INTEGRATIONS)/installed build/torchrl/_torchrl.so
 	$(INTEGRATIONS)/bin/python -m tests.integrations.torchrl_comparison
+
+her-comparison: $(INTEGRATIONS)/installed
+	$(INTEGRATIONS)/bin/python -m tests.integrations.her_comparison
 
 learning-curves: $(INTEGRATIONS)/installed
 	$(INTEGRATIONS)/bin/pip install --quiet matplotlib

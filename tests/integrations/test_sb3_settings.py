@@ -168,7 +168,7 @@ def test_what_other_writers_get_wrong_is_told(any_buffer):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"n_sampled_goal": 4, "goal_selection_strategy": "future"}, "HER.*n_sampled_goal"),
+        ({"n_sampled_goal": 4, "goal_selection_strategy": "future"}, "n_sampled.*use HerReplay"),
         ({"alpha": 0.6}, "alpha.*table"),
         ({"buffer": "127.0.0.1:7450"}, "rm.connect"),
         ({"buffer": lambda: None}, "must return one"),

@@ -45,8 +45,8 @@ def is_loading_a_model() -> bool:
 def refuse_arguments(names: set[str]) -> None:
     if hindsight := names & _HINDSIGHT_ARGUMENTS:
         raise rm.InvalidInput(
-            f"hindsight replay (HER) is not supported, so {sorted(hindsight)} would do nothing:"
-            " use the library's HerReplayBuffer"
+            f"{sorted(hindsight)} are for hindsight replay (HER), and would do nothing here: use"
+            " HerReplayBuffer from replaymesh.integrations.sb3"
         )
     if names:
         raise rm.InvalidInput(
@@ -71,6 +71,14 @@ def check_table(table: rm.Table, n_steps: int, cautions: Cautions) -> None:
             "sampler",
             f"table {table.name!r} has sampler: {table.sampler}, so every gradient step gets the"
             " same batch until the table changes: give it sampler: uniform",
+        )
+
+
+def refuse_futures(table: rm.Table) -> None:
+    if any(field.future for field in table.fields.values()):
+        raise rm.InvalidInput(
+            f"table {table.name!r} has a field with future: true, whose goals this class would not"
+            " use: take HerReplayBuffer from replaymesh.integrations.sb3"
         )
 
 

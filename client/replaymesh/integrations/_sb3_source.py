@@ -137,8 +137,8 @@ def joined(
     source: Source,
     timeout: float | None,
     cautions: Cautions,
-) -> rm.Buffer:
-    """The buffer to go on with, for a model that was given one and has now read `saved`.
+) -> tuple[rm.Buffer, bool]:
+    """The buffer for a model that has read `saved` to go on with, and whether it has those items.
 
     `origin` is None if the file came from an in-process buffer.
     """
@@ -146,7 +146,7 @@ def joined(
         if live is None or live.address is None:
             live = source(PROBE_SECONDS)
         if live.address is None:
-            return saved
+            return saved, True
         if not live.stats(timeout=PROBE_SECONDS).shards:
             raise rm.Timeout("no shard answers")
     except rm.Error as error:
@@ -155,7 +155,7 @@ def joined(
             "the file's transitions are kept in this process, since the model's buffer cannot be"
             f" reached ({error}): to share them, load the file again once it can",
         )
-        return saved
+        return saved, True
     name, held = live.settings.name, len(live)
     if held == 0:
         file = io.BytesIO()
@@ -175,5 +175,5 @@ def joined(
             f" {'the table' if origin else 'the latter, in this process'}: to replace the table's"
             " items, call model.replay_buffer.reset() before loading",
         )
-        return live if origin else saved
-    return live
+        return (live, False) if origin else (saved, True)
+    return live, True
