@@ -4,7 +4,10 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import StackedObservations
 
 from tests.integrations.learning_curves import ROOT
 
@@ -23,6 +26,7 @@ PRINTS = {
     "jax-0": "[1. 2.]\n",
     "jax-1": "(4, 10) (4, 10, 16) 16\n",
     "torchrl-0": "torch.Size([64, 4]) 200\n",
+    "integrations-3": "",
 }
 
 
@@ -31,3 +35,9 @@ def test_a_program_runs(name, tmp_path):
     (tmp_path / "program.py").write_text(PROGRAMS[name])
     done = subprocess.run([sys.executable, tmp_path / "program.py"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, PRINTS[name]), done.stderr
+
+
+def test_the_atari_recipe_describes_the_stacks_of_vec_frame_stack():
+    stacker = StackedObservations(1, 4, spaces.Box(0, 255, (84, 84, 1), np.uint8))
+    (stack,) = stacker.reset(np.ones((1, 84, 84, 1), np.uint8))
+    assert stack[..., -1].all() and not stack[..., :-1].any()
