@@ -3,6 +3,7 @@
 from replaymesh._archive import LoadResult
 from replaymesh._buffer import Buffer, connect
 from replaymesh._mix import Mix
+from replaymesh._pack import pack
 from replaymesh._serve import Server, serve
 from replaymesh._subscription import Subscription
 from replaymesh.model.batch import Batch, Ragged, StepBatch
@@ -16,7 +17,7 @@ from replaymesh.model.errors import (
     Unauthorized,
 )
 from replaymesh.model.settings.table import Field, Table
-from replaymesh.session.admin import Stats
+from replaymesh.session.admin import StageStats, Stats
 from replaymesh.session.topics import Message
 from replaymesh.session.writer import Writer
 
@@ -36,6 +37,7 @@ __all__ = [
     "ProtocolError",
     "Ragged",
     "Server",
+    "StageStats",
     "Stats",
     "StepBatch",
     "Subscription",
@@ -44,6 +46,7 @@ __all__ = [
     "Unauthorized",
     "Writer",
     "connect",
+    "pack",
     "serve",
 ]
 

@@ -8,16 +8,18 @@ import itertools
 import os
 import random
 import sys
-import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from replaymesh import _archive, _fork, _interrupts
+from replaymesh import _archive, _fork
 from replaymesh._background import Background
+from replaymesh._buffer_base import FORKED, Seconds
+from replaymesh._buffer_stages import StageMethods, lease_seconds
+from replaymesh._buffer_topics import TopicMethods
 from replaymesh._remote import Remote
-from replaymesh._subscription import Feeds, LocalFeed, Subscription
-from replaymesh.model import _store, jpeg_decoding
+from replaymesh._subscription import Feeds
+from replaymesh.model import _store
 from replaymesh.model.arrays import describe, flat_ids, real_number, whole_number
 from replaymesh.model.batch import Batch, StepBatch
 from replaymesh.model.config import BufferConfig, refuse_spilling
@@ -26,39 +28,26 @@ from replaymesh.model.errors import Closed, Error, InvalidInput
 from replaymesh.model.layout import field_names
 from replaymesh.model.settings.declaration import keyword_arguments
 from replaymesh.model.settings.table import Table, table_from_manifest, table_to_manifest
-from replaymesh.model.values import encode_value
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Wait, check_timeout
-from replaymesh.session import admin, closing, notices, overwriting
+from replaymesh.session import admin, closing, notices
 from replaymesh.session.configure import configure
 from replaymesh.session.prefetch import MAX_DEPTH, Prefetcher, is_safe_to_prefetch
-from replaymesh.session.sampler import Fields, Sampler
+from replaymesh.session.sampler import Fields
 from replaymesh.session.scanner import Scanner
 from replaymesh.session.session import Session
+from replaymesh.session.stages import require_use_limit
 from replaymesh.session.step_scanner import StepScanner
-from replaymesh.session.table_handle import TableHandle
-from replaymesh.session.topics import Message, TopicClient, check_topic, message_in, stamp_of
 from replaymesh.session.writer import CLOSE_SECONDS, INTERRUPTED_CLOSE_SECONDS, Writer
-from replaymesh.session.writer_group import WriterGroup
 from replaymesh.transport.credentials import ADDRESS_VARIABLE, Credentials
 from replaymesh.transport.in_process import LocalChannel
 
-_Timeout = float | None
-_FORKED = (
-    "this in-process buffer was inherited through fork, so the parent would never see the change:"
-    " share one between processes with rm.serve and rm.connect"
-)
 
-
-class Buffer:
+class Buffer(StageMethods, TopicMethods):
     """A replay table: in this process, or on shards if it came from `connect`.
 
     It takes a `Table`, or that class's settings by name. Several threads may share one.
     """
-
-    _local: LocalChannel | None = None
-    _remote: Remote | None = None
-    _feeds: Feeds | None = None
 
     def __init__(
         self,
@@ -82,33 +71,10 @@ class Buffer:
         self._attach(Session(channel, config, m.NO_LIMIT), table.name, draws)
 
     def _attach(self, session: Session, table: str | None, draws: random.Random) -> None:
-        _interrupts.install()
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        jpeg_decoding.set_threads(os.environ, cores)
-        self._session = session
-        self._local = session.channel if isinstance(session.channel, LocalChannel) else None
-        self._table = TableHandle(session, table, random.Random())
-        self._sampler = Sampler(
-            self._table, draws, self._local.draw_in_place if self._local else None
-        )
-        self._topics = TopicClient(session, self._table.new_key, time.time)
-        self._writers = WriterGroup(self._table)
-        self._this_thread = self._writers.this_thread
-        self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
-        self._is_inherited = False
+        super()._attach(session, table, draws)
         _fork.watch(self)
 
-    @property
-    def settings(self) -> Table:
-        """The table's settings, as last heard."""
-        return self._table.settings
-
-    @property
-    def address(self) -> str | None:
-        """Where the shards were found, or None in-process."""
-        return None if self._remote is None else self._remote.address
-
-    def table(self, name: str, timeout: _Timeout = 60) -> Buffer:
+    def table(self, name: str, timeout: Seconds = 60) -> Buffer:
         """A new connection to another table of the same buffer."""
         if (remote := self._remote) is None:
             raise InvalidInput("an in-process buffer has one table: use rm.serve for several")
@@ -118,7 +84,7 @@ class Buffer:
     # --- Writing ---
 
     def writer(
-        self, *, num_envs: int | None = None, shard: int | None = None, timeout: _Timeout = None
+        self, *, num_envs: int | None = None, shard: int | None = None, timeout: Seconds = None
     ) -> Writer:
         """A writer with a stream for each environment. `timeout` bounds each wait in `add`."""
         self._check_writable()
@@ -144,28 +110,13 @@ class Buffer:
             self._session.begin_wait(None)
             return self._writers.of_this_thread()
 
-    def flush(self, timeout: _Timeout = 60) -> None:
+    def flush(self, timeout: Seconds = 60) -> None:
         """Return once the shards have what `add`, `extend` and `update_priorities` were given."""
         with self._session.lock:
             wait = self._session.begin_wait(timeout, warns=True)
             self._writers.flush_threads(wait)
             self._table.flush_updates(wait)
             self._session.issue_warnings()
-
-    def _begin(self, timeout: _Timeout, warns: bool = False) -> Wait:
-        """Start a call that must see this thread's writes, or in-process everyone's."""
-        session = self._session
-        wait = session.begin_wait(timeout, None, warns)
-        if self._remote is not None:
-            session.await_returning_shards(wait)
-        elif session.has_work():
-            session.advance()
-        self._writers.catch_up_this_thread(wait)
-        return wait
-
-    def _check_writable(self) -> None:
-        if self._is_inherited:
-            raise Error(_FORKED)
 
     # --- Learning ---
 
@@ -174,15 +125,35 @@ class Buffer:
         batch_size: int,
         beta: float = 0.4,
         fields: Iterable[str] | None = None,
-        timeout: _Timeout = 60,
+        timeout: Seconds = 60,
+        lease: float | None = None,
     ) -> Batch:
-        """Draw one batch. `fields` names the dotted paths to return, by default all."""
+        """Draw one batch. `fields` names the dotted paths to return, by default all.
+
+        With `lease`, the delivery counts only at `ack`. After that many seconds without one, the
+        items are drawn again.
+        """
         size = whole_number("the batch size", batch_size, 1, m.MAX_ROWS)
         if timeout is not None:
             check_timeout(timeout)
-        return self._sample(size, real_number("beta", beta), field_names(fields), timeout)
+        beta, names = real_number("beta", beta), field_names(fields)
+        if lease is not None:
+            return self._sample_on_lease(size, beta, names, timeout, self._checked_lease(lease))
+        return self._sample(size, beta, names, timeout)
 
-    def _sample(self, size: int, beta: float, fields: Fields, timeout: _Timeout) -> Batch:
+    def _checked_lease(self, lease: Any) -> float:
+        require_use_limit(self._table, "lease")
+        return lease_seconds(lease)
+
+    def _sample_on_lease(
+        self, size: int, beta: float, fields: Fields, timeout: Seconds, lease: float
+    ) -> Batch:
+        return self._lease(
+            lambda wait: self._sampler.draw_one(size, fields, wait, is_for_user=True),
+            *(len(self.settings.stages or ()), lease, beta, timeout),
+        )
+
+    def _sample(self, size: int, beta: float, fields: Fields, timeout: Seconds) -> Batch:
         session, sampler, drawn = self._session, self._sampler, None
         try:
             with session.lock:
@@ -194,7 +165,7 @@ class Buffer:
             sampler.put_back(drawn[3] if drawn else None)
             raise
 
-    def _next_prefetched(self, prefetcher: Prefetcher, beta: float, timeout: _Timeout) -> Batch:
+    def _next_prefetched(self, prefetcher: Prefetcher, beta: float, timeout: Seconds) -> Batch:
         drawn = None
         try:
             with self._session.lock:
@@ -209,8 +180,9 @@ class Buffer:
         batch_size: int,
         beta: float | Callable[[int], float] = 0.4,
         prefetch: int | None = None,
-        timeout: _Timeout = None,
+        timeout: Seconds = None,
         fields: Iterable[str] | None = None,
+        lease: float | None = None,
     ) -> Generator[Batch, None, None]:
         """Draw batches without end, `prefetch` of them ahead: by default as few as avoid waiting.
 
@@ -226,10 +198,20 @@ class Buffer:
             prefetch = whole_number("prefetch", prefetch, 0, 8 * MAX_DEPTH)
         elif not self._remote or not is_safe_to_prefetch(settings):
             prefetch = 0
-        return self._batches(size, beta, prefetch, field_names(fields), timeout)
+        if lease is not None:
+            lease = self._checked_lease(lease)
+            if prefetch:
+                raise InvalidInput("batches on lease are not prefetched: leave prefetch out")
+        return self._batches(size, beta, prefetch, field_names(fields), timeout, lease)
 
     def _batches(
-        self, size: int, beta: Any, depth: int | None, fields: Fields, timeout: _Timeout
+        self,
+        size: int,
+        beta: Any,
+        depth: int | None,
+        fields: Fields,
+        timeout: Seconds,
+        lease: float | None,
     ) -> Generator[Batch, None, None]:
         betas = (real_number("beta", beta(number)) for number in itertools.count())
         session, sampler = self._session, self._sampler
@@ -239,7 +221,9 @@ class Buffer:
             for each_beta in betas if callable(beta) else itertools.repeat(beta):
                 if session is not self._session:
                     raise Error("this iterator was inherited through fork: call batches() again")
-                if depth == 0:
+                if lease is not None:
+                    yield self._sample_on_lease(size, each_beta, fields, timeout, lease)
+                elif depth == 0:
                     yield self._sample(size, each_beta, fields, timeout)
                 else:
                     yield self._next_prefetched(prefetcher, each_beta, timeout)
@@ -263,66 +247,6 @@ class Buffer:
                     self._begin(2 if session.reachable else 0)
             self._table.queue_updates(ids, priorities)
 
-    def update(self, ids: Any, values: Any, start: int = 0, timeout: _Timeout = 60) -> int:
-        """Overwrite mutable fields of these items, and return how many were still there.
-
-        `values` is nested like a step, with [batch, steps, ...] for the steps from `start` on.
-        """
-        flat, start = flat_ids(ids), whole_number("start", start, 0, 2**31)
-        self._check_writable()
-        with self._session.lock:
-            return overwriting.update(self._table, flat, values, start, self._begin(timeout))
-
-    # --- Topics ---
-
-    def publish(
-        self, topic: str, value: Any, version: int | None = None, timeout: _Timeout = 60
-    ) -> int:
-        """Replace the topic's value, and return its version: by default the last one plus 1."""
-        self._check_writable()
-        check_topic(topic)
-        if version is not None:
-            version = whole_number("version", version, -(2**62), 2**62)
-        encoded = encode_value(value)
-        with self._session.lock:
-            return self._topics.publish(topic, encoded, version, self._begin(timeout))
-
-    def fetch(self, topic: str, after: Message | None = None, timeout: _Timeout = 60) -> Message:
-        """The topic's latest message, waiting for one published later than `after`."""
-        check_topic(topic)
-        with self._session.lock:
-            download = self._topics.fetch(topic, stamp_of(after), self._session.begin_wait(timeout))
-        return message_in(download)
-
-    def poll(self, topic: str, after: Message | None = None) -> Message | None:
-        """The same as `fetch`, but None if there is no such message. It costs a round trip."""
-        check_topic(topic)
-        with self._session.lock:
-            download = self._topics.read(
-                topic, stamp_of(after), False, self._session.begin_wait(None)
-            )
-            self._session.warn_of_obstacle()
-        return None if download is None else message_in(download)
-
-    def version(self, topic: str, timeout: _Timeout = 60) -> int | None:
-        """The topic's latest version, or None if it has none. The value is not downloaded."""
-        check_topic(topic)
-        with self._session.lock:
-            return self._topics.version(topic, self._session.begin_wait(timeout))
-
-    def subscribe(self, topic: str) -> Subscription:
-        """Follow the topic in the background. Reading the result's `.latest` never waits."""
-        check_topic(topic)
-        self._session.check_open()
-        if self._remote is None:
-            read = LocalFeed(lambda after: self.poll(topic, after)).latest
-            return Subscription(topic, self, read, lambda _: None)
-        assert self._feeds is not None
-        return self._feeds.subscribe(topic, self, self._note_feeds)
-
-    def _note_feeds(self) -> None:
-        self._session.serves_control_loop = bool(self._feeds and self._feeds.by_topic)
-
     # --- Looking after it ---
 
     def __len__(self) -> int:
@@ -332,12 +256,12 @@ class Buffer:
     def __bool__(self) -> bool:
         return True  # `if buffer:` should not depend on its contents, or ask the shards
 
-    def stats(self, timeout: _Timeout = 60) -> admin.Stats:
+    def stats(self, timeout: Seconds = 60) -> admin.Stats:
         with self._session.lock:
             return admin.stats(self._table, self._begin(timeout))
 
     def scan(
-        self, batch_size: int = 1024, fields: Iterable[str] | None = None, timeout: _Timeout = 60
+        self, batch_size: int = 1024, fields: Iterable[str] | None = None, timeout: Seconds = 60
     ) -> Iterator[Batch]:
         """Every item once, in batches of at most this size, oldest first within each shard."""
         size, names = whole_number("the batch size", batch_size, 1, m.MAX_ROWS), field_names(fields)
@@ -346,7 +270,7 @@ class Buffer:
         return scanner.batches(size, names, timeout)
 
     def steps(
-        self, batch_size: int = 1024, fields: Iterable[str] | None = None, timeout: _Timeout = 60
+        self, batch_size: int = 1024, fields: Iterable[str] | None = None, timeout: Seconds = 60
     ) -> Iterator[StepBatch]:
         """Every stored step once and as written, episode by episode, at most this many a batch."""
         size, names = whole_number("the batch size", batch_size, 1, m.MAX_ROWS), field_names(fields)
@@ -354,39 +278,40 @@ class Buffer:
             scanner = StepScanner(self._table, self._begin(timeout))
         return scanner.batches(size, names, timeout)
 
-    def get(self, ids: Any, fields: Iterable[str] | None = None, timeout: _Timeout = 60) -> Batch:
+    def get(self, ids: Any, fields: Iterable[str] | None = None, timeout: Seconds = 60) -> Batch:
         """These items, in this order. It is an error if one has left."""
         flat, names = flat_ids(ids), field_names(fields)
         with self._session.lock:
             projection, replies, size = admin.get(self._table, flat, names, self._begin(timeout))
         return projection.finish(replies.next_batch(len(flat)), 0.0, size)
 
-    def delete(self, ids: Any, timeout: _Timeout = 60) -> int:
+    def delete(self, ids: Any, timeout: Seconds = 60) -> int:
         """Remove these items, and return how many were still there."""
         flat = flat_ids(list(ids) if isinstance(ids, set | frozenset) else ids)
         with self._changing(timeout) as wait:
             self._table.doubt_ids(flat)
+            self._table.holdings.forget(flat)
             return admin.delete(self._table, flat, wait)
 
-    def clear(self, timeout: _Timeout = 60) -> None:
+    def clear(self, timeout: Seconds = 60) -> None:
         """Remove every item. The fields, the topics and the counters stay."""
         with self._changing(timeout) as wait:
             admin.clear(self._table, wait)
 
-    def configure(self, *, timeout: _Timeout = 60, **settings: Any) -> None:
+    def configure(self, *, timeout: Seconds = 60, **settings: Any) -> None:
         """Change live settings, such as `alpha` or `capacity`, for everyone."""
         with self._changing(timeout) as wait:
             configure(self._table, settings, wait)
 
     @contextlib.contextmanager
-    def _changing(self, timeout: _Timeout) -> Iterator[Wait]:
+    def _changing(self, timeout: Seconds) -> Iterator[Wait]:
         self._check_writable()
         with self._session.lock:
             self._sampler.generation += 1
             yield self._begin(timeout)
             self._sampler.generation += 1
 
-    def save(self, path: str | os.PathLike[str], timeout: _Timeout = 60) -> None:
+    def save(self, path: str | os.PathLike[str], timeout: Seconds = 60) -> None:
         """Write the items and their priorities to an archive. `timeout` is for each step of it."""
         with self._session.lock:
             self._begin(timeout)
@@ -397,7 +322,7 @@ class Buffer:
             self._session.notices.issue()
 
     def load(
-        self, path: str | os.PathLike[str], append: bool = False, timeout: _Timeout = 60
+        self, path: str | os.PathLike[str], append: bool = False, timeout: Seconds = 60
     ) -> _archive.LoadResult:
         """Replace the items with an archive's, or add those. A damaged one changes nothing."""
         with self._changing(timeout):
@@ -409,14 +334,14 @@ class Buffer:
 
     # --- Ending and copying ---
 
-    def close(self, timeout: _Timeout = 10) -> None:
+    def close(self, timeout: Seconds = 10) -> None:
         """Close all writers, deliver what they hold, and end the waits of other threads.
 
         If items cannot be delivered in time they are dropped, and the error says how many.
         """
         self._close(timeout, may_raise=True)
 
-    def _close(self, timeout: _Timeout, may_raise: bool) -> None:
+    def _close(self, timeout: Seconds, may_raise: bool) -> None:
         # In-process the table itself ends here, so there is nowhere to deliver to.
         delivers = self._remote is not None
         if self._feeds is not None:
@@ -468,7 +393,7 @@ class Buffer:
         return lambda: lock.__exit__(None, None, None)
 
     def _after_fork(self) -> None:
-        session, refusal = self._session, Error(_FORKED)
+        session, refusal = self._session, Error(FORKED)
         session.renew_lock()
         if self._remote is not None:
             refusal = Closed(
@@ -500,7 +425,7 @@ def connect(
     table: str | None = None,
     token: str | None = None,
     seed: int | None = None,
-    timeout: _Timeout = 60,
+    timeout: Seconds = 60,
     direct: bool | None = None,
 ) -> Buffer:
     """Connect to a buffer's shards, by default as REPLAYMESH_ADDRESS and REPLAYMESH_TOKEN say.
@@ -520,7 +445,7 @@ def _connect(
     credentials: Credentials,
     table: str | None,
     seed: int | None,
-    timeout: _Timeout,
+    timeout: Seconds,
     direct: bool | None = None,
 ) -> Buffer:
     remote = Remote.find(address, credentials, direct, timeout)

@@ -160,6 +160,15 @@ class BatchJob {
     return py::make_tuple(arrays_, ids, weights, probabilities_, priorities, step_counts());
   }
 
+  py::array_t<i64> stages() const {
+    py::array_t<i64> stages(assembly_.items().size());
+    i64* stage = stages.mutable_data();
+    for (const auto& [item, rows, _] : assembly_.items()) {
+      *stage++ = stage_at(layout(), rows, item.first_step);
+    }
+    return stages;
+  }
+
  private:
   const Layout& layout() const { return *projection_->layout; }
 
@@ -326,7 +335,8 @@ std::pair<std::unique_ptr<BatchJob>, double> draw_batch(Table& table,
   const Layout& layout = *projection->layout;
   const double rows = 1.0 * count * layout.rules.span * (layout.context_steps + 1);
   std::unique_ptr<BatchJob> job;
-  if (layout.heap_cells.empty() && rows * layout.row_bytes < kBackgroundBytes / 4) {
+  if (layout.heap_cells.empty() && layout.stage_count == 0 &&
+      rows * layout.row_bytes < kBackgroundBytes / 4) {
     job = std::make_unique<BatchJob>(std::move(projection), table.sources_of(slots), scale);
   } else {
     py::list excerpts;
@@ -381,6 +391,7 @@ void bind_batches(py::module_& module) {
   py::class_<BatchJob>(module, "BatchJob")
       .def_property_readonly("bytes", &BatchJob::bytes)
       .def("start", &BatchJob::start)
+      .def("stages", &BatchJob::stages)
       .def("finish", &BatchJob::finish);
   py::class_<Replies, std::shared_ptr<Replies>>(module, "Replies")
       .def(py::init<std::shared_ptr<Projection>, py::list, std::vector<double>, std::string>())

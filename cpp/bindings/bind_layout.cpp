@@ -14,7 +14,7 @@ NumberType number_type(Name kind, u32 bytes) {
 }
 
 Cell make_cell(Name storage, u32 bytes, Name number, u32 number_bytes, Name flag,
-               u32 image_row_bytes, bool is_mutable) {
+               u32 image_row_bytes, bool is_mutable, bool is_shared, u32 stage) {
   constexpr u8 kBits[] = {0, kTerminated, kTruncated, kTerminated | kTruncated};
   return {
       .storage = enum_named<Storage>(storage, {"flag", "inline", "blob", "compressed", "variable"}),
@@ -22,7 +22,9 @@ Cell make_cell(Name storage, u32 bytes, Name number, u32 number_bytes, Name flag
       .number = number_type(number, number_bytes),
       .flag = kBits[enum_named<int>(flag, {"", "terminated", "truncated", "done"})],
       .image_row_bytes = image_row_bytes,
-      .is_mutable = is_mutable};
+      .is_mutable = is_mutable,
+      .is_shared = is_shared,
+      .stage = stage};
 }
 
 Column make_column(Name role, u32 cell, bool reads_following_row, bool from_last_step,
@@ -97,7 +99,7 @@ ItemRules make_rules(Name item, u32 span, u32 stride, Name boundary, double gamm
 void bind_layout(py::module_& module) {
   py::class_<Cell>(module, "Cell")
       .def(py::init(&make_cell), "storage"_a, "bytes"_a, "number"_a, "number_bytes"_a, "flag"_a,
-           "image_row_bytes"_a, "is_mutable"_a = false);
+           "image_row_bytes"_a, "is_mutable"_a = false, "is_shared"_a = false, "stage"_a = 0);
   py::class_<Column>(module, "Column")
       .def(py::init(&make_column), "role"_a, "cell"_a, "reads_following_row"_a, "from_last_step"_a,
            "first_step_only"_a, "stack"_a, "number"_a, "number_bytes"_a);

@@ -87,14 +87,16 @@ py::tuple draw(Table& table, size_t count, u64 seed, py::handle columns, size_t 
 
 py::tuple draw_part(Table& table, size_t count, u64 seed, py::handle packed_columns,
                     size_t max_bytes, double now, bool whole, bool narrows, HoleList* holes,
-                    size_t part_bytes, size_t uncut_bytes, py::handle excluded) {
+                    size_t part_bytes, size_t uncut_bytes, py::handle excluded, u32 stage) {
   const std::vector<u32> columns = columns_in(packed_columns);
   const ExcerptForm form = form_of(whole, narrows);
-  const std::vector<Slot> slots =
-      table.pick_part(count, seed, Borrowed(excluded).as<u64>(), [&](std::span<const Slot> all) {
+  const std::vector<Slot> slots = table.pick_part(
+      count, seed, Borrowed(excluded).as<u64>(),
+      [&](std::span<const Slot> all) {
         return items_in_part(table.layout(), table.sources_of(all), columns, form,
                              {part_bytes, uncut_bytes});
-      });
+      },
+      stage);
   const py::object excerpt = excerpt_of(table, slots, columns, max_bytes, form, holes_in(holes));
   return drawn(table, slots, excerpt, now, whole, /*with_ids=*/true);
 }

@@ -25,11 +25,11 @@ const T* per_step(py::handle values, size_t count) {
 class SharedWriteQueue {
  public:
   SharedWriteQueue(std::shared_ptr<Layout> layout, StepReader reader, std::optional<u32> num_envs,
-                   size_t max_item_bytes, u64 seed, py::list doubts)
+                   size_t max_item_bytes, u64 seed, py::list doubts, bool makes_groups)
       : reader_(std::move(reader)),
         doubts_(std::move(doubts)),
         num_envs_(num_envs),
-        queue_(std::move(layout), num_envs.value_or(1), max_item_bytes, seed) {}
+        queue_(std::move(layout), num_envs.value_or(1), max_item_bytes, seed, makes_groups) {}
 
   // `times` is the length of the time axis, or negative if there is none.
   int add(py::handle step, py::handle priorities, py::handle mask, py::ssize_t times) {
@@ -162,8 +162,8 @@ void bind_write_queue(py::module_& module) {
   py::class_<StepReader>(module, "StepReader")
       .def(py::init<py::handle, py::list, py::object, py::object, std::vector<u32>, py::object>());
   py::class_<SharedWriteQueue>(module, "WriteQueue")
-      .def(py::init<std::shared_ptr<Layout>, StepReader, std::optional<u32>, size_t, u64,
-                    py::list>())
+      .def(py::init<std::shared_ptr<Layout>, StepReader, std::optional<u32>, size_t, u64, py::list,
+                    bool>())
       .def("add", &SharedWriteQueue::add)
       .def("allow_rounding", &SharedWriteQueue::allow_rounding)
       .def("watch_context", &SharedWriteQueue::watch_context)

@@ -29,6 +29,7 @@ PYBIND11_MODULE(_store, module) {
   bind_spilling(module);
   bind_steps(module);
   bind_overwrites(module);
+  bind_stages(module);
 }
 
 }  // namespace replaymesh::bindings

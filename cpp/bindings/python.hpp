@@ -20,6 +20,7 @@ void bind_batches(py::module_& module);
 void bind_spilling(py::module_& module);
 void bind_steps(py::module_& module);
 void bind_overwrites(py::module_& module);
+void bind_stages(py::module_& module);
 
 // A Python object's contiguous bytes. It must be destroyed with the GIL held.
 class Borrowed {

@@ -188,6 +188,7 @@ ReadStep StepReader::read(py::handle step, LeadingAxes leading, py::handle mask,
     py::object& value = result.owners.at(column);
     ColumnInput& input = result.columns[column];
     result.bytes += leaf.bytes * step_count;
+    if (!value) value = py::none();  // a column that is not in the tree
     if (value.is_none()) continue;
     if (read_as_is(leaf, value.ptr(), leading, result.scratch[column].data(), input)) continue;
     if (leaf.is_jpeg) continue;

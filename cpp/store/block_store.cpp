@@ -221,6 +221,8 @@ void BlockStore::extend(u32 index, const Run& run, size_t heap_bytes) {
 void BlockStore::widen_versions(u32 index, u32 first_row) {
   if (!layout_.rules.policy_version) return;
   const Rows all = rows(index);
+  // With stages a block has one item, which may have no version yet.
+  if (stage_at(layout_, all, 0) < layout_.cell_of(*layout_.rules.policy_version).stage) return;
   VersionRange versions = blocks_[index].versions;
   u32 before = first_row;
   while (before > 0 && (all.flags(before - 1) & kGhost)) --before;

@@ -3,7 +3,8 @@
 //
 // A step is a row: one byte of flags, then a cell for each stored field. A column is what a step
 // or a batch shows of a cell. `obs` and `next_obs` are two columns of one cell, a row apart.
-// A stamp for each mutable cell follows the cells. With future columns, an EpisodeRest comes last.
+// A stamp for each mutable cell follows the cells, and then a byte for the item's stage if the
+// table has stages. With future columns, an EpisodeRest comes last.
 #pragma once
 
 #include <array>
@@ -41,6 +42,10 @@ struct Cell {
   u32 image_row_bytes = 1;
   // Only an inline cell or a plain blob, and never a paired one: see overwrites.hpp.
   bool is_mutable = false;
+  // The rows of a group have one value, which they share if it is in the heap.
+  bool is_shared = false;
+  // It has a value once its item has finished so many stages, and until then is absent.
+  u32 stage = 0;
 
   // Set by Layout.
   u32 offset = 0;
@@ -164,6 +169,8 @@ struct Layout {
       mutable_cells.push_back(index);
       cells[index].stamp_offset = std::exchange(row_bytes, row_bytes + sizeof(u64));
     }
+    for (const Cell& cell : cells) stage_count = std::max(stage_count, cell.stage);
+    if (stage_count > 0) stage_offset = row_bytes++;
     if (has_future) row_bytes += sizeof(EpisodeRest);
     rows_stand_alone = rules.span == 1 && context_steps == 0 && paired_cells.empty();
     repeated_rows = key_frame_rows + !paired_cells.empty();
@@ -184,6 +191,8 @@ struct Layout {
   u32 row_bytes = 1;
   // How many steps before its first an item needs, for its stacks.
   u32 context_steps = 0;
+  u32 stage_count = 0;
+  u32 stage_offset = 0;
   bool has_future = false;
   bool has_variable_cells = false;
   bool has_unpaired_blobs = false;

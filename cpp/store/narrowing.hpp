@@ -75,9 +75,10 @@ class Narrowing {
   bool shows_future_ = false;
 };
 
-// Rows are copied and read fastest as they are, so all columns make no narrow excerpt.
+// Rows are copied and read fastest as they are, so all columns make no narrow excerpt. Nor has one
+// room for an item's stage.
 inline bool is_worth_narrowing(const Layout& layout, std::span<const u32> columns) {
-  return columns.size() < layout.columns.size() &&
+  return columns.size() < layout.columns.size() && layout.stage_count == 0 &&
          !(layout.has_future && Narrowing(layout, columns).shows_future());
 }
 

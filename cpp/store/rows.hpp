@@ -230,9 +230,10 @@ inline size_t packed_bytes(const Layout& layout, const Rows& rows, u32 begin, u3
   };
   for (u32 cell : layout.heap_cells) {
     bool lacks_key = with_keys;
+    BlobRef last = kNoBlob;
     for (u32 row = begin; row < end; ++row) {
       const BlobRef ref = rows.ref(row, layout.cells[cell]);
-      if (ref == kNoBlob) continue;
+      if (ref == kNoBlob || std::exchange(last, ref) == ref) continue;
       const Blob blob = rows.heap.at(ref);
       add(blob);
       if (std::exchange(lacks_key, false) && blob.encoding == Encoding::kDelta) {

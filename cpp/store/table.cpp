@@ -52,13 +52,14 @@ Table::Table(std::shared_ptr<const Layout> layout, FixedSettings fixed,
       blocks_(*layout_, index_),
       overwrites_(*layout_, blocks_, index_),
       sampler_(make_sampler(fixed.sampler, index_)),
-      remover_(make_remover(fixed.remover, index_)) {}
+      remover_(make_remover(fixed.remover, index_)),
+      stages_(layout_->stage_count, index_) {}
 
 size_t Table::bytes() const {
   const size_t bytes_per_slot = sampler_->bytes_per_slot() + remover_->bytes_per_slot() +
-                                (decay_.empty() ? 0 : sizeof(double)) +
+                                stages_.bytes_per_slot() + (decay_.empty() ? 0 : sizeof(double)) +
                                 (times_sampled_.empty() ? 0 : sizeof(u32));
-  return blocks_.bytes() + overwrites_.bytes() + index_.bytes() +
+  return blocks_.bytes() + overwrites_.bytes() + stages_.bytes() + index_.bytes() +
          index_.slots_in_use() * bytes_per_slot;
 }
 
@@ -102,7 +103,7 @@ void Table::reselect(Slot slot) {
 
 void Table::select(Slot slot, double mass) {
   if (mass > 0 && mass < kLeastMass) mass = kLeastMass;
-  if (!index_[slot].is_leased) sampler_->put(slot, mass);
+  if (!index_[slot].is_leased) selector_at(stages_.stage_of(slot)).put(slot, mass);
   remover_->put(slot, mass);
 }
 
@@ -110,6 +111,7 @@ void Table::fill(Slot slot, u32 block, u32 row, const ItemState& state) {
   index_[slot].block = block;
   index_[slot].row = row;
   blocks_.add_item(block, row, slot);
+  if (layout_->stage_count > 0) enter_stage(slot);
   set_state(slot, state);
 }
 
@@ -117,6 +119,7 @@ void Table::remove(Slot slot) {
   if (records_changes_) extend_runs(changes_.removed, index_.id_of(slot));
   sampler_->erase(slot);
   remover_->erase(slot);
+  stages_.leave(slot);
   blocks_.remove_item(index_[slot].block, index_[slot].row);
   index_.erase(slot);
 }
@@ -330,30 +333,34 @@ std::vector<Slot> Table::pick(size_t count, u64 seed) {
 }
 
 std::vector<Slot> Table::pick_part(size_t count, u64 seed, Packed<u64> excluded,
-                                   const std::function<size_t(std::span<const Slot>)>& keep) {
-  if (candidates() < (draws_distinct() ? count + excluded.size() : std::min<size_t>(count, 1))) {
+                                   const std::function<size_t(std::span<const Slot>)>& keep,
+                                   u32 stage) {
+  Selector& selector = selector_at(stage);
+  const bool is_distinct = draws_distinct() || stage < layout_->stage_count;
+  if (selector.candidates() <
+      (is_distinct ? count + excluded.size() : std::min<size_t>(count, 1))) {
     throw InvalidInput("the table has too few items to draw from");
   }
   Random random(seed);
   future_random_ = Random(~seed);
   std::vector<Slot> slots(count);
-  if (!draws_distinct()) {
-    sampler_->pick(random, slots);
+  if (!is_distinct) {
+    selector.pick(random, slots);
     if (keep) slots.resize(keep(slots));
     return slots;
   }
   std::vector<Slot> hidden = find(excluded);
   std::erase(hidden, kNoSlot);
-  for (Slot slot : hidden) sampler_->erase(slot);
+  for (Slot slot : hidden) selector.erase(slot);
   for (Slot& slot : slots) {
-    sampler_->pick(random, {&slot, 1});
-    sampler_->erase(slot);
+    selector.pick(random, {&slot, 1});
+    selector.erase(slot);
   }
   for (Slot slot : slots) reselect(slot);
   for (Slot slot : hidden) reselect(slot);
   if (keep) slots.resize(keep(slots));
   // Heavy items tend to be picked first.
-  if (is_random(fixed_.sampler)) random.shuffle(std::span(slots));
+  if (is_random(fixed_.sampler) && &selector == sampler_.get()) random.shuffle(std::span(slots));
   return slots;
 }
 
@@ -362,13 +369,12 @@ double Table::note_drawn(std::span<const Slot> slots, double now) {
   for (Slot slot : slots) {
     age_seconds += now - blocks_[index_[slot].block].time_of(index_[slot].row);
   }
-  if (!leases() && live_.priority_decay == 1) return age_seconds;
+  if (!leases() && live_.priority_decay == 1 && layout_->stage_count == 0) return age_seconds;
   for (Slot slot : slots) {
     Item& item = index_[slot];
-    if (leases()) {
-      item.is_leased = true;
-      sampler_->erase(slot);
-    } else {
+    if (leases() || !stages_.is_finished(slot)) {
+      hide(slot);
+    } else if (live_.priority_decay != 1) {
       ItemState state = state_of(slot);
       state.decay = decayed(state.decay, live_.priority_decay);
       set_state(slot, state);
@@ -380,17 +386,17 @@ double Table::note_drawn(std::span<const Slot> slots, double now) {
 
 void Table::end_lease(Packed<u64> ids, bool delivered) {
   for (Slot slot : find(ids)) {
-    if (!index_.is_live(slot) || !index_[slot].is_leased) continue;
-    index_[slot].is_leased = false;
-    ItemState state = state_of(slot);
-    if (delivered) state.decay = decayed(state.decay, live_.priority_decay);
-    if (delivered && ++state.times_sampled >= fixed_.max_times_sampled) {
-      remove(slot);
-    } else {
-      set_state(slot, state);
-    }
+    if (index_.is_live(slot) && index_[slot].is_leased) end_draw(slot, delivered);
   }
   blocks_.tidy();
+}
+
+void Table::end_draw(Slot slot, bool delivered) {
+  index_[slot].is_leased = false;
+  ItemState state = state_of(slot);
+  if (delivered) state.decay = decayed(state.decay, live_.priority_decay);
+  if (delivered && ++state.times_sampled >= fixed_.max_times_sampled) return remove(slot);
+  set_state(slot, state);
 }
 
 std::vector<Slot> Table::find(Packed<u64> ids) const {

@@ -9,6 +9,7 @@
 #include "store/parts.hpp"
 #include "store/selector.hpp"
 #include "store/spilling.hpp"
+#include "store/stages.hpp"
 
 namespace replaymesh {
 
@@ -69,6 +70,25 @@ struct Insertion {
   Bytes provenance = {};
 };
 
+// Any stage from the table's count of them on stands for its finished items.
+inline constexpr u32 kFinished = UINT32_MAX;
+
+struct LeaseRequest {
+  // Where the items must be. With none, it is for whatever leases they have, whoever holds them.
+  std::optional<u32> stage;
+  u64 holder;
+  // 0 to end them.
+  double until;
+  // Whether the items have just been drawn.
+  bool is_new;
+};
+
+struct Advance {
+  std::vector<u64> ids;
+  // Items that have not reached the stage.
+  size_t too_early = 0;
+};
+
 class Table {
  public:
   Table(std::shared_ptr<const Layout> layout, FixedSettings fixed, std::shared_ptr<IdCounter> ids,
@@ -98,10 +118,31 @@ class Table {
   // The same, but only as many of the first as keep(slots) says. A table that draws distinct items
   // passes over those in `excluded`, for which there must be candidates too.
   std::vector<Slot> pick_part(size_t count, u64 seed, Packed<u64> excluded,
-                              const std::function<size_t(std::span<const Slot>)>& keep);
+                              const std::function<size_t(std::span<const Slot>)>& keep,
+                              u32 stage = kFinished);
   // Returns the sum of their ages, in seconds.
   double note_drawn(std::span<const Slot> slots, double now);
   void end_lease(Packed<u64> ids, bool delivered);
+
+  // table_stages.cpp. Drawing an unfinished item hides it too. A user's lease then takes over.
+  Selector& selector_at(u32 stage) const {
+    return stage < layout_->stage_count ? stages_.queue(stage) : *sampler_;
+  }
+  const Stages& stages() const { return stages_; }
+  // Of the first items that a fifo sampler or a stage would give.
+  std::vector<u64> oldest_arrivals(u32 stage, size_t count);
+  std::vector<Lease> grantable(Packed<u64> ids, const LeaseRequest& request) const;
+  // An unfinished item counts its attempts at its stage as its times sampled.
+  void grant(Packed<Lease> leases, bool are_attempts);
+  std::vector<Lease> leases_of(Packed<u64> ids) const;
+  // Returns the ids of those that have had all their attempts.
+  std::vector<u64> expire_leases(double clock, u32 max_attempts);
+  // Counts a delivery of finished items, and returns the ids for which it did.
+  std::vector<u64> acknowledge(Packed<u64> ids);
+  void replay_acknowledgement(Packed<ItemState> states);
+  // Gives the items that are at `stage` its values, which are a write batch in its own layout.
+  Advance advance(const Layout& of_stage, u32 stage, Packed<u64> ids, Bytes values,
+                  size_t max_item_bytes, double now, double clock);
 
   // kNoSlot for an id that is not here.
   std::vector<Slot> find(Packed<u64> ids) const;
@@ -172,6 +213,9 @@ class Table {
   void reselect(Slot slot);
   void select(Slot slot, double mass);
   void remove(Slot slot);
+  void enter_stage(Slot slot);
+  void hide(Slot slot);
+  void end_draw(Slot slot, bool delivered);
   void touch_blocks(const WriteBatch& batch, std::span<const RunTarget> targets,
                     size_t first) const;
   Slot next_to_evict();
@@ -195,6 +239,7 @@ class Table {
   Overwrites overwrites_;
   std::unique_ptr<Selector> sampler_;
   std::unique_ptr<Selector> remover_;
+  Stages stages_;
   LazyMax highest_explicit_;
   // By slot, and empty until they are needed.
   std::vector<double> decay_;

@@ -90,13 +90,17 @@ void Table::replay_export(Bytes bytes, Bytes provenance, double now, double cloc
     require_format(index_.is_own(batch.states[index].id), "a logged item is another shard's");
   }
   const u64 key_seed = batch.states.size() > 0 ? ~batch.states[0].id : 0;
+  const Paused recording(records_changes_);
   const Insertion whole{.closes = true, .now = now, .clock = clock};
   const auto taken = unpack(batch, whole, key_seed, [&](size_t index, u32 block, u32 row) {
     const ItemState state = batch.states[index];
-    // An item's steps never change, so one that is here already keeps them.
+    // An item that is here already keeps its steps, unless the log has lost one of its stages.
     if (const Slot held = index_.find(state.id); held != kNoSlot) {
-      set_state(held, state);
-      return kNoId;
+      if (stages_.stage_of(held) >= stage_at(*layout_, blocks_.rows(block), row)) {
+        set_state(held, state);
+        return kNoId;
+      }
+      remove(held);
     }
     const u64 arrival = batch.arrival_of(index, arrival_from_id(state.id));
     fill(index_.add_with_id(state.id, arrival), block, row, state);

@@ -65,6 +65,7 @@ u32 Tape::append(std::span<const Bytes> values, u8 flags, double priority, ByteB
       continue;
     }
     Frames& frames = frames_[heap_index];
+    if (cell.is_shared && !(flags & kEpisodeStart)) frames.held = rows().ref(count_ - 3, cell);
     store(step + cell.offset,
           frames.held != kNoBlob ? frames.held : write_blob(cell, heap_index, value, scratch));
     store(ghost + cell.offset,

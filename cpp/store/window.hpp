@@ -122,6 +122,11 @@ inline u8 flags_shown(const Layout& layout, const Rows& rows, Steps steps, size_
   return rows.flags(step) | (is_cut ? kTruncated : 0);
 }
 
+// How many stages the step's item has finished.
+inline u32 stage_at(const Layout& layout, const Rows& rows, u32 step) {
+  return std::min<u32>(rows.row(step)[layout.stage_offset], layout.stage_count);
+}
+
 inline const u8* inline_value(const Layout& layout, const Rows& rows, u32 column, u32 step) {
   return rows.row(step + layout.columns[column].reads_following_row) +
          layout.cell_of(column).offset;

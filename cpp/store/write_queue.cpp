@@ -21,10 +21,11 @@ constexpr u8 kStepsBeforeJump = 8;
 }  // namespace
 
 WriteQueue::WriteQueue(std::shared_ptr<const Layout> layout, u32 streams, size_t max_item_bytes,
-                       u64 seed)
+                       u64 seed, bool makes_groups)
     : layout_(std::move(layout)),
       max_item_bytes_(std::min(max_item_bytes, kMaxBlobBytes)),
       spare_bytes_per_stream_(kSpareBytes / streams),
+      makes_groups_(makes_groups),
       ends_(*layout_, streams) {
   streams_.reserve(streams);
   for (u32 index = 0; index < streams; ++index) {
@@ -101,6 +102,21 @@ void WriteQueue::check(const StepsInput& input) {
   }
 }
 
+// For the rows of a file. A writer repeats its group's value itself, and so cannot get this wrong.
+void WriteQueue::check_shared(const StepsInput& input) {
+  if (makes_groups_ || std::ranges::none_of(layout_->cells, &Cell::is_shared)) return;
+  for (size_t index = streams_.size(); index < input.times * streams_.size(); ++index) {
+    select_values(input, index - streams_.size());
+    const std::vector<Bytes> before = values_;
+    select_values(input, index);
+    for (const Cell& cell : layout_->cells) {
+      if (cell.is_shared && !same_bytes(before[cell.column], values_[cell.column])) {
+        throw InvalidInput("a shared field differs between the rows of a group");
+      }
+    }
+  }
+}
+
 std::optional<Doubt> WriteQueue::add(const StepsInput& input) {
   values_.resize(input.columns.size());
   for (u32 column = 0; column < values_.size(); ++column) {
@@ -109,6 +125,7 @@ std::optional<Doubt> WriteQueue::add(const StepsInput& input) {
   }
   if (const auto doubt = ends_.read(input)) return doubt;
   check(input);
+  check_shared(input);
   ends_.commit();
   const bool had_jumped = has_jumped_;
   size_t index = 0;
@@ -120,7 +137,9 @@ std::optional<Doubt> WriteQueue::add(const StepsInput& input) {
       ends_.restore_flags(index, values_);
       add_step(stream, ends_.flags(input, index), input.priorities ? input.priorities[index] : NAN);
     }
+    if (layout_->stage_count > 0 && layout_->rules.kind == ItemKind::kStep) end_episodes(nullptr);
   }
+  if (makes_groups_) end_episodes(nullptr);
   return has_jumped_ == had_jumped ? std::nullopt : std::optional(Doubt{Doubt::kJump});
 }
 
@@ -288,7 +307,11 @@ PackedBatch WriteQueue::pack(size_t max_items, size_t max_bytes, BlockLimits lim
     Stream& stream = streams_[item.stream];
     const auto first = static_cast<u32>(item.first_step - stream.tape.base());
     const Extent extent{first - item.rows_before, first, first + item.rows_after};
-    const RowSource source{item.stream,        stream.key,    stream.tape.rows(),
+    // An item that passes through stages is a stream of its own, whose block each one replaces.
+    const bool stands_alone = layout_->stage_count > 0;
+    const u64 key = stands_alone ? mixed(stream.key, item.first_step) : stream.key;
+    if (stands_alone) stream.cursor.is_open = false;
+    const RowSource source{item.stream,        key,           stream.tape.rows(),
                            stream.tape.base(), stream.cursor, stream.tape.counter()};
     if (builder.item_count() >= max_items && !builder.must_follow(source, extent)) break;
     if (!builder.add(source, extent, item.priority)) break;

@@ -13,8 +13,10 @@ namespace replaymesh {
 
 class WriteQueue {
  public:
-  // The streams' keys follow from `seed`, which no other queue may have.
-  WriteQueue(std::shared_ptr<const Layout> layout, u32 streams, size_t max_item_bytes, u64 seed);
+  // The streams' keys follow from `seed`, which no other queue may have. With `makes_groups`, each
+  // call of add() is one episode.
+  WriteQueue(std::shared_ptr<const Layout> layout, u32 streams, size_t max_item_bytes, u64 seed,
+             bool makes_groups = false);
 
   // Queues all the steps, or throws InvalidInput and queues none. It returns each kind of doubt
   // once, and has then queued nothing, except with kJump, which shows only as steps are stored.
@@ -74,6 +76,7 @@ class WriteQueue {
   };
 
   void check(const StepsInput& input);
+  void check_shared(const StepsInput& input);
   size_t select_values(const StepsInput& input, size_t index);
   void touch_streams(size_t first) const;
   void add_step(u32 stream_index, u8 ends, double priority);
@@ -86,6 +89,7 @@ class WriteQueue {
   std::shared_ptr<const Layout> layout_;
   size_t max_item_bytes_;
   size_t spare_bytes_per_stream_;
+  bool makes_groups_;
   std::vector<Stream> streams_;
   EpisodeEnds ends_;
   bool has_jumped_ = false;

@@ -114,7 +114,12 @@ def _table() -> Json:
         for field in dataclasses.fields(settings.Table)
         if field.name not in (*settings.LIVE_SETTINGS, "name")
     ]
-    custom = {"fields": fields, "roles": _roles()}
+    stages = {
+        "type": "array",
+        "maxItems": settings.MAX_STAGES,
+        "items": _scalar(settings.STAGE_NAME),
+    }
+    custom = {"fields": fields, "roles": _roles(), "stages": stages}
     return _object(settings.Table, custom, _rules(settings.TABLE_RULES) + fixed)
 
 

@@ -9,6 +9,7 @@ from replaymesh.model.settings.table import FIELD_RULES, MAX_AXES, TABLE_RULES, 
 from tests.docs.pages import PAGES
 
 CUSTOM_VALUES = {
+    "stages": "a list of up to 16 names",
     "fields": "See [below](#a-field)",
     "roles": "See [layouts](layouts.md)",
     "shape": f"Up to {MAX_AXES} lengths",

@@ -30,7 +30,7 @@ from replaymesh.session.table_handle import TableHandle
 from replaymesh.transport import descriptors
 
 #: These say what an item is, so the stored steps mean something else under other values.
-_ITEM_SETTINGS = ("item", "n_step", "length", "boundary", "roles")
+_ITEM_SETTINGS = ("item", "n_step", "length", "boundary", "roles", "stages")
 _CONVERT = ". Load it into a table like its own, and move its steps with export and import"
 _PIECE_BYTES = 4 << 20
 #: Each shard gets up to this many turns, so that it has items of every age. A turn is also many

@@ -174,7 +174,7 @@ class _Importer:
             self._progress(is_checking, row, source.rows)
 
     def _new_queue(self) -> tuple[_store.WriteQueue, Doubts]:
-        return Writer(self._table, None, None, None)._new_queue(self._layout)
+        return Writer(self._table, None, None, None)._new_queue(self._layout, by_calls=False)
 
     def _add(
         self, queue: _store.WriteQueue, doubts: Doubts, chunk: pa.RecordBatch, row: int

@@ -15,7 +15,7 @@ from replaymesh.model.outline import Outline
 from replaymesh.model.paths import twin_of
 from replaymesh.model.schema import FieldSpec
 from replaymesh.model.settings.resource import BufferSpec, parse_bytes
-from replaymesh.model.settings.table import Field, Table, has_future, next_pattern
+from replaymesh.model.settings.table import Field, Table, has_any_length, has_future, next_pattern
 from replaymesh.model.volume_budget import MAX_KEPT_BYTES, STUB_BYTES, room_for_values, volume_for
 from replaymesh.protocol.shortage import quantity
 
@@ -148,7 +148,7 @@ def estimate_item(table: Table) -> Estimate:
         gaps.append("for an estimate, declare each field's dtype and shape")
     if unsized:
         gaps.append(f"not counting {', '.join(unsized[:8])}, whose size is not declared")
-    if table.item == "episode":
+    if has_any_length(table):
         gaps.append("counting one step for each episode")
     # Overlapping sequences share their steps.
     steps = min(table.stride, table.length or 1)

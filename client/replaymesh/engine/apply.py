@@ -8,9 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from replaymesh.engine import journal as j
 from replaymesh.engine import rate_limiter
-from replaymesh.engine.part import Lease, TablePart
+from replaymesh.engine.part import Lease, StageCount, TablePart
 from replaymesh.engine.state import Departure, ShardState, read_accounts
 from replaymesh.engine.topics import Topic
 from replaymesh.model import _store
@@ -18,8 +20,9 @@ from replaymesh.model.config import BufferConfig
 from replaymesh.model.errors import ProtocolError
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.schema import Schema
-from replaymesh.model.settings.table import draws_distinct, fixed_differences
+from replaymesh.model.settings.table import MAX_STAGES, draws_distinct, fixed_differences
 from replaymesh.protocol.messages import NO_LIMIT, Payload, Written
+from replaymesh.protocol.reasons import Reason
 
 LEASE_SECONDS = 10.0
 _ALL_VERSIONS = (-(2**63), 2**63 - 1)
@@ -29,7 +32,7 @@ _KEPT_OVERWRITE_ANSWERS = 4096
 _INHERITED_COUNTERS = (
     *("inserted", "sampled", "stale_updates", "debt"),
     *("evicted_for_capacity", "evicted_for_memory", "evicted_for_lag"),
-    *("evicted_for_volume", "dropped_for_damage"),
+    *("evicted_for_volume", "dropped_for_damage", "dropped_for_attempts"),
 )
 
 
@@ -58,6 +61,9 @@ def apply(state: ShardState, entry: Any, payload: Payload, now: float) -> Any:
                 part.oldest_arrival,
                 part.spilled_bytes,
             ) = store.measure()
+            if part.has_leases:
+                counts, part.lease_ends_at = _store.stage_counts(store)
+                part.stages = list(map(StageCount._make, counts))
 
 
 # --- Outcomes ---
@@ -190,8 +196,10 @@ def _deleted(state: ShardState, part: TablePart, entry: j.Deleted, *_: object) -
         part.store.erase(entry.ids)
         entry.ids, entry.outcome = b"", _outcome(part, part.store.take_outcome())
         part.damaged += entry.damaged
+        part.exhausted += entry.exhausted
     _count(part, entry.outcome)
     part.ledger.dropped_for_damage += entry.damaged
+    part.ledger.dropped_for_attempts += entry.exhausted
 
 
 def _cleared(state: ShardState, part: TablePart, entry: j.Cleared, *_: object) -> None:
@@ -265,12 +273,16 @@ def _drew(state: ShardState, part: TablePart, entry: j.Drew, _: Payload, now: fl
             rows, ids, age_seconds, sidecar = store.draw(count, *how, entry.holes)
         else:
             most_rows, *limits = entry.part
+            stage = MAX_STAGES if draw.stage is None else draw.stage
             rows, ids, age_seconds, sidecar = store.draw_part(
-                most_rows, *how, entry.holes, limits[0], limits[1], draw.excluded
+                most_rows, *how, entry.holes, limits[0], limits[1], draw.excluded, stage
             )
             count = len(ids) // 8
     if rows is None:
         return None
+    if draw.stage is not None:
+        part.leases[draw.lease] = Lease(ids, now + LEASE_SECONDS)
+        return rows, sidecar, ids
     part.drawn += count
     part.drawn_age_seconds += age_seconds
     part.ledger.debt -= draw.charge
@@ -341,6 +353,68 @@ def _changed(
         state.receipts.note_finished(entry.key)
 
 
+# --- Stages, and users' leases ---
+
+
+def _leased(_: ShardState, part: TablePart, entry: j.Leased, leases: Payload, __: float) -> None:
+    _store.grant(part.store, leases, entry.are_attempts)
+    part.has_leases = True
+    _take_from_draws(part, np.frombuffer(leases, "<u8")[::3].tobytes())
+
+
+def _take_from_draws(part: TablePart, ids: bytes) -> None:
+    """The end of a draw that had these items must not undo what has happened to them since."""
+    taken = set(memoryview(ids).cast("Q")) if part.leases else set()
+    for key, lease in list(part.leases.items()):
+        if not taken.isdisjoint(drawn := memoryview(lease.ids).cast("Q")):
+            left = np.array([id for id in drawn if id not in taken], "<u8").tobytes()
+            part.leases[key] = lease._replace(ids=left)
+            if not left:
+                del part.leases[key]
+
+
+def _leases_ended(
+    state: ShardState, part: TablePart, entry: j.LeasesEnded, _: Payload, now: float
+) -> bytes:
+    max_attempts = part.settings.max_attempts or 2**32 - 1
+    return _store.expire_leases(part.store, now + state.clock_offset, max_attempts)
+
+
+def _advanced(
+    state: ShardState, part: TablePart, entry: j.Advanced, payload: Payload, now: float
+) -> Written:
+    store, view, at = part.store, memoryview(payload), 8 * entry.items
+    assert part.layout is not None
+    max_item_bytes = NO_LIMIT if entry.outcome else state.budget.transit_bytes * 3 // 4
+    given = (part.layout.of_stage(entry.stage).store, entry.stage, view[:at], view[at:])
+    ids, too_early = _store.advance(store, *given, max_item_bytes, now, now + state.clock_offset)
+    if entry.outcome is not None:
+        store.replay_removal(entry.outcome.removed)
+    else:
+        _take_from_draws(part, ids)
+        store.shrink_to(entry.max_bytes, part.settings.when_full == "evict")
+        entry.count, entry.outcome = len(ids) // 8, _outcome(part, store.take_outcome())
+    _count(part, entry.outcome)
+    answer = Written(entry.count, Reason.EARLY * bool(too_early), entry.outcome.evicted_for_lag)
+    state.receipts.note_write(entry.lane, entry.number, answer)
+    return answer
+
+
+def _acknowledged(state: ShardState, part: TablePart, entry: j.Acknowledged, *_: object) -> None:
+    store = part.store
+    if entry.outcome is not None:
+        _store.replay_acknowledgement(store, entry.states)
+        store.replay_removal(entry.outcome.removed)
+    else:
+        ids = _store.acknowledge(store, entry.ids)
+        _take_from_draws(part, ids)
+        entry.ids, entry.count, entry.states = b"", len(ids) // 8, store.states_of(ids)
+        entry.outcome = _outcome(part, store.take_outcome())
+    _count(part, entry.outcome)
+    part.ledger.sampled += entry.count
+    state.receipts.note_write(entry.lane, entry.number, Written(entry.count))
+
+
 # --- Memory ---
 
 
@@ -391,6 +465,7 @@ def adopt_config(state: ShardState, config: BufferConfig) -> None:
         part.shards, part.capacity = config.shards, config.capacity_part(settings, state.ordinal)
         part.draws_distinct = draws_distinct(settings)
         part.draws_change_items = part.draws_distinct or settings.priority_decay != 1
+        part.draws_change_items |= bool(settings.stages)
         part.is_member = state.ordinal < config.shards
         part.changes += 1
 
@@ -472,6 +547,10 @@ _TABLE_CHANGES: dict[type, Callable[..., Any]] = {
     j.Uncounted: _uncounted,
     j.Refunded: _refunded,
     j.Renewed: _renewed,
+    j.Leased: _leased,
+    j.LeasesEnded: _leases_ended,
+    j.Advanced: _advanced,
+    j.Acknowledged: _acknowledged,
     j.DebtChanged: _debt_changed,
     j.SizeProven: _size_proven,
     j.Changed: _changed,

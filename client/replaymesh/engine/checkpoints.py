@@ -85,6 +85,8 @@ class Checkpoints:
         self._journal.append(
             j.Copied(copy.table, copy.begin, copy.end, provenance, *progress), batch
         )
+        if leases := _store.leases_of(store, ids):
+            self._journal.append(j.Leased(copy.table), leases)
         return len(ids) // 8, len(batch) + len(provenance)
 
     def copy_topic(self, name: str) -> None:

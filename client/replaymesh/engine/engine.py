@@ -10,7 +10,16 @@ from collections.abc import Callable
 from types import GeneratorType
 from typing import Any
 
-from replaymesh.engine.decide import draws, overwrites, reads, removals, resizing, settings, writes
+from replaymesh.engine.decide import (
+    draws,
+    overwrites,
+    reads,
+    removals,
+    resizing,
+    settings,
+    stages,
+    writes,
+)
 from replaymesh.engine.decide.spilling import VolumeShares
 from replaymesh.engine.downloads import Downloads
 from replaymesh.engine.grants import Grants
@@ -29,7 +38,7 @@ MAX_WAITERS = 16_384
 _EXPIRY_SECONDS = 0.1
 _DONE = m.Done()
 #: Each ends the room that was reserved for its lane.
-_GRANTED = frozenset((m.Write, m.Recall, m.Publish, m.Overwrite))
+_GRANTED = frozenset((m.Write, m.Recall, m.Publish, m.Overwrite, m.Advance))
 
 #: Each takes the state, the table's part, the request, its payload and the time.
 _TABLE_DECISIONS: dict[type, Callable[..., Any]] = {
@@ -44,6 +53,9 @@ _TABLE_DECISIONS: dict[type, Callable[..., Any]] = {
     m.Renew: draws.renew,
     m.Refund: draws.refund,
     m.Uncount: draws.uncount,
+    m.Lease: stages.lease,
+    m.Advance: stages.advance,
+    m.Acknowledge: stages.acknowledge,
     m.Get: reads.get,
     m.Scan: reads.scan,
     m.Delete: removals.delete,
@@ -76,6 +88,8 @@ class Engine:
         try:
             if (table := getattr(request, "table", None)) is not None:
                 part = state.parts.get(table) or state.part(table)
+                if part.has_leases:
+                    self._end_leases(part)
             if state.config.managed and not is_admin:
                 _check_rights(request)
             result = self._decide(part, request, payload)
@@ -124,10 +138,15 @@ class Engine:
             for part in state.parts.values():
                 run(state, writes.close_idle_lanes(part, now), now)
                 run(state, draws.expire_leases(part, now), now)
+                self._end_leases(part)
             if state.volume is not None:
                 run(state, self._volume_shares.enforce(state), now)
         if self._waiter_count or self._topic_changes != state.topics.changes:
             self._wake()
+
+    def _end_leases(self, part: TablePart) -> None:
+        if part.lease_ends_at <= self._now + self.state.clock_offset:
+            run(self.state, stages.end_leases(part), self._now)
 
     def _decide(self, part: TablePart | None, request: Any, payload: m.Payload) -> Any:
         """An answer, one with a payload, a reason to wait, or a Decision that ends in one."""
@@ -138,6 +157,8 @@ class Engine:
             return decide(state, part, request, payload, self._now)
         match request:
             case m.GetStatus() if part is not None:
+                if request.arrivals and part.table is not None:
+                    return _DONE, reads.oldest_arrivals(state, part, request)
                 if request.unless_changes != changes(part):
                     return _DONE
                 return Reason.ITEMS if request.lacks_items else Reason.RATIO
@@ -158,6 +179,8 @@ class Engine:
             case m.Hello():
                 return m.Welcome(state.ordinal, state.config.to_json(), state.budget.transit_bytes)
             case m.Inspect():
+                for each in state.parts.values():
+                    self._end_leases(each)
                 return m.Report(shard_report(state))
             case m.Summarize():
                 topics = state.topics.latest.items()
@@ -186,6 +209,8 @@ class Engine:
         if part is not None and request.rebate:
             run(self.state, writes.rebate(part, request.rebate), self._now)
         queue = (self._publishers if part is None else part.waiters).writers
+        if request.stage is not None:
+            return self._try_to_reserve(part, request)
         if queue and request.waits:
             return queue[0].reason
         answer = self._try_to_reserve(part, request)
@@ -196,7 +221,10 @@ class Engine:
     def _try_to_reserve(self, part: TablePart | None, request: m.Reserve) -> m.Grant | m.Refused:
         state, size = self.state, request.bytes
         items, reason = 1, ""
-        if request.is_logged:
+        if part is not None and request.stage is not None:
+            reason = stages.why_refused(state, part, request.stage, size)
+            items = 0 if reason else 1
+        elif request.is_logged:
             decision = writes.room(state, part, size, request.origin, request.only_if_room)
             items, reason = run(state, decision, self._now)
         if items == 0:

@@ -15,7 +15,7 @@ from typing import Protocol
 import msgspec
 
 from replaymesh.model import _store
-from replaymesh.protocol.messages import NO_LIMIT, Count, Draw, Origin, Payload, Version
+from replaymesh.protocol.messages import NO_LIMIT, Count, Draw, Origin, Payload, Stage, Version
 
 #: Consecutive ids: the first, and how many.
 ID_RUN = struct.Struct("<QQ")
@@ -53,6 +53,7 @@ class Ledger(Record):
     highest_version: Version | None = None
     evicted_for_volume: Count = 0
     dropped_for_damage: Count = 0
+    dropped_for_attempts: Count = 0
 
 
 class Accounts(Record):
@@ -187,6 +188,42 @@ class Deleted(Durable, tag=17):
     outcome: Outcome | None = None
     #: How many of them leave because a spilled value is damaged.
     damaged: Count = 0
+    #: How many have had all their attempts at a stage.
+    exhausted: Count = 0
+
+
+class Leased(Durable, tag=22):
+    """The payload is the leases that users now have. One that has been given back ends at 0."""
+
+    table: str
+    are_attempts: bool = False
+
+
+class Advanced(Durable, tag=23):
+    """Items finish a stage. The payload is the Advance's."""
+
+    table: str
+    lane: Count
+    number: Count
+    stage: Stage
+    items: Count
+    #: The table's share of the memory.
+    max_bytes: Count
+    outcome: Outcome | None = None
+    #: Filled in with the outcome: how many of them were at that stage.
+    count: Count = 0
+
+
+class Acknowledged(Durable, tag=24):
+    table: str
+    lane: Count
+    number: Count
+    #: Dropped once there is an outcome.
+    ids: bytes
+    outcome: Outcome | None = None
+    #: Filled in with the outcome: how many count, and the new states of those that stay.
+    count: Count = 0
+    states: bytes = b""
 
 
 class Changed(Durable, tag=6):
@@ -272,7 +309,7 @@ class Inherited(Durable, tag=11):
 DurableEntry = (
     Began | Configured | SchemaFixed | Wrote | TurnedAway | TookBack | Enforced | Delivered
     | Uncounted | Deleted | Changed | Cleared | Copied | Published | Departed | StillDeparting
-    | Progressed | Inherited | SavedOverwrites
+    | Progressed | Inherited | SavedOverwrites | Leased | Advanced | Acknowledged
 )  # fmt: skip
 
 
@@ -322,6 +359,12 @@ class Renewed(Record):
     lease: int
 
 
+class LeasesEnded(Record):
+    """Users' leases that are due end. Applying it returns the ids that have had all attempts."""
+
+    table: str
+
+
 class DebtChanged(Record):
     table: str
     amount: float
@@ -364,7 +407,7 @@ class Retired(Record):
 
 Entry = (
     DurableEntry | Updated | Drew | Refunded | DebtChanged | SizeProven | Trimmed | ClosedBlocks
-    | FoundMissing | Retired | Renewed | Overwrote
+    | FoundMissing | Retired | Renewed | Overwrote | LeasesEnded
 )  # fmt: skip
 
 

@@ -78,12 +78,46 @@ def has_headroom(used_bytes: int, allowed_bytes: int) -> bool:
     return used_bytes < allowed_bytes - min(allowed_bytes // 10, _HEADROOM_BYTES)
 
 
+def fits_stage(
+    state: ShardState, part: TablePart, stage: int, size_bytes: int, is_new: bool = True
+) -> bool:
+    """Whether a blocking table has room for so much more at this stage, or past its last one.
+
+    Items grow, and leave only once they are finished. So unfinished ones get half of the memory,
+    new ones half of that, and a stage that has none may always take some. Then the items of the
+    last stage that has any can move on, until the finished ones take half of the memory.
+    """
+    *unfinished, _ = counts = part.stages
+    if part.settings.when_full != "block" or not counts[stage].items:
+        return True
+    allowed = allowance(state, part) - size_bytes
+    if part.bytes > allowed:
+        return False
+    if stage == len(unfinished):
+        return True
+    if stage == 0 and is_new and len(unfinished) > 1 and counts[0].bytes > allowed // 4:
+        return False
+    return sum([count.bytes for count in unfinished]) + size_bytes // 2 <= allowed // 2
+
+
+def claimable(state: ShardState, part: TablePart, stage: int, count: int) -> int:
+    """So many, or fewer if their updates would probably wait while their leases ran out."""
+    own, following = part.stages[stage : stage + 2]
+    claimed, item_bytes = own.items - own.candidates, following.bytes // max(1, following.items)
+    while count and not fits_stage(state, part, stage + 1, (claimed + 2 * count) * item_bytes):
+        count //= 2
+    return count
+
+
 def needed_for_capacity(state: ShardState, part: TablePart) -> int:
     """The `memory` with which this table could hold its capacity, at its present item size."""
     if not part.size:
         return 0
     tables = len(state.parts)
     own = part.bytes * max(part.capacity, part.size) / part.size
+    if part.settings.stages:
+        # All of them may be unfinished, and nearly as large as the largest.
+        own = 2 * part.capacity * max(each.bytes / max(1, each.items) for each in part.stages)
     others = sum([other.bytes for other in state.parts.values()]) - part.bytes
     unreserved = 1 - RESERVED_SHARE * (tables - 1) / tables
     store_bytes = (own * _ESTIMATE_MARGIN + others) / unreserved + state.topics.bytes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -13,7 +14,16 @@ from replaymesh.model.layout import TableLayout
 from replaymesh.model.settings.table import Table
 
 
+class StageCount(NamedTuple):
+    items: int
+    candidates: int
+    leased: int
+    bytes: int
+
+
 class Lease(NamedTuple):
+    """A draw's own, which lasts until its client has the rows. Users' leases are in the store."""
+
     ids: bytes
     expires_at: float
 
@@ -39,6 +49,11 @@ class TablePart:
         # The store's figures, as of the last entry.
         self.size = self.candidates = self.bytes = self.open_blocks = self.oldest_arrival = 0
         self.mass, self.spilled_bytes = 0.0, 0
+        #: For each stage, and then for the finished items. Kept only with `has_leases`.
+        self.stages = [StageCount(0, 0, 0, 0)] * (len(settings.stages or ()) + 1)
+        #: The Unix time at which the first of users' leases ends.
+        self.lease_ends_at = math.inf
+        self.has_leases = bool(settings.stages)
 
         # A restart forgets these.
         #: Rises with every entry, so that a sampler can wait for the next.
@@ -51,8 +66,8 @@ class TablePart:
         self.overwritten: OrderedDict[int, int] = OrderedDict()
         self.drawn = 0
         self.drawn_age_seconds = 0.0
-        #: Evictions for lack of memory or of volume, and items with a damaged value.
-        self.evicted_for_room = self.damaged = 0
+        #: Evictions for lack of memory or volume, and items that were damaged or out of attempts.
+        self.evicted_for_room = self.damaged = self.exhausted = 0
         #: Items that the shard once had, and lacked when it started.
         self.lost = 0
 

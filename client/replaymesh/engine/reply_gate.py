@@ -13,7 +13,10 @@ from replaymesh.protocol import messages as m
 
 #: Their answers promise that a change is in the journal. A Write needs no place here: one that
 #: cannot be flushed is taken back before it is answered.
-_DURABLE = (m.Commit, m.Uncount, m.Publish, m.Copy, m.Delete, m.Clear, m.Retire, m.Configure)
+_DURABLE = (
+    *(m.Commit, m.Uncount, m.Advance, m.Acknowledge, m.Delete, m.Clear),
+    *(m.Publish, m.Copy, m.Retire, m.Configure),
+)
 
 
 class Ticket(msgspec.Struct, frozen=True):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from replaymesh.engine import memory, rate_limiter
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
 from replaymesh.engine.volume import SLOW_DISK
 from replaymesh.model.inventory import Inventory, TableInventory
-from replaymesh.model.report import ShardReport, TableReport
+from replaymesh.model.report import ShardReport, StageReport, TableReport
 from replaymesh.protocol.messages import TableStatus
 
 MAX_BLOCK_BYTES = 1 << 20
@@ -22,7 +24,8 @@ def why_undeliverable(state: ShardState, part: TablePart) -> str:
     journal = state.journal
     if part.settings.spill and (problem := state.read_problem(part.name)):
         return problem
-    if journal is None or part.settings.max_times_sampled is None or not journal.is_failing:
+    is_logged = part.settings.max_times_sampled is not None or part.settings.stages
+    if journal is None or not is_logged or not journal.is_failing:
         return ""
     return journal.problem or ""
 
@@ -56,11 +59,35 @@ def table_status(state: ShardState, part: TablePart) -> TableStatus:
         status.evicted_for_room = evicted
         status.is_out_of_room = part.size < part.capacity and is_full
         status.needed_memory_bytes = memory.needed_for_capacity(state, part)
+    if part.settings.stages:
+        _add_stages(status, state, part)
     if spills := part.settings.spill:
         _add_volume(status, state, part)
-    if (part.draws_distinct or spills) and (problem := why_undeliverable(state, part)):
+    if (part.draws_change_items or spills) and (problem := why_undeliverable(state, part)):
         status.candidates, status.mass, status.storage_problem = 0, 0.0, problem
     return status
+
+
+def _add_stages(status: TableStatus, state: ShardState, part: TablePart) -> None:
+    status.exhausted, status.stages = (
+        part.exhausted,
+        tuple(
+            StageReport(
+                name,
+                count.candidates,
+                count.items - count.candidates,
+                count.items > 0 and not memory.claimable(state, part, number, 1),
+            )
+            for number, (name, count) in enumerate(
+                zip(part.settings.stages or (), part.stages, strict=False)
+            )
+        ),
+    )
+    takes_writes = memory.fits_stage(state, part, 0, part.waiters.refused_bytes)
+    status.has_room = status.has_room and takes_writes
+    if part.waiters.refused_bytes or any(stage.lacks_memory for stage in status.stages):
+        status.is_out_of_room |= part.size < part.capacity and not takes_writes
+        status.needed_memory_bytes = memory.needed_for_capacity(state, part)
 
 
 def _add_volume(status: TableStatus, state: ShardState, part: TablePart) -> None:
@@ -131,7 +158,8 @@ def _table_report(state: ShardState, part: TablePart) -> TableReport:
             "memory": ledger.evicted_for_memory,
             "policy_lag": ledger.evicted_for_lag,
         }
-        | (of_spilling if part.settings.spill else {}),
+        | (of_spilling if part.settings.spill else {})
+        | ({"attempts": ledger.dropped_for_attempts} if part.settings.stages else {}),
         stale_updates=ledger.stale_updates,
         balance=rate_limiter.balance(part),
         drawn_age_seconds=part.drawn_age_seconds,
@@ -143,6 +171,11 @@ def _table_report(state: ShardState, part: TablePart) -> TableReport:
         lost=part.lost,
         spilled_bytes=part.spilled_bytes,
         is_volume_bound=status.is_out_of_room and status.needed_volume_bytes > 0,
+        stages=tuple(
+            replace(stage, workers_waiting=part.waiters.claimers[number])
+            for number, stage in enumerate(status.stages)
+        ),
+        leased=part.stages[-1].leased,
     )
 
 

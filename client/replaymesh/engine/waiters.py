@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import deque
+from collections import Counter, deque
 from typing import Any
 
 from replaymesh.model.report import WAIT_REASONS
@@ -23,6 +23,12 @@ class Waiter:
     reason: str
 
     @property
+    def stage(self) -> int | None:
+        """For one that waits to claim."""
+        stage: int | None = self.request.stage
+        return stage
+
+    @property
     def label(self) -> str:
         """One of WAIT_REASONS."""
         if isinstance(self.request, m.GetStatus):
@@ -40,6 +46,8 @@ class TableWaiters:
         #: By label: how many wait now, and how long those that have gone waited.
         self.counts = dict.fromkeys(WAIT_REASONS, 0)
         self.seconds = dict.fromkeys(WAIT_REASONS, 0.0)
+        #: By stage: how many wait to claim. They are among `samplers`, and not in `counts`.
+        self.claimers: Counter[int] = Counter()
         #: Rises when a writer is blocked, which lets samplers run ahead of the replay ratio.
         self.changes = 0
         #: The size of the last write that had to wait for memory, or 0 if none has.
@@ -48,11 +56,17 @@ class TableWaiters:
     def add(self, waiter: Waiter) -> None:
         queue = self.samplers if isinstance(waiter.request, m.GetStatus) else self.writers
         queue.append(waiter)
+        if waiter.stage is not None:
+            self.claimers[waiter.stage] += 1
+            return
         self.counts[waiter.label] += 1
         self.changes += waiter.reason in BLOCKING_REASONS
 
     def pop(self, queue: deque[Waiter], now: float) -> Waiter:
         waiter = queue.popleft()
+        if waiter.stage is not None:
+            self.claimers[waiter.stage] -= 1
+            return waiter
         self.counts[waiter.label] -= 1
         self.seconds[waiter.label] += now - waiter.since
         return waiter

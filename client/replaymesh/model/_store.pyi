@@ -39,6 +39,8 @@ class Cell:
         flag: str,
         image_row_bytes: int,
         is_mutable: bool = False,
+        is_shared: bool = False,
+        stage: int = 0,
     ) -> None: ...
 
 class Column:
@@ -125,6 +127,7 @@ class WriteQueue:
         max_item_bytes: int,
         seed: int,
         doubts: list[tuple[str, Any]],
+        makes_groups: bool,
         /,
     ) -> None: ...
     def add(self, step: Any, priorities: Any, mask: Any, times: int, /) -> int:
@@ -187,6 +190,36 @@ def take_overwrites_cut_by(
     """What must be in the log before this exported piece is, and whether that is all of it."""
 
 def replay_overwrites(table: Table, saved: _Bytes, /) -> None: ...
+def stage_counts(table: Table, /) -> tuple[list[tuple[int, int, int, int]], float]:
+    """Items, candidates, leases and bytes of each stage and then the finished; the first expiry."""
+
+def oldest_arrivals(table: Table, stage: int, count: int, /) -> bytes: ...
+def grantable(
+    table: Table, ids: _Bytes, stage: int | None, holder: int, until: float, is_new: bool, /
+) -> bytes:
+    """The leases that such a request makes: a u64 id, a u64 holder and an f64 end each."""
+
+def grant(table: Table, leases: _Bytes, are_attempts: bool, /) -> None: ...
+def leases_of(table: Table, ids: _Bytes, /) -> bytes: ...
+def expire_leases(table: Table, clock: float, max_attempts: int, /) -> bytes:
+    """Returns the ids of those that have had all their attempts."""
+
+def acknowledge(table: Table, ids: _Bytes, /) -> bytes:
+    """Returns the ids that count."""
+
+def replay_acknowledgement(table: Table, states: _Bytes, /) -> None: ...
+def advance(
+    table: Table,
+    of_stage: Layout,
+    stage: int,
+    ids: _Bytes,
+    values: _Bytes,
+    max_item_bytes: int,
+    now: float,
+    clock: float,
+    /,
+) -> tuple[bytes, int]:
+    """Returns the ids that move on, and how many have not reached the stage."""
 
 class Table:
     def __init__(
@@ -269,6 +302,7 @@ class Table:
         part_bytes: int,
         uncut_bytes: int,
         excluded_ids: _Bytes,
+        stage: int,
         /,
     ) -> _Drawn:
         """`draw`, cut as cpp/store/parts.hpp says. It always returns the ids."""
@@ -390,6 +424,7 @@ class BatchJob:
     def bytes(self) -> int: ...
     def start(self) -> None:
         """Begin filling a large batch on another thread."""
+    def stages(self) -> NDArray[np.int64]: ...
     def finish(
         self, beta: float, /
     ) -> tuple[

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from replaymesh.model import _store
 from replaymesh.model.layout import Projection, TableLayout
 from replaymesh.model.schema import FieldSpec
+from replaymesh.model.settings.table import MAX_STAGES
 
 #: No step has this key, since it is not valid Unicode.
 TERMINATES = "\udc00"
@@ -22,5 +23,7 @@ class WrittenLayout(TableLayout):
         self.outputs += [FieldSpec((TERMINATES,), "bool", ())] * shows_terminations
         self.store = _store.as_written(layout.store)
 
-    def project(self, fields: tuple[str, ...] | None, decodes: bool = True) -> Projection:
-        return Projection(self, fields, None, decodes)
+    def project(
+        self, fields: tuple[str, ...] | None, decodes: bool = True, stage: int = MAX_STAGES
+    ) -> Projection:
+        return Projection(self, fields, None, decodes, stage)

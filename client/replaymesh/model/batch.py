@@ -53,6 +53,11 @@ class Ragged:
             self._ends = ends
         return self._ends
 
+    @property
+    def offsets(self) -> NDArray[np.int64]:
+        """Where each row begins in `values`, and then where the last one ends."""
+        return np.concatenate([[0], self._ends])
+
     def __len__(self) -> int:
         return len(self.lengths)
 
@@ -65,6 +70,8 @@ class Ragged:
         ends, lengths = self._row_ends()[rows], np.asarray(self.lengths)[rows]
         if ends.ndim == 0:
             return self.values[ends - lengths : ends]
+        if type(rows) is slice and rows.step is None and len(ends):
+            return Ragged(self.values[ends[0] - lengths[0] : ends[-1]].copy(), lengths)
         shifts = np.repeat(ends - np.cumsum(lengths), lengths)
         return Ragged(self.values[shifts + np.arange(len(shifts))], lengths)
 
@@ -163,12 +170,16 @@ class Batch(_ByField):
     table_size: int
     #: For sequences: [batch, length], false on padding.
     mask: NDArray[np.bool_] | None = None
-    #: For sequences and episodes: each one's number of steps.
+    #: For sequences, episodes and groups: each one's number of steps.
     lengths: NDArray[np.int64] | None = None
     #: The shards that this draw had to leave out, by ordinal.
     missing_shards: tuple[int, ...] = ()
     #: From a `Mix`: each item's table, as its place in the mix.
     sources: NDArray[np.int64] | None = None
+    #: With stages: how many each item has finished. The fields of the others are zeros or empty.
+    stages: NDArray[np.int64] | None = None
+    #: Nested as `data` is: whether each field has one row for each group.
+    _shared: Any = None
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         # A pickle of an earlier release lacks the later attributes, which all have defaults.
@@ -176,7 +187,7 @@ class Batch(_ByField):
             setattr(self, field.name, state[1].get(field.name, field.default))
 
     def padded(self) -> Batch:
-        """Episodes as sequences: [batch, time] with zeros after each end, and a `mask`."""
+        """Episodes or groups as sequences: [batch, time], padded with zeros, and a `mask`."""
         lengths = self.lengths
         if lengths is None or self.mask is not None:
             return self
@@ -184,10 +195,20 @@ class Batch(_ByField):
         def pad(leaf: Any) -> Any:
             if isinstance(leaf, Ragged):
                 return Ragged(leaf.values, _pad(leaf.lengths, lengths, 0).ravel())
-            is_text = leaf.dtype == object and leaf.size > 0
-            return _pad(leaf, lengths, leaf.flat[0][:0] if is_text else 0)
+            if leaf.dtype != object:
+                return _pad(leaf, lengths, 0)
+            kinds = {str if isinstance(each, str) else type(each) for each in leaf.flat}
+            return _pad(leaf, lengths, kinds.pop()() if kinds in ({str}, {bytes}) else None)
 
-        return dataclasses.replace(self, data=map_leaves(pad, self.data), mask=_places(lengths))
+        data = _unless_shared(pad, self.data, self._shared)
+        return dataclasses.replace(self, data=data, mask=_places(lengths))
+
+
+def _unless_shared(function: Callable[[Any], Any], tree: Any, shared: Any) -> Any:
+    if isinstance(tree, dict) and isinstance(shared, dict):
+        return {key: _unless_shared(function, tree[key], shared.get(key)) for key in tree}
+    is_shared = shared is True or (isinstance(shared, tuple) and set(shared) == {True})
+    return tree if is_shared else map_leaves(function, tree)
 
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaymesh.model import jpeg
+from replaymesh.model import jpeg, texts
 from replaymesh.model.arrays import cast, describe, dtype_named, to_dtype, to_host
 from replaymesh.model.batch import Ragged
 from replaymesh.model.containers import listed_values, map_listed, unwrapped
@@ -23,7 +23,6 @@ ROUNDED_FROM, MAX_ROUNDING = 2.0**18, 0.01
 
 #: Values of varying size, end to end, and where each one starts in bytes, with the last one's end.
 Packed = tuple[NDArray[Any], NDArray[np.int64]]
-_to_utf8 = operator.methodcaller("encode", "utf-8", "surrogatepass")
 _dtype_of = operator.attrgetter("dtype")
 
 
@@ -39,11 +38,15 @@ class Converter:
         """An array, with which steps have it if some may not. Or if its size varies, `Packed`."""
         field, value, listed = self._field, given, None
         try:
+            if field.dtype == "json":
+                return pack_bytes(list(map(texts.encode_json, _one_per_step(given, leading))))
             value = unwrapped(given)
             if field.optional and leading and isinstance(value, list):
                 listed, value = value, map_listed(self._or_blank, value, len(leading))
             if field.dtype in TEXT_TYPES:
-                return self._pack_text(_one_per_step(value, leading))
+                is_flat = isinstance(value, Ragged)
+                steps = _one_per_step(value, (math.prod(leading),) if is_flat else leading)
+                return self._pack_text(steps)
             if field.ragged:
                 return self._pack_ragged(value, leading)
             array = self._to_dtype(value)
@@ -104,6 +107,8 @@ class Converter:
         field = self._field
         if (value := unwrapped(value)) is not None:
             return value
+        if field.is_text_list:
+            return []
         if field.dtype in TEXT_TYPES:
             return "" if field.dtype == "str" else b""
         return np.zeros((0, *field.shape) if field.ragged else field.shape, self._dtype)
@@ -125,6 +130,8 @@ class Converter:
     def _cure(self, value: Any, leading: tuple[int, ...]) -> str:
         """Advice for the usual slips, and for the ways in which a first step misleads."""
         field = self._field
+        if field.dtype == "json":
+            return ""
         try:
             if any(each is None for each in listed_values(value, len(leading))):
                 return ". To store zeros for None, a table can declare it with optional: true"
@@ -156,10 +163,12 @@ class Converter:
 
     def _pack_text(self, values: list[Any]) -> Packed:
         expected = str if self._field.dtype == "str" else bytes
+        if self._field.ragged:
+            return pack_bytes([texts.encode_list(value, expected) for value in values])
         if not all(issubclass(kind, expected) for kind in set(map(type, values))):
             raise InvalidInput(f"every value must be a {self._field.dtype}")
         if expected is str:
-            values = list(map(_to_utf8, values))
+            values = list(map(texts.to_utf8, values))
         return pack_bytes(values)
 
     def _pack_ragged(self, value: Any, leading: tuple[int, ...]) -> Packed:

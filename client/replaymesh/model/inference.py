@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from typing import Any, Literal
 
 import numpy as np
@@ -16,8 +16,7 @@ from replaymesh.model.outline import Outline
 from replaymesh.model.paths import Path, TupleNames, dotted, prefixes, twin_of, with_names
 from replaymesh.model.schema import END_RULE, TEXT_TYPES, FieldSpec, Schema
 from replaymesh.model.settings.declaration import suggestion
-from replaymesh.model.settings.roles import role_paths
-from replaymesh.model.settings.table import MAX_AXES, Field, Table, next_pattern
+from replaymesh.model.settings.table import MAX_AXES, Field, Table, next_pattern, table_roles
 
 #: What NumPy makes of Python's numbers, and what a table makes of them.
 _PYTHON_NUMBERS = {"float64": "float32", "uint64": "int64"}
@@ -47,7 +46,8 @@ def declared(table: Table, path: Path, names: TupleNames) -> Field:
     declarations = _declarations(table) if table.roles else table.fields
     settings: dict[str, Any] = {}
     for keys in _keys_for(table, path, names) if declarations else ():
-        settings.pop("n_step", None)  # `next_<x>` follows `<x>` in all but this
+        for name in ("n_step", "stage", "shared"):  # `next_<x>` follows `<x>` in all but these
+            settings.pop(name, None)
         for given in (vars(declarations[key]) for key in keys if key in declarations):
             settings |= {name: v for name, v in given.items() if v != getattr(Field, name)}
     if settings.get("compress") == "jpeg":
@@ -58,6 +58,16 @@ def declared(table: Table, path: Path, names: TupleNames) -> Field:
 
 
 _UNDECLARED = Field()
+
+
+def holds_json(table: Table) -> Callable[[Path], bool]:
+    """Whether what is at a path is one value, whatever containers it has."""
+    has_any = any(field.dtype == "json" for field in table.fields.values())
+    return lambda path: has_any and declared(table, path, {}).dtype == "json"
+
+
+def _stage_number(table: Table, field: Field) -> int:
+    return (table.stages or ()).index(field.stage) + 1 if field.stage else 0
 
 
 def check_declarations(table: Table, schema: Schema) -> None:
@@ -71,6 +81,12 @@ def check_declarations(table: Table, schema: Schema) -> None:
             raise InvalidInput(
                 f"field {dotted(spec.path)!r} has compress: jpeg in only one of it and table"
                 f" {table.name!r}. Frames are loaded as they were stored, so declare it alike"
+            )
+        is_shared = spec.first_only and table.item == "group"
+        if (spec.stage, is_shared) != (_stage_number(table, field), bool(field.shared)):
+            raise InvalidInput(
+                f"field {dotted(spec.path)!r} has another stage in it than in table"
+                f" {table.name!r}, or is shared in only one"
             )
         actual: dict[str, object] = {"dtype": spec.dtype, "shape": spec.shape, "stack": spec.stack}
         actual |= {"ragged": spec.ragged, "optional": spec.optional}
@@ -98,7 +114,7 @@ def _absent_declared_paths(table: Table, outline: Outline) -> list[Path]:
     absent: list[Path] = []
     for key in _unused_declarations(table, present, empty, names):
         path = _path_of_absent(key, present + empty, names)
-        if not declared(table, path, names).optional:
+        if not ((field := declared(table, path, names)).optional or field.stage):
             known = suggestion(key, (dotted(with_names(path, names)) for path in present))
             raise InvalidInput(
                 f"fields names {key!r}, which the step lacks: {known}. If only some steps have it,"
@@ -161,15 +177,22 @@ def _infer_field(
 ) -> FieldSpec:
     field = declared(table, path, names)
     reserved = _reserved_dtype(table, path, names, field)
-    is_done = dotted(with_names(path, names)) == role_paths(table.roles).get("done")
+    is_done = dotted(with_names(path, names)) == table_roles(table).get("done")
     given = [each for each in listed_values(value, leading_axes) if each is not None]
     dtype: str
     shape: tuple[int, ...]
-    if given and field.compress == "jpeg":
+    is_ragged = field.ragged
+    if given and field.stage:
+        raise InvalidInput(about_stage(field.stage))
+    if field.dtype == "json":
+        dtype, shape = "json", ()
+    elif given and field.compress == "jpeg":
         dtype, shape = "uint8", _frame_shape(value, given, leading_axes, field)
     elif given:
         dtype, shape = _observe(value, given, leading_axes, field)
-    elif not field.optional:
+        if dtype in TEXT_TYPES and len(shape) == 1:
+            is_ragged, shape = True, ()
+    elif not (field.optional or field.stage):
         raise InvalidInput("it is None; declare it with optional: true to store zeros")
     elif field.compress == "jpeg" and field.shape is None:
         raise InvalidInput("the first step lacks it, so declare its shape")
@@ -192,18 +215,24 @@ def _infer_field(
     else:
         is_fixed = not field.ragged and dtype not in TEXT_TYPES
         compress = bool(field.compress) and is_fixed and size >= _SMALLEST_COMPRESSIBLE_BYTES
-    if dtype in TEXT_TYPES and (field.ragged or shape):
-        raise InvalidInput(f"a step holds one {dtype} here, with no shape and not ragged")
-    is_first_only = field.at == "first"
-    stack = field.stack or 0
+    if dtype in TEXT_TYPES and shape:
+        raise InvalidInput(
+            f"a step holds one {dtype} here, or a flat list of them: for more, declare dtype: json"
+        )
+    is_first_only = field.at == "first" or bool(field.shared)
+    stack, stage = field.stack or 0, _stage_number(table, field)
     return FieldSpec(
-        path, dtype, shape, stack, field.ragged, field.optional, is_first_only, compress
+        path, dtype, shape, stack, is_ragged, field.optional, is_first_only, compress, stage
     )
+
+
+def about_stage(stage: str) -> str:
+    return f"it is written at stage {stage!r}: leave it out here, and pass it to update"
 
 
 def _reserved_dtype(table: Table, path: Path, names: TupleNames, field: Field) -> str | None:
     """What a field's role needs. Any float will do where this says float32."""
-    roles = role_paths(table.roles)
+    roles = table_roles(table)
     own = {dotted(path), dotted(with_names(path, names))}
     if roles.get("terminated") in own or roles.get("truncated") in own:
         return "bool"
@@ -220,18 +249,14 @@ def _observe(
 ) -> tuple[str, tuple[int, ...]]:
     """The dtype and shape of one step's value. `given` has the values inside its lists."""
     ragged = field.ragged
+    if (text := _text_in(value, given, leading_axes, field)) is not None:
+        return text
     if isinstance(value, Ragged):
         if not ragged:
             raise InvalidInput("a Ragged needs the setting ragged: true")
         return value.values.dtype.name, value.values.shape[1:]
     # An empty list says nothing of its type, so prefer a row that has something in it.
     first = next((row for row in given if not isinstance(row, list) or row), given[0])
-    if isinstance(first, str | bytes):
-        return ("str" if isinstance(first, str) else "bytes"), ()
-    if isinstance(first, np.ndarray) and first.dtype.kind in "UST":
-        shape = first.shape[_unlisted_axes(value, leading_axes) :]
-        return ("bytes" if first.dtype.kind == "S" else "str"), shape
-
     if ragged:
         array, skipped_axes = to_host(first), _unlisted_axes(value, leading_axes) + 1
     else:
@@ -249,6 +274,26 @@ def _observe(
     if isinstance(first, list) and 0 not in shape and field.dtype is None:
         raise InvalidInput("an empty list has no type: pass an array, or declare its dtype")
     return _PYTHON_NUMBERS.get(array.dtype.name, array.dtype.name), shape
+
+
+def _text_in(
+    value: Any, given: list[Any], leading_axes: int, field: Field
+) -> tuple[str, tuple[int, ...]] | None:
+    """The same for text. The shape has an axis for each level of lists."""
+    first = next((row for row in given if not isinstance(row, list) or row), given[0])
+    shape: tuple[int, ...] = ()
+    if isinstance(first, Ragged):
+        first = unwrapped(first.values)
+        if isinstance(first, np.ndarray):
+            first = first[:1].tolist()
+    elif isinstance(first, np.ndarray) and first.dtype.kind in "UST":
+        shape = first.shape[_unlisted_axes(value, leading_axes) :]
+        return ("bytes" if first.dtype.kind == "S" else "str"), shape
+    while isinstance(first, list) and len(shape) <= MAX_AXES:
+        shape, first = (*shape, len(first)), unwrapped(first[0]) if first else None
+    if isinstance(first, str | bytes):
+        return ("str" if isinstance(first, str) else "bytes"), shape
+    return (field.dtype, shape) if first is None and field.dtype in TEXT_TYPES else None
 
 
 def _frame_shape(value: Any, given: list[Any], leading_axes: int, field: Field) -> tuple[int, ...]:

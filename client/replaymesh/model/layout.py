@@ -5,14 +5,16 @@ The stored form of a step follows from the rules here, so changing one changes e
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
-from replaymesh.model import _store
+from replaymesh.model import _store, texts
 from replaymesh.model.arrays import describe, dtype_named
 from replaymesh.model.batch import Batch, Ragged, map_leaves
 from replaymesh.model.episode_ends import end_rules, flag_fields
@@ -26,7 +28,7 @@ from replaymesh.model.paths import Path, dotted, dotted_key, prefixes, twin_of
 from replaymesh.model.roles import END_FLAGS, Roles
 from replaymesh.model.schema import TEXT_TYPES, FieldSpec, Schema
 from replaymesh.model.settings.declaration import suggestion
-from replaymesh.model.settings.table import Table, next_pattern
+from replaymesh.model.settings.table import MAX_STAGES, Table, has_episodes, next_pattern
 
 #: A larger value is kept outside its row, so that a draw copies it only if it is wanted.
 _MAX_INLINE_BYTES = 256
@@ -34,8 +36,8 @@ _MAX_INLINE_BYTES = 256
 
 def _number_type(field: FieldSpec) -> dict[str, Any]:
     kinds = {"b": "unsigned", "u": "unsigned", "i": "signed", "f": "float"}
-    if field.dtype == "bfloat16":
-        kind = "bfloat"
+    if field.dtype in ("bfloat16", *TEXT_TYPES):
+        kind = "bfloat" if field.dtype == "bfloat16" else "opaque"
     else:
         kind = kinds.get(np.dtype(field.dtype).kind, "opaque")
     return {"number": kind, "number_bytes": field.element_bytes}
@@ -50,6 +52,7 @@ class TableLayout:
         self._table = table
         self._numbers = {field.path: number for number, field in enumerate(schema.fields)}
         self._projections: dict[object, Projection] = {}
+        self._of_stages: dict[int, TableLayout] = {}
         self.roles = Roles(table, schema)
         self._computed = self.roles.computed
         self.mutable_paths = {field.path for field in schema.fields if self._is_mutable(field)}
@@ -59,7 +62,11 @@ class TableLayout:
         self.outputs = [*schema.fields, *self._generated_fields()]
         #: The schema with the containers of generated fields too.
         self.containers = with_future_containers(schema) if self._futures else schema
-        absent = {twins[field.path] or field.path for field in schema.fields if field.optional}
+        absent = {
+            twins[field.path] or field.path
+            for field in schema.fields
+            if field.optional or field.stage
+        }
         #: The fields that may show an absent value: a `next_<x>` also shows those of its `<x>`.
         self.optional_paths = {path for path, twin in twins.items() if (twin or path) in absent}
         self.optional_paths |= {each.path for each, of in self._futures.items() if of in absent}
@@ -118,6 +125,7 @@ class TableLayout:
         twin = self.schema.fields[self._numbers[path]] if path in self._numbers else None
         can_share = (
             twin is not None
+            and has_episodes(self._table)
             and (twin.dtype, twin.shape, twin.ragged) == (field.dtype, field.shape, field.ragged)
             and twin.is_jpeg == field.is_jpeg
             and self._storage(twin) != "flag"
@@ -160,6 +168,8 @@ class TableLayout:
             flag=next((role for role in END_FLAGS if self._computed.get(role) == field), ""),
             image_row_bytes=max(1, image_row if len(field.shape) > 1 else 1) * field.element_bytes,
             is_mutable=field.path in self.mutable_paths,
+            is_shared=field.first_only and self._table.item == "group",
+            stage=field.stage,
             **_number_type(field),
         )
 
@@ -189,7 +199,7 @@ class TableLayout:
         table = self._table
         numbers = {name: self._numbers[field.path] for name, field in self._computed.items()}
         return _store.ItemRules(
-            item=table.item,
+            item="episode" if table.item == "group" else table.item,
             span=table.length or table.n_step or 1,
             stride=table.stride,
             boundary=table.boundary,
@@ -207,18 +217,31 @@ class TableLayout:
     def has_policy_version(self) -> bool:
         return "policy_version" in self._computed
 
-    def project(self, fields: tuple[str, ...] | None, decodes: bool = True) -> Projection:
-        """The outputs at or under these dotted paths, or all of them.
+    def of_stage(self, stage: int) -> TableLayout:
+        """That of a table with only the fields that this stage adds."""
+        if (layout := self._of_stages.get(stage)) is None:
+            own = [replace(f, stage=0) for f in self.schema.fields if f.stage == stage + 1]
+            if not own:
+                raise InvalidInput(f"table {self._table.name!r} has no field at that stage")
+            schema = replace(self.schema, fields=tuple(own), empty=(), order=tuple(range(len(own))))
+            table = dataclasses.replace(self._table, roles=None)
+            layout = self._of_stages[stage] = TableLayout(table, schema)
+        return layout
+
+    def project(
+        self, fields: tuple[str, ...] | None, decodes: bool = True, stage: int = MAX_STAGES
+    ) -> Projection:
+        """The outputs at or under these dotted paths, or all of them, that items have at `stage`.
 
         Without `decodes`, a field with compress: jpeg needs no codec and is an array of objects:
         each frame's stored `bytes` in place of its axes, and None for padding or an absent frame.
         """
-        key = fields if decodes else (fields, decodes)
+        key = fields if decodes and stage == MAX_STAGES else (fields, decodes, stage)
         projection = self._projections.get(key)
         if projection is None:
             if len(self._projections) > 256:
                 self._projections.clear()
-            projection = Projection(self, fields, self._table.length, decodes)
+            projection = Projection(self, fields, self._table.length, decodes, stage)
             self._projections[key] = projection
         return projection
 
@@ -239,8 +262,14 @@ class Projection:
     """Some of a table's outputs, and how their arrays make a Batch."""
 
     def __init__(
-        self, layout: TableLayout, names: tuple[str, ...] | None, length: int | None, decodes: bool
+        self,
+        layout: TableLayout,
+        names: tuple[str, ...] | None,
+        length: int | None,
+        decodes: bool,
+        stage: int,
     ) -> None:
+        table = layout.roles.table
         tuple_names = layout.containers.tuple_names()
 
         def is_wanted(path: Path) -> bool:
@@ -254,7 +283,16 @@ class Projection:
 
         order = [*layout.schema.order, *range(len(layout.schema.fields), len(layout.outputs))]
         numbers = [number for number in order if is_wanted(layout.outputs[number].path)]
+        later = [
+            layout.outputs[number] for number in numbers if layout.outputs[number].stage > stage
+        ]
+        for field in later:
+            if (name := layout.schema.name_of(field.path)) in (names or ()):
+                raise InvalidInput(f"field {name!r} has no value yet at that stage")
+        numbers = [number for number in numbers if layout.outputs[number] not in later]
         self._fields = [layout.outputs[number] for number in numbers]
+        self._has_stages = bool(table.stages)
+        is_shared = [f.first_only and table.item == "group" for f in self._fields]
         self._length = length
         self._varying = [place for place, field in enumerate(self._fields) if field.varies]
         empty = tuple(entry for entry in layout.schema.empty if is_wanted(entry[0]))
@@ -263,6 +301,7 @@ class Projection:
         )
         #: Nested as a batch is, with each field's `FieldSpec` in its place.
         self.specs = map_leaves(self._fields.__getitem__, self._tree)
+        self._shared = map_leaves(is_shared.__getitem__, self._tree) if any(is_shared) else None
         is_flat = list(self._tree.values()) == list(range(len(numbers)))
         self._flat_keys = tuple(self._tree) if is_flat else None
 
@@ -293,12 +332,18 @@ class Projection:
         mask = None
         if self._length and lengths is not None:
             mask = np.arange(self._length) < lengths[:, None]
-        return Batch(data, ids, weights, probabilities, priorities, table_size, mask, lengths)
+        batch = Batch(data, ids, weights, probabilities, priorities, table_size, mask, lengths)
+        if self._has_stages or self._shared:
+            batch.stages, batch._shared = job.stages() if self._has_stages else None, self._shared
+        return batch
 
     def _varying_column(self, field: FieldSpec, values: Any, lengths: Any) -> Any:
-        if field.ragged:
+        if field.dtype not in TEXT_TYPES:
             return Ragged(values, lengths)
-        objects = np.empty(len(lengths), object)
-        objects[:] = _store.split_values(values, lengths, field.dtype == "str")
+        stored = _store.split_values(values, lengths, field.dtype != "bytes" and not field.ragged)
+        if field.ragged:
+            return texts.decode_lists(stored, field.dtype == "str")
+        is_json = field.dtype == "json"
+        objects = texts.object_array(list(map(texts.decode_json, stored)) if is_json else stored)
         is_sequence = self._length and not field.first_only
         return objects.reshape(-1, self._length or 1) if is_sequence else objects

@@ -13,9 +13,11 @@ from replaymesh.model.arrays import describe, to_host
 from replaymesh.model.batch import Ragged
 from replaymesh.model.containers import unwrapped
 from replaymesh.model.errors import InvalidInput
+from replaymesh.model.inference import holds_json
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.outline import Outline, about_tuple
 from replaymesh.model.paths import Path, dotted
+from replaymesh.model.settings.table import Table
 
 
 def usual_time_length(steps: Any) -> int:
@@ -24,7 +26,7 @@ def usual_time_length(steps: Any) -> int:
     return len(first) if type(first) is np.ndarray and first.ndim else 0
 
 
-def time_length(steps: Any, num_envs: int | None, layout: TableLayout | None) -> int:
+def time_length(steps: Any, num_envs: int | None, table: Table, layout: TableLayout | None) -> int:
     """The length of the first axis of `extend`'s values."""
     if isinstance(steps, list | deque | Iterator) or type(steps) is tuple:
         raise InvalidInput(
@@ -33,7 +35,7 @@ def time_length(steps: Any, num_envs: int | None, layout: TableLayout | None) ->
         )
     _check_time_is_first(steps)
     fields = {field.path for field in layout.schema.fields} if layout else set()
-    outline = Outline(steps, 1 + (num_envs is not None), fields)
+    outline = Outline(steps, 1 + (num_envs is not None), fields, holds_json(table))
     try:
         lengths = _lengths(outline.values.items(), num_envs)
     except InvalidInput as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 from replaymesh.model.arrays import describe
@@ -16,9 +16,15 @@ from replaymesh.model.settings.table import MAX_FIELDS, MAX_PATH_LENGTH
 
 
 class Outline:
-    def __init__(self, step: Any, leading_axes: int, fields: Container[Path] = ()) -> None:
-        """What is at a path in `fields` is one value, even if it is a tuple."""
-        self._fields = fields
+    def __init__(
+        self,
+        step: Any,
+        leading_axes: int,
+        fields: Container[Path] = (),
+        is_json: Callable[[Path], bool] = lambda _: False,
+    ) -> None:
+        """What is at a path in `fields` is one value even if it is a tuple, and JSON always is."""
+        self._fields, self._is_json = fields, is_json
         self.values: dict[Path, Any] = {}
         #: Containers with nothing inside, and whether each is a dict.
         self.empty: dict[Path, bool] = {}
@@ -42,7 +48,7 @@ class Outline:
         check_depth(path)
         if len(self.values) + len(self.empty) == MAX_FIELDS:
             raise InvalidInput(f"a step may have at most {MAX_FIELDS} fields{self.about_tuples()}")
-        is_field = path in self._fields and as_mapping(value) is None
+        is_field = self._is_json(path) or (path in self._fields and as_mapping(value) is None)
         parts = None if is_field else parts_of(value)
         if parts is None and not is_field:
             parts = transposed(value, self.leading_axes, tuples_too=False)

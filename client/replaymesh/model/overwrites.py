@@ -15,6 +15,7 @@ from replaymesh.model.containers import unwrapped
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.schema import FieldSpec
+from replaymesh.model.settings.table import has_any_length
 from replaymesh.model.steps import Flattener
 
 _HEAD = struct.Struct("<III")
@@ -64,7 +65,7 @@ class Overwrite:
         self.sizes = 8 + np.sum([4 + each.counts * each.step_bytes for each in self._columns], 0)
 
     def _column(self, number: int, field: FieldSpec, given: Any) -> _Column:
-        values = self._by_item(field, _converted(given, field, self._table.item == "episode"))
+        values = self._by_item(field, _converted(given, field, has_any_length(self._table)))
         if values is None:
             raise InvalidInput(f"expected {self._expected(field)}, got {describe(given)}")
         is_ragged = isinstance(values, Ragged)
@@ -84,7 +85,7 @@ class Overwrite:
             return values if (len(values), values.shape[2:]) == (count, field.shape) else None
         if values.ndim == 0 or values.shape[1:] != field.shape:
             return None
-        if item != "episode":
+        if not has_any_length(self._table):
             shows_one_step = item == "step" or field.first_only
             return values[:, None] if shows_one_step and len(values) == count else None
         if not (lengths := self._lengths()).all():
@@ -98,7 +99,7 @@ class Overwrite:
     def _expected(self, field: FieldSpec) -> str:
         count, axes = len(self.ids), "".join(f", {length}" for length in field.shape)
         one, several = f"[{count}{axes}]", f"[{count}, steps{axes}]"
-        if self._table.item == "episode":
+        if has_any_length(self._table):
             return f"{field.dtype}{several}, or the episodes' steps end to end, as a batch has them"
         if self._table.item == "step":
             return field.dtype + one
@@ -106,7 +107,7 @@ class Overwrite:
 
     def _check_ends(self, ends: _Counts) -> None:
         table = self._table
-        lengths = self._lengths() if table.item == "episode" else table.length or 1
+        lengths = self._lengths() if has_any_length(table) else table.length or 1
         if not (is_beyond := (ends > lengths) & (lengths > 0)).any():
             return
         at = int(is_beyond.argmax())

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from replaymesh.model.arrays import cast, to_host
 from replaymesh.model.errors import InvalidInput
-from replaymesh.model.settings.table import Table
+from replaymesh.model.settings.table import Table, has_any_length
 
 _Priorities = NDArray[np.float64]
 
@@ -45,7 +45,7 @@ def reduced(table: Table, values: _Priorities, lengths: NDArray[np.int64]) -> _P
     count, given = len(lengths), list(values.shape)
     if values.ndim > 1 and values.shape[-1] == 1:
         values = values[..., 0]
-    is_flat = values.ndim == 1 and table.item == "episode"
+    is_flat = values.ndim == 1 and has_any_length(table)
     if is_flat and not lengths.all():
         raise InvalidInput(
             f"the episode at position {lengths.argmin()} is out of reach, so priorities that lie"

@@ -7,8 +7,22 @@ import msgspec
 EVICTION_CAUSES = ("capacity", "memory", "policy_lag")
 #: Only a table that spills has these too.
 SPILL_EVICTION_CAUSES = ("volume", "damage")
+#: Only a table with stages has this.
+STAGE_EVICTION_CAUSES = ("attempts",)
 #: Writers wait for `ratio`, `full` or `memory`; samplers for `ratio` or `items`.
 WAIT_REASONS = ("writer_ratio", "writer_full", "writer_memory", "sampler_ratio", "sampler_items")
+
+
+class StageReport(msgspec.Struct, frozen=True):
+    """One shard's items at one stage."""
+
+    name: str
+    waiting: int
+    claimed: int
+    #: Whether it gives no items, as memory has no room for what it would add to them.
+    lacks_memory: bool = False
+    #: Clients that wait for an item. Only a TableReport has them.
+    workers_waiting: int = 0
 
 
 class TableReport(msgspec.Struct, kw_only=True):
@@ -42,6 +56,9 @@ class TableReport(msgspec.Struct, kw_only=True):
     spilled_bytes: int = 0
     #: Whether the volume, and not the capacity or the memory, keeps it from holding more.
     is_volume_bound: bool = False
+    stages: tuple[StageReport, ...] = ()
+    #: Items that a sampler has on lease, and has not acknowledged.
+    leased: int = 0
 
 
 class ShardReport(msgspec.Struct, kw_only=True):

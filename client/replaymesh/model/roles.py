@@ -10,10 +10,8 @@ from replaymesh.model.inference import declared
 from replaymesh.model.paths import Path, prefixes, twin_of, with_names
 from replaymesh.model.schema import FieldSpec, Schema
 from replaymesh.model.settings.declaration import suggestion
-from replaymesh.model.settings.roles import role_paths
-from replaymesh.model.settings.table import Table, next_pattern
-
-END_FLAGS = ("terminated", "truncated", "done")
+from replaymesh.model.settings.roles import END_FLAGS as END_FLAGS
+from replaymesh.model.settings.table import Table, next_pattern, table_roles
 
 #: A column, and the index of one number in its value.
 Element = tuple[int, int]
@@ -26,7 +24,7 @@ class Roles:
         self.table, self.schema = table, schema
         self._names = schema.tuple_names()
         self._pattern = next_pattern(table)
-        self._paths = role_paths(table.roles)
+        self._paths = table_roles(table)
         self._prefixes = {field.path: prefixes(field.path, self._names) for field in schema.fields}
         self._columns = {field.path: number for number, field in enumerate(schema.fields)}
         self._check_given()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -13,13 +14,16 @@ from replaymesh.model import jpeg
 from replaymesh.model.containers import named_tuple
 from replaymesh.model.errors import InvalidInput, ProtocolError
 from replaymesh.model.paths import Path, TupleNames, dotted, with_names
-from replaymesh.model.settings.table import DTYPES, MAX_AXES, MAX_FIELDS
+from replaymesh.model.settings.table import DTYPES, MAX_AXES, MAX_FIELDS, MAX_STAGES
+from replaymesh.model.settings.table import TEXT_TYPES as TEXT_TYPES
 
 MAX_DEPTH = 32
 MAX_VALUE_BYTES = 2**29
-TEXT_TYPES = ("str", "bytes")
 #: Rule 1, of release 0.1.0, reads no flags of agents, and `done` only if it is the one flag.
 END_RULE = 2
+#: Follows the type of a list of text in JSON. Release 0.1.0 refuses that, and would misread it.
+_LIST = "[]"
+_LISTED_TYPE = re.compile(r'("dtype":"(?:str|bytes))\[\]"')
 
 
 class FieldSpec(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -35,6 +39,8 @@ class FieldSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     first_only: bool = False
     #: Release 0.1.0 refuses a word here. It would ignore a new key, and misread the frames.
     compress: bool | Literal["jpeg"] = False
+    #: It has a value once its item has finished so many stages.
+    stage: Annotated[int, msgspec.Meta(ge=0, le=MAX_STAGES)] = 0
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -45,7 +51,8 @@ class FieldSpec(msgspec.Struct, frozen=True, omit_defaults=True):
             raise InvalidInput(f"a value may have at most {MAX_AXES} axes and 512 MiB")
         if self.varies and (self.stack or self.compress or self.bytes == 0):
             raise InvalidInput(
-                "a ragged, str or bytes field cannot have stack, compress: true or an empty axis"
+                "a ragged, str, bytes or json field cannot have stack, compress: true or an empty"
+                " axis"
             )
 
     @property
@@ -55,6 +62,10 @@ class FieldSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def varies(self) -> bool:
         return self.ragged or self.dtype in TEXT_TYPES
+
+    @property
+    def is_text_list(self) -> bool:
+        return self.ragged and self.dtype in TEXT_TYPES
 
     @property
     def element_bytes(self) -> int:
@@ -92,12 +103,15 @@ class Schema(msgspec.Struct, frozen=True):
     end_rule: Annotated[int, msgspec.Meta(ge=1, le=END_RULE)] = 1
 
     def to_json(self) -> str:
-        return msgspec.json.encode(self).decode()
+        plain = msgspec.to_builtins(self)
+        for field, entry in zip(self.fields, plain["fields"], strict=True):
+            entry["dtype"] += _LIST * field.is_text_list
+        return msgspec.json.encode(plain).decode()
 
     @staticmethod
     def from_json(text: str) -> Schema:
         try:
-            schema = msgspec.json.decode(text, type=Schema)
+            schema = msgspec.json.decode(_LISTED_TYPE.sub(r'\1"', text), type=Schema)
             if not 0 < len(schema.fields) <= MAX_FIELDS:
                 raise InvalidInput("it has no fields, or too many")
             if sorted(schema.order) != list(range(len(schema.fields))):
@@ -133,6 +147,10 @@ class Schema(msgspec.Struct, frozen=True):
     def tree(self) -> dict[Any, Any]:
         """The step's nesting, with each field's number in its place."""
         return self.nest([(field.path, number) for number, field in enumerate(self.fields)])
+
+    def written_tree(self) -> dict[Any, Any]:
+        """The same, without the fields that stages add."""
+        return self.nest([(f.path, number) for number, f in enumerate(self.fields) if not f.stage])
 
     def nest(
         self, leaves: list[tuple[Path, Any]], empty: tuple[tuple[Path, bool], ...] | None = None

@@ -15,7 +15,7 @@ from replaymesh.model.arrays import describe, dtype_named, to_host
 from replaymesh.model.containers import parts_of, transposed, unwrapped
 from replaymesh.model.conversion import ROUNDED_FROM, Converter
 from replaymesh.model.errors import InvalidInput
-from replaymesh.model.inference import declared
+from replaymesh.model.inference import about_stage, declared
 from replaymesh.model.jpeg_encoding import EncodedFrames, JpegEncoder
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.outline import check_depth, key_names, top_level
@@ -26,8 +26,8 @@ from replaymesh.model.schema import TEXT_TYPES, FieldSpec, Schema
 class Flattener:
     """Finds each field's value in a step, whatever containers hold it."""
 
-    def __init__(self, schema: Schema) -> None:
-        self._schema = schema
+    def __init__(self, schema: Schema, stages: tuple[str, ...] = ()) -> None:
+        self._schema, self._stages = schema, stages
         self._columns = {field.path: column for column, field in enumerate(schema.fields)}
         paths = [*self._columns, *(path for path, _ in schema.empty)]
         self._parents = {path[:depth] for path in paths for depth in range(1, len(path))}
@@ -45,8 +45,12 @@ class Flattener:
         """By column, with None for an optional field that is absent."""
         found = self.find(step, leading_axes)
         values = [found.get(column) for column in range(len(self._columns))]
-        for field, value in zip(self._schema.fields, values, strict=True):
-            if value is None and not field.optional:
+        for column, field in enumerate(self._schema.fields):
+            if field.stage and values[column] is not None:
+                why = about_stage(self._stages[field.stage - 1])
+                raise InvalidInput(f"field {self._schema.name_of(field.path)!r}: {why}")
+            is_null = field.dtype == "json" and column in found
+            if values[column] is None and not (field.optional or field.stage or is_null):
                 raise InvalidInput(
                     f"field {self._schema.name_of(field.path)!r} is missing: expected"
                     f" {field.describe()}. A table can declare it with optional: true"
@@ -151,9 +155,9 @@ class StepReader:
             return converters[column].convert(value, leading)
 
         encoder = JpegEncoder(layout, converters, frames)
-        flatten = Flattener(schema).flatten
+        flatten = Flattener(schema, roles.table.stages or ()).flatten
         self.store = _store.StepReader(
-            schema.tree(), leaves, flatten, convert, encoder.columns, encoder.encode
+            schema.written_tree(), leaves, flatten, convert, encoder.columns, encoder.encode
         )
 
     def allow_rounding(self) -> None:

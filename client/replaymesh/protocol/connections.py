@@ -326,7 +326,7 @@ class Connections:
                 table: str = call.request.table  # type: ignore[union-attr, assignment]
                 call.status = self.statuses[table][shard] = status
                 self.status_times[table][shard] = max(call.posted_at, not_before)
-                is_short = status.is_out_of_room or status.evicted_for_room
+                is_short = status.is_out_of_room or status.evicted_for_room or status.exhausted
                 if is_short or status.lost or status.damaged or status.storage_problem:
                     self.note_shortfall(table, shard)
             self._finish(call, answer, payload)

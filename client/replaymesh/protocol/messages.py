@@ -12,12 +12,15 @@ from typing import Annotated, Literal
 import msgspec
 
 from replaymesh.model.budget import NO_LIMIT as NO_LIMIT
-from replaymesh.model.report import ShardReport
+from replaymesh.model.report import ShardReport, StageReport
+from replaymesh.model.settings.table import MAX_STAGES
 
 Payload = bytes | memoryview
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Version = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e300)]
+#: How many stages an item has finished.
+Stage = Annotated[int, msgspec.Meta(ge=0, le=MAX_STAGES)]
 TopicName = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 
 #: Who writes: an actor; `load`, which adds no debt; a shard that is handing items over; or a
@@ -33,7 +36,7 @@ PARK_SECONDS = 0.5
 ANNOUNCED_BYTES = 64 << 10
 #: In place of a call's number: this message is not answered, or answers nothing.
 NOTICE = 0
-#: Rises when a release adds requests. Revision 1 has tags 7, 8, 9 and 32 to 36.
+#: Rises when a release adds requests. Revision 1 has tags 7, 8, 9 and 32 to 39.
 REVISION = 1
 
 
@@ -136,6 +139,8 @@ class Reserve(_Message, tag=11):
     rebate: Amount = 0.0
     #: If not, the request need not wait for storage that has a problem.
     is_logged: bool = True
+    #: For an Advance from this stage. It never waits.
+    stage: Stage | None = None
 
 
 class Write(_Message, tag=12):
@@ -192,6 +197,10 @@ class GetStatus(_Message, tag=20):
     table: str
     unless_changes: Count | None = None
     lacks_items: bool = False
+    #: The payload of the answer is the arrivals of the first so many items that `stage` would give.
+    arrivals: Count = 0
+    #: The stage that the client claims from, if it does not sample.
+    stage: Stage | None = None
 
 
 class Draw(_Message, tag=21):
@@ -218,6 +227,8 @@ class Draw(_Message, tag=21):
     in_parts: bool = False
     #: The ids that the batch's earlier parts have, for a table that must not give them again.
     excluded: bytes = b""
+    #: To claim up to `count` items at this stage. The answer then says how many it has.
+    stage: Stage | None = None
 
 
 class Commit(_Message, tag=22):
@@ -307,6 +318,44 @@ class Clear(_Message, tag=28):
     clears: Count | None = None
 
 
+# --- Stages and leases ---
+
+
+class Lease(_Message, tag=37):
+    """Set when items' leases end. The payload is ids. Answered with Written, for how many."""
+
+    table: str
+    #: Where they must be. None is for whatever leases they have, whoever holds them.
+    stage: Stage | None
+    holder: Count
+    #: From now. 0 gives them back.
+    seconds: Amount
+    #: Whether they have just been drawn, so that this takes over from the Draw's own lease.
+    is_new: bool = False
+
+
+class Advance(_Message, tag=38):
+    """Finish a stage. The payload is `count` ids, and then a write batch of the stage's fields.
+
+    Answered with Written, the same for each repeat, or Refused.
+    """
+
+    table: str
+    lane: Count
+    number: Count
+    schema: Count
+    stage: Stage
+    count: Count
+
+
+class Acknowledge(_Message, tag=39):
+    """Count a delivery of finished items. The payload is ids. Answered like an Advance."""
+
+    table: str
+    lane: Count
+    number: Count
+
+
 # --- Topics ---
 
 
@@ -350,7 +399,7 @@ Request = (
     | Announce | Forward | Forwarded | Rest
     | ProposeSchema | Reserve | Write | Recall | Borrow | Overwrite | CountSteps
     | GetStatus | Draw | Commit | Renew | Refund | Uncount | Update | Get | Scan | Delete | Clear
-    | Publish | Fetch | Copy
+    | Lease | Advance | Acknowledge | Publish | Fetch | Copy
 )  # fmt: skip
 
 
@@ -526,6 +575,9 @@ class TableStatus(_Message):
     needed_volume_bytes: Count = 0
     #: Items that were dropped since the shard started, as a spilled value of theirs was damaged.
     damaged: Count = 0
+    stages: tuple[StageReport, ...] = ()
+    #: Items that have had all their attempts at a stage, since the shard started.
+    exhausted: Count = 0
 
 
 class Reply(_Message):

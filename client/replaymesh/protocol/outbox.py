@@ -18,8 +18,9 @@ from replaymesh.model.settings.table import block_items, ratio_tolerance
 from replaymesh.protocol import messages as m
 from replaymesh.protocol import outbox_states as s
 from replaymesh.protocol import reasons
-from replaymesh.protocol.calls import FailureKind
+from replaymesh.protocol.calls import Call, FailureKind
 from replaymesh.protocol.connections import Connections
+from replaymesh.protocol.holdups import describe_holdup
 from replaymesh.protocol.outbox_states import WriteInFlight as WriteInFlight
 from replaymesh.protocol.reasons import Reason
 from replaymesh.protocol.remote_table import RemoteTable
@@ -91,6 +92,8 @@ class Outbox:
         self._sent_bytes, self._fitting_bytes = 0, _MIN_MESSAGE_BYTES
         #: By shard: what it said of its storage, until it takes items again.
         self._storage_problems: dict[int, str] = {}
+        #: By shard: a request that waits there for room, while the write waits at another.
+        self._watches: dict[int, Call] = {}
         #: Each delivers the items of one write that was in doubt.
         self._set_aside: list[Outbox] = []
 
@@ -155,13 +158,20 @@ class Outbox:
                     f" {ratio_tolerance(self._table.settings):g} that samplesPerInsert allows"
                 )
             case Reason.FULL:
-                return f"{table} is full, and whenFull: block waits for a sampler to make room"
+                statuses = connections.statuses[self._table.name].values()
+                finished = sum(status.candidates for status in statuses)
+                is_for_stage = 2 * finished < sum(status.size for status in statuses)
+                holdup = describe_holdup(self._table.settings, statuses) * is_for_stage
+                return (
+                    f"{table} is full, and whenFull: block waits for a sampler to make room{holdup}"
+                )
             case Reason.MEMORY:
                 statuses = connections.statuses[self._table.name].values()
                 return (
                     f"{table} has filled the {scarce(statuses)} of shard {shard}, and whenFull:"
                     " block waits for a sampler to make room;"
                     f" {cure(self._table.settings, statuses)}"
+                    + describe_holdup(self._table.settings, statuses)
                 )
             case Reason.BUSY:
                 return f"shard {shard} has no room for more writes on their way"
@@ -194,6 +204,9 @@ class Outbox:
         if isinstance(state, s.Failed):
             return False
         call = state.call
+        if call.answer is None and self._watches and self._has_room_elsewhere(state):
+            self._enter(s.IDLE)
+            return True
         if call.answer is None and not (call.is_overdue and self._chooser.open_shards()):
             return False
         self._enter(self._after_answer(state))
@@ -263,6 +276,22 @@ class Outbox:
         lane = self._lane(shard)[0]
         request = m.Reserve(self._table.name, lane, size, self._origin, waits, only_if_room, rebate)
         self._enter(s.Reserving(self._connections.post(shard, request), size, waits, rebate))
+        if waits and self._chooser.reason == Reason.FULL:
+            # A sampler may make room on any shard, and items that wait meanwhile grow stale.
+            for other in self._open_shards()[:SHARDS_TRIED]:
+                watch = self._watches.get(other)
+                if other != shard and (watch is None or watch.answer is not None):
+                    room = m.Reserve(self._table.name, self._lane(other)[0], 0, self._origin)
+                    self._watches[other] = self._connections.post(other, room)
+
+    def _has_room_elsewhere(self, state: s.Asking) -> bool:
+        for shard, watch in self._watches.items() if isinstance(state, s.Reserving) else ():
+            if type(watch.answer) is m.Grant:
+                del self._watches[shard]
+                self._forget_packed()
+                self._chooser.turn_to(shard)
+                return True
+        return False
 
     def _pack(self, max_items: int, max_bytes: int) -> Packed:
         status = self._connections.statuses[self._table.name].get(self._chooser.shard)
@@ -388,6 +417,7 @@ class Outbox:
             self._chooser.note_taken(shard, answer.count)
             self._borrow_attempts = self._internal_errors = 0
             self._storage_problems.pop(shard, None)
+            self._watches.clear()
         if answer.count < write.items and not is_recalled:
             self._note_refusal(shard, answer.reason, has_waited=False)
         # Last, since after an exception above the answer is handled again.

@@ -91,7 +91,7 @@ TRANSITIONS: dict[type[State], dict[type[State], str]] = {
     },
     Reserving: {
         Granted: "the shard has room",
-        Idle: "refused or lost",
+        Idle: "refused or lost, or another shard has room first",
         Failed: "an error",
     },
     Granted: {

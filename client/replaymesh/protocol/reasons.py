@@ -25,6 +25,8 @@ class Reason(enum.StrEnum):
     WOULD_EVICT = "spill"
     #: There are too few items to draw.
     ITEMS = "items"
+    #: Some items have not reached the stage that an update is for.
+    EARLY = "early"
 
     # The shard's condition.
     #: Too many bytes are on their way in or out.

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 
-from replaymesh.model.settings.table import block_items, holds_writers_back
+from replaymesh.model.settings.table import block_items, has_any_length, holds_writers_back
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.remote_table import RemoteTable
 
@@ -100,7 +100,7 @@ class ShardChooser:
             return m.NO_LIMIT, m.NO_LIMIT
         settings = self._table.settings
         part = max(1, settings.capacity // shard_count)
-        repeated = repeated_rows * self._streams // settings.stride * (settings.item != "episode")
+        repeated = repeated_rows * self._streams // settings.stride * (not has_any_length(settings))
         turn = max(
             64,
             block_items(settings, shard_count, self._streams) * self._streams,
@@ -117,6 +117,10 @@ class ShardChooser:
             # A turn that divides the part exactly replaces just what an earlier one has brought.
             return longest - done, max(1, longest - done)
         return min(turn, longest) - done, min(most, longest)
+
+    def turn_to(self, shard: int) -> None:
+        """It has said that it has room."""
+        self.shard, self._items_this_turn, self._began_with_room = shard, 0, False
 
     def end_turn(self) -> None:
         self._items_this_turn = None

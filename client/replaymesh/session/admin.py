@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections import Counter
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,13 @@ from replaymesh.session.sampler import Fields
 from replaymesh.session.table_handle import TableHandle
 
 _IDS_PER_MESSAGE = 1 << 17
+
+
+class StageStats(NamedTuple):
+    """The items at one stage."""
+
+    waiting: int
+    claimed: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +45,12 @@ class Stats:
     per_shard: dict[int, Stats] = dataclasses.field(default_factory=dict, repr=False)
     #: What a table that spills keeps on the volumes. `bytes` is its memory.
     spilled_bytes: int = 0
+    #: Items that were sampled with a lease, and wait for their `ack`.
+    leased: int = 0
+    #: By name, in their order.
+    stages: dict[str, StageStats] = dataclasses.field(default_factory=dict)
+    #: `evicted`, by cause.
+    evictions: dict[str, int] = dataclasses.field(default_factory=dict, repr=False)
 
 
 def size(table: TableHandle, wait: Wait) -> int:
@@ -50,12 +64,19 @@ def stats(table: TableHandle, wait: Wait) -> Stats:
     for shard, call in table.session.ask_reachable(m.Inspect(), wait).items():
         if part := call.answer.report.tables.get(table.name):
             counters = (part.inserted, part.sampled, sum(part.evicted.values()), part.stale_updates)
-            per_shard[shard] = Stats(
-                part.size, part.capacity, part.bytes, *counters, 1, {}, part.spilled_bytes
-            )
-    summed = [field.name for field in dataclasses.fields(Stats) if field.name != "per_shard"]
-    totals = {name: sum(getattr(part, name) for part in per_shard.values()) for name in summed}
-    return Stats(**totals, per_shard=per_shard)
+            stages = {each.name: StageStats(each.waiting, each.claimed) for each in part.stages}
+            later = (part.spilled_bytes, part.leased, stages, part.evicted)
+            per_shard[shard] = Stats(part.size, part.capacity, part.bytes, *counters, 1, {}, *later)
+    parts, evictions = per_shard.values(), Counter[str]()
+    for each in parts:
+        evictions.update(each.evictions)
+    stages = {
+        name: StageStats(*map(sum, zip((0, 0), *(p.stages[name] for p in parts), strict=True)))
+        for name in table.settings.stages or ()
+    }
+    summed = [field.name for field in dataclasses.fields(Stats) if field.type == "int"]
+    totals = {name: sum(getattr(part, name) for part in parts) for name in summed}
+    return Stats(**totals, per_shard=per_shard, stages=stages, evictions=dict(evictions))
 
 
 def _owners(ids: NDArray[np.int64]) -> NDArray[np.int64]:

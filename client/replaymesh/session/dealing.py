@@ -6,6 +6,7 @@ import numpy as np
 
 from replaymesh.model import _store
 from replaymesh.protocol.messages import TableStatus
+from replaymesh.session.arrival_order import Arrivals, merged
 
 
 def deal(
@@ -27,6 +28,16 @@ def deal(
     if len(rows) < len(givers):
         places = np.cumsum(np.array(counts) > 0) - 1
         owners = owners.translate(places.astype(np.uint8).tobytes().ljust(256))
+    return rows, [statuses[shard].mass / total for shard in rows], owners
+
+
+def deal_by_age(
+    statuses: dict[int, TableStatus], arrivals: Arrivals
+) -> tuple[dict[int, int], list[float], bytes]:
+    """The same, for one batch of the items with these arrivals."""
+    total = sum([status.mass for status in statuses.values()])
+    owners = merged(list(arrivals.values())).astype(np.uint8).tobytes() * (len(arrivals) > 1)
+    rows = {shard: len(each) for shard, each in arrivals.items()}
     return rows, [statuses[shard].mass / total for shard in rows], owners
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 
 from replaymesh.model.settings.table import draws_distinct, has_future, ratio_tolerance
+from replaymesh.protocol.holdups import describe_holdup
+from replaymesh.protocol.messages import TableStatus
 from replaymesh.protocol.shortage import cure, scarce
 from replaymesh.session.notices import Cause
 from replaymesh.session.status_notices import items_that_fit
@@ -23,7 +25,9 @@ class Obstacle(enum.Enum):
 def check_batch_fits(handle: TableHandle, size: int) -> None:
     """Add a notice if memory holds fewer items than a batch of distinct ones needs."""
     session, settings = handle.session, handle.settings
-    fitting = items_that_fit(session, handle.name)
+    fitting = (
+        _finished_that_fit(handle) if settings.stages else items_that_fit(session, handle.name)
+    )
     if fitting is not None and fitting < size and draws_distinct(settings):
         statuses = session.statuses[handle.name].values()
         session.notices.add(
@@ -34,6 +38,53 @@ def check_batch_fits(handle: TableHandle, size: int) -> None:
         )
 
 
+def _finished_that_fit(handle: TableHandle) -> int | None:
+    """How many are finished, if memory keeps every shard from finishing more."""
+    known = handle.session.statuses[handle.name]
+    members = [known.get(shard) for shard in range(handle.session.config.shards)]
+    if all(each and each.stages and each.stages[-1].lacks_memory for each in members):
+        return sum(map(_finished, known.values()))
+    return None
+
+
+def _finished(status: TableStatus) -> int:
+    return status.size - sum(stage.waiting + stage.claimed for stage in status.stages)
+
+
+def explain_claim(handle: TableHandle, stage: int) -> str:
+    session, settings = handle.session, handle.settings
+    known = session.statuses[settings.name]
+    statuses = [known[shard] for shard in session.reachable if shard in known]
+    if not statuses:
+        return session.describe_trouble()
+    own = [status.stages[stage] for status in statuses if status.stages]
+    at = f"at stage {(settings.stages or ())[stage]!r} of table {settings.name!r}"
+    if any(each.lacks_memory and each.waiting for each in own):
+        why = (
+            f"memory has no room for what is added {at}, so it waits for its later stages or a"
+            f" sampler to make room; {cure(settings, statuses)}"
+        )
+    else:
+        why = f"no item waits {at}"
+        if claimed := sum(each.claimed for each in own):
+            why += f" ({claimed} are claimed)"
+        why += describe_holdup(settings, statuses, before=stage)
+    return why + _about_shards(handle)
+
+
+def _about_shards(handle: TableHandle) -> str:
+    """The end of a sentence, about those that give no items."""
+    session, known, why = handle.session, handle.session.statuses[handle.name], ""
+    for shard in session.reachable:
+        if shard in known and (problem := known[shard].storage_problem):
+            use = "use" if handle.settings.spill else "write to"
+            why += f"; shard {shard} gives no items, as it cannot {use} its storage: {problem}"
+            break
+    if len(session.reachable) < len(session.config.endpoints):
+        why += f"; {session.describe_trouble()}"
+    return why
+
+
 def explain_wait(handle: TableHandle, obstacle: Obstacle, size: int) -> str:
     session, settings = handle.session, handle.settings
     known = session.statuses[settings.name]
@@ -41,6 +92,7 @@ def explain_wait(handle: TableHandle, obstacle: Obstacle, size: int) -> str:
     if not statuses:
         return session.describe_trouble()
     held, candidates = sum(s.size for s in statuses), sum(s.candidates for s in statuses)
+    finished = sum(map(_finished, statuses))
     table = f"table {settings.name!r}"
     if obstacle is Obstacle.RATIO:
         why = (
@@ -51,12 +103,16 @@ def explain_wait(handle: TableHandle, obstacle: Obstacle, size: int) -> str:
         why = f"{table} holds {held} of the {settings.min_size} items that minSize asks for"
     elif not held:
         why = f"{table} is empty"
+    elif not finished:
+        why = f"none of the {held} items of {table} is through all stages"
     elif not (candidates or settings.max_times_sampled or any(s.storage_problem for s in statuses)):
-        why = f"all {held} items of {table} have priority 0 or have decayed, so their mass is 0"
+        why = f"all {finished} items of {table} have priority 0 or have decayed, so their mass is 0"
     else:
         why = f"{table} can give {candidates} of the {size} distinct items asked for"
-        if candidates < held:
-            why += f" ({held - candidates} more have mass 0 or are leased to a sampler)"
+        if candidates < finished:
+            why += f" ({finished - candidates} more have mass 0 or are leased to a sampler)"
+    if obstacle is Obstacle.TOO_FEW_ITEMS:
+        why += describe_holdup(settings, statuses)
     if not held and settings.item == "episode":
         why += "; an item is an episode that has ended (terminated, truncated or done)"
     elif not held and has_future(settings):
@@ -67,16 +123,9 @@ def explain_wait(handle: TableHandle, obstacle: Obstacle, size: int) -> str:
     lacks_items = obstacle is Obstacle.MIN_SIZE or (draws_distinct(settings) and held < size)
     if lacks_items and any(status.is_out_of_room for status in statuses):
         why += f"; {scarce(statuses)} keeps it from holding more: {cure(settings, statuses)}"
-    for shard in session.reachable:
-        if shard in known and (problem := known[shard].storage_problem):
-            use = "use" if settings.spill else "write to"
-            why += f"; shard {shard} gives no items, as it cannot {use} its storage: {problem}"
-            break
     if dropped := sum(status.evicted_for_lag for status in statuses):
         why += (
             f"; maxPolicyLag has dropped {dropped} items whose policy_version was too far from"
             f" the version of topic {settings.policy_topic!r}"
         )
-    if len(session.reachable) < len(session.config.endpoints):
-        why += f"; {session.describe_trouble()}"
-    return why
+    return why + _about_shards(handle)

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from replaymesh.model import _store
 from replaymesh.model.layout import Projection
@@ -23,6 +24,7 @@ from replaymesh.protocol.calls import Call, Wait
 from replaymesh.protocol.outbox import Outbox, keeper_of, may_be_new
 from replaymesh.protocol.shard_chooser import ShardChooser
 from replaymesh.protocol.sources import PackedItems
+from replaymesh.session import arrival_order
 from replaymesh.session.table_handle import TableHandle
 
 #: Spare rows wait this long for a batch.
@@ -45,6 +47,8 @@ class Rows:
     scale: float
     #: What writing the items back takes, besides the excerpt. Empty if they cannot be.
     sidecar: bytes
+    #: For `fifo` on several shards: about when each item came.
+    arrivals: NDArray[np.uint64] | None = None
     used: int = 0
     #: When they were found to be committed.
     committed_at: float = 0.0
@@ -184,7 +188,11 @@ class Leases:
             places = np.arange(len(parts), dtype=np.uint32)
             mixed = np.random.default_rng(draws.getrandbits(62)).permutation(places.repeat(taken))
             shards = [rows.shard for rows in parts]
-            if len(set(shards)) < len(shards) and is_ordered(self._table.settings):
+            spans = zip(parts, skipped, strict=True)
+            ages = [r.arrivals[start : r.used] for r, start in spans if r.arrivals is not None]
+            if len(ages) == len(parts):
+                mixed = arrival_order.merged(ages)
+            elif len(set(shards)) < len(shards) and is_ordered(self._table.settings):
                 # One shard's rows stay in their order.
                 by_shard = np.argsort(np.take(shards, mixed), kind="stable")
                 mixed[by_shard] = mixed[np.lexsort((mixed, np.take(shards, mixed)))]

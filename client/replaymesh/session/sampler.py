@@ -19,12 +19,15 @@ from replaymesh.model.layout import Projection
 from replaymesh.model.settings.table import draws_distinct, is_ordered, ratio_tolerance
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait
-from replaymesh.session.dealing import deal, seed_for
+from replaymesh.session import arrival_order
+from replaymesh.session.arrival_order import Arrivals
+from replaymesh.session.dealing import deal, deal_by_age, seed_for
 from replaymesh.session.explanations import Obstacle, check_batch_fits, explain_wait
 from replaymesh.session.leases import Leases, Rows, Taken
 from replaymesh.session.parts import Parts, rows_in, spread_over_parts
 from replaymesh.session.session import EXCHANGE_GRACE_SECONDS
 from replaymesh.session.status_notices import proven_size
+from replaymesh.session.status_watch import StatusWatch
 from replaymesh.session.table_handle import TableHandle
 
 _FRESH_SECONDS = 0.1
@@ -37,9 +40,9 @@ Fields = tuple[str, ...] | None
 DrawInPlace = Callable[
     [m.Draw, _store.UpdateQueue, _store.Projection], tuple[_store.BatchJob, int] | None
 ]
-#: A batch that is not yet decoded, with the table's size, the rows that it has used up, and the
+#: A batch that is not yet decoded, with the table's size, what `put_back` needs, and the
 #: shards that it has left out.
-Drawn = tuple[Projection, _store.BatchJob, int, Taken | None, tuple[int, ...]]
+Drawn = tuple[Projection, _store.BatchJob, int, "Taken | Round | None", tuple[int, ...]]
 _Statuses = dict[int, m.TableStatus]
 
 
@@ -65,6 +68,10 @@ class Round:
     missing_shards: tuple[int, ...] = ()
     #: Set if a shard has sent, or is likely to send, only some of its rows at first.
     parts: Parts | None = None
+    #: Whether the user's own lease will take over from the round's, which is then not committed.
+    is_for_user: bool = False
+    #: For `fifo` on several shards: those of the items that each is asked for.
+    arrivals: Arrivals = dataclasses.field(default_factory=dict)
 
     def is_cut(self) -> bool:
         for call in self.calls:  # noqa: SIM110 - a generator costs time for each batch
@@ -76,7 +83,8 @@ class Round:
         return self.is_cut() if self.parts is None else self.parts.advance()
 
     def drawn(self, job: _store.BatchJob) -> Drawn:
-        return self.projection, job, self.table_size, self.taken, self.missing_shards
+        held = self if self.is_for_user else self.taken
+        return self.projection, job, self.table_size, held, self.missing_shards
 
 
 class Sampler:
@@ -93,8 +101,8 @@ class Sampler:
         self._in_place = in_place
         #: A refused draw in place leaves its seed to the next, so that waiting changes no batch.
         self._unused_seed = 0
-        self._leases = Leases(table)
-        self._status_calls: dict[int, Call] = {}
+        self.leases = Leases(table)
+        self._watch = StatusWatch(table)
         self._reply_bytes_per_row = 0
         #: Whether the last round came in parts.
         self.draws_in_parts = False
@@ -119,14 +127,14 @@ class Sampler:
         self._unused_seed = 0 if drawn else seed
         return drawn and (projection, drawn[0], drawn[1], None, ())
 
-    def draw_one(self, size: int, fields: Fields, wait: Wait) -> Drawn:
+    def draw_one(self, size: int, fields: Fields, wait: Wait, is_for_user: bool = False) -> Drawn:
         """Draw a batch in lock-step."""
         if self._in_place and (drawn := self.draw_in_place(size, fields)):
             return drawn
         if self._unused_seed:
             self._ask_statuses([0], wait)  # a draw in place was refused, and it brings no status
         while True:
-            round = self.start(size, 1, fields, wait)
+            round = self.start(size, 1, fields, wait, is_for_user)
             if replies := self.conclude(round, size, wait):
                 return round.drawn(replies.next_batch(size))
 
@@ -142,15 +150,17 @@ class Sampler:
             self.table.step_counts.note(batch)
         return batch
 
-    def put_back(self, taken: Taken | None) -> None:
+    def put_back(self, taken: Taken | Round | None) -> None:
         """For a batch that an exception has kept from the learner."""
         if taken is not None:
             with self._session.lock:
-                self._leases.put_back(taken)
+                self.undo(taken) if isinstance(taken, Round) else self.leases.put_back(taken)
 
     # --- Starting a round ---
 
-    def start(self, size: int, batches: int, fields: Fields, wait: Wait) -> Round:
+    def start(
+        self, size: int, batches: int, fields: Fields, wait: Wait, is_for_user: bool = False
+    ) -> Round:
         """Wait until the table can give a batch, and ask for it."""
         settings = self.table.settings
         if size > settings.capacity and draws_distinct(settings):
@@ -158,18 +168,29 @@ class Sampler:
                 f"table {settings.name!r} gives distinct items,"
                 f" so a batch of {size} is more than its capacity of {settings.capacity}"
             )
-        if isinstance(round := self.try_start(size, batches, fields, wait), Round):
+        asked = (size, batches, fields, wait, False, is_for_user)
+        if isinstance(round := self.try_start(*asked), Round):
             return round
         # The statuses may be out of date, so ask once however short the timeout is.
         self._ask_statuses(self._session.reachable, wait)
-        while isinstance(round := self.try_start(size, batches, fields, wait), Obstacle):
+        while isinstance(round := self.try_start(*asked), Obstacle):
             self._await_change(round, size, wait)
         return round
 
     def try_start(
-        self, size: int, batches: int, fields: Fields, wait: Wait, is_ahead: bool = False
+        self,
+        size: int,
+        batches: int,
+        fields: Fields,
+        wait: Wait,
+        is_ahead: bool = False,
+        is_for_user: bool = False,
     ) -> Round | Obstacle:
         """`is_ahead` says that a batch is ready, and should not be kept waiting for this."""
+        arrivals: Arrivals = {}
+        if self.table.settings.sampler == "fifo" and len(self._session.config.endpoints) > 1:
+            self.table.send_updates()
+            arrivals = arrival_order.ask_arrivals(self.table, size, None, wait)
         statuses = self._fresh_statuses(wait, is_ahead and self._session.is_far())
         layout = self.table.layout
         for status in statuses.values():
@@ -178,12 +199,14 @@ class Sampler:
                 statuses = self._fresh_statuses(wait)
                 break
         projection = None if layout is None else layout.project(fields)
-        if projection and self._leases.spare:
-            size -= min(size, self._leases.spare_rows(projection))
+        if projection and self.leases.spare and not is_for_user:
+            size -= min(size, self.leases.spare_rows(projection))
         obstacle = self._find_obstacle(statuses, size)
         if obstacle or projection is None:
             return obstacle or Obstacle.TOO_FEW_ITEMS
-        return self._ask(statuses, projection, size, batches)
+        if arrivals:
+            arrivals = _oldest_offered(arrivals, statuses, size)
+        return self._ask(statuses, projection, size, batches, arrivals, is_for_user)
 
     def _fresh_statuses(self, wait: Wait, takes_old: bool = False) -> _Statuses:
         session, name = self._session, self.table.name
@@ -239,12 +262,24 @@ class Sampler:
         since, rows = self._charged.get(shard, (None, 0))
         return rows if since is status else 0
 
-    def _ask(self, statuses: _Statuses, projection: Projection, size: int, batches: int) -> Round:
+    def _ask(
+        self,
+        statuses: _Statuses,
+        projection: Projection,
+        size: int,
+        batches: int,
+        arrivals: Arrivals,
+        is_for_user: bool,
+    ) -> Round:
         session, table, settings = self._session, self.table, self.table.settings
         seed, self._unused_seed = self._unused_seed or self.draws.getrandbits(62), 0
-        rows, shares, owners = deal(statuses, size, batches, seed, draws_distinct(settings))
+        if arrivals:
+            rows, shares, owners = deal_by_age(statuses, arrivals)
+        else:
+            rows, shares, owners = deal(statuses, size, batches, seed, draws_distinct(settings))
         sizes = {shard: status.size for shard, status in statuses.items()}
         round = Round(projection, batches, [], shares, owners, sizes, len(session.config.endpoints))
+        round.arrivals, round.is_for_user = arrivals, is_for_user
         if len(statuses) < round.members or settings.max_times_sampled or settings.spill:
             offering = {shard for shard, status in statuses.items() if not status.storage_problem}
             round.missing_shards = tuple(s for s in range(round.members) if s not in offering)
@@ -272,7 +307,7 @@ class Sampler:
                 proven_size=proven,
                 clears=status.clears,
                 lease=lease and lease + shard,
-                whole_bytes=lease and self._leases.whole_bytes(projection),
+                whole_bytes=0 if is_for_user else lease and self.leases.whole_bytes(projection),
                 narrows=True,
                 in_parts=True,
             )
@@ -282,7 +317,7 @@ class Sampler:
             if updates:
                 table.note_carrier(call, updates)
         if lease:
-            self._leases.keep_alive(round.calls)
+            self.leases.keep_alive(round.calls)
         elif self.draws_in_parts and not draws_distinct(settings):
             self._ask_for_parts(round)
         return round
@@ -295,7 +330,7 @@ class Sampler:
             parts = round.parts = Parts(self.table, round.calls, is_in_order)
             self._session.schedule(parts)
             if settings.max_times_sampled:
-                self._leases.keep_alive(parts.calls, parts.advance)
+                self.leases.keep_alive(parts.calls, parts.advance)
         return round.parts
 
     def _plan_checks(self, round: Round, statuses: _Statuses, size: int) -> dict[int, float]:
@@ -351,15 +386,15 @@ class Sampler:
             self._session.time_left(wait, grace=1.0)
             return None
         round.table_size = sum(round.sizes.values())
-        if not self.table.settings.max_times_sampled:
+        if round.is_for_user or not self.table.settings.max_times_sampled:
             excerpts, scales = [each.excerpt for each in rows], [each.scale for each in rows]
             if not is_cut:
                 return _store.Replies(round.projection.store, excerpts, scales, round.owners)
             owners = spread_over_parts(round.owners, [each.count for each in rows])
             return _store.Replies(round.projection.store, excerpts, scales, owners, True)
-        round.taken = self._leases.commit(rows, round.projection, size, self.draws)
+        round.taken = self.leases.commit(rows, round.projection, size, self.draws)
         if round.taken is None:
-            self._refund_charge(round, size - self._leases.spare_rows(round.projection))
+            self._refund_charge(round, size - self.leases.spare_rows(round.projection))
             return None
         return round.taken.replies
 
@@ -379,12 +414,15 @@ class Sampler:
             round.sizes[call.shard] = status.size
             if not draw.count:
                 continue
+            ages = round.arrivals.get(call.shard)
             for part in round.parts.calls_of(place) if round.parts else (call,):
                 if part.succeeded() and (count := rows_in(part)):
                     excerpt, answer = part.reply_payload, part.answer
                     lease: int = part.request.lease  # type: ignore[union-attr]
                     scale = round.shares[place] / answer.mass
                     rows.append(Rows(call.shard, lease, excerpt, count, scale, answer.sidecar))
+                    if ages is not None:
+                        rows[-1].arrivals, ages = ages[:count], ages[count:]
                     self._reply_bytes_per_row = len(excerpt) // count
         return None if round.parts and round.parts.has_failed else rows
 
@@ -404,7 +442,7 @@ class Sampler:
             if type(call.answer) is m.Drawn:
                 # Once a batch has been used all parts are there, and the first stands for them.
                 if not batches_used:
-                    count = rows_in(call)
+                    count = rows_in(call) if draw.stage is None else 0
                 elif round.owners:
                     count = unused_owners.count(round.calls.index(call))
                 else:
@@ -423,31 +461,24 @@ class Sampler:
     # --- Waiting ---
 
     def _await_change(self, obstacle: Obstacle, size: int, wait: Wait) -> None:
-        session, name = self._session, self.table.name
+        session, spare = self._session, len(self.leases.spare)
         self.table.send_updates()
-        lacks_items = obstacle is not Obstacle.RATIO
-        asked = []
-        for shard in session.reachable:
-            call = self._status_calls.get(shard)
-            status = session.statuses[name].get(shard)
-            request = m.GetStatus(name, status.changes if status else None, lacks_items)
-            if call is None or call.answer is not None or call.request != request:
-                call = self._status_calls[shard] = session.post(shard, request)
-            asked.append(call)
-        members, spare = session.reachable, len(self._leases.spare)
-
-        def has_news() -> bool:
-            if session.reachable is not members or len(self._leases.spare) != spare:
-                return True
-            return any(call.succeeded() for call in asked)
-
+        has_news = self._watch.begin(lacks_items=obstacle is not Obstacle.RATIO)
         if obstacle is Obstacle.TOO_FEW_ITEMS:
             check_batch_fits(self.table, size)
         if wait.warns:
             session.issue_warnings()
         wait.why = lambda: explain_wait(self.table, obstacle, size)
         session.time_left(wait)
-        session.wait(has_news, wait)
+        session.wait(lambda: len(self.leases.spare) != spare or has_news(), wait)
+
+
+def _oldest_offered(arrivals: Arrivals, statuses: _Statuses, size: int) -> Arrivals:
+    """None, unless every shard that has items has told of enough of them."""
+    offered = {shard: min(size, status.candidates) for shard, status in statuses.items()}
+    if any(len(arrivals.get(shard, ())) < count for shard, count in offered.items()):
+        return {}
+    return arrival_order.oldest({s: arrivals[s][:n] for s, n in offered.items() if n}, size)
 
 
 @dataclasses.dataclass(eq=False)

@@ -48,6 +48,14 @@ def check_status(notices: Notices, connections: Connections, table: Table, shard
             " on its volume were damaged or missing: its log names the files, and the disk may be"
             " failing",
         )
+    if status.exhausted:
+        notices.add(
+            Cause.OUT_OF_ATTEMPTS,
+            name,
+            f"shard {shard} has dropped {status.exhausted} items of table {name!r}, as maxAttempts"
+            " claims of each at one stage ended with no update: look at its workers, or give them"
+            " a longer lease",
+        )
     if status.storage_problem and table.spill:
         notices.add(
             Cause.VALUES_UNREADABLE,

@@ -28,6 +28,15 @@ class StepScanner:
         #: Fewer are read in the end if some leave meanwhile.
         self.total_items = self._scanner.total
         self.items_read = 0
+        statuses = self._session.statuses[table.name].values()
+        if unfinished := sum(s.waiting + s.claimed for status in statuses for s in status.stages):
+            self._session.notices.add(
+                Cause.UNFINISHED_STEPS,
+                table.name,
+                f"{unfinished} items of table {table.name!r} are not through all stages, so their"
+                " steps have zeros or empty values in the later fields: scan tells them apart, by"
+                " batch.stages",
+            )
 
     def batches(self, size: int, fields: Fields, timeout: float | None) -> Iterator[StepBatch]:
         if self.layout is None:

@@ -17,6 +17,7 @@ from replaymesh.model.schema import Schema
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait
 from replaymesh.protocol.remote_table import RemoteTable
+from replaymesh.session.holdings import Holdings
 from replaymesh.session.notices import Cause
 from replaymesh.session.session import EXCHANGE_GRACE_SECONDS, Session
 from replaymesh.session.step_counts import UNKNOWN, StepCounts
@@ -37,6 +38,9 @@ class TableHandle(RemoteTable):
         self.layout: TableLayout | None = None
         self.updates = _store.UpdateQueue()
         self.step_counts = StepCounts(self.settings, session)
+        self.holdings = Holdings(self.name, self.new_key(), session)
+        #: By shard: the lanes that no upload is using, each with its last number.
+        self.idle_lanes: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
         #: While the session ends: the updates that were dropped, to be reported as one total.
         self._final_drops: int | None = None
         self._updates_since = 0.0

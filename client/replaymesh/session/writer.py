@@ -12,7 +12,8 @@ import numpy as np
 from replaymesh.model import _store
 from replaymesh.model.arrays import one_per_step, whole_number
 from replaymesh.model.errors import Closed, Error, InvalidInput, Timeout
-from replaymesh.model.inference import infer_schema
+from replaymesh.model.groups import SharedFields
+from replaymesh.model.inference import holds_json, infer_schema
 from replaymesh.model.jpeg_encoding import EncodedFrames
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.leading_axes import time_length, usual_time_length
@@ -67,6 +68,7 @@ class Writer:
         self._table, self._session = table, table.session
         self._num_envs, self._shard = num_envs, shard
         self._env_axis = () if num_envs is None else (num_envs,)
+        self._shared = SharedFields(table.settings) if table.settings.item == "group" else None
         self._delivery: Delivery | None = None
         self._frames = EncodedFrames(num_envs or 1)
         #: The write queue's `add` while all is well, so that the usual step costs one call.
@@ -87,8 +89,14 @@ class Writer:
             self._attend(outcome, step, priority, mask, _NO_TIME_AXIS)
 
     def extend(self, steps: Any, priorities: Any = None, mask: Any = None) -> None:
-        """Store consecutive steps: values are [time, ...], or with `num_envs` [time, env, ...]."""
-        times = usual_time_length(steps) or time_length(steps, self._num_envs, self._find_layout())
+        """Store consecutive steps: values are [time, ...], or with `num_envs` [time, env, ...].
+
+        With `item: group` they are one group, whose shared fields have no time axis.
+        """
+        if self._shared is not None:
+            steps, times = self._shared.spread(steps, self._time_length)
+        else:
+            times = usual_time_length(steps) or self._time_length(steps)
         if times == 0:
             return self._check_usable()  # the schema cannot be inferred from no steps
         shape = (times, *self._env_axis)
@@ -192,13 +200,15 @@ class Writer:
         if self._refusal is not None:
             raise type(self._refusal)(*self._refusal.args)
 
-    def _find_layout(self) -> TableLayout | None:
+    def _time_length(self, steps: Any) -> int:
+        if length := usual_time_length(steps):
+            return length
         table = self._table
         if table.layout is None:
             self._check_usable()
             with self._session.lock:
                 table.find_layout(self._session.begin_wait(self._timeout))
-        return table.layout
+        return time_length(steps, self._num_envs, table.settings, table.layout)
 
     def _attend(self, outcome: int, *steps: Any) -> None:
         session = self._session
@@ -253,7 +263,7 @@ class Writer:
         """A bad first step must not decide the schema, so it is tried out on a queue of its own."""
         settings = self._table.settings
         leading = self._env_axis if times == _NO_TIME_AXIS else (times, *self._env_axis)
-        outline = Outline(step, len(leading))
+        outline = Outline(step, len(leading), is_json=holds_json(settings))
         try:
             proposal = TableLayout(settings, infer_schema(settings, outline))
             if settings.max_policy_lag is not None and not proposal.has_policy_version:
@@ -270,7 +280,10 @@ class Writer:
             doubts.review_first_step(outline, leading[0])
         return proposal
 
-    def _new_queue(self, layout: TableLayout) -> tuple[_store.WriteQueue, Doubts]:
+    def _new_queue(
+        self, layout: TableLayout, by_calls: bool = True
+    ) -> tuple[_store.WriteQueue, Doubts]:
+        """Without `by_calls`, a group goes on until `end_episodes`."""
         # An item's write batch is a little larger than its values.
         max_item_bytes = self._session.max_message_bytes * 3 // 4
         doubts = Doubts(layout, self._session.notices, self._frames)
@@ -281,6 +294,7 @@ class Writer:
             max_item_bytes,
             self._table.new_key(),
             doubts.noted,
+            by_calls and self._shared is not None,
         )
         return queue, doubts
 

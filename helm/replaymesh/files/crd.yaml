@@ -309,12 +309,13 @@ spec:
                       minimum: 0
                       maximum: 1000000000000000
                     item:
-                      description: What is drawn.
+                      description: What is drawn. A group is the rows of one call of extend.
                       type: string
                       enum:
                       - step
                       - sequence
                       - episode
+                      - group
                       maxLength: 8
                       default: step
                     nStep:
@@ -375,6 +376,22 @@ spec:
                       description: Keep large values on the volume, which then bounds the table. Needs
                         storage.
                       type: boolean
+                    stages:
+                      description: An item is claimed and updated at each of these, and only then drawn.
+                      type: array
+                      maxItems: 16
+                      items:
+                        type: string
+                        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]*$
+                        minLength: 1
+                        maxLength: 63
+                    maxAttempts:
+                      description: An item is dropped once this many claims of it at one stage have ended
+                        with no update. Changes without a restart.
+                      type: integer
+                      format: int64
+                      minimum: 1
+                      maximum: 1000000000
                     fields:
                       description: Settings by dotted path. The first step decides what they leave open.
                       type: object
@@ -403,6 +420,7 @@ spec:
                             - complex128
                             - str
                             - bytes
+                            - json
                             maxLength: 10
                           shape:
                             description: 'The shape in one step; if ragged, without the varying axis.
@@ -465,18 +483,29 @@ spec:
                             description: 'Batches gain future_<path>: its next_ value at a step drawn
                               from the rest of the episode.'
                             type: boolean
+                          shared:
+                            description: A group has one value of it for all its rows.
+                            type: boolean
+                          stage:
+                            description: The stage whose update writes it. It needs a dtype.
+                            type: string
+                            pattern: ^[A-Za-z0-9][A-Za-z0-9._-]*$
+                            minLength: 1
+                            maxLength: 63
                         x-kubernetes-validations:
                         - rule: '!(has(self.stack) && self.ragged)'
                           message: 'stack needs frames of one size: it cannot be used with ragged'
-                        - rule: '!has(self.dtype) || !(self.dtype in [''str'', ''bytes'']) || !((has(self.shape)
-                            && size(self.shape) > 0) || has(self.stack) || self.ragged)'
-                          message: a str or bytes field takes no shape, stack or ragged
+                        - rule: '!has(self.dtype) || !(self.dtype in [''str'', ''bytes'', ''json'']) ||
+                            !((has(self.shape) && size(self.shape) > 0) || has(self.stack) || (self.ragged
+                            && self.dtype == ''json''))'
+                          message: a str, bytes or json field takes no shape or stack, and a json field
+                            is not ragged
                         - rule: '!has(self.nStep) || self.nStep != ''sum'' || !(has(self.stack) || self.ragged
                             || (has(self.dtype) && !self.dtype.contains(''float'')))'
                           message: 'nStep: sum needs floats of one size, with no stack'
                         - rule: '!has(self.mutable) || !self.mutable || !(has(self.stack) || self.ragged
                             || (has(self.nStep) && self.nStep == ''sum'') || (has(self.dtype) && self.dtype
-                            in [''str'', ''bytes'']))'
+                            in [''str'', ''bytes'', ''json'']))'
                           message: 'mutable needs values of one size, with no stack and no nStep: sum'
                         - rule: '!has(self.future) || !self.future || !(has(self.stack) || (has(self.mutable)
                             && self.mutable))'
@@ -594,7 +623,7 @@ spec:
                   - rule: self.item == 'sequence' || (!has(self.length) && self.stride == 1 && self.boundary
                       == 'pad')
                     message: 'length, stride and boundary need item: sequence'
-                  - rule: '!has(self.tdLambda) || self.item != ''step'''
+                  - rule: '!has(self.tdLambda) || self.item in [''sequence'', ''episode'']'
                     message: 'tdLambda needs item: sequence or item: episode'
                   - rule: self.defaultPriority != 'advantage' || has(self.tdLambda)
                     message: 'defaultPriority: advantage needs tdLambda'
@@ -607,6 +636,15 @@ spec:
                   - rule: (self.item == 'step' && !has(self.maxTimesSampled)) || !has(self.fields) ||
                       self.fields.all(path, !has(self.fields[path].future) || !self.fields[path].future)
                     message: 'a field with future needs item: step, and no maxTimesSampled'
+                  - rule: '!has(self.stages) || size(self.stages) == 0 || (self.item in [''step'', ''group'']
+                      && !has(self.nStep) && !(has(self.spill) && self.spill))'
+                    message: 'stages need item: step or item: group, and cannot be used with nStep or
+                      spill'
+                  - rule: '!has(self.maxAttempts) || (has(self.stages) && size(self.stages) > 0)'
+                    message: maxAttempts needs stages
+                  - rule: self.item == 'group' || !has(self.fields) || self.fields.all(path, !has(self.fields[path].shared)
+                      || !self.fields[path].shared)
+                    message: 'a shared field needs item: group'
                   - rule: 'has(self.sampler) ? has(oldSelf.sampler) && self.sampler == oldSelf.sampler
                       : !has(oldSelf.sampler)'
                     message: 'sampler cannot be changed: add a table of another name with the new settings'
@@ -642,6 +680,8 @@ spec:
                     message: 'tdLambda cannot be changed: add a table of another name with the new settings'
                   - rule: 'has(self.spill) ? has(oldSelf.spill) && self.spill == oldSelf.spill : !has(oldSelf.spill)'
                     message: 'spill cannot be changed: add a table of another name with the new settings'
+                  - rule: 'has(self.stages) ? has(oldSelf.stages) && self.stages == oldSelf.stages : !has(oldSelf.stages)'
+                    message: 'stages cannot be changed: add a table of another name with the new settings'
                   - rule: 'has(self.fields) ? has(oldSelf.fields) && self.fields == oldSelf.fields : !has(oldSelf.fields)'
                     message: 'fields cannot be changed: add a table of another name with the new settings'
                   - rule: 'has(self.roles) ? has(oldSelf.roles) && self.roles == oldSelf.roles : !has(oldSelf.roles)'

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from replaymesh.engine import journal as j
-from replaymesh.engine import rate_limiter
+from replaymesh.engine import memory, rate_limiter
 from replaymesh.engine.machine import Decision
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
@@ -15,7 +16,7 @@ from replaymesh.engine.status import why_undeliverable
 from replaymesh.engine.volume import Unread, unread
 from replaymesh.model import _store
 from replaymesh.model.budget import UNLIMITED
-from replaymesh.model.errors import InvalidInput
+from replaymesh.model.errors import InvalidInput, ProtocolError
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.reasons import Reason
 
@@ -55,6 +56,8 @@ def draw(
     ledger = part.ledger
     if request.schema != part.fingerprint or request.clears != ledger.clears:
         return m.Refused(Reason.CHANGED)
+    if request.stage is not None:
+        return (yield from _claim(state, part, request, request.stage))
     if ledger.peak_size > ledger.proven_size or request.proven_size > ledger.proven_size:
         yield j.SizeProven(part.name, max(ledger.peak_size, request.proven_size))
     if reason := _refusal(state, part, request):
@@ -86,6 +89,23 @@ def draw(
         is_excluded = part.draws_distinct and not part.settings.max_times_sampled
         answer.count, answer.ids = len(ids) // 8, ids * is_excluded
     return (answer, rows) if holes is None else unread(part, answer, rows, holes)
+
+
+def _claim(
+    state: ShardState, part: TablePart, request: m.Draw, stage: int
+) -> Decision[m.Answer | tuple[m.Answer, Any]]:
+    if stage + 1 >= len(part.stages):
+        raise ProtocolError(f"table {part.name!r} has no such stage")
+    if request.lease in part.leases:
+        return m.Refused(Reason.REPEATED)
+    if problem := why_undeliverable(state, part):
+        return m.Refused(Reason.STORAGE.because(problem))
+    count = memory.claimable(state, part, stage, min(request.count, part.stages[stage].candidates))
+    if not count:
+        return m.Refused(Reason.ITEMS)
+    if (drawn := (yield from _draw_part(state, part, replace(request, count=count), None))) is None:
+        raise too_large(state, 1)
+    return m.Drawn(0.0, count=len(drawn[2]) // 8), drawn[0]
 
 
 def part_limits(state: ShardState, part: TablePart, is_draw: bool = True) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from replaymesh.engine.state import ShardState
 from replaymesh.engine.volume import Unread, unread
 from replaymesh.model import _store
 from replaymesh.model.errors import InvalidInput
+from replaymesh.model.settings.table import MAX_STAGES
 from replaymesh.protocol import messages as m
 
 _EXPORT_BYTES = 4 << 20
@@ -32,6 +33,11 @@ def get(state: ShardState, part: TablePart, request: m.Get, ids: m.Payload, _: f
             raise too_large(state, taken)
         taken //= 2
     return unread(part, m.Done() if taken == count else m.Drawn(0.0, count=taken), excerpt, holes)
+
+
+def oldest_arrivals(state: ShardState, part: TablePart, request: m.GetStatus) -> bytes:
+    stage = MAX_STAGES if request.stage is None else request.stage
+    return _store.oldest_arrivals(part.store, stage, min(request.arrivals, most_rows(state)))
 
 
 def count_steps(

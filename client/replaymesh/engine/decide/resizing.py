@@ -89,6 +89,7 @@ def depart_read(state: ShardState, part: TablePart, leaving: Leaving) -> Decisio
         yield from drop_damaged(part, leaving.reading.damaged)
     present = np.frombuffer(part.store.states_of(leaving.ids), "<u8")[::4]
     leased = np.frombuffer(b"".join([lease.ids for lease in part.leases.values()]), "<u8")
+    leased = np.append(leased, np.frombuffer(_store.leases_of(part.store, leaving.ids), "<u8")[::3])
     ids = present[~np.isin(present, leased)][: max(0, excess(part))].tobytes()
     if not ids or leaving.reading.error:
         return

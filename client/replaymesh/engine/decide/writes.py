@@ -47,6 +47,9 @@ def room(
         yield j.Trimmed(part.name, max_bytes, max_spilled)
         if part.bytes > max_bytes or part.spilled_bytes > max_spilled:
             return 0, Reason.MEMORY if blocks else Reason.WOULD_EVICT
+    may_grow = part.settings.stages and origin in ("writer", "move")
+    if may_grow and not memory.fits_stage(state, part, 0, size_bytes, is_new=origin == "writer"):
+        return 0, Reason.MEMORY
     # Writers may have taken the room meant for these items, and they must not wait for it.
     if origin in ("move", "return") and not only_if_room:
         return m.NO_LIMIT, Reason.NONE

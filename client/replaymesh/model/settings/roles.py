@@ -39,6 +39,7 @@ ROLES = PATH_ROLES | {
 }
 #: The role is named after a field, but in a manifest every other name is in camelCase.
 ALIASES = {"policyVersion": "policy_version"}
+END_FLAGS = ("terminated", "truncated", "done")
 SAME_PATH_MESSAGE = "roles gives two roles to one path"
 
 

@@ -19,21 +19,28 @@ from replaymesh.model.settings.declaration import (
     explains_arguments,
     keyword_arguments,
     setting,
+    suggestion,
 )
-from replaymesh.model.settings.roles import DEFAULT_NEXT, checked_roles
+from replaymesh.model.settings.roles import DEFAULT_NEXT, END_FLAGS, checked_roles, role_paths
 from replaymesh.model.settings.roles import MAX_PATH_LENGTH as MAX_PATH_LENGTH
 
 MAX_NAME_LENGTH = 63
 MAX_FIELDS = 1024
 MAX_AXES = 16
+MAX_STAGES = 16
 MAX_CAPACITY = 10**12
 JPEG_QUALITY = 90
 SELECTORS = ("prioritized", "uniform", "fifo", "lifo", "highest", "lowest")
+#: Their values are stored as bytes of any length, and come back as objects.
+TEXT_TYPES = ("str", "bytes", "json")
 DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "str", "bytes"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    *TEXT_TYPES,
 )
+_NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]*$"
 _AXIS = Setting("integer", "The length of one axis.", minimum=0, maximum=2**31 - 1)
+STAGE_NAME = Setting("string", "", pattern=_NAME_PATTERN, max_length=MAX_NAME_LENGTH)
 
 
 @explains_arguments
@@ -82,6 +89,14 @@ class Field:
         "Batches gain future_<path>: its next_ value at a step drawn from the rest of the episode.",
         None,
     )
+    shared: bool | None = setting("boolean", "A group has one value of it for all its rows.", None)
+    stage: str | None = setting(
+        "string",
+        "The stage whose update writes it. It needs a dtype.",
+        None,
+        pattern=_NAME_PATTERN,
+        max_length=MAX_NAME_LENGTH,
+    )
 
     def __post_init__(self) -> None:
         if self.dtype is not None and not isinstance(self.dtype, str):
@@ -118,10 +133,14 @@ FIELD_RULES = (
         "!(has(self.stack) && self.ragged)",
     ),
     Rule(
-        "a str or bytes field takes no shape, stack or ragged",
-        lambda f: f.dtype not in ("str", "bytes") or not (f.shape or f.stack or f.ragged),
-        "!has(self.dtype) || !(self.dtype in ['str', 'bytes'])"
-        " || !((has(self.shape) && size(self.shape) > 0) || has(self.stack) || self.ragged)",
+        "a str, bytes or json field takes no shape or stack, and a json field is not ragged",
+        lambda f: (
+            f.dtype not in TEXT_TYPES
+            or not (f.shape or f.stack or (f.ragged and f.dtype == "json"))
+        ),
+        "!has(self.dtype) || !(self.dtype in ['str', 'bytes', 'json'])"
+        " || !((has(self.shape) && size(self.shape) > 0) || has(self.stack)"
+        " || (self.ragged && self.dtype == 'json'))",
     ),
     Rule(
         "nStep: sum needs floats of one size, with no stack",
@@ -135,12 +154,11 @@ FIELD_RULES = (
     Rule(
         "mutable needs values of one size, with no stack and no nStep: sum",
         lambda f: (
-            not f.mutable
-            or not (f.stack or f.ragged or f.n_step == "sum" or f.dtype in ("str", "bytes"))
+            not f.mutable or not (f.stack or f.ragged or f.n_step == "sum" or f.dtype in TEXT_TYPES)
         ),
         "!has(self.mutable) || !self.mutable || !(has(self.stack) || self.ragged"
         " || (has(self.nStep) && self.nStep == 'sum')"
-        " || (has(self.dtype) && self.dtype in ['str', 'bytes']))",
+        " || (has(self.dtype) && self.dtype in ['str', 'bytes', 'json']))",
     ),
     Rule(
         "future cannot be used with stack or mutable on the same field",
@@ -160,7 +178,7 @@ class Table:
         "string",
         "What clients call the table.",
         "replay",
-        pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$",
+        pattern=_NAME_PATTERN,
         max_length=MAX_NAME_LENGTH,
     )
     capacity: int = setting(
@@ -237,7 +255,12 @@ class Table:
         minimum=0,
         maximum=10**15,
     )
-    item: str = setting("string", "What is drawn.", "step", choices=("step", "sequence", "episode"))
+    item: str = setting(
+        "string",
+        "What is drawn. A group is the rows of one call of extend.",
+        "step",
+        choices=("step", "sequence", "episode", "group"),
+    )
     n_step: int | None = setting(
         "integer", "Return rewards summed over this many steps.", None, minimum=1, maximum=10_000
     )
@@ -276,6 +299,17 @@ class Table:
         "Keep large values on the volume, which then bounds the table. Needs storage.",
         None,
     )
+    stages: tuple[str, ...] | None = setting(
+        "custom", "An item is claimed and updated at each of these, and only then drawn.", None
+    )
+    max_attempts: int | None = setting(
+        "integer",
+        "An item is dropped once this many claims of it at one stage have ended with no update.",
+        None,
+        live=True,
+        minimum=1,
+        maximum=10**9,
+    )
     fields: Mapping[str, Any] = setting(
         "custom", "Settings by dotted path. The first step decides what they leave open.", {}
     )
@@ -290,7 +324,9 @@ class Table:
             # Unset, it stays out of configs, which release 0.1.0 can then read.
             object.__setattr__(self, "spill", self.spill or None)
             object.__setattr__(self, "roles", checked_roles(self.roles))
+            object.__setattr__(self, "stages", _checked_stages(self.stages))
             check_rules(self, TABLE_RULES)
+            _check_pipeline(self)
         except InvalidInput as error:
             raise InvalidInput(f"table {self.name!r}: {error}") from None
 
@@ -335,8 +371,8 @@ TABLE_RULES = (
     ),
     Rule(
         "tdLambda needs item: sequence or item: episode",
-        lambda t: t.td_lambda is None or t.item != "step",
-        "!has(self.tdLambda) || self.item != 'step'",
+        lambda t: t.td_lambda is None or t.item in ("sequence", "episode"),
+        "!has(self.tdLambda) || self.item in ['sequence', 'episode']",
     ),
     Rule(
         "defaultPriority: advantage needs tdLambda",
@@ -366,7 +402,26 @@ TABLE_RULES = (
         "(self.item == 'step' && !has(self.maxTimesSampled)) || !has(self.fields)"
         " || self.fields.all(path, !has(self.fields[path].future) || !self.fields[path].future)",
     ),
+    Rule(
+        "stages need item: step or item: group, and cannot be used with nStep or spill",
+        lambda t: not t.stages or (t.item in ("step", "group") and not (t.n_step or t.spill)),
+        "!has(self.stages) || size(self.stages) == 0 || (self.item in ['step', 'group']"
+        " && !has(self.nStep) && !(has(self.spill) && self.spill))",
+    ),
+    Rule(
+        "maxAttempts needs stages",
+        lambda t: t.max_attempts is None or bool(t.stages),
+        "!has(self.maxAttempts) || (has(self.stages) && size(self.stages) > 0)",
+    ),
+    Rule(
+        "a shared field needs item: group",
+        lambda t: t.item == "group" or not any(f.shared for f in t.fields.values()),
+        "self.item == 'group' || !has(self.fields)"
+        " || self.fields.all(path, !has(self.fields[path].shared) || !self.fields[path].shared)",
+    ),
 )
+
+_NEED_EPISODES = "need episodes, which a table with item: group or with stages does not have"
 
 LIVE_SETTINGS = tuple(f.name for f in dataclasses.fields(Table) if f.metadata["setting"].live)
 
@@ -394,6 +449,42 @@ def _checked_fields(given: object) -> dict[str, Field]:
     return checked
 
 
+def _checked_stages(given: object) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    if not isinstance(names := unwrapped(given), list) or len(names) > MAX_STAGES:
+        raise InvalidInput(f"stages must be a list of at most {MAX_STAGES} names, got {given!r}")
+    stages = tuple(STAGE_NAME.checked("a name in stages", name) for name in names)
+    if len(set(stages)) < len(stages):
+        raise InvalidInput(f"stages has a name twice: {list(stages)}")
+    return stages or None
+
+
+def _check_pipeline(table: Table) -> None:
+    """These are no Rules, as the API server finds them too costly for a thousand fields."""
+    stages, fields = table.stages or (), table.fields
+    for path, field in fields.items():
+        chain = [each for key, each in fields.items() if f"{path}.".startswith(f"{key}.")]
+        if field.stage and field.stage not in stages:
+            cure = suggestion(field.stage, stages) if stages else "the table has no stages"
+            raise InvalidInput(f"field {path!r} has the unknown stage {field.stage!r}: {cure}")
+        is_typed = any(each.dtype or each.compress == "jpeg" for each in chain)
+        is_parent = any(key.startswith(f"{path}.") for key in fields)
+        if any(each.stage for each in chain) and not (is_typed or is_parent):
+            raise InvalidInput(
+                f"field {path!r} is written at a stage, so declare its dtype, and its shape if it"
+                " has one"
+            )
+        if not has_episodes(table) and (field.stack or field.future):
+            raise InvalidInput(f"field {path!r}: stack and future {_NEED_EPISODES}")
+        if field.mutable and (stages or any(each.shared for each in chain)):
+            raise InvalidInput(f"field {path!r}: mutable cannot be used with stages or shared")
+    for stage in set(stages).difference(field.stage for field in fields.values()):
+        raise InvalidInput(f"stage {stage!r} has no field: declare one with stage: {stage}")
+    if not has_episodes(table) and {*END_FLAGS, "next"}.intersection(table.roles or ()):
+        raise InvalidInput(f"the roles of end flags and next {_NEED_EPISODES}")
+
+
 def table_from_manifest(entry: object) -> Table:
     """Build a table from one entry of a manifest's `spec.tables`."""
     try:
@@ -407,6 +498,8 @@ def table_from_manifest(entry: object) -> Table:
 def table_to_manifest(table: Table) -> dict[str, Any]:
     """The reverse of `table_from_manifest`, as JSON-ready values."""
     entry = {camel_case(k): v for k, v in dataclasses.asdict(table).items() if v is not None}
+    if table.stages:
+        entry["stages"] = list(table.stages)
     entry["fields"] = {
         path: {
             camel_case(k): list(v) if k == "shape" else v for k, v in field.items() if v is not None
@@ -436,6 +529,22 @@ def next_pattern(table: Table) -> str:
 def spans_steps(table: Table) -> bool:
     """Whether an item shows several steps of a stream, so that their order matters."""
     return awaits_episodes(table) or (table.length or table.n_step or 1) > 1 or _stacks(table)
+
+
+def has_episodes(table: Table) -> bool:
+    """If not, no field is an end flag, and `next_` fields are like any others."""
+    return table.item != "group" and not table.stages
+
+
+def has_any_length(table: Table) -> bool:
+    """Whether a batch has its items' steps end to end."""
+    return table.item in ("episode", "group")
+
+
+def table_roles(table: Table) -> dict[str, str]:
+    """Each role's dotted path."""
+    paths = role_paths(table.roles)
+    return {role: paths[role] for role in paths if role not in END_FLAGS or has_episodes(table)}
 
 
 def has_future(table: Table) -> bool:
@@ -484,7 +593,7 @@ def block_items(table: Table, shards: int, streams: int) -> int:
     """
     part = table.capacity // shards
     most = 1024 if shards == 1 or part >= 2**20 else 256
-    return max(1 if table.item == "episode" else 8, min(most, part // (16 * streams)))
+    return max(1 if has_any_length(table) else 8, min(most, part // (16 * streams)))
 
 
 def is_queue_in_order(table: Table) -> bool:

@@ -1,0 +1,80 @@
+"""What all the methods of a `Buffer` share."""
+
+from __future__ import annotations
+
+import os
+import random
+import sys
+import time
+import weakref
+
+from replaymesh import _interrupts
+from replaymesh._remote import Remote
+from replaymesh._subscription import Feeds
+from replaymesh.model import jpeg_decoding
+from replaymesh.model.errors import Error
+from replaymesh.model.settings.table import Table
+from replaymesh.protocol.calls import Wait
+from replaymesh.session.claimer import Claimer
+from replaymesh.session.prefetch import Prefetcher
+from replaymesh.session.sampler import Sampler
+from replaymesh.session.session import Session
+from replaymesh.session.stages import StageWriter
+from replaymesh.session.table_handle import TableHandle
+from replaymesh.session.topics import TopicClient
+from replaymesh.session.writer_group import WriterGroup
+from replaymesh.transport.in_process import LocalChannel
+
+Seconds = float | None
+FORKED = (
+    "this in-process buffer was inherited through fork, so the parent would never see the change:"
+    " share one between processes with rm.serve and rm.connect"
+)
+
+
+class BufferBase:
+    _local: LocalChannel | None = None
+    _remote: Remote | None = None
+    _feeds: Feeds | None = None
+
+    def _attach(self, session: Session, table: str | None, draws: random.Random) -> None:
+        _interrupts.install()
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        jpeg_decoding.set_threads(os.environ, cores)
+        self._session = session
+        self._local = session.channel if isinstance(session.channel, LocalChannel) else None
+        self._table = TableHandle(session, table, random.Random())
+        self._sampler = Sampler(
+            self._table, draws, self._local.draw_in_place if self._local else None
+        )
+        self._claimer, self._stage_writer = Claimer(self._sampler), StageWriter(self._table)
+        self._topics = TopicClient(session, self._table.new_key, time.time)
+        self._writers = WriterGroup(self._table)
+        self._this_thread = self._writers.this_thread
+        self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
+        self._is_inherited = False
+
+    @property
+    def settings(self) -> Table:
+        """The table's settings, as last heard."""
+        return self._table.settings
+
+    @property
+    def address(self) -> str | None:
+        """Where the shards were found, or None in-process."""
+        return None if self._remote is None else self._remote.address
+
+    def _begin(self, timeout: Seconds, warns: bool = False) -> Wait:
+        """Start a call that must see this thread's writes, or in-process everyone's."""
+        session = self._session
+        wait = session.begin_wait(timeout, None, warns)
+        if self._remote is not None:
+            session.await_returning_shards(wait)
+        elif session.has_work():
+            session.advance()
+        self._writers.catch_up_this_thread(wait)
+        return wait
+
+    def _check_writable(self) -> None:
+        if self._is_inherited:
+            raise Error(FORKED)

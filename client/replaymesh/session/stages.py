@@ -1,0 +1,144 @@
+"""What a user does with leased items: finish their stage, acknowledge, renew or release them.
+
+All functions need the session's lock.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from replaymesh.model import _store
+from replaymesh.model.errors import InvalidInput
+from replaymesh.model.jpeg_encoding import EncodedFrames
+from replaymesh.model.layout import TableLayout
+from replaymesh.model.stage_values import StageValues
+from replaymesh.protocol import messages as m
+from replaymesh.protocol.calls import Wait
+from replaymesh.protocol.reasons import Reason
+from replaymesh.session.doubts import Doubts
+from replaymesh.session.holdings import by_shard
+from replaymesh.session.notices import Cause
+from replaymesh.session.table_handle import TableHandle
+from replaymesh.session.uploads import Piece, piece_bytes, upload
+
+_Ids = NDArray[np.int64]
+
+
+class StageWriter:
+    def __init__(self, table: TableHandle) -> None:
+        self._table = table
+        self._queues: dict[TableLayout, tuple[_store.WriteQueue, Doubts]] = {}
+
+    def update(self, layout: TableLayout, ids: _Ids, values: Any, wait: Wait) -> int:
+        """Everything is checked and encoded before anything is sent."""
+        table, given = self._table, StageValues(layout, values)
+        rows = table.holdings.rows_of(ids)
+        if (unknown := rows == 0).any():
+            rows[unknown] = table.step_counts.of(ids[unknown], wait, skips_shards=False)
+        if len(ids) and not rows.any():
+            return 0
+        ends = np.cumsum(rows := given.count_rows(rows))
+        owners = ids >> _store.ID_COUNTER_BITS
+        request = m.Advance(table.name, 0, 0, layout.fingerprint, given.stage, 0)
+        pieces = {}
+        for shard in np.unique(owners).tolist():
+            places = np.flatnonzero(owners == shard)
+            spans = list(
+                zip(
+                    places.tolist(),
+                    (ends - rows)[places].tolist(),
+                    ends[places].tolist(),
+                    strict=True,
+                )
+            )
+            pieces[shard] = self._encode(given, ids[places], spans, request)
+        table.session.issue_warnings()
+
+        def of_all(count: int) -> str:
+            return f"{count} of the {len(ids)} items have moved on"
+
+        count, reasons = upload(table, pieces, wait, of_all)
+        table.holdings.forget(ids)
+        if Reason.EARLY in reasons:
+            stage = (table.settings.stages or ())[given.stage]
+            table.session.notices.add(
+                Cause.UPDATE_TOO_EARLY,
+                table.name,
+                f"an update for stage {stage!r} of table {table.name!r} has changed nothing in"
+                " items that have not reached that stage: update those that claim gave for it",
+            )
+            table.session.issue_warnings()
+        return count
+
+    def _encode(
+        self, given: StageValues, ids: _Ids, spans: list[tuple[int, int, int]], request: m.Advance
+    ) -> list[Piece]:
+        """`spans` has each item's place in the call, and where its rows begin and end."""
+        table, pieces = self._table, list[Piece]()
+        queue, doubts = self._queue_for(given.layout)
+        if table.settings.item == "step":  # then neighbours can be queued together
+            runs = itertools.groupby(enumerate(spans), lambda each: each[1][0] - each[0])
+            spans = [(0, run[0][1][1], run[-1][1][2]) for run in (list(each) for _, each in runs)]
+        try:
+            for item, begin, end in spans:
+                steps = given.of_rows(item, begin, end)
+                while queue.add(steps, None, None, end - begin) == _store.IN_DOUBT:
+                    doubts.review(queue)
+            while len(ids):
+                queue.forget_blocks()
+                batch, count, _ = queue.pack(m.MAX_ROWS // 128, piece_bytes(table), 1, 1)
+                queue.acknowledge(count)
+                pieces.append((replace(request, count=count), ids[:count].tobytes() + batch))
+                ids = ids[count:]
+        finally:
+            queue.acknowledge(m.NO_LIMIT)
+        return pieces
+
+    def _queue_for(self, layout: TableLayout) -> tuple[_store.WriteQueue, Doubts]:
+        if layout not in self._queues:
+            table, session = self._table, self._table.session
+            doubts = Doubts(layout, session.notices, EncodedFrames(1))
+            limits = (None, session.max_message_bytes * 3 // 4, 0)
+            is_group = table.settings.item == "group"
+            queue = _store.WriteQueue(
+                layout.store, doubts.reader.store, *limits, doubts.noted, is_group
+            )
+            self._queues[layout] = queue, doubts
+        return self._queues[layout]
+
+
+def acknowledge(table: TableHandle, ids: _Ids, wait: Wait) -> int:
+    require_use_limit(table, "ack")
+    request = m.Acknowledge(table.name, 0, 0)
+    pieces = {s: [(request, piece) for piece in each] for s, each in by_shard(ids).items()}
+    count, _ = upload(
+        table, pieces, wait, lambda n: f"{n} of the {len(ids)} items are acknowledged"
+    )
+    table.holdings.forget(ids[table.holdings.stages_of(ids) == len(table.settings.stages or ())])
+    return count
+
+
+def set_leases(table: TableHandle, ids: _Ids, seconds: float, wait: Wait) -> int:
+    """With 0 seconds they are given back."""
+    stages = table.holdings.stages_of(ids)
+    pieces: dict[int, list[Piece]] = defaultdict(list)
+    for stage in np.unique(stages).tolist():
+        request = m.Lease(table.name, None if stage < 0 else stage, table.holdings.holder, seconds)
+        for shard, each in by_shard(ids[stages == stage]).items():
+            pieces[shard] += [(request, piece) for piece in each]
+    done = "renewed" if seconds else "released"
+    count, _ = upload(table, pieces, wait, lambda n: f"{n} of the {len(ids)} leases are {done}")
+    return count
+
+
+def require_use_limit(table: TableHandle, what: str) -> None:
+    if table.settings.max_times_sampled is None:
+        raise InvalidInput(
+            f"{what} is for counting deliveries, and table {table.name!r} has no maxTimesSampled"
+        )

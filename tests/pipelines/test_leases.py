@@ -1,0 +1,158 @@
+"""Leases, their ends, and acknowledgements."""
+
+import pickle
+import time
+
+import pytest
+
+import replaymesh as rm
+from tests.contract.helpers import column, eventually, fill, told
+from tests.pipelines.support import ROLLOUTS, checked, finish, generate, generated, submit
+
+QUEUE = {"capacity": 90, "sampler": "fifo", "max_times_sampled": 1}
+
+
+@pytest.fixture
+def buffer(any_buffer):
+    return any_buffer(**ROLLOUTS)
+
+
+def await_expiry(buffer):
+    eventually(
+        lambda: not (stats := buffer.stats()).leased + sum(s.claimed for s in stats.stages.values())
+    )
+
+
+def test_a_delivery_counts_only_at_its_ack(buffer):
+    finish(buffer, range(5))
+    batch = buffer.sample(3, lease=600)
+    stats = buffer.stats()
+    assert (checked(batch), stats.size, stats.leased, stats.sampled) == ([0, 1, 2], 5, 3, 0)
+    assert checked(buffer.get(batch.ids)) == [0, 1, 2]
+    assert checked(buffer.sample(2)) == [3, 4]
+    assert (buffer.ack(batch.ids), buffer.ack(batch.ids)) == (3, 0)
+    stats = buffer.stats()
+    assert (stats.size, stats.leased, stats.sampled) == (0, 0, 5)
+
+
+def test_an_item_whose_lease_ends_returns_to_its_place(buffer):
+    submit(buffer, range(4))
+    start = time.monotonic()
+    buffer.claim("generate", 2, lease=0.3)
+    await_expiry(buffer)
+    assert time.monotonic() - start >= 0.3
+    assert checked(buffer.claim("generate", 3)) == [0, 1, 2]
+
+
+def test_a_worker_that_waits_gets_an_item_when_its_lease_ends(buffer):
+    submit(buffer, [0])
+    buffer.claim("generate", lease=0.2)
+    assert checked(buffer.claim("generate")) == [0]
+
+
+def test_an_update_or_an_ack_after_the_leases_end_counts_if_it_is_the_first(buffer):
+    finish(buffer, [0])
+    submit(buffer, [1])
+    late, slow = buffer.sample(1, lease=0.05), buffer.claim("generate", lease=0.05)
+    await_expiry(buffer)
+    batch, work = buffer.sample(1, lease=600), buffer.claim("generate")
+    assert buffer.ack(late.ids) == buffer.update(slow.ids, generated(slow)) == 1
+    assert buffer.ack(batch.ids) == buffer.update(work.ids, generated(work)) == 0
+    assert buffer.stats().stages == {"generate": (0, 0), "score": (1, 0)}
+
+
+def test_renew_gives_more_time_and_release_gives_back(buffer):
+    submit(buffer, range(3))
+    work = buffer.claim("generate", 3, lease=0.2)
+    assert buffer.renew(work.ids[:2], 600) == 2
+    eventually(lambda: buffer.stats().stages["generate"] == (1, 2))
+    assert (buffer.release(work.ids[1:]), buffer.release(work.ids[1:])) == (1, 0)
+    assert checked(buffer.claim("generate", 3)) == [1, 2]
+
+
+def test_renew_takes_back_an_item_that_nobody_else_has_claimed(buffer):
+    submit(buffer, [0])
+    work = buffer.claim("generate", lease=0.05)
+    await_expiry(buffer)
+    assert buffer.renew(work.ids) == 1
+    assert buffer.stats().stages["generate"] == (0, 1)
+
+
+def test_a_worker_that_has_lost_its_lease_cannot_touch_anothers(buffer_on):
+    buffer = buffer_on(1, **ROLLOUTS)
+    submit(buffer, range(2))
+    lost = buffer.claim("generate", 2, lease=0.05)
+    await_expiry(buffer)
+    with pickle.loads(pickle.dumps(buffer)) as other:
+        generate(other, 1)
+        other.claim("generate"), other.claim("score")
+        other.stats()
+    assert buffer.release(lost.ids) == buffer.renew(lost.ids, 0.01) == 0
+    assert buffer.stats().stages == {"generate": (0, 1), "score": (0, 1)}
+
+
+@pytest.mark.parametrize("ending", ["expiry", "release"])
+def test_an_item_is_dropped_and_counted_after_its_last_attempt_at_one_stage(any_buffer, ending):
+    buffer = any_buffer(**ROLLOUTS, max_attempts=2)
+
+    def fail(stage):
+        work = buffer.claim(stage, lease=0.05 if ending == "expiry" else 600)
+        buffer.release(work.ids) if ending == "release" else await_expiry(buffer)
+        return checked(work)
+
+    submit(buffer, range(2))
+    with told("dropped 1 items .* maxAttempts"):
+        assert fail("generate") == checked(generate(buffer, 1)) == fail("score") == [0]
+        assert fail("generate") == fail("generate") == [1]
+        assert checked(buffer.claim("score", 5)) == [0]
+    stats = buffer.stats()
+    assert (stats.size, stats.evicted, stats.evictions["attempts"]) == (1, 1, 1)
+
+
+def test_leases_need_no_stages(any_buffer):
+    buffer = any_buffer(**QUEUE)
+    fill(buffer, [1] * 6)
+    first, second = (next(buffer.batches(2, lease=600)) for _ in range(2))
+    assert buffer.release(first.ids) == buffer.ack(second.ids) == 2
+    assert buffer.sample(2)["x"].tolist() == first["x"].tolist()
+    assert len(buffer) == 2
+
+
+def test_with_several_uses_each_lease_counts_one(new_buffer):
+    buffer = new_buffer(**QUEUE | {"max_times_sampled": 3})
+    fill(buffer, [1])
+    for left in (1, 1, 0):
+        ids = buffer.sample(1, lease=600).ids
+        assert (buffer.ack(ids), buffer.ack(ids), len(buffer)) == (1, 0, left)
+
+
+def test_an_unfinished_item_cannot_be_acknowledged(buffer):
+    submit(buffer, [0])
+    assert buffer.ack(buffer.claim("generate").ids) == 0
+    assert buffer.stats().stages["generate"] == (0, 1)
+
+
+def test_an_exception_while_a_batch_is_made_uses_up_no_attempt(any_buffer, monkeypatch):
+    buffer = any_buffer(**ROLLOUTS, max_attempts=1)
+    submit(buffer, [0])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(buffer._sampler, "finish", lambda *_: 1 / 0)
+        buffer.claim("generate")
+    assert checked(buffer.claim("generate", timeout=5)) == [0]
+
+
+@pytest.mark.parametrize("lease", [0, -1, float("nan"), float("inf"), "10", True, 1e9])
+def test_a_lease_is_a_number_of_seconds(lease):
+    buffer = rm.Buffer(**ROLLOUTS)
+    for call in (lambda: buffer.claim("score", lease=lease), lambda: buffer.sample(1, lease=lease)):
+        with pytest.raises(rm.InvalidInput, match="lease must be"):
+            call()
+
+
+def test_leased_samples_and_acks_need_a_limit_on_uses():
+    buffer = rm.Buffer(capacity=9)
+    fill(buffer, [1])
+    for call in (lambda: buffer.sample(1, lease=5), lambda: buffer.ack(buffer.sample(1).ids)):
+        with pytest.raises(rm.InvalidInput, match="has no maxTimesSampled"):
+            call()
+    assert column(buffer, "x") == [0]

@@ -1,0 +1,85 @@
+"""Stages, leases and acknowledgements through kills, compaction and resizes."""
+
+import time
+
+import pytest
+
+import replaymesh as rm
+from tests.contract.helpers import in_thread, still_waiting
+from tests.pipelines.support import (
+    ROLLOUTS,
+    checked,
+    finish,
+    generate,
+    generated,
+    score,
+    stages_by_number,
+    submit,
+)
+from tests.storage.embedded import config_of
+from tests.storage.shards import Shard, segments
+
+
+def compact(shard):
+    last = segments(shard.directory)[-1]
+    while last.exists():
+        shard.buffer.publish("policy", bytes(200_000))
+        shard.finish_maintenance()
+
+
+@pytest.mark.filterwarnings("ignore:.*maxAttempts")
+@pytest.mark.parametrize("compacts", [False, True])
+def test_stages_leases_attempts_and_acks_outlive_a_kill(tmp_path, compacts):
+    shard = Shard(tmp_path, config_of(rm.Table(**ROLLOUTS, max_attempts=2)))
+    buffer = shard.buffer
+    finish(buffer, range(4))
+    submit(buffer, range(4, 10))
+    generate(buffer, 2)
+    buffer.ack(buffer.sample(2, lease=600).ids)
+    batch = buffer.sample(1, lease=600)
+    buffer.release(buffer.claim("generate").ids)
+    buffer.claim("generate"), buffer.claim("generate"), buffer.claim("score", lease=0.05)
+    if compacts:
+        compact(shard)
+    time.sleep(0.06)
+
+    buffer = shard.after_kill().buffer
+    assert stages_by_number(buffer) == {2: 2, 3: 2, 4: 1, 5: 1} | dict.fromkeys(range(6, 10), 0)
+    stats = buffer.stats()
+    assert (stats.stages, stats.leased, stats.sampled) == (
+        {"generate": (2, 2), "score": (2, 0)},
+        1,
+        2,
+    )
+    assert checked(buffer.sample(1)) == [3] and buffer.ack(batch.ids) == 1
+    buffer.release([id for each in buffer.scan() for id in each.ids])
+    assert checked(buffer.claim("generate", 9)) == [7, 8, 9]
+
+
+def test_items_that_move_on_while_they_are_copied_are_kept(tmp_path):
+    shard = Shard(tmp_path, config_of(rm.Table(**ROLLOUTS)))
+    submit(shard.buffer, range(300))
+    generate(shard.buffer, 150, length=500)
+    for _ in range(150):
+        shard.buffer.publish("policy", bytes(50_000))
+        generate(shard.buffer, 1, length=100)
+        score(shard.buffer, 1)
+        shard.maintain(after_seconds=0.1)
+    assert shard.storage._compactor.copied_bytes > 1 << 20
+    assert stages_by_number(shard.after_kill().buffer) == {n: 2 - n // 150 for n in range(300)}
+
+
+@pytest.mark.load
+def test_a_resize_moves_items_with_their_stages_and_waits_for_leases():
+    with rm.serve([rm.Table(**ROLLOUTS)], shards=3) as server, server.connect() as buffer:
+        finish(buffer, range(100))
+        submit(buffer, range(100, 300))
+        generate(buffer, 100)
+        work = buffer.claim("generate", 100)
+        assert (work.ids >> 55).any()
+        scaling = in_thread(server.scale, 1)
+        assert still_waiting(scaling, 2)
+        assert buffer.update(work.ids, generated(work)) == 100
+        scaling.result(60)
+        assert checked(score(buffer, 300)) == list(range(100, 300))
+        assert checked(buffer.sample(300)) == list(range(300))
