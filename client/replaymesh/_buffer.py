@@ -10,7 +10,7 @@ import random
 import sys
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from replaymesh import _archive, _fork
 from replaymesh._background import Background
@@ -41,6 +41,9 @@ from replaymesh.session.step_scanner import StepScanner
 from replaymesh.session.writer import CLOSE_SECONDS, INTERRUPTED_CLOSE_SECONDS, Writer
 from replaymesh.transport.credentials import ADDRESS_VARIABLE, Credentials
 from replaymesh.transport.in_process import LocalChannel
+
+if TYPE_CHECKING:
+    from replaymesh._aio import AsyncBuffer
 
 
 class Buffer(StageMethods, TopicMethods):
@@ -73,6 +76,13 @@ class Buffer(StageMethods, TopicMethods):
     def _attach(self, session: Session, table: str | None, draws: random.Random) -> None:
         super()._attach(session, table, draws)
         _fork.watch(self)
+
+    @property
+    def aio(self) -> AsyncBuffer:
+        """The same calls, to be awaited on an asyncio event loop."""
+        from replaymesh._aio import AsyncBuffer  # asyncio takes long to import
+
+        return AsyncBuffer(self)
 
     def table(self, name: str, timeout: Seconds = 60) -> Buffer:
         """A new connection to another table of the same buffer."""

@@ -7,7 +7,7 @@ from typing import Any
 from replaymesh._buffer_base import BufferBase, Seconds
 from replaymesh._subscription import LocalFeed, Subscription
 from replaymesh.model.arrays import whole_number
-from replaymesh.model.values import encode_value
+from replaymesh.model.values import EncodedValue
 from replaymesh.session.topics import Message, check_topic, message_in, stamp_of
 
 
@@ -20,24 +20,29 @@ class TopicMethods(BufferBase):
         check_topic(topic)
         if version is not None:
             version = whole_number("version", version, -(2**62), 2**62)
-        encoded = encode_value(value)
+        encoded = EncodedValue(value)
         with self._session.lock:
             return self._topics.publish(topic, encoded, version, self._begin(timeout))
 
-    def fetch(self, topic: str, after: Message | None = None, timeout: Seconds = 60) -> Message:
-        """The topic's latest message, waiting for one published later than `after`."""
+    def fetch(
+        self, topic: str, after: Message | None = None, timeout: Seconds = 60, into: Any = None
+    ) -> Message:
+        """The topic's latest message, waiting for one published later than `after`.
+
+        `into` is nested like the value, and its arrays or CPU tensors are given the value's.
+        """
         check_topic(topic)
         with self._session.lock:
-            download = self._topics.fetch(topic, stamp_of(after), self._session.begin_wait(timeout))
-        return message_in(download)
+            download = self._topics.fetch(
+                topic, stamp_of(after), self._session.begin_wait(timeout), into
+            )
+        return message_in(download, into)
 
     def poll(self, topic: str, after: Message | None = None) -> Message | None:
         """The same as `fetch`, but None if there is no such message. It costs a round trip."""
         check_topic(topic)
         with self._session.lock:
-            download = self._topics.read(
-                topic, stamp_of(after), False, self._session.begin_wait(None)
-            )
+            download = self._topics.poll(topic, stamp_of(after), self._session.begin_wait(None))
             self._session.warn_of_obstacle()
         return None if download is None else message_in(download)
 

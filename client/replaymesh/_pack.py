@@ -14,6 +14,7 @@ from replaymesh.model.errors import InvalidInput
 
 MAX_RANKS = 65_536
 _MAX_LENGTH = 2**40
+_MAX_SWAPS, _PARTNERS = 4096, 16
 _Rows = list[int]
 
 
@@ -65,10 +66,10 @@ def _deal(longest_first: _Rows, sizes: list[int], count: int) -> list[_Rows]:
 
 
 def _even_out(piles: list[_Rows], sizes: list[int]) -> list[_Rows]:
-    """Swap rows between the heaviest and the lightest pile, while that brings them closer."""
+    """Swap rows between the heaviest pile and a light one, while that brings them closer."""
     lengths, totals = np.array(sizes), np.array([_total(pile, sizes) for pile in piles])
-    for _ in range(4 * len(piles) if len(sizes) > len(piles) > 1 else 0):
-        high, low = totals.argmax(), totals.argmin()
+
+    def swap(high: int, low: int) -> bool:
         heavy, light, gap = piles[high], piles[low], totals[high] - totals[low]
         light.sort(key=sizes.__getitem__)
         given, taken = lengths[heavy], lengths[light]
@@ -77,10 +78,16 @@ def _even_out(piles: list[_Rows], sizes: list[int]) -> list[_Rows]:
         moved = given - taken[partners]
         side, one = np.unravel_index(np.abs(gap - 2 * moved).argmin(), moved.shape)
         if not 0 < moved[side, one] < gap:
-            break
+            return False
         other = partners[side, one]
         heavy[one], light[other] = light[other], heavy[one]
         totals[[high, low]] += [-moved[side, one], moved[side, one]]
+        return True
+
+    for _ in range(min(4 * len(piles), _MAX_SWAPS) if len(sizes) > len(piles) else 0):
+        order = totals.argsort().tolist()
+        if not any(swap(order[-1], low) for low in order[:_PARTNERS]):
+            break
     return [sorted(pile, key=lambda row: -sizes[row]) for pile in piles]
 
 

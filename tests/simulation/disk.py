@@ -83,6 +83,9 @@ class Disk:
         checkpoints.begin_segment()
         for name in list(self.state.topics.latest):
             checkpoints.copy_topic(name)
+        for key, chunk_set in self.state.chunks.sets.items():
+            for index in chunk_set.chunks:
+                checkpoints.copy_topic((*key, index))
         for name, part in self.state.parts.items():
             if part.layout is not None:
                 copy_all(checkpoints, name)
@@ -132,6 +135,7 @@ def durable_view(state):
         "config": state.config.to_json(),
         "receipts": (sorted(state.receipts.lanes()), sorted(state.receipts.finished())),
         "topics": {name: topic[:3] for name, topic in state.topics.latest.items()},
+        "chunks": {key: sorted(s.chunks) for key, s in state.chunks.sets.items() if s.chunks},
         "departure": departure and departure._replace(batch=len(departure.batch)),
     }
     for name, part in state.parts.items():

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from replaymesh.engine.checkpoints import Checkpoints, CopyPass
+from replaymesh.engine.checkpoints import Checkpoints, CopyPass, ValueKey
 from replaymesh.engine.state import ShardState
 from replaymesh_shard.storage.log import Log
 from replaymesh_shard.storage.segment_index import SegmentIndex, Span
@@ -53,7 +53,7 @@ class Compactor:
 
     def live_bytes(self) -> float:
         """About what the log would take if it were written anew."""
-        total = float(self._state.topics.bytes)
+        total = float(self._state.topics.bytes + self._state.chunks.bytes)
         for name, part in self._state.parts.items():
             cost = self._costs.get(name)
             copied = part.size * cost.bytes / cost.items if cost and cost.items else 0.0
@@ -76,7 +76,7 @@ class Compactor:
                 return False
             self._copy(table, span, logged * _BYTES_COPIED_PER_BYTE_LOGGED, room_bytes)
         elif names := self._index.topics_in(oldest.number):
-            sizes = [len(self._state.topics[name].value) for name in names]
+            sizes = [len(self._checkpoints.value_of(name)) for name in names]
             if room_bytes < sizes[0] or not (sum(sizes) < oldest.bytes // 8 or self._is_due()):
                 return False
             self._copy_topics(names)
@@ -108,7 +108,7 @@ class Compactor:
         cost = self._costs.setdefault(table, _CopyCost())
         cost.bytes, cost.items = 0.98 * cost.bytes + size, 0.98 * cost.items + items
 
-    def _copy_topics(self, names: list[str]) -> None:
+    def _copy_topics(self, names: list[ValueKey]) -> None:
         until = self._log.appended + _SLICE_BYTES
         for name in names[:64]:
             self._checkpoints.copy_topic(name)

@@ -8,6 +8,7 @@ import operator
 from collections import defaultdict
 
 from replaymesh.engine import journal as j
+from replaymesh.engine.checkpoints import ValueKey
 
 _BEGIN, _END = operator.attrgetter("begin"), operator.attrgetter("end")
 
@@ -31,7 +32,7 @@ class SegmentIndex:
         #: By table, in order and disjoint. No live item lies between two spans.
         self.spans: defaultdict[str, list[Span]] = defaultdict(list)
         #: In order of segment.
-        self.topics: dict[str, int] = {}
+        self.topics: dict[ValueKey, int] = {}
 
     def note(self, entry: j.DurableEntry, segment: int) -> None:
         if type(entry) is j.Wrote and entry.outcome is not None:
@@ -49,6 +50,12 @@ class SegmentIndex:
         elif type(entry) is j.Published:
             self.topics.pop(entry.topic, None)
             self.topics[entry.topic] = segment
+        elif type(entry) is j.StoredChunk:
+            self.topics.pop(key := (entry.topic, entry.stamp, entry.index), None)
+            self.topics[key] = segment
+        elif type(entry) is j.DroppedChunks:
+            dropped = (entry.topic, entry.stamp)
+            self.topics = {key: at for key, at in self.topics.items() if key[:2] != dropped}
 
     def first_span(self, segment: int) -> tuple[str, Span] | None:
         for table, spans in self.spans.items():
@@ -62,7 +69,7 @@ class SegmentIndex:
         spans = self.spans[table]
         del spans[bisect.bisect_left(spans, span.begin, key=_BEGIN)]
 
-    def topics_in(self, segment: int) -> list[str]:
+    def topics_in(self, segment: int) -> list[ValueKey]:
         names = []
         for name, place in self.topics.items():
             if place > segment:

@@ -495,6 +495,18 @@ def _published(state: ShardState, entry: j.Published, value: Payload) -> None:
     state.topics.put(entry.topic, Topic(entry.stamp, entry.version, entry.highest_version, value))
 
 
+def _reserved_chunks(state: ShardState, entry: j.ReservedChunks, _: Payload) -> None:
+    state.chunks.reserve((entry.topic, entry.stamp), entry.bytes)
+
+
+def _stored_chunk(state: ShardState, entry: j.StoredChunk, chunk: Payload) -> None:
+    state.chunks.put((entry.topic, entry.stamp), entry.index, chunk)
+
+
+def _dropped_chunks(state: ShardState, entry: j.DroppedChunks, _: Payload) -> None:
+    state.chunks.drop((entry.topic, entry.stamp))
+
+
 def _began(state: ShardState, entry: j.Began, accounts: Payload) -> None:
     """With no payload, only what later entries cannot be read without."""
     _configured(state, j.Configured(entry.config, {}), b"")
@@ -566,6 +578,9 @@ _SHARD_CHANGES: dict[type, Callable[..., None]] = {
     j.StillDeparting: _still_departing,
     j.Progressed: _progressed,
     j.Published: _published,
+    j.ReservedChunks: _reserved_chunks,
+    j.StoredChunk: _stored_chunk,
+    j.DroppedChunks: _dropped_chunks,
     j.Inherited: _inherited,
     j.Retired: _retired,
 }

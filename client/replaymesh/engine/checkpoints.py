@@ -16,7 +16,10 @@ from replaymesh.engine.apply import apply
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
 from replaymesh.model import _store
-from replaymesh.protocol.messages import NO_LIMIT
+from replaymesh.protocol.messages import NO_LIMIT, Payload
+
+#: A topic's name, or for a chunk also its stamp and its index.
+ValueKey = str | tuple[str, int, int]
 
 
 @dataclasses.dataclass
@@ -89,6 +92,13 @@ class Checkpoints:
             self._journal.append(j.Leased(copy.table), leases)
         return len(ids) // 8, len(batch) + len(provenance)
 
-    def copy_topic(self, name: str) -> None:
-        stamp, version, highest_version, value = self._state.topics[name]
-        self._journal.append(j.Published(name, stamp, version, highest_version), value)
+    def copy_topic(self, key: ValueKey) -> None:
+        if isinstance(key, tuple):
+            return self._journal.append(j.StoredChunk(*key), self.value_of(key))
+        stamp, version, highest_version, value = self._state.topics[key]
+        self._journal.append(j.Published(key, stamp, version, highest_version), value)
+
+    def value_of(self, key: ValueKey) -> Payload:
+        if isinstance(key, tuple):
+            return self._state.chunks.sets[key[:2]].chunks[key[2]]
+        return self._state.topics[key].value

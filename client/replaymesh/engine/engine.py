@@ -11,6 +11,7 @@ from types import GeneratorType
 from typing import Any
 
 from replaymesh.engine.decide import (
+    chunks,
     draws,
     overwrites,
     reads,
@@ -38,7 +39,7 @@ MAX_WAITERS = 16_384
 _EXPIRY_SECONDS = 0.1
 _DONE = m.Done()
 #: Each ends the room that was reserved for its lane.
-_GRANTED = frozenset((m.Write, m.Recall, m.Publish, m.Overwrite, m.Advance))
+_GRANTED = frozenset((m.Write, m.Recall, m.Publish, m.Overwrite, m.Advance, m.PutChunk))
 
 #: Each takes the state, the table's part, the request, its payload and the time.
 _TABLE_DECISIONS: dict[type, Callable[..., Any]] = {
@@ -60,6 +61,13 @@ _TABLE_DECISIONS: dict[type, Callable[..., Any]] = {
     m.Scan: reads.scan,
     m.Delete: removals.delete,
     m.Clear: removals.clear,
+}
+#: The same, without a table.
+_CHUNK_DECISIONS: dict[type, Callable[..., Any]] = {
+    m.HoldChunks: chunks.hold,
+    m.PutChunk: chunks.put,
+    m.PinChunks: chunks.pin,
+    m.ReadChunk: chunks.read,
 }
 
 
@@ -139,6 +147,8 @@ class Engine:
                 run(state, writes.close_idle_lanes(part, now), now)
                 run(state, draws.expire_leases(part, now), now)
                 self._end_leases(part)
+            if state.chunks.sets:
+                run(state, chunks.drop_replaced(state, now), now)
             if state.volume is not None:
                 run(state, self._volume_shares.enforce(state), now)
         if self._waiter_count or self._topic_changes != state.topics.changes:
@@ -155,6 +165,8 @@ class Engine:
             self.grants.withdraw(request.lane)
         if decide := _TABLE_DECISIONS.get(kind):
             return decide(state, part, request, payload, self._now)
+        if decide := _CHUNK_DECISIONS.get(kind):
+            return decide(state, request, payload, self._now)
         match request:
             case m.GetStatus() if part is not None:
                 if request.arrivals and part.table is not None:

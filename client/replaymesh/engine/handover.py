@@ -248,18 +248,43 @@ class _Retirement:
 
     Writers in doubt will ask shard 0 once this shard is gone, so it gets the receipts. And a
     topic's latest value may have reached only this shard, so shard 0 must first have caught up.
+    Before all that, the members get its chunks of large values.
     """
 
     def __init__(self, state: ShardState, connections: Connections) -> None:
         self.epoch = state.config.epoch
         self._state, self._connections = state, connections
         self._stamps = {name: topic.stamp for name, topic in state.topics.latest.items()}
+        self._chunks = [(key, i) for key, each in state.chunks.sets.items() for i in each.chunks]
+        self._refusals = 0
         self._call: Call | None = None
         self._retry_at = 0.0
 
+    def _hand_chunks_over(self, now: float) -> None:
+        state, call = self._state, self._call
+        if call is not None and call.answer is None and not call.is_overdue:
+            return
+        self._call = None
+        if call is not None and isinstance(call.answer, m.Done):
+            self._chunks.pop()
+        elif call is not None:
+            self._refusals, self._retry_at = self._refusals + 1, now + _RETRY_SECONDS / 10
+        while self._chunks and now >= self._retry_at:
+            key, index = self._chunks[-1]
+            if key in state.chunks.sets and key[1] >= state.topics[key[0]].stamp:
+                taker = (len(self._chunks) + self._refusals) % state.config.shards
+                put = m.PutChunk(*key, index, 0, is_moved=True)
+                self._call = self._connections.post(
+                    taker, put, state.chunks.sets[key].chunks[index]
+                )
+                return
+            self._chunks.pop()
+
     def advance(self, now: float) -> None:
         state, connections, call = self._state, self._connections, self._call
-        if call is None:
+        if self._chunks:
+            self._hand_chunks_over(now)
+        elif call is None:
             if 0 in connections.reachable and now >= self._retry_at:
                 self._call = connections.post(0, m.Summarize())
         elif isinstance(call.answer, m.Summary) and self._has_caught_up(call.answer):

@@ -271,6 +271,19 @@ class Published(Durable, tag=8):
     highest_version: Version
 
 
+class StoredChunk(Durable, tag=25):
+    """The payload is the chunk."""
+
+    topic: str
+    stamp: Count
+    index: Count
+
+
+class DroppedChunks(Durable, tag=26):
+    topic: str
+    stamp: Count
+
+
 class Departed(Durable, tag=18):
     """Items leave their table, to be handed over. The payload is their write batch."""
 
@@ -310,6 +323,7 @@ DurableEntry = (
     Began | Configured | SchemaFixed | Wrote | TurnedAway | TookBack | Enforced | Delivered
     | Uncounted | Deleted | Changed | Cleared | Copied | Published | Departed | StillDeparting
     | Progressed | Inherited | SavedOverwrites | Leased | Advanced | Acknowledged
+    | StoredChunk | DroppedChunks
 )  # fmt: skip
 
 
@@ -399,6 +413,12 @@ class FoundMissing(Record):
     count: int
 
 
+class ReservedChunks(Record):
+    topic: str
+    stamp: int
+    bytes: int
+
+
 class Retired(Record):
     """Shard 0 has taken over this drained shard's accounts, under the config of this epoch."""
 
@@ -407,7 +427,7 @@ class Retired(Record):
 
 Entry = (
     DurableEntry | Updated | Drew | Refunded | DebtChanged | SizeProven | Trimmed | ClosedBlocks
-    | FoundMissing | Retired | Renewed | Overwrote | LeasesEnded
+    | FoundMissing | Retired | Renewed | Overwrote | LeasesEnded | ReservedChunks
 )  # fmt: skip
 
 

@@ -24,11 +24,21 @@ _MEMORY, _SPILLED = operator.attrgetter("bytes"), operator.attrgetter("spilled_b
 def allowance(state: ShardState, part: TablePart) -> int:
     """The memory that this table may use now."""
     available = state.budget.store_bytes - state.topics.bytes
+    if state.chunks.bytes:
+        available -= min(
+            state.chunks.wanted_bytes,
+            max(state.chunks.bytes, topic_room(state) - state.topics.bytes),
+        )
     if state.volume is not None:
         available -= state.volume.index_bytes
     if len(state.parts) == 1:
         return available
     return _share(available, part, state.parts.values(), _MEMORY)
+
+
+def topic_room(state: ShardState) -> int:
+    """What all values of all topics may take, with their chunks."""
+    return int(state.budget.store_bytes * (1 - RESERVED_SHARE))
 
 
 def spill_allowance(state: ShardState, part: TablePart) -> int:
@@ -50,7 +60,9 @@ def volume_bytes(state: ShardState) -> int:
 
 
 def held_bytes(state: ShardState) -> int:
-    return state.topics.bytes + sum([part.bytes for part in state.parts.values()])
+    return (
+        state.topics.bytes + state.chunks.bytes + sum([part.bytes for part in state.parts.values()])
+    )
 
 
 def _share(
@@ -120,7 +132,11 @@ def needed_for_capacity(state: ShardState, part: TablePart) -> int:
         own = 2 * part.capacity * max(each.bytes / max(1, each.items) for each in part.stages)
     others = sum([other.bytes for other in state.parts.values()]) - part.bytes
     unreserved = 1 - RESERVED_SHARE * (tables - 1) / tables
-    store_bytes = (own * _ESTIMATE_MARGIN + others) / unreserved + state.topics.bytes
+    store_bytes = (
+        (own * _ESTIMATE_MARGIN + others) / unreserved
+        + state.topics.bytes
+        + state.chunks.wanted_bytes
+    )
     return Budget.memory_for(store_bytes)
 
 

@@ -15,7 +15,7 @@ from replaymesh.protocol import messages as m
 #: cannot be flushed is taken back before it is answered.
 _DURABLE = (
     *(m.Commit, m.Uncount, m.Advance, m.Acknowledge, m.Delete, m.Clear),
-    *(m.Publish, m.Copy, m.Retire, m.Configure),
+    *(m.Publish, m.Copy, m.PutChunk, m.Retire, m.Configure),
 )
 
 

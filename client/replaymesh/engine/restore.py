@@ -39,7 +39,8 @@ def replay(state: ShardState, entry: j.DurableEntry, payload: Payload, now: floa
     """Raises an Error if the entry makes no sense here. `payload` may be overwritten afterwards."""
     if getattr(entry, "outcome", True) is None:
         raise ProtocolError("a logged change lacks its outcome")
-    apply(state, entry, bytes(payload) if type(entry) is j.Published else payload, now)
+    is_kept = type(entry) in (j.Published, j.StoredChunk)
+    apply(state, entry, bytes(payload) if is_kept else payload, now)
 
 
 def skip(state: ShardState, entry: LoggedEntry | None) -> None:

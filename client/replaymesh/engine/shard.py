@@ -36,7 +36,7 @@ from replaymesh.protocol.reasons import Reason
 log = logging.getLogger("replaymesh")
 
 #: Their replies may be large.
-_BULKY = (m.Draw, m.Get, m.Scan)
+_BULKY = (m.Draw, m.Get, m.Scan, m.ReadChunk)
 #: These concern the connection that they come by, so none may be in an envelope.
 _OF_THE_WAY = frozenset((m.Announce, m.Forward, m.Forwarded, m.Rest))
 _NOT_FOR_ENGINE = _OF_THE_WAY | {m.Failure, m.Survey, m.Copy}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from replaymesh.engine import journal as j
+from replaymesh.engine.chunks import Chunks
 from replaymesh.engine.dedup import Receipts
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.topics import Topics
@@ -58,6 +59,7 @@ class ShardState:
         self.clock_offset = unix_time - now
         self.parts: dict[str, TablePart] = {}
         self.topics = Topics()
+        self.chunks = Chunks()
         self.receipts = Receipts()
         self.departure: Departure | None = None
         #: The epoch at which the number of shards last rose, or 0.

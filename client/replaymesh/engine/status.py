@@ -118,6 +118,7 @@ def shard_report(state: ShardState) -> ShardReport:
         storage_problem=state.storage_problem(),
         spill_budget_bytes=memory.spill_budget(state) if spills else None,
         volume_problem=_volume_problem(state),
+        chunk_bytes=state.chunks.bytes,
     )
 
 
@@ -196,5 +197,6 @@ def inventory(state: ShardState, *, is_final: bool = False) -> Inventory:
         config=state.config.to_json(),
         bytes=memory.held_bytes(state),
         budget_bytes=state.budget.store_bytes,
+        chunk_bytes=state.chunks.bytes,
         tables=tables,
     )

@@ -13,6 +13,10 @@ from replaymesh.model import _store
 from replaymesh.model.containers import plain_number, unwrapped
 from replaymesh.model.errors import Error, InvalidInput
 
+#: Only topics hold these.
+FLOAT8_TYPES = tuple(
+    f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+)
 _FLOAT_KINDS = "fV"  # NumPy files bfloat16 under "V"
 #: NumPy's limit on axes.
 _MAX_NESTING = 64
@@ -24,14 +28,16 @@ _ID_CURE = (
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
-    if name != "bfloat16":
+    if name != "bfloat16" and name not in FLOAT8_TYPES:
         return np.dtype(name)
     try:
         import ml_dtypes
     except ImportError:
-        raise Error("bfloat16 needs ml_dtypes: pip install 'replaymesh[bfloat16]'") from None
-    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return bfloat16
+        raise Error(f"{name} needs ml_dtypes: pip install 'replaymesh[bfloat16]'") from None
+    if not hasattr(ml_dtypes, name):
+        raise Error(f"{name} needs a later ml_dtypes: pip install --upgrade ml_dtypes")
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 def is_float(dtype_name: str) -> bool:

@@ -25,4 +25,6 @@ class Inventory(msgspec.Struct, kw_only=True):
     #: Of tables and topics.
     bytes: int
     budget_bytes: int = 0
+    #: Of `bytes`, those of topic values that are spread over the shards.
+    chunk_bytes: int = 0
     tables: dict[str, TableInventory]

@@ -156,8 +156,8 @@ def find_misfit(
     for holding in holdings:
         own = {name: table.bytes for name, table in holding.tables.items()}
         table_bytes.update(own)
-        topic_bytes = max(topic_bytes, holding.bytes - sum(own.values()))
-    held = table_bytes.total()
+        topic_bytes = max(topic_bytes, holding.bytes - holding.chunk_bytes - sum(own.values()))
+    held = table_bytes.total() + sum(holding.chunk_bytes for holding in holdings)
     reserve = spec.shards * (budget_bytes - topic_bytes) * RESERVED_SHARE / len(table_bytes)
     unused_reserves = sum(max(0.0, reserve - each) for each in table_bytes.values())
     rooms = {"memory": spec.shards * (budget_bytes - topic_bytes) - unused_reserves}

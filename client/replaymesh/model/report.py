@@ -82,3 +82,5 @@ class ShardReport(msgspec.Struct, kw_only=True):
     spill_budget_bytes: int | None = None
     #: Why spilled values cannot be written or read.
     volume_problem: str | None = None
+    #: Of `bytes`, those of topic values that are spread over the shards.
+    chunk_bytes: int = 0

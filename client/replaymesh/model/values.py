@@ -5,38 +5,90 @@ Nothing is ever evaluated.
 
 from __future__ import annotations
 
+import bisect
+import contextlib
 import itertools
 import math
 import struct
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
-from replaymesh.model.arrays import describe, dtype_named, to_host
+from replaymesh.model.arrays import describe, dtype_named
 from replaymesh.model.batch import Ragged
 from replaymesh.model.containers import as_columns, as_mapping, named_tuple, plain_number, unwrapped
 from replaymesh.model.errors import InvalidInput, ProtocolError
 from replaymesh.model.schema import MAX_DEPTH
-from replaymesh.model.settings.table import DTYPES
+from replaymesh.model.tensors import ITEM_BYTES, bytes_of
 
-_OUTLINE_BYTES = struct.Struct("<I")
+OUTLINE_BYTES = struct.Struct("<I")
+#: A value of this size repeats its texts at its end, so that a reader can know the keys first.
+_INDEXED_BYTES = 2 << 20
+#: Unless they are more than one part in so many.
+_MOST_TEXT_SHARE = 32
+TEXTS_FOLLOW = b"T"
 #: The type's name and fields of each named tuple, by its place among all tuples of the outline.
 _TupleNames = dict[int, tuple[str, tuple[str, ...]]]
 
 
+class Manifest(msgspec.Struct, array_like=True, tag="spread"):
+    """Stands in for a value whose chunks were dealt to these shards in turn."""
+
+    bytes: Annotated[int, msgspec.Meta(gt=0, le=2**50)]
+    chunk_bytes: Annotated[int, msgspec.Meta(gt=0)]
+    shards: Annotated[list[int], msgspec.Meta(min_length=1)]
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    outline = msgspec.json.encode(manifest)
+    return OUTLINE_BYTES.pack(len(outline)) + outline
+
+
+def manifest_in(payload: bytes | memoryview) -> Manifest | None:
+    outline = memoryview(payload)[OUTLINE_BYTES.size :]
+    if bytes(outline[:9]) != b'["spread"':
+        return None
+    with reading():
+        return msgspec.json.decode(outline, type=Manifest)
+
+
+class EncodedValue:
+    """It refers to the value's arrays, and copies only the ranges that are read."""
+
+    def __init__(self, value: Any) -> None:
+        writer = _Writer()
+        outline = msgspec.json.encode(writer.outline(value, ()))
+        self._parts = [OUTLINE_BYTES.pack(len(outline)), outline, *writer.buffers]
+        # The rest is last, where release 0.1.0 does not look.
+        size, text_bytes = sum(map(len, writer.buffers)), sum(map(len, writer.texts))
+        if size >= _INDEXED_BYTES and text_bytes <= size // _MOST_TEXT_SHARE:
+            self._parts += [TEXTS_FOLLOW, b"".join(writer.texts)]
+        if writer.tuple_names:
+            self._parts.append(msgspec.json.encode(writer.tuple_names))
+        self._ends = list(itertools.accumulate(map(len, self._parts)))
+
+    def __len__(self) -> int:
+        return self._ends[-1]
+
+    def read(self, begin: int, end: int) -> bytes:
+        pieces = []
+        for number in range(bisect.bisect_right(self._ends, begin), len(self._parts)):
+            if (start := self._ends[number] - len(part := self._parts[number])) >= end:
+                break
+            pieces.append(part[max(0, begin - start) : end - start])
+        return b"".join(pieces)
+
+
 def encode_value(value: Any) -> bytes:
-    writer = _Writer()
-    outline = msgspec.json.encode(writer.outline(value, ()))
-    # Last, where release 0.1.0 does not look, so that it still reads these as tuples.
-    names = msgspec.json.encode(writer.tuple_names) if writer.tuple_names else b""
-    return b"".join([_OUTLINE_BYTES.pack(len(outline)), outline, *writer.buffers, names])
+    return (encoded := EncodedValue(value)).read(0, len(encoded))
 
 
 class _Writer:
     def __init__(self) -> None:
         self.buffers: list[Any] = []
+        self.texts: list[bytes | bytearray] = []
         self.tuple_names: _TupleNames = {}
         self._tuple_count = 0
 
@@ -52,6 +104,7 @@ class _Writer:
         if isinstance(value, str | bytes | bytearray):
             data = str.encode(value, errors="surrogatepass") if isinstance(value, str) else value
             self.buffers.append(data)
+            self.texts.append(data)
             return ["str" if isinstance(value, str) else "bytes", len(data)]
         if isinstance(value, list | tuple):
             return self._sequence(value, path)
@@ -89,15 +142,9 @@ class _Writer:
         return outline
 
     def _array(self, value: Any) -> Any:
-        if getattr(value, "is_nested", None) is True:
-            raise InvalidInput("its rows may differ in length")
-        array = to_host(value)
-        if array.dtype.name not in DTYPES:
-            raise InvalidInput(f"the type {array.dtype.name} cannot be stored")
-        native = np.asarray(array, dtype_named(array.dtype.name), order="C")
-        self.buffers.append(native.reshape(-1).view(np.uint8))
-        kind = "scalar" if isinstance(value, np.generic) else "array"
-        return [kind, array.dtype.name, array.shape]
+        name, shape, data = bytes_of(value)
+        self.buffers.append(data)
+        return ["scalar" if isinstance(value, np.generic) else "array", name, shape]
 
 
 def _at(path: tuple[Any, ...]) -> str:
@@ -106,14 +153,25 @@ def _at(path: tuple[Any, ...]) -> str:
 
 def decode_value(payload: bytes | memoryview) -> Any:
     """The result shares no memory with `payload`."""
-    reader = _Reader(payload)
+    reader = Reader(payload)
+    with reading():
+        (outline_bytes,) = OUTLINE_BYTES.unpack(reader.take(OUTLINE_BYTES.size))
+        outline = msgspec.json.decode(reader.take(outline_bytes))
+    return reader.value(outline, reader.take_names)
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
     try:
-        (outline_bytes,) = _OUTLINE_BYTES.unpack(reader.take(_OUTLINE_BYTES.size))
-        value = reader.build(msgspec.json.decode(reader.take(outline_bytes)))
-        if not (names := reader.take_rest()):
-            return value
-        return _named(value, msgspec.json.decode(names, type=_TupleNames), itertools.count())
-    except (ValueError, TypeError, OverflowError, RecursionError, msgspec.DecodeError) as error:
+        yield
+    except (
+        ValueError,
+        TypeError,
+        OverflowError,
+        RecursionError,
+        struct.error,
+        msgspec.DecodeError,
+    ) as error:
         raise ProtocolError(f"a value cannot be read: {error}") from None
 
 
@@ -133,11 +191,20 @@ def _named(value: Any, names: _TupleNames, numbers: Iterator[int]) -> Any:
     return value
 
 
-class _Reader:
+class Reader:
     """Not closures: a recursive one is a cycle, which keeps the payload until a collection."""
 
-    def __init__(self, payload: bytes | memoryview) -> None:
-        self._rest = memoryview(payload)
+    def __init__(self, payload: bytes | memoryview, arrays: Iterator[Any] | None = None) -> None:
+        """With `arrays`, which have been read already, the payload has only the texts."""
+        self._rest, self._arrays = memoryview(payload), arrays
+        self._text_bytes = 0
+
+    def value(self, outline: Any, find_names: Callable[[], bytes | memoryview]) -> Any:
+        with reading():
+            value = self.build(outline)
+            if not (names := find_names()):
+                return value
+            return _named(value, msgspec.json.decode(names, type=_TupleNames), itertools.count())
 
     def take(self, count: int) -> memoryview:
         if not 0 <= count <= len(self._rest):
@@ -145,7 +212,13 @@ class _Reader:
         taken, self._rest = self._rest[:count], self._rest[count:]
         return taken
 
-    def take_rest(self) -> memoryview:
+    def _take_text(self, count: int) -> memoryview:
+        self._text_bytes += count
+        return self.take(count)
+
+    def take_names(self) -> memoryview:
+        if self._rest[:1] == TEXTS_FOLLOW:
+            self.take(1 + self._text_bytes)
         return self.take(len(self._rest))
 
     def build(self, outline: Any) -> Any:
@@ -157,9 +230,9 @@ class _Reader:
             case ["int", str(digits)]:
                 return int(digits, 16)
             case ["str", int(size)]:
-                return str(self.take(size), "utf-8", "surrogatepass")
+                return str(self._take_text(size), "utf-8", "surrogatepass")
             case ["bytes", int(size)]:
-                return bytes(self.take(size))
+                return bytes(self._take_text(size))
             case ["dict", *parts]:
                 built = list(map(self.build, parts))
                 return dict(zip(built[::2], built[1::2], strict=True))
@@ -169,9 +242,13 @@ class _Reader:
                 return Ragged(self.build(values), self.build(lengths))
             case ["objects", list(shape), ["list", *parts]]:
                 return np.fromiter(map(self.build, parts), object, len(parts)).reshape(shape)
-            case ["array" | "scalar" as kind, str(name), list(shape)] if name in DTYPES[:-2]:
-                dtype = dtype_named(name)
-                data = self.take(math.prod(map(int, shape)) * dtype.itemsize)
-                array = np.frombuffer(data, np.uint8).copy().view(dtype).reshape(shape)
+            case ["array" | "scalar" as kind, str(name), list(shape)] if name in ITEM_BYTES:
+                if self._arrays is not None:
+                    array = next(self._arrays)
+                else:
+                    data = self.take(math.prod(map(int, shape)) * ITEM_BYTES[name])
+                    array = (
+                        np.frombuffer(data, np.uint8).copy().view(dtype_named(name)).reshape(shape)
+                    )
                 return array[()] if kind == "scalar" else array
         raise ValueError("its outline is not valid")

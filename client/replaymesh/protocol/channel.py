@@ -77,6 +77,14 @@ class Channel(Protocol):
 
     def wake(self) -> None: ...
 
+    def fileno(self) -> int | None:
+        """For a host with a loop of its own: when this is readable, call `block(0)`."""
+        return None
+
+    def may_sleep(self) -> bool:
+        """Whether `fileno` will show all that `receive` has yet to bring."""
+        return True
+
     def reset(self, shard: int) -> None:
         """Drop the connection and whatever is queued on it. The next looks the address up anew."""
 

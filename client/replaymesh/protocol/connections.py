@@ -61,6 +61,8 @@ class Connections:
         self._received_at = self._checked_at = self.now()
         #: Whether someone is blocked in the channel.
         self._is_polling = False
+        #: By event loop: what watches the channel's descriptor there, and is called with all news.
+        self.listeners: dict[object, Callable[[], None]] = {}
         self._route()
 
     def notify(self) -> None:
@@ -177,7 +179,7 @@ class Connections:
             self._send(link, call)
         link.calls[call.number] = call
         # Sending can consume the socket event that a polling thread is waiting for.
-        if self._is_polling or self.channel.answers_at_once:
+        if self._is_polling or self.listeners or self.channel.answers_at_once:
             self._receive()
         return call
 

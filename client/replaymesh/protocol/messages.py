@@ -36,7 +36,7 @@ PARK_SECONDS = 0.5
 ANNOUNCED_BYTES = 64 << 10
 #: In place of a call's number: this message is not answered, or answers nothing.
 NOTICE = 0
-#: Rises when a release adds requests. Revision 1 has tags 7, 8, 9 and 32 to 39.
+#: Rises when a release adds requests. Revision 1 has tags 7, 8, 9 and 32 to 43.
 REVISION = 1
 
 
@@ -394,12 +394,58 @@ class Copy(_Message, tag=32):
     source: Count
 
 
+class HoldChunks(_Message, tag=40):
+    """Ask for room for chunks of a value, or with no `bytes` give it up.
+
+    Answered with Refused, or with Written for how many chunks the shard has.
+    """
+
+    topic: TopicName
+    stamp: Count
+    bytes: Count
+    #: The latest stamp that the publisher knows of, which this shard may have missed.
+    replaces: Count = 0
+    #: Then the answer has a reason if the value would have to take the present one's room.
+    only_checks: bool = False
+
+
+class PutChunk(_Message, tag=41):
+    """The payload is the chunk. Answered with Done or Refused."""
+
+    topic: TopicName
+    stamp: Count
+    index: Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+    lane: Count
+    #: Whether a leaving shard hands it over, for which no room is held.
+    is_moved: bool = False
+
+
+class PinChunks(_Message, tag=42):
+    """Keep a value's chunks for a while. The payload of the answer is their u32 indices."""
+
+    topic: TopicName
+    stamp: Count
+    reader: Count
+    is_done: bool = False
+
+
+class ReadChunk(_Message, tag=43):
+    """Answered with Done and that range of the chunk, or Refused."""
+
+    topic: TopicName
+    stamp: Count
+    index: Count
+    offset: Count
+    bytes: Count
+
+
 Request = (
     Hello | Configure | Inspect | Survey | Summarize | Retire
     | Announce | Forward | Forwarded | Rest
     | ProposeSchema | Reserve | Write | Recall | Borrow | Overwrite | CountSteps
     | GetStatus | Draw | Commit | Renew | Refund | Uncount | Update | Get | Scan | Delete | Clear
     | Lease | Advance | Acknowledge | Publish | Fetch | Copy
+    | HoldChunks | PutChunk | PinChunks | ReadChunk
 )  # fmt: skip
 
 

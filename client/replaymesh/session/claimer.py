@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+
 import numpy as np
 
 from replaymesh.model import _store
@@ -15,6 +17,7 @@ from replaymesh.session import arrival_order
 from replaymesh.session.arrival_order import Arrivals
 from replaymesh.session.explanations import explain_claim
 from replaymesh.session.sampler import Drawn, Fields, Round, Sampler
+from replaymesh.session.session import EXCHANGE_GRACE_SECONDS
 from replaymesh.session.status_watch import StatusWatch
 
 
@@ -33,10 +36,23 @@ class Claimer:
         self._sampler, self._table, self._session = sampler, sampler.table, sampler.table.session
         stages = range(len(self._table.settings.stages or ()))
         self._watches = [StatusWatch(self._table, stage) for stage in stages]
+        self._lines: list[deque[object]] = [deque() for _ in stages]
 
     def claim(self, stage: int, size: int, fields: Fields, wait: Wait) -> Drawn:
+        """Callers take turns, since at the same time they would all choose the same items."""
+        wait.why = lambda: explain_claim(self._table, stage)
+        line, turn = self._lines[stage], object()
+        line.append(turn)
+        try:
+            self._session.wait(lambda: line[0] is turn, wait, EXCHANGE_GRACE_SECONDS)
+            return self._claim(stage, size, fields, wait)
+        finally:
+            line.remove(turn)
+            if line:
+                self._session.notify()
+
+    def _claim(self, stage: int, size: int, fields: Fields, wait: Wait) -> Drawn:
         table, session = self._table, self._session
-        wait.why = lambda: explain_claim(table, stage)
         while True:
             known = session.statuses[table.name]
             arrivals: Arrivals = {}

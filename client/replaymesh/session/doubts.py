@@ -85,7 +85,7 @@ class Doubts:
         )
 
     def _doubt_about_task(self, queue: _store.WriteQueue) -> str | None:
-        cure = "Give each task its own buffer.writer()"
+        cure = "Write through buffer.aio, or give each task its own buffer.writer()"
         table = f"table {self._table.name!r}"
         if self._is_pooled and queue.in_episode():
             return (

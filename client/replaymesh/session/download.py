@@ -22,8 +22,9 @@ _RANGES_AT_ONCE = 4
 class Download:
     """All methods need the session's lock."""
 
-    def __init__(self, session: Session, topic: str, after: int) -> None:
-        self.topic, self.after = topic, after
+    def __init__(self, session: Session, topic: str, after: int, only_start: bool = False) -> None:
+        """With `only_start`, the first range completes it."""
+        self.topic, self.after, self.only_start = topic, after, only_start
         #: The value that is being read, which is later than `after`.
         self.about: m.TopicIs | None = None
         self.value: m.Payload = b""
@@ -32,13 +33,13 @@ class Download:
         self.shard = 0
         self._session = session
         self._calls: deque[Call] = deque()
-        self._received = self._asked = 0
+        self._received = self._asked = self._wanted_bytes = 0
         #: After a pause: asks whether the value is still the latest.
         self._check: Call | None = None
         self._is_paused = False
 
     def is_complete(self) -> bool:
-        return self.about is not None and self._received == self.about.bytes and not self._check
+        return self.about is not None and self._received == self._wanted_bytes and not self._check
 
     def is_under_way(self) -> bool:
         return bool(self._calls)
@@ -65,7 +66,7 @@ class Download:
         if shard != self.shard or not self._calls:
             self.shard, self._asked = shard, self._received
             self._calls.clear()
-            if self.about is None or self._received < self.about.bytes:
+            if self.about is None or self._received < self._wanted_bytes:
                 self._ask_for_range(waits and self.about is None)
         if self._is_paused:
             self._check = self._session.post(shard, m.Fetch(self.topic, m.NO_LIMIT, 0))
@@ -112,19 +113,22 @@ class Download:
             raise ProtocolError(f"two shards differ on the size of topic {self.topic!r}")
         if not 0 < len(piece) <= about.bytes - self._received:
             return False
-        if len(piece) < about.bytes:
+        if len(piece) < self._wanted_bytes:
             assert isinstance(self.value, memoryview)
             self.value[self._received : self._received + len(piece)] = piece
         self._received += len(piece)
         if len(piece) < _RANGE_BYTES:
             return False
-        while self._asked < about.bytes and len(self._calls) < _RANGES_AT_ONCE:
+        while self._asked < self._wanted_bytes and len(self._calls) < _RANGES_AT_ONCE:
             self._ask_for_range()
         return True
 
     def _begin(self, about: m.TopicIs, piece: m.Payload) -> None:
         if about.bytes > self._session.max_message_bytes:
             raise ProtocolError(f"topic {self.topic!r} is said to have {about.bytes} bytes")
-        self.value = piece if len(piece) == about.bytes else np.empty(about.bytes, np.uint8).data
+        size = self._wanted_bytes = (
+            min(about.bytes, _RANGE_BYTES) if self.only_start else about.bytes
+        )
+        self.value = piece if len(piece) == size else np.empty(size, np.uint8).data
         self.about, self._received, self._asked = about, 0, _RANGE_BYTES
         self._calls.clear()

@@ -12,7 +12,6 @@ from replaymesh.model import _store
 from replaymesh.model.batch import Batch
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call
-from replaymesh.protocol.remote_table import RemoteTable
 from replaymesh.session.session import Session
 
 MAX_LEASE_SECONDS = 30 * 24 * 3600
@@ -43,8 +42,8 @@ class _Taking:
 class Holdings:
     """All methods need the session's lock."""
 
-    def __init__(self, table: RemoteTable, session: Session) -> None:
-        self.holder = table.new_key()
+    def __init__(self, table: str, holder: int, session: Session) -> None:
+        self.holder = holder
         self._table, self._session = table, session
         #: By id, oldest first: the stage, and below it the number of rows.
         self._held: dict[int, int] = {}
@@ -59,12 +58,13 @@ class Holdings:
         )
         if len(self._held) > _MAX_ITEMS:
             self._held = dict(itertools.islice(self._held.items(), _MAX_ITEMS // 4, None))
-        request = m.Lease(self._table.name, stage, self.holder, seconds, is_new=True)
+        request = m.Lease(self._table, stage, self.holder, seconds, is_new=True)
         for shard, pieces in by_shard(batch.ids).items():
             for ids in pieces:
                 call = session.post(shard, request, ids)
                 self._taking.append(_Taking(call, ids, session.now() + seconds))
-        session.schedule(self)
+        if self.advance():
+            session.schedule(self)
 
     def advance(self) -> bool:
         """Repeat those that were lost."""

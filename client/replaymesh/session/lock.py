@@ -46,6 +46,14 @@ class SessionLock(_thread.RLock):  # type: ignore[misc]  # the stubs call it fin
             self._acquire_restore(state)
             _sleepers.discard(thread)
 
+    def suspend(self, call: Callable[..., object], *arguments: object) -> None:
+        """Like `sleep`, but this thread runs the user's other code meanwhile, handlers included."""
+        state = self._release_save()
+        try:
+            call(*arguments)
+        finally:
+            self._acquire_restore(state)
+
     def run_deferred_handlers(self) -> None:
         """For the holder, at a point where other threads could come in."""
         if _deferred and _is_main_thread():

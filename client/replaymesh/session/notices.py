@@ -26,6 +26,8 @@ class Cause(enum.Enum):
     OUT_OF_ATTEMPTS = enum.auto()
     UPDATE_TOO_EARLY = enum.auto()
     UNFINISHED_STEPS = enum.auto()
+    TOPIC_REPLACED_IN_PLACE = enum.auto()
+    TOPIC_UNREADABLE = enum.auto()
     UPDATES_DROPPED = enum.auto()
     OUT_OF_DESCRIPTORS = enum.auto()
     LEFT_DURING_SAVE = enum.auto()

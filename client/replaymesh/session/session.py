@@ -18,6 +18,7 @@ from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait, Why
 from replaymesh.protocol.channel import Channel
 from replaymesh.protocol.connections import CHECK_SECONDS, Connections
+from replaymesh.session import suspension
 from replaymesh.session.lock import SessionLock
 from replaymesh.session.notices import Cause, Notices
 from replaymesh.session.status_notices import check_status
@@ -27,6 +28,7 @@ log = logging.getLogger("replaymesh")
 #: However short a timeout is, an exchange that is under way gets this long to finish.
 EXCHANGE_GRACE_SECONDS = 0.5
 _RETURN_SECONDS = 0.1
+_SUSPENDED_SECONDS = 1.0
 _NO_THREAD = -1
 
 
@@ -60,6 +62,7 @@ class Session(Connections):
         #: A held lock for each thread that sleeps while another polls. Releasing it wakes that one.
         self._followers: set[threading.Lock] = set()
         self._is_polling = False
+        self.listeners = {}
 
     # --- Making progress ---
 
@@ -97,6 +100,14 @@ class Session(Connections):
             self._followers.pop().release()
         if self._is_polling:
             self.channel.wake()
+        for listener in list(self.listeners.values()) if self.listeners else ():
+            listener()
+
+    def poll(self) -> bool:
+        """`try_to_advance`, for a listener that has found the channel's descriptor readable."""
+        if not self._is_polling:
+            self.channel.block(0)
+        return self.try_to_advance()
 
     def advance(self) -> None:
         """Do whatever can be done without waiting."""
@@ -177,7 +188,11 @@ class Session(Connections):
                     if is_done():
                         return
                 has_slept = True
-                self._sleep(min(CHECK_SECONDS, self.time_left(wait, grace, why)))
+                seconds = self.time_left(wait, grace, why)
+                if (suspend := suspension.current.get()) is None:
+                    self._sleep(min(CHECK_SECONDS, seconds))
+                else:
+                    self.lock.suspend(suspend, is_done, min(_SUSPENDED_SECONDS, seconds))
                 self.lock.run_deferred_handlers()
         finally:
             if has_slept and self._tasks and self.on_work is not None:

@@ -1,28 +1,35 @@
 """Publishing to every shard, and reading from one, so that readers spread out.
 
-A large value is sent to one shard, and the others copy it from there.
+A large value is sent to one shard, and the others copy it from there. One that is too large for
+that is spread over them in chunks, and its manifest is then published like a small value.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import threading
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
 from typing import Any
 
-from replaymesh.model.errors import InvalidInput
-from replaymesh.model.values import decode_value
+from replaymesh.model.errors import InvalidInput, Timeout
+from replaymesh.model.unpacking import Unpacking
+from replaymesh.model.values import EncodedValue, decode_value, encode_manifest, manifest_in
 from replaymesh.protocol import messages as m
 from replaymesh.protocol import reasons
 from replaymesh.protocol.calls import Call, Wait
 from replaymesh.protocol.reasons import Reason
+from replaymesh.session import suspension
 from replaymesh.session.download import Download
+from replaymesh.session.gathering import Gathering, Unavailable
+from replaymesh.session.notices import Cause
 from replaymesh.session.session import EXCHANGE_GRACE_SECONDS, Session
+from replaymesh.session.spreading import Spreading
 
-Encoded = tuple[m.TopicIs, m.Payload]
+Encoded = tuple[m.TopicIs, m.Payload | Unpacking]
 
 _COPIED_BYTES = 128 << 10
-_RETRY_SECONDS = 0.05
+_RETRY_SECONDS, _UNREADABLE_RETRY_SECONDS = 0.05, 0.25
+_UNREADABLE_LOG_SECONDS = 10.0
 #: A shard that knows nothing of a topic may have just restarted, so this many are asked.
 _SHARDS_ASKED = 3
 
@@ -36,9 +43,12 @@ class Message:
     _stamp: int = dataclasses.field(default=0, repr=False)
 
 
-def message_in(encoded: Encoded) -> Message:
+def message_in(encoded: Encoded, into: Any = None) -> Message:
     about, value = encoded
-    return Message(about.version, decode_value(value), about.stamp)
+    if into is not None and not isinstance(value, Unpacking):
+        value = Unpacking.of_whole(value, into)
+    built = value.finish() if isinstance(value, Unpacking) else decode_value(value)
+    return Message(about.version, built, about.stamp)
 
 
 def check_topic(topic: object) -> None:
@@ -66,9 +76,9 @@ def _is_worth_repeating(refusal: str, is_taken_elsewhere: bool) -> bool:
 
 @dataclasses.dataclass
 class _Publishing:
-    """One thread's `publish`, and those of the signal handlers that interrupt it."""
+    """One `publish`, and those of the signal handlers that interrupt it."""
 
-    thread: int
+    caller: Hashable
     requests: list[m.Publish] = dataclasses.field(default_factory=list)
 
 
@@ -85,19 +95,18 @@ class TopicClient:
         self._published: dict[str, tuple[m.Publish, bytes]] = {}
         #: By topic: a download that ran out of time or of shards, for the next read to finish.
         self._unfinished: dict[str, Download] = {}
+        #: By topic: why its latest value could not be gathered at the last try.
+        self._unreadable: dict[str, str] = {}
         session.on_restart(self._publish_again)
 
-    def publish(self, topic: str, value: bytes, version: int | None, wait: Wait) -> int:
+    def publish(self, topic: str, encoded: EncodedValue, version: int | None, wait: Wait) -> int:
         # One thread at a time, so that two never count the same version. A signal handler cannot
         # wait for the call that it has interrupted, so those two take account of each other.
-        mine = _Publishing(threading.get_ident())
-        self._session.wait(lambda: self._publishing.get(topic, mine).thread == mine.thread, wait)
+        mine = _Publishing(suspension.caller())
+        self._session.wait(lambda: self._publishing.get(topic, mine).caller == mine.caller, wait)
         publishing = self._publishing.setdefault(topic, mine)
         try:
-            request = self._next_publish(topic, version, wait)
-            publishing.requests.append(request)
-            while not self._deliver(request, value, wait):
-                self._session.time_left(wait)
+            request, value = self._publish(topic, encoded, version, wait)
         finally:
             if publishing is mine:
                 del self._publishing[topic]
@@ -109,7 +118,36 @@ class TopicClient:
             self._published[topic] = (request, value)
         return request.version
 
-    def _next_publish(self, topic: str, version: int | None, wait: Wait) -> m.Publish:
+    def _publish(
+        self, topic: str, encoded: EncodedValue, version: int | None, wait: Wait
+    ) -> tuple[m.Publish, bytes]:
+        session = self._session
+        request, replaces = self._next_publish(topic, version, wait)
+        can_spread = all(map(session.revision, session.reachable))
+        if len(encoded) <= session.max_message_bytes or not can_spread:
+            try:
+                return self._publish_whole(request, encoded.read(0, len(encoded)), wait)
+            except InvalidInput:
+                if len(encoded) < _COPIED_BYTES or not can_spread:
+                    raise
+            request, replaces = self._next_publish(topic, request.version, wait)
+        while not (
+            manifest := Spreading(session, request, replaces, encoded, self._new_key).run(wait)
+        ):
+            session.time_left(wait)
+            session.pause(_UNREADABLE_RETRY_SECONDS, wait, wait.why)
+            request, replaces = self._next_publish(topic, request.version, wait)
+        return self._publish_whole(request, encode_manifest(manifest), wait)
+
+    def _publish_whole(
+        self, request: m.Publish, value: bytes, wait: Wait
+    ) -> tuple[m.Publish, bytes]:
+        while not self._deliver(request, value, wait):
+            self._session.time_left(wait)
+        return request, value
+
+    def _next_publish(self, topic: str, version: int | None, wait: Wait) -> tuple[m.Publish, int]:
+        """With the latest stamp that the shards have."""
         calls = self._session.ask_reachable(m.Fetch(topic, m.NO_LIMIT, 0), wait).values()
         known = [call.answer for call in calls] + self._publishing[topic].requests
         if topic in self._published:
@@ -121,7 +159,11 @@ class TopicClient:
         # The low bits tell apart publishers that are at work at the same moment.
         moment = max(last.stamp >> 8, int(self._unix_time() * 1e6)) + 1
         stamp = moment << 8 | self._new_key() & 0xFF
-        return m.Publish(topic, stamp, version, max(version, last.highest_version), self._new_key())
+        request = m.Publish(
+            topic, stamp, version, max(version, last.highest_version), self._new_key()
+        )
+        self._publishing[topic].requests.append(request)
+        return request, max(call.answer.stamp for call in calls)
 
     def _deliver(self, request: m.Publish, value: bytes, wait: Wait) -> bool:
         """Whether any shard took it. Those that are down get it from the others later."""
@@ -191,25 +233,63 @@ class TopicClient:
         for request, value in self._published.values():
             self._session.post(shard, request, value)
 
-    def version(self, topic: str, wait: Wait) -> int | None:
+    def _latest(self, topic: str, wait: Wait) -> m.TopicIs:
         calls = self._session.ask_reachable(m.Fetch(topic, m.NO_LIMIT, 0), wait).values()
         last: m.TopicIs = max((call.answer for call in calls), key=lambda about: about.stamp)
+        return last
+
+    def version(self, topic: str, wait: Wait) -> int | None:
+        last = self._latest(topic, wait)
         return last.version if last.stamp else None
 
-    def read(self, topic: str, after: int, waits: bool, wait: Wait) -> Encoded | None:
-        """Ask once."""
+    def poll(self, topic: str, after: int, wait: Wait) -> Encoded | None:
+        encoded = self._try(topic, after, False, wait, None, [])
+        if why := self._unreadable.get(topic):
+            self._session.notices.add(
+                Cause.TOPIC_UNREADABLE, topic, f"poll gives nothing, as {why}"
+            )
+            self._session.issue_warnings()
+        return encoded
+
+    def _try(
+        self, topic: str, after: int, waits: bool, wait: Wait, into: Any, mixed: list[int]
+    ) -> Encoded | None:
+        """Ask once. `mixed` gains the version of which `into` has been given only a part."""
         self._session.advance()
+        self._unreadable.pop(topic, None)
         download = self._unfinished.pop(topic, None)
-        if download is None or download.after != after:
-            download = Download(self._session, topic, after)
+        if download is None or (download.after, download.only_start) != (after, into is not None):
+            download = Download(self._session, topic, after, only_start=into is not None)
         try:
-            return self._read(download, waits, wait)
+            found = self._read(download, waits, wait)
         finally:
             if download.is_worth_resuming() and not download.is_complete():
                 download.pause()
                 self._unfinished[topic] = download
+        if found is None:
+            return None
+        about, start = found
+        manifest = manifest_in(start)
+        if manifest is None and len(start) == about.bytes:
+            return found
+        gathering = Gathering(
+            self._session, topic, about, manifest or download.shard, self._new_key()
+        )
+        try:
+            return about, gathering.run(b"" if manifest else start, into, wait)
+        except Unavailable as error:
+            self._unreadable[topic] = str(error)
+        finally:
+            mixed += [about.version] * gathering.has_written
+        # A shard that has a later value has dropped its chunks of this one.
+        if self._latest(topic, wait).stamp > about.stamp:
+            self._unreadable[topic] = ""
+            self._home += 1
+        return None
 
-    def _read(self, download: Download, waits: bool, wait: Wait) -> Encoded | None:
+    def _read(
+        self, download: Download, waits: bool, wait: Wait
+    ) -> tuple[m.TopicIs, m.Payload] | None:
         session = self._session
 
         def why() -> str:
@@ -232,12 +312,26 @@ class TopicClient:
             self._home += 1
         return None
 
-    def fetch(self, topic: str, after: int, wait: Wait) -> Encoded:
-        session = self._session
+    def fetch(self, topic: str, after: int, wait: Wait, into: Any = None) -> Encoded:
+        mixed: list[int] = []
+        try:
+            return self._fetch(topic, after, wait, into, mixed)
+        except BaseException as error:
+            if mixed:
+                note = f"into holds a part of version {mixed[-1]}, so fetch again before it is used"
+                if isinstance(error, Timeout):
+                    raise Timeout(f"{error}. Now {note}") from None
+                error.add_note(note)
+            raise
+
+    def _fetch(self, topic: str, after: int, wait: Wait, into: Any, mixed: list[int]) -> Encoded:
+        session, unreadable = self._session, ""
 
         def why() -> str:
             if not session.reachable:
                 return session.describe_trouble()
+            if unreadable:
+                return unreadable
             if topic in self._unfinished and (progress := self._unfinished[topic].describe()):
                 return progress
             return f"nothing {'new ' if after else ''}has been published under topic {topic!r}"
@@ -245,9 +339,15 @@ class TopicClient:
         wait.why = why
         # However short the timeout, ask once without waiting.
         waits = wait.deadline > session.now() + EXCHANGE_GRACE_SECONDS
-        while (encoded := self.read(topic, after, waits, wait)) is None:
+        while (encoded := self._try(topic, after, waits, wait, into, mixed)) is None:
+            if (cause := self._unreadable.get(topic)) is not None:
+                unreadable = cause or f"topic {topic!r} was replaced while it was read"
+            if cause and wait.log_at == math.inf:  # a subscription must not keep this to itself
+                wait.log_at = session.now() + _UNREADABLE_LOG_SECONDS
             session.time_left(wait)
-            if topic in self._unfinished:
+            if cause:
+                session.pause(_UNREADABLE_RETRY_SECONDS, wait, why)
+            elif cause is not None or topic in self._unfinished:
                 session.pause(_RETRY_SECONDS, wait, why)
             session.wait(lambda: session.reachable, wait)
             waits = True

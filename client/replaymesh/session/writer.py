@@ -75,7 +75,7 @@ class Writer:
         self._queue_steps: Callable[[Any, Any, Any, int], int] = _not_queued
         self._refusal: Error | None = None
         #: Whether it serves `Buffer.add`, so that `Buffer.flush` waits for it.
-        self._is_implicit = False
+        self._is_implicit = self._is_tasks_own = False
         #: Calls off the report of a writer that ends without `close`.
         self._cancel_report: Callable[[], None] = lambda: None
 
@@ -250,7 +250,7 @@ class Writer:
         if self._delivery is None:
             queue, doubts = self._new_queue(layout)
             # With `num_envs`, tasks may share a writer by writing to different environments.
-            if self._num_envs is None and spans_steps(table.settings):
+            if self._num_envs is None and spans_steps(table.settings) and not self._is_tasks_own:
                 doubts.watch_tasks(queue, self._is_implicit)
             outbox = Outbox(table, layout, queue, streams=self._num_envs or 1, pinned=self._shard)
             self._delivery = Delivery(table, queue, doubts, outbox, self._is_implicit)

@@ -1,15 +1,23 @@
-"""All the writers of one buffer, among them each thread's own. Methods need the session's lock."""
+"""All the writers of one buffer, among them each thread's and task's own.
+
+Methods need the session's lock.
+"""
 
 from __future__ import annotations
 
 import threading
 import weakref
 from collections import deque
+from contextvars import ContextVar
 
 from replaymesh.model.errors import Error
 from replaymesh.protocol.calls import Wait
 from replaymesh.session.table_handle import TableHandle
 from replaymesh.session.writer import Delivery, Writer
+
+_MAX_IDLE_WRITERS = 64
+#: Within a call of `buffer.aio`: the writer of the task that has made it, if that has one.
+task_writer: ContextVar[Writer | None] = ContextVar("task_writer", default=None)
 
 
 class _ThreadEnd:
@@ -31,6 +39,8 @@ class WriterGroup:
     def __init__(self, table: TableHandle) -> None:
         #: May be read without the lock.
         self.this_thread = ThisThread()
+        self.of_tasks: dict[object, Writer] = {}
+        self._idle: list[Writer] = []
         self.has_had_writers = False
         self._table = table
         self._all: weakref.WeakSet[Writer] = weakref.WeakSet()
@@ -52,12 +62,27 @@ class WriterGroup:
             self.this_thread.end = _ThreadEnd(writer, self._of_ended_threads)
         return writer
 
+    def begin_task(self, task: object) -> Writer:
+        writer = self.of_tasks[task] = (
+            self._idle.pop() if self._idle else self.new(None, None, None)
+        )
+        writer._is_implicit = writer._is_tasks_own = True
+        return writer
+
+    def end_task(self, task: object, has_stream: bool) -> None:
+        """It takes the lock. Without a stream to end, the writer can serve another task."""
+        with self._table.session.lock:
+            if (writer := self.of_tasks.pop(task, None)) and has_stream:
+                writer._finish()
+            elif writer and len(self._idle) < _MAX_IDLE_WRITERS:
+                self._idle.append(writer)
+
     def catch_up_this_thread(self, wait: Wait) -> None:
-        if (writer := self.this_thread.writer) is not None:
+        if (writer := task_writer.get() or self.this_thread.writer) is not None:
             writer._catch_up(wait)
 
     def flush_threads(self, wait: Wait) -> None:
-        if (writer := self.this_thread.writer) is not None:
+        if (writer := task_writer.get() or self.this_thread.writer) is not None:
             writer._flush(wait)
         # Only writers that hold items are tasks.
         for task in self._table.session.tasks():

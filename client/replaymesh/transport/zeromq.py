@@ -235,11 +235,9 @@ class ZmqChannel(Channel):
             self._note_signals(seconds)
 
     def fileno(self) -> int:
-        """For a host with a loop of its own: when this is readable, call `block(0)`."""
         return self._selector.fileno()  # type: ignore[attr-defined, no-any-return, unused-ignore]
 
     def may_sleep(self) -> bool:
-        """Whether `fileno` will show all that `receive` has yet to bring."""
         return not self._unchecked
 
     def wake(self) -> None:

@@ -139,6 +139,8 @@ def publish(state: ShardState, request: m.Publish, value: m.Payload) -> Decision
 
 def take_topic(state: ShardState, name: str, topic: Topic) -> Decision[None]:
     topics, max_bytes = state.topics, state.budget.store_bytes // 2
+    if len(topic.value) > m.FREE_MESSAGE_BYTES:  # a manifest must always fit beside its chunks
+        max_bytes = min(max_bytes, memory.topic_room(state) - state.chunks.bytes)
     if name not in topics.latest and len(topics.latest) >= MAX_TOPICS:
         raise InvalidInput(f"a buffer has at most {MAX_TOPICS} topics")
     if topics.bytes + topics.growth(name, topic.value) > max_bytes:
