@@ -19,6 +19,8 @@ from replaymesh.session import suspension
 from replaymesh.session.session import Session
 
 _Result = TypeVar("_Result")
+#: A suspended call looks about at least this often.
+_SUSPENDED_SECONDS, _IN_LINE_SECONDS = 1.0, 60.0
 
 
 async def run(session: Session, call: Callable[[], _Result]) -> _Result:
@@ -29,9 +31,12 @@ async def run(session: Session, call: Callable[[], _Result]) -> _Result:
     def suspend(is_done: Callable[[], object], seconds: float) -> None:
         woken = loop.create_future()
         with session.lock:
-            driver = session.listeners.get(loop) or _Driver(session, loop)
-            assert isinstance(driver, _Driver)
-            driver.add(woken, is_done, seconds)
+            if isinstance(is_done, suspension.Turn):
+                _wake_in_turn(woken, is_done, min(seconds, _IN_LINE_SECONDS))
+            else:
+                driver = session.listeners.get(loop) or _Driver(session, loop)
+                assert isinstance(driver, _Driver)
+                driver.add(woken, is_done, min(seconds, _SUSPENDED_SECONDS))
         parent.switch(woken)
 
     def begin() -> _Result:
@@ -50,6 +55,22 @@ async def run(session: Session, call: Callable[[], _Result]) -> _Result:
             outcome = child.switch()
     result: _Result = outcome
     return result
+
+
+def _wake_in_turn(woken: asyncio.Future[None], turn: suspension.Turn, seconds: float) -> None:
+    loop = woken.get_loop()
+
+    def wake() -> None:
+        if not woken.done():
+            woken.set_result(None)
+
+    def wake_from_any_thread() -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has been closed
+            loop.call_soon_threadsafe(wake)
+
+    timer = loop.call_later(0 if turn() else seconds, wake)
+    woken.add_done_callback(lambda _: timer.cancel())
+    turn.on_coming = wake_from_any_thread
 
 
 class _Driver:

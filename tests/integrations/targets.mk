@@ -7,7 +7,8 @@ INTEGRATIONS := .venv-integrations
 $(INTEGRATIONS)/tools: tests/integrations/requirements.txt requirements-dev.txt
 	$(PYTHON) -m venv $(INTEGRATIONS)
 	$(INTEGRATIONS)/bin/pip install --quiet -c requirements-dev.txt -r $< \
-		ml_dtypes msgspec prometheus_client psutil pytest pytest-timeout pytest-xdist PyYAML pyzmq scipy xxhash
+		greenlet ml_dtypes msgspec prometheus_client psutil pytest pytest-timeout pytest-xdist \
+		PyYAML pyzmq scipy xxhash
 	touch $@
 
 # The main venv builds the extension, as a wheel that is installed here as a user would install it.

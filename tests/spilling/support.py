@@ -77,4 +77,9 @@ def kill(server, shard=0):
     pid = server.pids[shard]
     os.kill(pid, signal.SIGKILL)
     eventually(lambda: pid not in server.pids)
-    eventually(lambda: report_of(server, shard).restoring is None, seconds=60)
+
+    def is_back():
+        report = take_reading(server.address, 30).reports.get(shard)
+        return report is not None and report.restoring is None
+
+    eventually(is_back, seconds=60)

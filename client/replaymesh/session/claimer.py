@@ -19,6 +19,7 @@ from replaymesh.session.explanations import explain_claim
 from replaymesh.session.sampler import Drawn, Fields, Round, Sampler
 from replaymesh.session.session import EXCHANGE_GRACE_SECONDS
 from replaymesh.session.status_watch import StatusWatch
+from replaymesh.session.suspension import Turn
 
 
 def stage_number(table: Table, name: object) -> int:
@@ -36,19 +37,21 @@ class Claimer:
         self._sampler, self._table, self._session = sampler, sampler.table, sampler.table.session
         stages = range(len(self._table.settings.stages or ()))
         self._watches = [StatusWatch(self._table, stage) for stage in stages]
-        self._lines: list[deque[object]] = [deque() for _ in stages]
+        self._lines: list[deque[Turn]] = [deque() for _ in stages]
 
     def claim(self, stage: int, size: int, fields: Fields, wait: Wait) -> Drawn:
         """Callers take turns, since at the same time they would all choose the same items."""
         wait.why = lambda: explain_claim(self._table, stage)
-        line, turn = self._lines[stage], object()
-        line.append(turn)
+        line, turn = self._lines[stage], Turn()
         try:
-            self._session.wait(lambda: line[0] is turn, wait, EXCHANGE_GRACE_SECONDS)
+            line.append(turn)
+            line[0].come()
+            self._session.wait(turn, wait, EXCHANGE_GRACE_SECONDS)
             return self._claim(stage, size, fields, wait)
         finally:
             line.remove(turn)
-            if line:
+            if line and turn():
+                line[0].come()
                 self._session.notify()
 
     def _claim(self, stage: int, size: int, fields: Fields, wait: Wait) -> Drawn:

@@ -28,7 +28,7 @@ log = logging.getLogger("replaymesh")
 #: However short a timeout is, an exchange that is under way gets this long to finish.
 EXCHANGE_GRACE_SECONDS = 0.5
 _RETURN_SECONDS = 0.1
-_SUSPENDED_SECONDS = 1.0
+_SHARED_LOG_SECONDS = 10.0
 _NO_THREAD = -1
 
 
@@ -62,6 +62,7 @@ class Session(Connections):
         #: A held lock for each thread that sleeps while another polls. Releasing it wakes that one.
         self._followers: set[threading.Lock] = set()
         self._is_polling = False
+        self._task_logs_at = 0.0
         self.listeners = {}
 
     # --- Making progress ---
@@ -192,7 +193,7 @@ class Session(Connections):
                 if (suspend := suspension.current.get()) is None:
                     self._sleep(min(CHECK_SECONDS, seconds))
                 else:
-                    self.lock.suspend(suspend, is_done, min(_SUSPENDED_SECONDS, seconds))
+                    self.lock.suspend(suspend, is_done, seconds)
                 self.lock.run_deferred_handlers()
         finally:
             if has_slept and self._tasks and self.on_work is not None:
@@ -205,7 +206,13 @@ class Session(Connections):
     def time_left(self, wait: Wait, grace: float = 0.0, why: Why | None = None) -> float:
         """Raises if there is none."""
         self.check_open()
-        return wait.time_left(self.now(), grace, why, self.blame_link)
+        if (now := self.now()) >= wait.log_at and suspension.current.get() is not None:
+            # A thousand tasks may wait for the same reason, so they log in turn.
+            if now < self._task_logs_at:
+                wait.log_at = self._task_logs_at
+            else:
+                self._task_logs_at = now + _SHARED_LOG_SECONDS
+        return wait.time_left(now, grace, why, self.blame_link)
 
     def check_open(self) -> None:
         if self.is_closed or self.closer not in (None, threading.get_ident()):

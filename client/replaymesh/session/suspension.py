@@ -13,6 +13,23 @@ Suspend = Callable[[Callable[[], object], float], None]
 current: ContextVar[Suspend | None] = ContextVar("suspend", default=None)
 
 
+class Turn:
+    """A predicate that says when it comes to hold, so a thousand calls can wait at no cost."""
+
+    def __init__(self) -> None:
+        self._has_come = False
+        self.on_coming: Callable[[], object] | None = None
+
+    def __call__(self) -> bool:
+        return self._has_come
+
+    def come(self) -> None:
+        if not self._has_come:
+            self._has_come = True
+            if self.on_coming is not None:
+                self.on_coming()
+
+
 def caller() -> Hashable:
     """Tells apart calls that can be under way at once."""
     return current.get() or threading.get_ident()
