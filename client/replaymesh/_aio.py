@@ -14,6 +14,8 @@ from replaymesh.model.settings.table import has_episodes
 from replaymesh.session import writer_group
 from replaymesh.session.writer import Writer
 
+__all__ = ["AsyncBuffer", "AsyncWriter"]
+
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _Awaitable = Coroutine[Any, Any, _Result]

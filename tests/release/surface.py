@@ -24,7 +24,8 @@ ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("surface.txt")
 CHART = ROOT / "helm" / "replaymesh"
 #: Only the library makes these, so their constructors are its own affair.
-HANDED_OUT = ("Server", "Subscription", "Writer")
+HANDED_OUT = ("AsyncBuffer", "AsyncWriter", "Server", "Subscription", "Writer")
+PRIVATE_BASE = re.compile(r"_|\w+Methods$")
 
 # --- Python ---
 
@@ -59,6 +60,10 @@ def signature(function):
     return f"({re.sub('^self(, )?', '', ast.unparse(arguments))})"
 
 
+def is_twin(node):
+    return isinstance(node, ast.Assign) and "_twin(" in ast.unparse(node.value)
+
+
 def members(module, cls):
     """By name, the rest of each member's line."""
     found = {}
@@ -66,7 +71,7 @@ def members(module, cls):
         if inherited := definition(module, ast.unparse(base)):
             found |= members(*inherited)
     for node in cls.body:
-        if isinstance(node, ast.AnnAssign):
+        if isinstance(node, ast.AnnAssign) or is_twin(node):
             found[assigned(node)] = ""
         elif isinstance(node, ast.FunctionDef):
             is_property = any("property" in ast.unparse(each) for each in node.decorator_list)
@@ -88,7 +93,7 @@ def module_lines(module):
         else:
             found = members(home, node)
             constructor = found.pop("__init__", "")
-            bases = [ast.unparse(base) for base in node.bases if ast.unparse(base)[0] != "_"]
+            bases = [base for base in map(ast.unparse, node.bases) if not PRIVATE_BASE.match(base)]
             kinds = f" is a {', '.join(bases)}" if bases else ""
             yield f"{module}.{name}{'' if name in HANDED_OUT else constructor}{kinds}"
             for member, rest in found.items():
@@ -103,6 +108,8 @@ def python_lines():
     integrations = [f"replaymesh.integrations.{path.stem}" for path in folder.glob("[!_]*.py")]
     for module in ("replaymesh", "replaymesh.collect", *integrations):
         yield from module_lines(module)
+    for line in module_lines("replaymesh._aio"):
+        yield line.replace("_aio.", "Buffer.aio: ")
 
 
 # --- The command line ---
