@@ -15,6 +15,7 @@ from tests.cluster.cluster import Refused, kubectl, manifest
 
 DRY = ("--dry-run=server", "-ojson")
 SEQUENCE = {"item": "sequence", "length": 4}
+STAGED = {"stages": ["score"], "fields": {"reward": {"dtype": "float32", "stage": "score"}}}
 
 
 def table(**given):
@@ -46,6 +47,18 @@ BREAKING_RULES = [
     table(fields={"goal": {"future": True, "mutable": True}}),
     table(fields={"goal": {"future": True}}, **SEQUENCE),
     table(fields={"goal": {"future": True}}, maxTimesSampled=1),
+    table(tdLambda=1, item="group"),
+    table(fields={"chat": {"dtype": "json", "ragged": True}}),
+    table(fields={"chat": {"dtype": "json", "shape": [2]}}),
+    table(fields={"chat": {"dtype": "json", "stack": 2}}),
+    table(fields={"chat": {"dtype": "json", "mutable": True}}),
+    table(**STAGED, **SEQUENCE),
+    table(**STAGED, item="episode"),
+    table(**STAGED, nStep=2),
+    {"storage": {"size": "1Gi"}, **table(**STAGED, spill=True)},
+    table(maxAttempts=3),
+    table(maxAttempts=3, stages=[]),
+    table(fields={"prompt": {"shared": True}}),
     {"memory": "191Mi"},
     {"memory": 1024},
     {"suspend": True},
@@ -75,6 +88,9 @@ OUT_OF_RANGE = {
     "roles.reward": table(roles={"reward": ""}),
     "two roles to one path": table(roles={"terminated": "end", "truncated": "end"}),
     "policy_version twice": table(roles={"policy_version": "a", "policyVersion": "b"}),
+    "stages": table(stages=["two words"]),
+    "stages.*at most 16": table(stages=[f"s{n}" for n in range(17)]),
+    "maxAttempts": table(**STAGED, maxAttempts=0),
     "capcity": table(capcity=1),
     "defaultTable 'online' is no table": {"defaultTable": "online"},
     "type": exposed(type="ClusterIP"),
@@ -100,6 +116,11 @@ ACCEPTED = [
     table(roles={}, nStep=3, fields={"cost": {"nStep": "sum"}, "masks": {"nStep": "last"}}),
     table(boundary="overhang", fields={"h": {"mutable": True, "future": False}}, **SEQUENCE),
     table(fields={"goal": {"future": True, "mutable": False}}),
+    table(fields={"chat": {"dtype": "json"}, "turns": {"dtype": "str", "ragged": True}}),
+    table(**STAGED, maxAttempts=3, spill=False),
+    table(**STAGED, item="group"),
+    table(item="group", fields={"prompt": {"shared": True, "ragged": True}}),
+    table(stages=[], fields={"prompt": {"shared": False}}, **SEQUENCE),
     {"defaultTable": "replay"},
     exposed(),
     exposed(type="NodePort", annotations={"example.com/A_b.c": "true", "plain": ""}),
@@ -180,6 +201,7 @@ def test_only_live_settings_can_be_edited(module_namespace):
         "boundary": "drop",
         "tdLambda": None,
         "spill": True,
+        "stages": ["score"],
         "fields": {"obs": {"compress": False}},
     }
     names = {f.name for f in dataclasses.fields(rm.Table)} - {"name", *settings.LIVE_SETTINGS}
@@ -201,6 +223,21 @@ def test_only_live_settings_can_be_edited(module_namespace):
 
     live = {"capacity": 50, "alpha": 1, "minSize": 9, "samplesPerInsert": 2, "maxPolicyLag": 1}
     edit(tables=[{"name": "added", "capacity": 5}, first | live], memory="1Gi", shards=2)
+
+
+def test_stages_keep_their_order_and_max_attempts_is_live(module_namespace):
+    fields = {name: {"dtype": "int8", "stage": name} for name in "ab"}
+    first = {"name": "replay", "capacity": 100, "stages": ["a", "b"], "fields": fields}
+    buffer = module_namespace.buffer(
+        "staged", suspend=True, storage={"size": "1Gi"}, tables=[first]
+    )
+
+    def edit(**change):
+        module_namespace.patch("rb", buffer.name, {"spec": {"tables": [first | change]}}, *DRY)
+
+    edit(maxAttempts=3)
+    with pytest.raises(Refused, match="stages cannot be changed: add a table"):
+        edit(stages=["b", "a"])
 
 
 def test_kubectl_explains_and_lists_buffers(module_namespace):
