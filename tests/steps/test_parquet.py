@@ -15,7 +15,7 @@ import replaymesh as rm
 from replaymesh import _parquet
 from replaymesh._parquet import exporting, source
 from replaymesh.model import _store
-from replaymesh.model.settings.table import DTYPES
+from replaymesh.model.settings.table import DTYPES, TEXT_TYPES
 from replaymesh.session.scanner import Scanner
 from tests.contract.helpers import told
 from tests.model.scenarios import Scenario
@@ -124,7 +124,7 @@ def odd_steps(count):
             values[0] + 1j * np.nan_to_num(values[1], posinf=2) if dtype.kind == "c" else values[0]
         ).astype(dtype)
 
-    numeric = [dtype for dtype in DTYPES if dtype not in ("str", "bytes")]
+    numeric = [dtype for dtype in DTYPES if dtype not in TEXT_TYPES]
     lengths = random.integers(0, 3, count) * (np.arange(count) > 12)
     return {
         "scalar": {dtype: numbers(dtype, count) for dtype in numeric},
@@ -442,7 +442,7 @@ BAD_FILES = {
     "'when': it is date32.* --skip": lambda t: t.append_column(
         "when", t["step"].cast("int32").cast("date32")
     ),
-    "'tags': it is list<.*string": lambda t: t.append_column("tags", pa.array([["a"]] * len(t))),
+    "'tags': it is list<.*string": lambda t: t.append_column("tags", pa.array([[["a"]]] * len(t))),
     "two columns named 'obs'": lambda t: t.append_column("obs", t["obs"]),
     "'episode' has nulls": lambda t: with_last(t, "episode", None),
     "'episode' must have one number or text": lambda t: replaced(

@@ -15,10 +15,18 @@ from numpy.typing import NDArray
 
 from replaymesh._archive.file import Progress
 from replaymesh._archive.replacing import replacing
-from replaymesh._parquet.format import WIDER, axes_of, file_schema, hides_terminations, list_of
+from replaymesh._parquet.format import (
+    TEXT_COLUMNS,
+    WIDER,
+    axes_of,
+    file_schema,
+    hides_terminations,
+    list_of,
+)
 from replaymesh.model.as_written import TERMINATES, WrittenLayout
 from replaymesh.model.batch import Ragged, StepBatch, map_leaves
 from replaymesh.model.schema import FieldSpec, Schema
+from replaymesh.model.texts import decode_json, json_text
 from replaymesh.session.step_scanner import StepScanner
 from replaymesh.session.table_handle import TableHandle
 
@@ -111,22 +119,29 @@ def _arrays(batch: StepBatch, schema: Schema, escaped: set[str]) -> list[pa.Arra
     arrays = [pa.array(batch.episodes), pa.array(batch.indices)]
     for number in schema.order:
         field, value = schema.fields[number], by_number[number]
-        try:
-            arrays.append(_array(field, value))
-        except UnicodeEncodeError:
-            escaped.add(schema.name_of(field.path))
-            arrays.append(_array(field, [t.encode(errors="backslashreplace") for t in value]))
+        flat = value.values if isinstance(value, Ragged) else value
+        if field.is_jpeg:
+            array = pa.array(flat, pa.binary())
+        elif field.dtype in TEXT_COLUMNS:
+            array, is_exact = _texts(field, flat)
+            escaped.update([] if is_exact else [schema.name_of(field.path)])
+        else:
+            array = _nested(field, flat)
+        arrays.append(_lists(array, value.lengths) if isinstance(value, Ragged) else array)
     return arrays
 
 
-def _array(field: FieldSpec, value: Any) -> pa.Array:
-    if field.is_jpeg or field.dtype == "bytes":
-        return pa.array(value, pa.binary())
-    if field.dtype == "str":
-        return pa.array(value, pa.string())
-    if isinstance(value, Ragged):
-        return _lists(_nested(field, value.values), value.lengths)
-    return _nested(field, value)
+def _texts(field: FieldSpec, values: NDArray[Any]) -> tuple[pa.Array, bool]:
+    """With whether an import gives the same values."""
+    is_json, kind = field.dtype == "json", TEXT_COLUMNS[field.dtype]
+    texts = list(map(json_text, values)) if is_json else values
+    try:
+        return pa.array(texts, kind), True
+    except UnicodeEncodeError:
+        changed = [text.encode(errors="backslashreplace").decode() for text in texts]
+        # JSON has those escapes too, but reads two that make a pair as one character.
+        is_exact = is_json and list(map(decode_json, changed)) == values.tolist()
+        return pa.array(changed, kind), is_exact
 
 
 def _nested(field: FieldSpec, values: NDArray[Any]) -> pa.Array:

@@ -20,6 +20,7 @@ WIDER = {
     "complex64": "float32",
     "complex128": "float64",
 }
+TEXT_COLUMNS = {"str": pa.string(), "bytes": pa.binary(), "json": pa.string()}
 
 
 class _Note(msgspec.Struct):
@@ -76,11 +77,9 @@ def list_of(element: pa.DataType, length: int | None) -> pa.DataType:
 
 
 def _type_of(field: FieldSpec) -> pa.DataType:
-    if field.is_jpeg or field.dtype == "bytes":
+    if field.is_jpeg:
         return pa.binary()
-    if field.dtype == "str":
-        return pa.string()
-    kind = pa.from_numpy_dtype(WIDER.get(field.dtype, field.dtype))
+    kind = TEXT_COLUMNS.get(field.dtype) or pa.from_numpy_dtype(WIDER.get(field.dtype, field.dtype))
     for length in reversed(axes_of(field)):
         kind = list_of(kind, length)
     return list_of(kind, None) if field.ragged else kind

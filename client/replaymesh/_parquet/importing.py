@@ -25,7 +25,7 @@ from replaymesh.model.batch import map_leaves
 from replaymesh.model.errors import Error, InvalidInput
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.roles import END_FLAGS
-from replaymesh.model.settings.table import needs_episode_ends, spans_steps
+from replaymesh.model.settings.table import has_episodes, needs_episode_ends, spans_steps
 from replaymesh.protocol.messages import NO_LIMIT
 from replaymesh.protocol.outbox import Outbox
 from replaymesh.protocol.shortage import cure
@@ -123,6 +123,11 @@ class _Importer:
                 queue.forget_blocks()
                 batch, count, provenance = queue.pack(NO_LIMIT, _PIECE_BYTES, *_BLOCK_LIMITS)
                 queue.acknowledge(count)
+                if self._table.settings.stages:
+                    # Each item is a stream of its own, in no order that a merge could follow.
+                    result.items = result.episodes = result.items + count
+                    result.steps = self._source.rows
+                    continue
                 merge.feed(0, batch, provenance)
                 merge.gather(NO_LIMIT, NO_LIMIT)
                 episodes = merge.take(b"")[1]
@@ -162,8 +167,11 @@ class _Importer:
         source, names, row = self._source, self._matching.names, 0
         queue, doubts = self._new_queue()
         step_bytes = sum(field.bytes for field in self._layout.schema.fields)
-        inner_ends = set(source.file_ends[:-1])
+        inner_ends, last = set(source.file_ends[:-1]), None
         for chunk in self._order.chunks(names, source.chunk_rows(names, step_bytes)):
+            if is_checking and self._matching.shared:
+                self._check_shared(chunk, row, last)
+                last = chunk.slice(chunk.num_rows - 1)
             try:
                 self._add(queue, doubts, chunk, row)
             except InvalidInput as error:
@@ -173,13 +181,30 @@ class _Importer:
             yield queue
             self._progress(is_checking, row, source.rows)
 
+    def _check_shared(self, chunk: pa.RecordBatch, row: int, last: pa.RecordBatch | None) -> None:
+        """The table keeps the values of a group's first row. `last` is the row before `chunk`."""
+        for name in self._matching.shared:
+            values = pa.concat_arrays([part.column(name) for part in (last, chunk) if part])
+            first = row + chunk.num_rows - len(values)
+            rows = np.arange(1, len(values))
+            rows = rows[~np.isin(first + rows, self._order.cuts)]
+            if values.take(rows).equals(values.take(rows - 1)):
+                continue
+            for at in rows.tolist():
+                # As text, since NaN equals nothing.
+                if repr(values[at].as_py()) != repr(values[at - 1].as_py()):
+                    raise InvalidInput(
+                        f"{self._describe(first + at)}: column {name!r} differs from the row"
+                        " before in its group, and the field is shared"
+                    )
+
     def _new_queue(self) -> tuple[_store.WriteQueue, Doubts]:
         return Writer(self._table, None, None, None)._new_queue(self._layout, by_calls=False)
 
     def _add(
         self, queue: _store.WriteQueue, doubts: Doubts, chunk: pa.RecordBatch, row: int
     ) -> None:
-        layout, cuts, tree = self._layout, self._order.cuts, self._layout.schema.tree()
+        layout, cuts, tree = self._layout, self._order.cuts, self._layout.schema.written_tree()
         values, count = self._matching.values(chunk), chunk.num_rows
         first, last = cuts.searchsorted([row, row + count], "right")
         is_last, terminates = np.zeros(count, bool), self._matching.terminations(chunk)
@@ -208,7 +233,8 @@ class _Importer:
         doubts.reader.allow_rounding()
         queue.allow_rounding()
         try:
-            steps = map_leaves(self._matching.values(chunk).__getitem__, self._layout.schema.tree())
+            tree = self._layout.schema.written_tree()
+            steps = map_leaves(self._matching.values(chunk).__getitem__, tree)
             queue.add(steps, None, None, count)
             return None
         except InvalidInput as error:
@@ -242,7 +268,13 @@ class _Importer:
                 f"in {order.late_starts:,} of the {order.episodes:,} episodes, column"
                 f" {matching.step!r} does not begin at 0. The table counts their steps from 0"
             )
-        if matching.episode and (split := result.episodes - len(order.cuts)) > 0:
+        split = result.episodes - len(order.cuts)
+        if matching.episode and split > 0 and not has_episodes(settings):
+            yield (
+                f"table {settings.name!r} has stages and item: step, so each step stands alone,"
+                f" whatever column {matching.episode!r} says: item: group keeps them together"
+            )
+        elif matching.episode and split > 0:
             yield (
                 f"end flags are true {split:,} times before an episode's last row, and the table"
                 f" begins a new episode there although column {matching.episode!r} does not"
@@ -272,6 +304,10 @@ class _Importer:
         for cause, count in evicted.items():
             if cause == "capacity":
                 why = f"its capacity is {settings.capacity:,}: raise capacity to keep them all"
+            elif cause == "attempts":
+                why = (
+                    f"their claims at one stage reached the maxAttempts of {settings.max_attempts}"
+                )
             elif cause == "policy_lag":
                 why = (
                     f"their policy_version is too far from that of topic {settings.policy_topic!r}"

@@ -17,14 +17,14 @@ from replaymesh._parquet.source import Source
 from replaymesh._parquet.values import check_type, example_of, to_values
 from replaymesh.model.arrays import dtype_named
 from replaymesh.model.errors import InvalidInput
-from replaymesh.model.inference import declared, infer_schema
+from replaymesh.model.inference import declared, holds_json, infer_schema
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.outline import Outline
 from replaymesh.model.paths import Path, dotted, prefixes
 from replaymesh.model.schema import TEXT_TYPES, FieldSpec, Schema
 from replaymesh.model.settings.declaration import suggestion
 from replaymesh.model.settings.roles import role_paths
-from replaymesh.model.settings.table import Table, needs_episode_ends
+from replaymesh.model.settings.table import Table, has_episodes, needs_episode_ends
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +58,7 @@ class Matching:
         self._terminations = None if source.exported is None else source.exported.terminations
         ours = () if source.exported is None else (EPISODE, STEP, self._terminations)
         self._offered = [name for name in source.columns if name not in (*self._skipped, *ours)]
-        for name in self._offered:
-            if name not in (self.episode, self.step):
-                with _about(name):
-                    check_type(source.columns[name].type)
+        self._check_columns(live)
 
         self.layout = live or TableLayout(table, self._infer())
         if source.exported is None and self._has_rewritten_terminations(live is not None):
@@ -71,7 +68,13 @@ class Matching:
         #: By field: its column, or None for an optional field that the file lacks.
         self._columns = self._match(self.layout.schema)
         self.names = [name for name in self._columns if name is not None]
-        if self._terminations in self._skipped:
+        #: The columns of which a group has one value.
+        self.shared = [
+            name
+            for field, name in zip(self.layout.schema.fields, self._columns, strict=True)
+            if name is not None and field.first_only and table.item == "group"
+        ]
+        if self._terminations in self._skipped or not has_episodes(table):
             self._terminations = None
         if (column := self._terminations) is not None:
             if column not in source.columns or source.columns[column].type != pa.bool_():
@@ -81,6 +84,11 @@ class Matching:
             self.names.append(column)
         if table.max_policy_lag is not None and not self.layout.has_policy_version:
             raise InvalidInput(f"it has no policy_version for the maxPolicyLag of {table.name!r}")
+        if table.item == "group" and not self.episode and choices.episode is None:
+            raise InvalidInput(
+                f"it has no column {EPISODE!r} to tell the groups of table {table.name!r} apart."
+                " Name one with --episode, or pass --episode '' if it is all one group"
+            )
         has_ends = self.episode or self.layout.marks.flags or choices.episode is not None
         if needs_episode_ends(table) and not has_ends:
             raise InvalidInput(
@@ -88,6 +96,28 @@ class Matching:
                 f" table {table.name!r} depend on those ends. Name a column with --episode, or"
                 " flags in the table's roles, or pass --episode '' if it is all one episode"
             )
+
+    def _check_columns(self, live: TableLayout | None) -> None:
+        paths = {name: spec.path for name, spec in self._exported.items()}
+        of_json = set()
+        if live is not None:
+            for name, field in zip(column_names(live.schema), live.schema.fields, strict=True):
+                paths.setdefault(name, field.path)
+                of_json |= {name} if field.dtype == "json" else set()
+        names = [name for name in self._offered if name not in (self.episode, self.step)]
+        tuples = {} if live is None else live.schema.tuple_names()
+        given = {n: declared(self._table, paths.get(n, tuple(n.split("."))), tuples) for n in names}
+        if staged := [name for name in names if given[name].stage]:
+            raise InvalidInput(
+                f"column {staged[0]!r} is written at stage {given[staged[0]].stage!r} of table"
+                f" {self._table.name!r}, and imported items begin at the first stage. Pass"
+                f" {' '.join(f'--skip {name}' for name in staged)}, or to keep such values, use"
+                " save and load or a table without stages"
+            )
+        for name in names:
+            with _about(name):
+                is_json = name in of_json or given[name].dtype == "json"
+                check_type(self._source.columns[name].type, is_json)
 
     def _has_rewritten_terminations(self, is_live: bool) -> bool:
         """Other programs keep that column of an exported file, but not the note that names it."""
@@ -130,7 +160,7 @@ class Matching:
         examples += self._examples(others)
         if not examples:
             raise InvalidInput("it has no columns that could be a step's fields")
-        schema = infer_schema(table, Outline(nesting.nest(examples), 0))
+        schema = infer_schema(table, Outline(nesting.nest(examples), 0, is_json=holds_json(table)))
         if exported is None:
             return schema
         by_path = {spec.path: spec for spec in saved.values()}
@@ -141,7 +171,8 @@ class Matching:
 
     def _blank(self, spec: FieldSpec, schema: Schema) -> Any:
         if spec.dtype in TEXT_TYPES:
-            return "" if spec.dtype == "str" else b""
+            text = b"" if spec.dtype == "bytes" else ""
+            return [text] if spec.ragged else text
         is_ragged = spec.ragged and declared(self._table, spec.path, schema.tuple_names()).ragged
         shape = (1, *spec.shape) if is_ragged else spec.shape
         return np.broadcast_to(np.zeros((), dtype_named(spec.dtype)), shape)
@@ -152,7 +183,9 @@ class Matching:
             return spec
         settings: dict[str, Any] = asdict(spec) | {"optional": spec.optional or saved.optional}
         given = declared(self._table, spec.path, schema.tuple_names())
-        if saved.ragged and not (spec.ragged or spec.stack or spec.is_jpeg or given.shape):
+        if saved.dtype == "json" and given.dtype is None:
+            settings["dtype"] = "json"
+        elif saved.ragged and not (spec.varies or spec.stack or spec.is_jpeg or given.shape):
             settings |= {"ragged": True, "compress": False}
         return FieldSpec(**settings)
 
@@ -193,10 +226,11 @@ class Matching:
         for field, usual in zip(schema.fields, column_names(schema), strict=True):
             name = schema.name_of(field.path)
             spellings = (by_path.get(field.path), usual, name, dotted(field.path))
-            columns.append(column := next((each for each in spellings if each in left), None))
+            offered = () if field.stage else left
+            columns.append(column := next((each for each in spellings if each in offered), None))
             if column is not None:
                 left.remove(column)
-            elif not field.optional:
+            elif not (field.optional or field.stage):
                 raise InvalidInput(
                     f"it has no column {name!r}, which {table} needs as {field.describe()}:"
                     f" {suggestion(name, self._offered)}"

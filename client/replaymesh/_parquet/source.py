@@ -251,7 +251,7 @@ def _flattened(path: tuple[str, ...], kind: pa.DataType) -> Iterator[Column]:
             yield from _flattened((*path, part.name), part.type)
     else:
         tensor = kind if isinstance(kind, pa.FixedShapeTensorType) else None
-        yield Column(path, _plain(kind), tensor)
+        yield Column(path, plain_type(kind), tensor)
 
 
 def _is_image(kind: pa.DataType) -> bool:
@@ -259,7 +259,7 @@ def _is_image(kind: pa.DataType) -> bool:
     return bool(
         pa.types.is_struct(kind)
         and sorted(part.name for part in kind) == ["bytes", "path"]
-        and _plain(kind.field("bytes").type) in (pa.large_binary(), pa.null())
+        and plain_type(kind.field("bytes").type) in (pa.large_binary(), pa.null())
     )
 
 
@@ -268,13 +268,13 @@ def _part(struct: pa.StructArray, key: str) -> pa.Array:
     return struct.flatten()[struct.type.get_field_index(key)]
 
 
-def _plain(kind: pa.DataType) -> pa.DataType:
+def plain_type(kind: pa.DataType) -> pa.DataType:
     """One type for the several in which Arrow can hold the same values."""
     is_a = pa.types
     if isinstance(kind, pa.BaseExtensionType):
-        return _plain(kind.storage_type)
+        return plain_type(kind.storage_type)
     if is_a.is_dictionary(kind):
-        return _plain(kind.value_type)
+        return plain_type(kind.value_type)
     if kind in (pa.string(), pa.string_view()):
         return pa.large_string()
     if kind in (pa.binary(), pa.binary_view()) or is_a.is_fixed_size_binary(kind):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import numpy as np
@@ -11,33 +12,56 @@ from numpy.typing import NDArray
 
 from replaymesh._parquet import images
 from replaymesh._parquet.format import WIDER, axes_of
-from replaymesh._parquet.source import TEXTS, Column
+from replaymesh._parquet.source import TEXTS, Column, plain_type
 from replaymesh.model.arrays import cast
 from replaymesh.model.batch import Ragged
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.schema import TEXT_TYPES, FieldSpec
 from replaymesh.model.settings.table import Field
+from replaymesh.model.texts import object_array
 
 
 def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
-def check_type(kind: pa.DataType) -> None:
+def _listed_text(kind: pa.DataType) -> str | None:
+    """str or bytes, for a flat list of those."""
+    return TEXTS.get(plain_type(kind.value_type)) if is_list(kind) else None
+
+
+def _is_like_json(kind: pa.DataType) -> bool:
+    kind, is_a = plain_type(kind), pa.types
+    if is_list(kind) or is_a.is_struct(kind):
+        return all(_is_like_json(kind.field(n).type) for n in range(kind.num_fields))
+    tests = (is_a.is_integer, is_a.is_floating, is_a.is_boolean, is_a.is_null, is_a.is_large_string)
+    return any(test(kind) for test in tests)
+
+
+def check_type(kind: pa.DataType, is_json: bool) -> None:
     """Refuse a column that no field could hold."""
+    if is_json and _is_like_json(kind):
+        return
+    if is_json:
+        raise InvalidInput(f"it is {kind}, which JSON cannot hold")
     element, is_a = kind, pa.types
     while is_list(element):
         element = element.value_type
     tests = (is_a.is_integer, is_a.is_floating, is_a.is_boolean, is_a.is_decimal, is_a.is_null)
-    if kind not in TEXTS and not any(test(element) for test in tests):
+    if not (kind in TEXTS or _listed_text(kind) or any(test(element) for test in tests)):
+        cure = "Declare it with dtype: json" if _is_like_json(kind) else "Convert it"
         raise InvalidInput(
-            f"it is {kind}, and a field holds numbers, lists of numbers, text or bytes. Convert it,"
-            " or leave it out with --skip"
+            f"it is {kind}, and a field holds numbers, text, bytes or lists of them. {cure}, or"
+            " leave it out with --skip"
         )
 
 
 def example_of(array: pa.Array, column: Column, given: Field) -> Any:
     """One step's value, which shows the type and shape. None if no row here does."""
+    if given.dtype == "json":
+        return ""
+    if text := _listed_text(array.type):
+        return [""] if text == "str" else [b""]
     array = array.drop_null()
     if is_list(array.type):
         array = array.filter(pc.greater(pc.list_value_length(array), 0))
@@ -64,6 +88,10 @@ def to_values(array: pa.Array, column: Column, field: FieldSpec) -> Any:
         return [next(given) if is_valid else None for is_valid in array.is_valid().to_pylist()]
 
     text = TEXTS.get(array.type)
+    if field.dtype == "json":
+        return list(map(_parsed, _objects(array))) if text else _objects(array)
+    if field.is_text_list and is_list(array.type):
+        return _text_lists(array, field)
     if text == "bytes" and field.is_jpeg:
         files = array.to_pylist()
         return [
@@ -71,12 +99,14 @@ def to_values(array: pa.Array, column: Column, field: FieldSpec) -> Any:
         ]
     if text == "bytes" and len(field.shape) in (2, 3) and not field.varies:
         return np.stack([images.decoded(each, field.shape) for each in array.to_pylist()])
-    if text == field.dtype:
-        try:
-            return array.to_pylist()
-        except UnicodeError:
-            raise InvalidInput("its text is not valid UTF-8") from None
-    if text or field.dtype in TEXT_TYPES or (field.ragged and not is_list(array.type)):
+    if text == field.dtype and not field.ragged:
+        return _objects(array)
+    if (
+        text
+        or _listed_text(array.type)
+        or field.dtype in TEXT_TYPES
+        or (field.ragged and not is_list(array.type))
+    ):
         raise InvalidInput(f"it is {text or array.type}, and the field is {field.describe()}")
     if field.ragged and column.tensor is None:
         lengths = pc.list_value_length(array).to_numpy()
@@ -85,6 +115,31 @@ def to_values(array: pa.Array, column: Column, field: FieldSpec) -> Any:
     if field.is_jpeg and values.dtype.kind in "iu":  # as Python's lists give int64
         values = cast(values, np.dtype(np.uint8))
     return values if field.ragged else _fitted(values, field)
+
+
+def _objects(array: pa.Array) -> list[Any]:
+    try:
+        return list(array.to_pylist())
+    except UnicodeError:
+        raise InvalidInput("its text is not valid UTF-8") from None
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(
+            f"the field has dtype: json, and its text is not JSON: {error}"
+        ) from None
+
+
+def _text_lists(array: pa.Array, field: FieldSpec) -> Ragged:
+    elements = array.flatten()
+    if elements.null_count:
+        raise InvalidInput("it has nulls inside its lists: fill them")
+    if len(elements) and _listed_text(array.type) != field.dtype:
+        raise InvalidInput(f"it is {array.type}, and the field is {field.describe()}")
+    return Ragged(object_array(_objects(elements)), pc.list_value_length(array).to_numpy())
 
 
 def _dense(array: pa.Array, column: Column) -> NDArray[Any]:

@@ -18,13 +18,13 @@ from replaymesh.model.errors import InvalidInput, ProtocolError
 MAX_JSON_DEPTH = 100
 to_utf8 = operator.methodcaller("encode", "utf-8", "surrogatepass")
 _SCALARS = frozenset((str, int, float, bool, type(None)))
-_encode_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+json_text = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 _decode_list = msgspec.msgpack.Decoder(list[bytes]).decode
 
 
 def encode_json(value: Any) -> bytes:
     try:
-        data: bytes = to_utf8(_encode_json(_plain(value, 0)))
+        data: bytes = to_utf8(json_text(_plain(value, 0)))
     except InvalidInput:
         raise
     except ValueError as error:
