@@ -199,7 +199,7 @@ class Mix:
         if projections == self._agreeing:
             return
         for (one, ours), (other, theirs) in itertools.pairwise(projections.items()):
-            if found := difference(ours.specs, theirs.specs):
+            if found := difference(ours.specs, theirs.specs, self._lead.settings.item):
                 raise InvalidInput(
                     f"the fields of {self._name(one)} and {self._name(other)} differ: {found}."
                     " Pass fields= with those that are alike, or write both tables alike: a"

@@ -239,7 +239,7 @@ def test_leaving_a_queue_early_with_worker_processes_is_told(buffer_on):
         (lambda b: ReplayDataset(b, 0), "batch size"),
         (lambda b: ReplayDataset(b, 4, fields="x"), "list of dotted paths"),
         (lambda b: ReplayDataset(b.address, 4), "from a buffer"),
-        (lambda b: to_torch(b.sample(1).data), "takes a batch"),
+        (lambda b: to_torch(b), "takes a batch"),
         (lambda b: align_weights(b.sample(1)), "ReplayDataset"),
     ],
 )

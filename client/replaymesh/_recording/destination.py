@@ -21,6 +21,11 @@ class Destination:
             raise InvalidInput(
                 f"buffer must come from rm.Buffer or rm.connect, got {describe(buffer)}"
             )
+        if buffer.settings.item == "group":
+            raise InvalidInput(
+                f"table {buffer.settings.name!r} has item: group, whose items do not follow an"
+                " environment's episodes: record into item: episode, or call extend for each group"
+            )
         self.buffer, self._timeout = buffer, timeout
         roles = buffer.settings.roles or {}
         names = {"next_obs": roles.get("next", "next_*").replace("*", "obs")}

@@ -32,6 +32,10 @@ def check_queue(queue: rm.Buffer) -> None:
             f"table {table.name!r} is not a collector's queue: it needs sampler: fifo,"
             " maxTimesSampled: 1 and whenFull: block, as replaymesh.collect.queue_table() has"
         )
+    if table.stages:
+        raise rm.InvalidInput(
+            f"table {table.name!r} is not a collector's queue: reports would wait at its stages"
+        )
 
 
 def order_topic(queue: rm.Buffer) -> str:

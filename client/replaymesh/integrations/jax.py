@@ -18,6 +18,7 @@ import replaymesh as rm
 from replaymesh._recording.cautions import Cautions
 from replaymesh.integrations._extras import needs_extra
 from replaymesh.model.arrays import describe, to_host, whole_number
+from replaymesh.model.batch import blank_for
 from replaymesh.model.containers import as_mapping
 from replaymesh.model.paths import dotted_key
 
@@ -96,7 +97,8 @@ def pad(
 ) -> rm.Batch:
     """The batch in shapes that are the same for every batch, so that `jit` compiles once.
 
-    Episodes become `[batch, steps, ...]` with a `mask`, and each `Ragged` becomes a `Padded`.
+    Episodes and groups become `[batch, steps, ...]` with a `mask`, but for shared fields, and each
+    `Ragged` becomes a `Padded`.
     `ragged` is the length of their rows: one for all, or by dotted path. Anything longer is
     refused. A length that is not given is the next power of two, so it takes few values.
     """
@@ -107,14 +109,19 @@ def pad(
     mask, lengths = getattr(batch, "mask", None), getattr(batch, "lengths", None)
     episodes = _mask_of(lengths, steps, "steps") if lengths is not None and mask is None else None
     if steps is not None and episodes is None:
-        raise rm.InvalidInput("steps is for a batch of episodes that is not yet padded")
+        raise rm.InvalidInput("steps is for a batch of episodes or groups that is not yet padded")
+
+    shared: dict[str, bool] = {}
+    _map_fields(shared.__setitem__, getattr(batch, "_shared", None) or {})
 
     def pad_field(path: str, field: Any) -> Any:
         if not isinstance(field, rm.Ragged):
-            return field if episodes is None else _spread(field, episodes)
+            return field if episodes is None or shared.get(path) else _spread(field, episodes)
         unused.discard(path)
         places = _mask_of(field.lengths, by_path.get(path, for_all), f"ragged for {path!r}")
         parts = _spread(field.values, places), places
+        if shared.get(path):
+            return Padded(*parts)
         if episodes is not None:
             return Padded(*(_spread(part, episodes) for part in parts))
         # With `at: first`, a sequence has one row.
@@ -142,8 +149,8 @@ def _mask_of(lengths: Any, width: Any, name: str) -> NDArray[np.bool_]:
 def _spread(values: Any, mask: NDArray[np.bool_]) -> NDArray[Any]:
     values = np.asarray(values)
     padded = np.zeros(mask.shape + values.shape[1:], values.dtype)
-    if values.dtype == object and values.size:
-        padded.fill(values.flat[0][:0])
+    if values.dtype == object:
+        padded.fill(blank_for(values))
     padded[mask] = values
     return padded
 
@@ -179,13 +186,13 @@ class _LeftBehind:
         return "<missing_shards does not pass through JAX>"
 
 
-def _ids_of(halves: Iterable[Any]) -> Ids:
+def _ids_of(halves: Iterable[Any], _: None = None) -> Ids:
     ids = Ids.__new__(Ids)
     ids.high, ids.low = halves
     return ids
 
 
-def _ragged_of(parts: Iterable[Any]) -> rm.Ragged:
+def _ragged_of(parts: Iterable[Any], _: None) -> rm.Ragged:
     return rm.Ragged._unchecked(*parts)
 
 
@@ -210,7 +217,9 @@ def _check_widths(data: Any) -> None:
     _cautions.issue()
 
 
-_BATCH = tuple(f.name for f in dataclasses.fields(rm.Batch) if f.name != "missing_shards")
+_BATCH = tuple(
+    f.name for f in dataclasses.fields(rm.Batch) if f.name not in ("missing_shards", "_shared")
+)
 
 
 def _batch_parts(batch: rm.Batch) -> tuple[Any, ...]:
@@ -223,9 +232,20 @@ def _batch_parts(batch: rm.Batch) -> tuple[Any, ...]:
     return tuple(parts.values())
 
 
-def _batch_of(parts: Iterable[Any]) -> rm.Batch:
+def _sharing_of(batch: rm.Batch) -> Any:
+    """It is the same for all batches of a table, so it is structure, which must be hashable."""
+    if batch._shared is None:
+        return None
+    flags, nesting = jax.tree_util.tree_flatten(batch._shared)
+    return nesting, tuple(flags)
+
+
+def _batch_of(parts: Iterable[Any], sharing: Any) -> rm.Batch:
     left_behind: Any = _LeftBehind()
-    return rm.Batch(**dict(zip(_BATCH, parts, strict=True)), missing_shards=left_behind)
+    shared = None if sharing is None else jax.tree_util.tree_unflatten(*sharing)
+    return rm.Batch(
+        **dict(zip(_BATCH, parts, strict=True)), missing_shards=left_behind, _shared=shared
+    )
 
 
 def _step_parts(batch: rm.StepBatch) -> tuple[Any, ...]:
@@ -238,18 +258,19 @@ def _register(
     kind: type,
     names: tuple[str, ...],
     parts_of: Callable[[Any], tuple[Any, ...]],
-    build: Callable[[Iterable[Any]], Any],
+    build: Callable[[Iterable[Any], Any], Any],
+    structure_of: Callable[[Any], Any] = lambda _: None,
 ) -> None:
     keys = [GetAttrKey(name) for name in names]
     jax.tree_util.register_pytree_with_keys(
         kind,
-        lambda value: (list(zip(keys, parts_of(value), strict=True)), None),
-        lambda _, parts: build(parts),
-        lambda value: (parts_of(value), None),
+        lambda value: (list(zip(keys, parts_of(value), strict=True)), structure_of(value)),
+        lambda structure, parts: build(parts, structure),
+        lambda value: (parts_of(value), structure_of(value)),
     )
 
 
 _register(Ids, ("high", "low"), lambda ids: (ids.high, ids.low), _ids_of)
 _register(rm.Ragged, ("values", "lengths"), lambda rows: (rows.values, rows.lengths), _ragged_of)
-_register(rm.Batch, _BATCH, _batch_parts, _batch_of)
-_register(rm.StepBatch, ("data", "episodes", "indices"), _step_parts, lambda p: rm.StepBatch(*p))
+_register(rm.Batch, _BATCH, _batch_parts, _batch_of, _sharing_of)
+_register(rm.StepBatch, ("data", "episodes", "indices"), _step_parts, lambda p, _: rm.StepBatch(*p))

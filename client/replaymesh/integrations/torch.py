@@ -14,9 +14,11 @@ import numpy as np
 
 import replaymesh as rm
 from replaymesh.integrations._extras import needs_extra
-from replaymesh.model.arrays import describe, real_number, whole_number
-from replaymesh.model.batch import _ByField, map_leaves
+from replaymesh.model.arrays import FLOAT8_TYPES, describe, real_number, whole_number
+from replaymesh.model.batch import _ByField, blank_for, map_leaves, unless_shared
 from replaymesh.model.layout import field_names
+from replaymesh.model.schema import MAX_DEPTH
+from replaymesh.model.tensors import ITEM_BYTES
 from replaymesh.protocol.messages import MAX_ROWS
 from replaymesh.session.notices import warn
 
@@ -34,6 +36,8 @@ __all__ = [
     "align_weights",
     "to_torch",
 ]
+
+_TEXT_KINDS = "OSUT"
 
 
 class RaggedTensor(NamedTuple):
@@ -65,7 +69,7 @@ def _pad(values: torch.Tensor, places: torch.Tensor, fill: Any = 0) -> torch.Ten
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class TensorBatch(_ByField):
-    """An `rm.Batch` with tensors for its arrays. `str` and `bytes` fields stay object arrays."""
+    """An `rm.Batch` with tensors for its arrays. Text and JSON stay in NumPy."""
 
     data: dict[Any, Any]
     #: These stay in NumPy on the host, for `update_priorities`.
@@ -81,9 +85,11 @@ class TensorBatch(_ByField):
     _log_divisor: float | list[float] | None = None
     missing_shards: tuple[int, ...] = ()
     sources: torch.Tensor | None = None
+    stages: torch.Tensor | None = None
+    _shared: Any = None
 
     def padded(self) -> TensorBatch:
-        """Episodes as sequences: [batch, time] with zeros after each end, and a `mask`."""
+        """Episodes or groups as sequences: [batch, time], padded with zeros, and a `mask`."""
         if self.lengths is None or self.mask is not None:
             return self
         places = _places(self.lengths)
@@ -93,11 +99,14 @@ class TensorBatch(_ByField):
                 return RaggedTensor(leaf.values, _pad(leaf.lengths, places).ravel())
             if isinstance(leaf, torch.Tensor):
                 return _pad(leaf, places)
-            texts = np.full(places.shape, leaf[0][:0] if len(leaf) else 0, object)
-            texts[places.cpu().numpy()] = leaf
-            return texts
+            if isinstance(leaf, rm.Ragged):
+                return rm.Ragged(leaf.values, pad(leaf.lengths).ravel())
+            padded = np.full(places.shape, blank_for(leaf), leaf.dtype)
+            padded[places.cpu().numpy()] = leaf
+            return padded
 
-        return dataclasses.replace(self, data=_map_leaves(pad, self.data), mask=places)
+        data = unless_shared(pad, self.data, self._shared, RaggedTensor)
+        return dataclasses.replace(self, data=data, mask=places)
 
     def to(self, device: torch.device | str, *, non_blocking: bool = False) -> TensorBatch:
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
@@ -126,19 +135,67 @@ default_collate_fn_map[TensorBatch] = _refuse_to_collate
 
 
 def to_torch(
-    batch: rm.Batch, device: torch.device | str | None = None, *, non_blocking: bool = False
-) -> TensorBatch:
-    """The batch as tensors, which on the CPU share its memory."""
+    batch: Any, device: torch.device | str | None = None, *, non_blocking: bool = False
+) -> Any:
+    """A `TensorBatch` of a batch. Of a `Message` or its value: the value, with tensors in it.
+
+    On the CPU the tensors share the arrays' memory.
+    """
     if not isinstance(batch, rm.Batch | TensorBatch):
-        raise rm.InvalidInput(f"to_torch takes a batch from a buffer, got {describe(batch)}")
-    names = ("data", "weights", "probabilities", "priorities", "mask", "lengths", "sources")
+        value = batch.value if isinstance(batch, rm.Message) else batch
+        return _with_tensors(value, lambda each: each.to(device, non_blocking=non_blocking), ())
+    names = (
+        "data",
+        "weights",
+        "probabilities",
+        "priorities",
+        "mask",
+        "lengths",
+        "sources",
+        "stages",
+    )
     tensors = TensorBatch(
         ids=batch.ids,
         table_size=batch.table_size,
         missing_shards=batch.missing_shards,
+        _shared=batch._shared,
         **{name: _map_leaves(_as_tensor, getattr(batch, name)) for name in names},
     )
     return tensors if device is None else tensors.to(device, non_blocking=non_blocking)
+
+
+def _with_tensors(
+    value: Any, move: Callable[[torch.Tensor], torch.Tensor], path: tuple[Any, ...]
+) -> Any:
+    if len(path) > MAX_DEPTH:
+        raise rm.InvalidInput(f"a value may be nested at most {MAX_DEPTH} deep")
+    if isinstance(value, dict):
+        return {key: _with_tensors(part, move, (*path, key)) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        parts = [_with_tensors(part, move, (*path, n)) for n, part in enumerate(value)]
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    if isinstance(value, rm.Ragged) and value.values.dtype.kind not in _TEXT_KINDS:
+        return _with_tensors(RaggedTensor(value.values, value.lengths), move, path)
+    if isinstance(value, torch.Tensor):
+        return move(value)
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.kind in _TEXT_KINDS:
+            return value
+        if value.dtype.name in ITEM_BYTES:
+            array = np.asarray(value)
+            # A tensor can be none of read-only, reversed and in another byte order.
+            if (
+                not (array.flags.writeable and array.dtype.isnative)
+                or min(array.strides, default=0) < 0
+            ):
+                array = array.astype(array.dtype.newbyteorder("="), order="C")
+            return move(_as_tensor(array))
+    elif value is None or isinstance(value, str | bytes | int | float | rm.Ragged):
+        return value
+    at = f" at {'.'.join(map(str, path))!r}" if path else ""
+    raise rm.InvalidInput(
+        f"to_torch takes a batch from a buffer, or a fetched value, got {describe(value)}{at}"
+    )
 
 
 class ReplayDataset(IterableDataset):  # type: ignore[misc]
@@ -329,12 +386,14 @@ def _is_distributed() -> bool:
 
 
 def _as_tensor(leaf: Any) -> Any:
-    if isinstance(leaf, rm.Ragged):
+    if isinstance(leaf, rm.Ragged) and leaf.values.dtype != object:
         return RaggedTensor(_as_tensor(leaf.values), _as_tensor(leaf.lengths))
     if not isinstance(leaf, np.ndarray) or leaf.dtype == object:
         return leaf
-    if leaf.dtype.name == "bfloat16":
-        return torch.from_numpy(leaf.view(np.int16)).view(torch.bfloat16)
+    if leaf.dtype.kind in "Vf" and (name := leaf.dtype.name) in ("bfloat16", *FLOAT8_TYPES):
+        if not hasattr(torch, name):
+            raise rm.InvalidInput(f"this release of PyTorch has no {name}")
+        return torch.from_numpy(leaf.view(f"i{leaf.itemsize}")).view(getattr(torch, name))
     return torch.from_numpy(leaf)
 
 

@@ -17,7 +17,7 @@ from replaymesh._recording.cautions import Cautions
 from replaymesh.integrations._extras import needs_extra
 from replaymesh.integrations._streams import Streams
 from replaymesh.model.arrays import describe, real_number, whole_number
-from replaymesh.model.settings.table import spans_steps
+from replaymesh.model.settings.table import has_episodes, spans_steps
 from replaymesh.protocol.calls import check_timeout
 from replaymesh.protocol.messages import MAX_ROWS
 
@@ -257,6 +257,12 @@ class ReplayBuffer:
 
     def _drawn(self, batch: rm.Batch, is_draw: bool = True) -> Any:
         table = self.buffer.settings
+        # The first steps, a file or an archive may have given it fields that it does not declare.
+        if (layout := self.buffer._table.layout) is not None:
+            for field in layout.schema.fields:
+                if field.ragged or field.dtype == "json":
+                    name = layout.schema.name_of(field.path)
+                    raise _misfit(name, "ragged" if field.ragged else "dtype: json")
         data = to_tensordict(batch, table, is_draw and table.sampler == "prioritized")
         if self.storage.device is not None:
             data = data.to(self.storage.device)
@@ -365,17 +371,26 @@ class ReplayBuffer:
 
 
 def _check_table(table: rm.Table) -> None:
+    if not has_episodes(table):
+        raise rm.InvalidInput(
+            f"table {table.name!r} has {'stages' if table.stages else 'item: group'}, so it keeps"
+            " no trajectories: write to it with extend, and draw from it with to_torch"
+        )
     if spans_steps(table) and not {"terminated", "truncated"} <= (table.roles or {}).keys():
         raise rm.InvalidInput(
             f"table {table.name!r} would not see where TorchRL's episodes end: give it the roles"
             f" {ROLES}"
         )
     for path, field in table.fields.items():
-        if field.ragged or field.at:
-            raise rm.InvalidInput(
-                f"field {path!r} has {'ragged' if field.ragged else 'at'} set, so it does not fit"
-                " a TensorDict's batch size: draw from this table with to_torch"
-            )
+        if field.ragged or field.at or field.dtype == "json":
+            raise _misfit(path, "ragged" if field.ragged else "at" if field.at else "dtype: json")
+
+
+def _misfit(path: str, setting: str) -> rm.InvalidInput:
+    return rm.InvalidInput(
+        f"field {path!r} has {setting} set, so it does not fit a TensorDict's batch size: draw from"
+        " this table with to_torch"
+    )
 
 
 def _slices_of(table: rm.Table) -> _Slices:

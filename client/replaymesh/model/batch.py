@@ -56,7 +56,7 @@ class Ragged:
     @property
     def offsets(self) -> NDArray[np.int64]:
         """Where each row begins in `values`, and then where the last one ends."""
-        return np.concatenate([[0], self._ends])
+        return np.concatenate([[0], self._row_ends()])
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -195,20 +195,30 @@ class Batch(_ByField):
         def pad(leaf: Any) -> Any:
             if isinstance(leaf, Ragged):
                 return Ragged(leaf.values, _pad(leaf.lengths, lengths, 0).ravel())
-            if leaf.dtype != object:
-                return _pad(leaf, lengths, 0)
-            kinds = {str if isinstance(each, str) else type(each) for each in leaf.flat}
-            return _pad(leaf, lengths, kinds.pop()() if kinds in ({str}, {bytes}) else None)
+            return _pad(leaf, lengths, blank_for(leaf))
 
-        data = _unless_shared(pad, self.data, self._shared)
+        data = unless_shared(pad, self.data, self._shared)
         return dataclasses.replace(self, data=data, mask=_places(lengths))
 
 
-def _unless_shared(function: Callable[[Any], Any], tree: Any, shared: Any) -> Any:
+def blank_for(values: NDArray[Any]) -> Any:
+    """What pads them: 0, empty text, or for other objects None."""
+    if values.dtype != object:
+        return 0
+    kinds = {str if isinstance(each, str) else type(each) for each in values.flat}
+    return kinds.pop()() if kinds in ({str}, {bytes}) else None
+
+
+def unless_shared(
+    function: Callable[[Any], Any], tree: Any, shared: Any, leaf: type | tuple[()] = ()
+) -> Any:
+    """`map_leaves`, but for the fields that have one row for each group."""
     if isinstance(tree, dict) and isinstance(shared, dict):
-        return {key: _unless_shared(function, tree[key], shared.get(key)) for key in tree}
-    is_shared = shared is True or (isinstance(shared, tuple) and set(shared) == {True})
-    return tree if is_shared else map_leaves(function, tree)
+        return {key: unless_shared(function, tree[key], shared.get(key), leaf) for key in tree}
+    if isinstance(tree, tuple) and isinstance(shared, tuple):
+        parts = [unless_shared(function, *pair, leaf) for pair in zip(tree, shared, strict=True)]
+        return type(tree)(*parts) if hasattr(tree, "_fields") else tuple(parts)
+    return tree if shared is True else map_leaves(function, tree, leaf)
 
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)

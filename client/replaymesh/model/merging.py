@@ -15,9 +15,10 @@ from replaymesh.model.schema import FieldSpec
 _Places = Sequence[NDArray[np.int64]]
 
 
-def difference(first: dict[Any, Any], second: dict[Any, Any]) -> str | None:
+def difference(first: dict[Any, Any], second: dict[Any, Any], item: str) -> str | None:
     """Why two trees of `FieldSpec`s cannot make one batch. It speaks of "the first" and so on."""
-    ours, theirs = dict(_leaves(first, ())), dict(_leaves(second, ()))
+    once = "shared: true" if item == "group" else "at: first"
+    ours, theirs = dict(_leaves(first, (), once)), dict(_leaves(second, (), once))
     only = [
         sorted(_dotted(path) for path in some if path not in others)
         for some, others in ((ours, theirs), (theirs, ours))
@@ -37,20 +38,20 @@ def difference(first: dict[Any, Any], second: dict[Any, Any]) -> str | None:
     return "; ".join(found) or None
 
 
-def _leaves(tree: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], str]]:
+def _leaves(tree: Any, path: tuple[Any, ...], once: str) -> Iterator[tuple[tuple[Any, ...], str]]:
     """A place in a tuple is a pair of its index and its name, so it equals no key of a dict."""
     if isinstance(tree, FieldSpec):
         form = tree.describe((tree.stack,) if tree.stack else ())
-        yield path, f"{form} with at: first" if tree.first_only else form
+        yield path, f"{form} with {once}" if tree.first_only else form
     elif path and not tree:
         yield path, "an empty dict" if isinstance(tree, dict) else "an empty tuple"
     elif isinstance(tree, dict):
         for key, branch in tree.items():
-            yield from _leaves(branch, (*path, key))
+            yield from _leaves(branch, (*path, key), once)
     else:
         names = getattr(tree, "_fields", range(len(tree)))
         for place, branch in zip(enumerate(names), tree, strict=True):
-            yield from _leaves(branch, (*path, place))
+            yield from _leaves(branch, (*path, place), once)
 
 
 def _dotted(path: tuple[Any, ...]) -> str:
@@ -86,6 +87,10 @@ def merge(parts: Sequence[Batch], specs: dict[Any, Any], order: NDArray[np.int64
         sizes = _scatter([each.lengths for each in values], rows)
         return Ragged(_scatter([each.values for each in values], _spread(rows, sizes)), sizes)
 
+    stages = None
+    if any(part.stages is not None for part in parts):
+        each = [np.zeros(len(p), np.int64) if p.stages is None else p.stages for p in parts]
+        stages = _scatter(each, places)
     return Batch(
         data=merged(specs, [part.data for part in parts]),
         ids=by_item("ids"),
@@ -97,6 +102,8 @@ def merge(parts: Sequence[Batch], specs: dict[Any, Any], order: NDArray[np.int64
         lengths=lengths,
         missing_shards=tuple(sorted({shard for part in parts for shard in part.missing_shards})),
         sources=by_item("sources"),
+        stages=stages,
+        _shared=parts[0]._shared,
     )
 
 

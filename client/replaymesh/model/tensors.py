@@ -74,6 +74,12 @@ class Target:
         if is_tensor(given):
             if given.device.type != "cpu":
                 raise InvalidInput(f"it is on {given.device}, and only CPU tensors are written to")
+            if str(given.layout) != "torch.strided":
+                raise InvalidInput(f"it is {given.layout}, and only dense tensors are written to")
+            if given.numel() and any(
+                n > 1 and not s for n, s in zip(given.shape, given.stride(), strict=True)
+            ):
+                raise InvalidInput("it is expanded, so its elements share memory")
             if not given.is_contiguous() or given.is_conj() or given.is_neg():
                 self._copy = given.new_empty(given.shape)
             self.bytes = TensorBytes(given if self._copy is None else self._copy)[:]
@@ -87,7 +93,13 @@ class Target:
         )
 
     def finish(self) -> None:
-        if self._copy is not None and is_tensor(self.given):
-            self.given.detach().copy_(self._copy)
+        if is_tensor(self.given):
+            torch = sys.modules["torch"]
+            if self._copy is not None:
+                with torch.inference_mode():  # which may write to tensors of either mode
+                    self.given.detach().copy_(self._copy)
+            if not self.given.is_inference():
+                # Or a backward pass would use the new values for an earlier forward pass.
+                torch.autograd.graph.increment_version(self.given)
         elif self._copy is not None:
             self.given[...] = self._copy
