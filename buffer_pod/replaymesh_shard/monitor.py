@@ -48,6 +48,28 @@ _TABLE_METRICS: list[tuple[Any, str, str, str | None, Callable[[TableReport], An
     # Not `sampled`, which goes down again when a prefetched batch is given back.
     (_Counter, "sampled_items", "Items drawn.", None, lambda t: t.drawn),
     (_Counter, "evicted_items", "Items evicted.", "cause", lambda t: t.evicted),
+    (_Gauge, "leased_items", "Items that wait for their ack.", None, lambda t: t.leased),
+    (
+        _Gauge,
+        "stage_waiting_items",
+        "Items that wait to be claimed.",
+        "stage",
+        lambda t: {stage.name: stage.waiting for stage in t.stages},
+    ),
+    (
+        _Gauge,
+        "stage_claimed_items",
+        "Items that a worker has claimed.",
+        "stage",
+        lambda t: {stage.name: stage.claimed for stage in t.stages},
+    ),
+    (
+        _Gauge,
+        "stage_waiting_workers",
+        "Clients waiting to claim.",
+        "stage",
+        lambda t: {stage.name: stage.workers_waiting for stage in t.stages},
+    ),
     (_Gauge, "lost_items", "Items that were missing at the start.", None, lambda t: t.lost),
     (
         _Counter,
@@ -81,6 +103,7 @@ def _shard_metrics(snapshot: Snapshot) -> Iterator[Metric]:
     restored = 1.0 if report.restoring is None else report.restoring
     for name, description, value in (
         ("used_bytes", "Memory of tables and topics.", report.bytes),
+        ("spread_topic_bytes", "Memory of topics spread over the shards.", report.chunk_bytes),
         ("budget_bytes", "Memory that tables and topics may use.", report.budget_bytes),
         ("config_epoch", "The version of the settings in force.", report.epoch),
         ("handover_active", "1 while items are being handed over.", report.moving),

@@ -18,6 +18,12 @@ tests:
       - {series: 'replaymesh_sampled_items_total{buffer="unused"}', values: 5x40}
       - {series: 'replaymesh_handover_active{buffer="a"}', values: 1x40}
       - {series: 'replaymesh_moved_items_total{buffer="a", direction="out"}', values: 0+9x40}
+      - {series: 'replaymesh_stage_waiting_items{buffer="a", stage="busy", pod="a-0"}', values: 9x40}
+      - {series: 'replaymesh_stage_claimed_items{buffer="a", stage="busy", pod="a-0"}', values: 0x40}
+      - {series: 'replaymesh_stage_claimed_items{buffer="a", stage="busy", pod="a-1"}', values: 2x40}
+      - {series: 'replaymesh_stage_waiting_items{buffer="a", stage="empty"}', values: 0x40}
+      - {series: 'replaymesh_stage_claimed_items{buffer="a", stage="empty"}', values: 0x40}
+      - {series: 'replaymesh_evicted_items_total{buffer="a", cause="attempts"}', values: 0x5 1x35}
       - {series: 'replaymesh_operator_buffers{state="not_ready"}', values: 0x40}
       - {series: 'replaymesh_operator_buffers{state="suspended"}', values: 2x40}
       - {series: 'replaymesh_operator_reconciles_total{result="success"}', values: 0+9x40}
@@ -41,6 +47,10 @@ tests:
       - {series: 'replaymesh_sampled_items_total{buffer="a"}', values: 5x40}
       - {series: 'replaymesh_handover_active{buffer="a"}', values: 1x40}
       - {series: 'replaymesh_moved_items_total{buffer="a", direction="out"}', values: 7x40}
+      - {series: 'replaymesh_stage_waiting_items{buffer="a", stage="score"}', values: 9x40}
+      - {series: 'replaymesh_stage_claimed_items{buffer="a", stage="score"}', values: 0x40}
+      - {series: 'replaymesh_stage_claimed_items{buffer="a", stage="generate"}', values: 2x40}
+      - {series: 'replaymesh_evicted_items_total{buffer="a", cause="attempts"}', values: 0+1x40}
       - {series: 'replaymesh_operator_buffers{state="not_ready"}', values: 1x40}
       - {series: 'replaymesh_operator_reconciles_total{result="error"}', values: 0+9x40}
     promql_expr_test:
@@ -53,6 +63,8 @@ tests:
           - {labels: '{alertname="ReplayMeshEvictingForVolume"}', value: 1}
           - {labels: '{alertname="ReplayMeshVolumeFailing"}', value: 2}
           - {labels: '{alertname="ReplayMeshStalled"}', value: 1}
+          - {labels: '{alertname="ReplayMeshStageUnattended"}', value: 1}
+          - {labels: '{alertname="ReplayMeshDroppingForAttempts"}', value: 1}
           - {labels: '{alertname="ReplayMeshHandoverStuck"}', value: 1}
           - {labels: '{alertname="ReplayMeshBufferNotReady"}', value: 1}
           - {labels: '{alertname="ReplayMeshOperatorFailing"}', value: 1}

@@ -97,8 +97,10 @@ def has_data(query):
 
 @pytest.mark.node
 def test_every_query_of_the_dashboard_and_alerts_finds_data_under_load(namespace, tmp_path):
+    fields = {"reward": {"dtype": "float32", "stage": "score"}}
+    staged = {"name": "staged", "capacity": 10, "stages": ["score"], "fields": fields}
     buffer = namespace.buffer(
-        shards=2, storage={"size": "1Gi"}, tables=[{"capacity": 10**5, "spill": True}]
+        shards=2, storage={"size": "1Gi"}, tables=[{"capacity": 10**5, "spill": True}, staged]
     )
     pods = buffer.settled().owned("pods") + operator_pods()
     scrape = scrape_config(rendered("PodMonitor")["spec"], pods)

@@ -138,7 +138,10 @@ def status_lines():
         "": _survey.Summary.__struct_fields__,
         "shards[].": _survey.ShardSummary.__struct_fields__,
         "tables[].": _survey.TableSummary.__struct_fields__,
-        "tables[].evicted.": report.EVICTION_CAUSES + report.SPILL_EVICTION_CAUSES,
+        "tables[].evicted.": report.EVICTION_CAUSES
+        + report.SPILL_EVICTION_CAUSES
+        + report.STAGE_EVICTION_CAUSES,
+        "tables[].stages[].": _survey.StageSummary.__struct_fields__,
         "tables[].waiting.": report.WAIT_REASONS,
     }.items():
         yield from (prefix + key for key in keys)
@@ -185,7 +188,8 @@ def chart_lines(values=None, prefix=""):
 
 def metric_lines():
     (port,) = free_ports(1)
-    with rm.serve([rm.Table(capacity=1)], metrics_port=port):
+    table = rm.Table(capacity=1, stages=["a"], fields={"x": {"dtype": "int8", "stage": "a"}})
+    with rm.serve([table], metrics_port=port):
         text = whole_scrape(port)
     for family in text_string_to_metric_families(text):
         if family.name.startswith("replaymesh_"):

@@ -11,11 +11,19 @@ from replaymesh.model.budget import Budget
 from replaymesh.model.config import USUAL_TABLE
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.inference import declared, infer_schema
+from replaymesh.model.layout import MAX_INLINE_BYTES
 from replaymesh.model.outline import Outline
 from replaymesh.model.paths import twin_of
-from replaymesh.model.schema import FieldSpec
+from replaymesh.model.schema import TEXT_TYPES, FieldSpec
 from replaymesh.model.settings.resource import BufferSpec, parse_bytes
-from replaymesh.model.settings.table import Field, Table, has_any_length, has_future, next_pattern
+from replaymesh.model.settings.table import (
+    Field,
+    Table,
+    has_any_length,
+    has_episodes,
+    has_future,
+    next_pattern,
+)
 from replaymesh.model.volume_budget import MAX_KEPT_BYTES, STUB_BYTES, room_for_values, volume_for
 from replaymesh.protocol.shortage import quantity
 
@@ -26,6 +34,8 @@ _INDEX_BYTES_PER_STEP = 4
 _MARK_BYTES = 8
 #: For a sampler or a remover that goes in order, and for one that draws at random.
 _HEAP_BYTES, _SUM_TREE_BYTES = 28, 10
+#: An item that passes through stages has a block of its own, which ends with a ghost row.
+_STAGED_ITEM_BYTES = 530
 #: Blocks repeat a few steps, and keep a few that no item needs.
 _VOLUME_MARGIN = 1.15
 
@@ -60,9 +70,13 @@ def check(options: argparse.Namespace) -> None:
     ]
     least = most = 0
     for table, item in zip(spec.tables, estimates, strict=True):
-        least += table.capacity * item.plain
-        most += table.capacity * (item.plain + item.compressible)
         lines.append(f"Table {table.name}: {_describe(table, item)}.")
+        items = table.capacity
+        if table.stages and table.when_full == "block":
+            lines.append("It needs room for twice that, as unfinished items get half of it.")
+            items *= 2
+        least += items * item.plain
+        most += items * (item.plain + item.compressible)
     if len(spec.tables) > 1:
         lines.append(_describe_default(spec))
     if least > room * spec.shards:
@@ -132,7 +146,8 @@ def estimate_item(table: Table) -> Estimate:
         field = declared(table, path, {})
         if any(other.startswith(f"{key}.") for other in table.fields):
             continue
-        if field.dtype is None or field.shape is None or field.ragged:
+        has_shape = field.shape is not None or (field.stage and field.compress != "jpeg")
+        if field.dtype in (None, *TEXT_TYPES) or not has_shape or field.ragged:
             unsized.append(key)
         else:
             specs[path] = _spec_of(table.name, key, field)
@@ -140,7 +155,9 @@ def estimate_item(table: Table) -> Estimate:
     stored = [
         spec
         for path, spec in specs.items()
-        if twin_of(path, next_pattern(table)) not in specs or declared(table, path, {}).mutable
+        if twin_of(path, next_pattern(table)) not in specs
+        or declared(table, path, {}).mutable
+        or not has_episodes(table)
     ]
 
     gaps = []
@@ -149,7 +166,9 @@ def estimate_item(table: Table) -> Estimate:
     if unsized:
         gaps.append(f"not counting {', '.join(unsized[:8])}, whose size is not declared")
     if has_any_length(table):
-        gaps.append("counting one step for each episode")
+        gaps.append(
+            f"counting one {'row' if table.item == 'group' else 'step'} for each {table.item}"
+        )
     # Overlapping sequences share their steps.
     steps = min(table.stride, table.length or 1)
     spilled = [spec for spec in stored if table.spill and spec.bytes > MAX_KEPT_BYTES]
@@ -162,6 +181,9 @@ def estimate_item(table: Table) -> Estimate:
 
     index = _index_bytes(table) + steps * (_INDEX_BYTES_PER_STEP + len(spilled) * STUB_BYTES)
     index += steps * _MARK_BYTES * (len(mutable) + has_future(table))
+    if table.stages:
+        in_rows = [spec.bytes for spec in kept if spec.bytes <= MAX_INLINE_BYTES]
+        index += _STAGED_ITEM_BYTES + sum(in_rows)
     return Estimate(
         index + size(kept, False), size(kept, True), gaps, size(spilled, False), size(spilled, True)
     )
@@ -178,9 +200,8 @@ def _index_bytes(table: Table) -> int:
 
 def _spec_of(table_name: str, key: str, field: Field) -> FieldSpec:
     """What a writer would make of this declaration."""
-    alone = Table(
-        capacity=1, fields={key: dataclasses.replace(field, optional=True, at=None, n_step=None)}
-    )
+    plain = dataclasses.replace(field, optional=True, at=None, n_step=None, shared=None, stage=None)
+    alone = Table(capacity=1, fields={key: plain})
     try:
         return infer_schema(alone, Outline({}, 0)).fields[0]
     except InvalidInput as error:

@@ -28,6 +28,7 @@ _SHARDS_SHOWN = 16
 _TOPICS_SHOWN = 8
 _SHARD_HEADINGS = ("SHARD", "ENDPOINT", "STATE", "ITEMS", "MEMORY")
 _TABLE_HEADINGS = ("TABLE", "ITEMS", "INSERTS/S", "SAMPLES/S", "RATIO", "AGE", "STALE", "EVICTED")
+_STAGE_HEADINGS = ("TABLE", "STAGE", "WAITING", "CLAIMED")
 
 
 def status(options: argparse.Namespace) -> None:
@@ -64,17 +65,29 @@ def _show_next(address: str, before: Reading | None, options: argparse.Namespace
 
 def render(summary: Summary) -> list[str]:
     shown = [s for s in summary.shards if s.ordinal < _SHARDS_SHOWN or s.state != "ready"]
-    rows = [_SHARD_HEADINGS, *map(_shard_row, shown)]
+    rows: list[tuple[str, ...]] = [_SHARD_HEADINGS, *map(_shard_row, shown)]
     if any(shard.spill_budget_bytes is not None for shard in shown):
         cells = ["SPILLED", *map(_spilled_cell, shown)]
         rows = [(*row, cell) for row, cell in zip(rows, cells, strict=True)]
     lines = columns(rows)
     if hidden := len(summary.shards) - len(shown):
         lines.append(f"and {hidden} more, ready")
-    lines += ["", *columns([_TABLE_HEADINGS, *map(_table_row, summary.tables)])]
+    rows = [_TABLE_HEADINGS, *map(_table_row, summary.tables)]
+    if any(table.leased or table.stages for table in summary.tables):
+        cells = ["LEASED", *(f"{table.leased:,}" for table in summary.tables)]
+        rows = [(*row[:2], cell, *row[2:]) for row, cell in zip(rows, cells, strict=True)]
+    lines += ["", *columns(rows)]
+    if stages := [
+        (table.name, stage.name, f"{stage.waiting:,}", f"{stage.claimed:,}")
+        for table in summary.tables
+        for stage in table.stages
+    ]:
+        lines += ["", *columns([_STAGE_HEADINGS, *stages])]
     if summary.topics:
         topics = [f"{name} (version {version})" for name, version in sorted(summary.topics.items())]
         more = f" and {len(topics) - _TOPICS_SHOWN} more" * (len(topics) > _TOPICS_SHOWN)
+        if spread := sum(shard.spread_topic_bytes for shard in summary.shards):
+            more += f"; {size_text(spread)} spread over the shards"
         lines += ["", f"Topics: {', '.join(topics[:_TOPICS_SHOWN])}{more}"]
 
     notes = [f"shard {s.ordinal}: {s.problem}" for s in summary.shards if s.problem]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
@@ -17,6 +17,7 @@ from replaymesh.model.errors import ProtocolError
 from replaymesh.model.report import (
     EVICTION_CAUSES,
     SPILL_EVICTION_CAUSES,
+    STAGE_EVICTION_CAUSES,
     WAIT_REASONS,
     ShardReport,
     TableReport,
@@ -25,6 +26,8 @@ from replaymesh.model.settings.table import Table, draws_distinct
 from replaymesh.protocol import messages as m
 from replaymesh.transport.credentials import Credentials
 from replaymesh.transport.requests import ask_any
+
+_NO_ROOM_FOR_STAGE = "memory has no room for what it adds: raise memory or shards"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +50,18 @@ class ShardSummary(msgspec.Struct):
     #: Both only if a table spills.
     spilled_bytes: int | None = None
     spill_budget_bytes: int | None = None
+    #: Of `bytes`, this shard's part of the topic values that are spread over the shards.
+    spread_topic_bytes: int = 0
+
+
+class StageSummary(msgspec.Struct):
+    name: str
+    waiting: int
+    claimed: int
+    #: Clients that wait to claim.
+    workers_waiting: int
+    #: Whether some shard gives no items, as it has no room for what the stage adds.
+    lacks_memory: bool
 
 
 class TableSummary(msgspec.Struct, kw_only=True):
@@ -71,6 +86,13 @@ class TableSummary(msgspec.Struct, kw_only=True):
     #: Sentences for people, whose wording may change.
     notes: list[str]
     spilled_bytes: int = 0
+    stages: list[StageSummary] = []
+    #: Items that were sampled with a lease, and wait for their `ack`.
+    leased: int = 0
+
+    @property
+    def unfinished(self) -> int:
+        return sum(stage.waiting + stage.claimed for stage in self.stages)
 
 
 class Summary(msgspec.Struct):
@@ -119,6 +141,7 @@ def _shard(ordinal: int, reading: Reading) -> ShardSummary:
     summary = ShardSummary(
         ordinal, endpoint, state, items, report.bytes, report.budget_bytes, problem
     )
+    summary.spread_topic_bytes = report.chunk_bytes
     if report.spill_budget_bytes is not None:
         summary.spilled_bytes = sum(part.spilled_bytes for part in report.tables.values())
         summary.spill_budget_bytes = report.spill_budget_bytes
@@ -151,6 +174,7 @@ def _table(table: Table, before: Reading, after: Reading) -> TableSummary:
     inserted, sampled = growth(lambda part: part.inserted), growth(lambda part: part.sampled)
     drawn = growth(lambda part: part.drawn)
     causes = EVICTION_CAUSES + (SPILL_EVICTION_CAUSES if table.spill else ())
+    causes += STAGE_EVICTION_CAUSES if table.stages else ()
     summary = TableSummary(
         name=table.name,
         size=sum(part.size for part in parts),
@@ -169,6 +193,8 @@ def _table(table: Table, before: Reading, after: Reading) -> TableSummary:
         waiting={reason: waiting_for(reason) for reason in WAIT_REASONS},
         notes=[],
         spilled_bytes=sum(part.spilled_bytes for part in parts),
+        stages=[_stage(name, parts) for name in table.stages or ()],
+        leased=sum(part.leased for part in parts),
     )
     summary.notes += [
         f"shard {ordinal} has lost {part.lost:,} items: it started without them"
@@ -177,6 +203,11 @@ def _table(table: Table, before: Reading, after: Reading) -> TableSummary:
     ]
     is_volume_bound = any(part.is_volume_bound for part in parts)
     summary.notes += _waits(table, summary, sum(part.mass for part in parts), is_volume_bound)
+    summary.notes += _waits_of_workers(summary.stages)
+    if exhausted := summary.evicted.get("attempts"):
+        summary.notes.append(
+            f"{exhausted:,} items were dropped for maxAttempts: see why their workers failed"
+        )
     if table.spill and growth(lambda part: part.evicted["volume"]):
         summary.notes.append("items leave for lack of volume: raise storage.size or shards")
     if damaged := summary.evicted.get("damage"):
@@ -185,9 +216,52 @@ def _table(table: Table, before: Reading, after: Reading) -> TableSummary:
         summary.notes.append("items leave for lack of memory: raise memory or shards")
     if growth(lambda part: part.evicted["policy_lag"]):
         summary.notes.append(f"items leave for maxPolicyLag, behind topic {table.policy_topic!r}")
-    if not (summary.notes or inserted or sampled):
-        summary.notes.append("idle: nobody writes, draws or waits")
+    is_in_use = summary.leased or any(stage.claimed for stage in summary.stages)
+    if not (summary.notes or inserted or sampled or is_in_use):
+        summary.notes.append(f"idle: nobody writes, draws or waits{_holdup(summary.stages)}")
     return summary
+
+
+def _stage(name: str, parts: Iterable[TableReport]) -> StageSummary:
+    own = [stage for part in parts for stage in part.stages if stage.name == name]
+    return StageSummary(
+        name,
+        sum(stage.waiting for stage in own),
+        sum(stage.claimed for stage in own),
+        # A worker waits on every shard at once.
+        max((stage.workers_waiting for stage in own), default=0),
+        any(stage.lacks_memory for stage in own),
+    )
+
+
+def _holdup(stages: list[StageSummary]) -> str:
+    """The end of a sentence. It names the same stage as a client's timeout does."""
+    latest_first = [stage for stage in reversed(stages) if stage.waiting or stage.claimed]
+    if not latest_first:
+        return ""
+    if any(stage.lacks_memory for stage in stages):
+        stage = latest_first[0]  # The earlier ones wait for it to make room.
+    else:
+        stage = max(latest_first, key=lambda stage: stage.waiting + stage.claimed)
+    text = (
+        f"; stage {stage.name!r} holds it up, with {stage.waiting:,} items waiting and"
+        f" {stage.claimed:,} claimed"
+    )
+    if stage.lacks_memory:
+        return f"{text}, as {_NO_ROOM_FOR_STAGE}"
+    return text if stage.claimed else f"{text}: no worker is at it"
+
+
+def _waits_of_workers(stages: list[StageSummary]) -> Iterator[str]:
+    for number, stage in enumerate(stages):
+        if count := stage.workers_waiting:
+            is_short = stage.lacks_memory and stage.waiting
+            why = f", as {_NO_ROOM_FOR_STAGE}" if is_short else _holdup(stages[:number])
+            yield f"{_who(count, 'worker')} for items at stage {stage.name!r}{why}"
+
+
+def _who(count: int, noun: str) -> str:
+    return f"{count} {noun}{' waits' if count == 1 else 's wait'}"
 
 
 def _waits(table: Table, summary: TableSummary, mass: float, is_volume_bound: bool) -> list[str]:
@@ -195,15 +269,20 @@ def _waits(table: Table, summary: TableSummary, mass: float, is_volume_bound: bo
     no_writes = "" if summary.inserts_per_second else "; nothing is being written"
     no_draws = "" if summary.samples_per_second else "; nothing is being drawn"
     short, setting = ("volume", "storage.size") if is_volume_bound else ("memory", "memory")
+    holdup = _holdup(summary.stages)
+    # If most items are finished, writers wait for the samplers and not for a stage.
+    no_room = holdup if 2 * summary.unfinished > summary.size else no_draws
+    if summary.leased:
+        no_room += f"; {summary.leased:,} leased items wait for their ack"
     causes = {
         "writer_ratio": f"for samplers to catch up with {ratio}{no_draws}",
-        "writer_full": f"for room: the table is full and whenFull is block{no_draws}",
-        "writer_memory": f"for {short}: raise {setting} or shards",
+        "writer_full": f"for room: the table is full and whenFull is block{no_room}",
+        "writer_memory": f"for {short}: raise {setting} or shards{holdup}",
         "sampler_ratio": f"for writers to catch up with {ratio}{no_writes}",
-        "sampler_items": f"for items: {_lack_of_items(table, summary, mass)}{no_writes}",
+        "sampler_items": f"for items: {_lack_of_items(table, summary, mass)}{holdup or no_writes}",
     }
     return [
-        f"{count} {reason.split('_')[0]}{' waits' if count == 1 else 's wait'} {causes[reason]}"
+        f"{_who(count, reason.split('_')[0])} {causes[reason]}"
         for reason, count in summary.waiting.items()
         if count
     ]
@@ -219,6 +298,11 @@ def _lack_of_items(table: Table, summary: TableSummary, mass: float) -> str:
         return f"the table holds {size:,} of the {table.min_size:,} that minSize asks for"
     if size == 0:
         return "the table is empty"
+    if summary.unfinished or summary.leased:
+        leased = f", and {summary.leased:,} wait for their ack" if summary.leased else ""
+        free = size - summary.unfinished - summary.leased
+        if not free or mass or table.sampler != "prioritized":
+            return f"{free:,} of the table's {size:,} can be drawn{leased}"
     if mass == 0 and table.sampler == "prioritized":
         return "every item has mass 0"
     return f"the table's {size:,} are too few for a batch"

@@ -31,7 +31,7 @@ from replaymesh.model.settings.declaration import suggestion
 from replaymesh.model.settings.table import MAX_STAGES, Table, has_episodes, next_pattern
 
 #: A larger value is kept outside its row, so that a draw copies it only if it is wanted.
-_MAX_INLINE_BYTES = 256
+MAX_INLINE_BYTES = 256
 
 
 def _number_type(field: FieldSpec) -> dict[str, Any]:
@@ -156,7 +156,7 @@ class TableLayout:
             return "variable"
         if field.compress:
             return "compressed"
-        return "blob" if field.bytes > _MAX_INLINE_BYTES else "inline"
+        return "blob" if field.bytes > MAX_INLINE_BYTES else "inline"
 
     def _cell(self, field: FieldSpec) -> _store.Cell:
         # Channels may come before the rows and columns of an image, or after them.

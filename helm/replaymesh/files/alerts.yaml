@@ -42,6 +42,20 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Clients wait on table {{ $labels.table }} of {{ $labels.namespace }}/{{ $labels.buffer }}, and nothing moves. `replaymesh status` says for what."
+      - alert: ReplayMeshStageUnattended
+        expr: >-
+          sum by (namespace, buffer, table, stage) (replaymesh_stage_waiting_items) > 0
+          and sum by (namespace, buffer, table, stage) (replaymesh_stage_claimed_items) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Items wait at stage {{ $labels.stage }} of table {{ $labels.table }} of {{ $labels.namespace }}/{{ $labels.buffer }}, and none is claimed. Check its workers, and see `replaymesh status`."
+      - alert: ReplayMeshDroppingForAttempts
+        expr: sum by (namespace, buffer, table) (rate(replaymesh_evicted_items_total{cause="attempts"}[15m])) > 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "Table {{ $labels.table }} of {{ $labels.namespace }}/{{ $labels.buffer }} keeps dropping items for maxAttempts. Its workers fail, or their leases are too short."
       - alert: ReplayMeshHandoverStuck
         expr: >-
           sum by (namespace, buffer) (replaymesh_handover_active) > 0
