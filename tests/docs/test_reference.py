@@ -2,16 +2,16 @@
 
 import re
 
-from replaymesh import _manifest, _resize, _supervisor, _yaml
+from replaymesh import _manifest, _pack, _resize, _supervisor, _yaml
 from replaymesh.cli._text import size_text
 from replaymesh.engine import apply, engine, relay
 from replaymesh.engine.decide.settings import MAX_TOPICS
-from replaymesh.model import config, schema
+from replaymesh.model import config, schema, texts
 from replaymesh.model.budget import Budget
 from replaymesh.model.settings import resource as spec
 from replaymesh.model.settings import table as settings
 from replaymesh.protocol import connections, messages
-from replaymesh.session import step_scanner, writer
+from replaymesh.session import holdings, step_scanner, writer
 from tests.docs import settings_page
 from tests.docs.pages import ROOT, text_of
 from tests.release import surface
@@ -21,8 +21,8 @@ def test_the_settings_page_is_up_to_date():
     assert text_of("settings") == settings_page.render(), "run `make settings-page`"
 
 
-def test_the_api_page_has_every_public_name_and_signature():
-    page = text_of("python-api").replace('"', "'")
+def test_the_api_pages_have_every_public_name_and_signature():
+    page = (text_of("python-api") + text_of("pipelines")).replace('"', "'")
     words = set(re.findall(r"\w+", " ".join(re.findall("`[^`\n]+`", page))))
     missing = []
     for line in surface.module_lines("replaymesh"):
@@ -58,6 +58,10 @@ LIMITS = {
     "Fields in a step": settings.MAX_FIELDS,
     "Nesting": schema.MAX_DEPTH,
     "Characters in a key": settings.MAX_PATH_LENGTH,
+    "Nesting of a `json`": texts.MAX_JSON_DEPTH,
+    "Stages": settings.MAX_STAGES,
+    "Ranks": _pack.MAX_RANKS,
+    "A `lease`": holdings.MAX_LEASE_SECONDS,
     "Axes": settings.MAX_AXES,
     "One value": schema.MAX_VALUE_BYTES >> 20,
     "Items in a batch": messages.MAX_ROWS,

@@ -64,3 +64,13 @@ def test_a_place_that_does_not_match_is_named_and_nothing_is_written(
     with pytest.raises(rm.InvalidInput, match=cause):
         buffer.fetch(topic, into=into)
     assert not into["encoder"]["weight"].any()
+
+
+@SIZES
+def test_places_that_are_tied_must_get_equal_arrays(new_buffer, topic, rows):
+    buffer, into = new_buffer(capacity=1), dict.fromkeys(["embed", "head"], np.zeros(rows))
+    buffer.publish(topic, {"embed": np.ones(rows), "head": np.ones(rows)})
+    assert buffer.fetch(topic, into=into).value["head"].all()
+    buffer.publish(topic, {"embed": np.ones(rows), "head": np.arange(rows) / 3})
+    with pytest.raises(rm.InvalidInput, match="'embed' and 'head' are tied in into and differ"):
+        buffer.fetch(topic, into=into)

@@ -77,6 +77,10 @@ class Unpacking:
         self._places: list[Bytes] = []
         self._arrays: list[Any] = []
         self._targets: list[Target] = []
+        #: By the address and size of a place of the caller's: the arrays that go there.
+        self._tied: dict[tuple[int, int], dict[int, _Path]] = {}
+        #: Of the bytes of each array that shares its place.
+        self._sums: dict[int, int] = {}
 
     def can_begin(self, trailer: _Payload) -> bool:
         """If not, the keys are only among the arrays, and `of_whole` must be used."""
@@ -110,9 +114,12 @@ class Unpacking:
                     self._places.append(array.reshape(-1).view(np.uint8))
                 else:
                     self._targets.append(target := _target_for(leaf, given.pop(leaf.path, None)))
+                    place = (target.bytes.ctypes.data, leaf.size)
+                    self._tied.setdefault(place, {})[len(self._places)] = leaf.path
                     self._arrays.append(target.given)
                     self._places.append(target.bytes)
             offset += leaf.size
+        self._sums = {n: 0 for tied in self._tied.values() if len(tied) > 1 for n in tied}
         for path in given:
             raise InvalidInput(f"into has {_name(path)}, and the value has no array there")
 
@@ -124,8 +131,16 @@ class Unpacking:
             low, high = max(begin, offset), min(begin + len(place), end)
             if low < high:
                 place[low - begin : high - begin] = data[low - offset : high - offset]
+                if number in self._sums:
+                    self._sums[number] += int(place[low - begin : high - begin].sum(dtype="u8"))
 
     def finish(self) -> Any:
+        for tied in self._tied.values():
+            if len({self._sums.get(number) for number in tied}) > 1:
+                names = " and ".join(map(_name, tied.values()))
+                raise InvalidInput(
+                    f"{names} are tied in into and differ in the value, so into is now wrong"
+                )
         for target in self._targets:
             target.finish()
         return Reader(self._texts, iter(self._arrays)).value(self._outline, lambda: self._names)
