@@ -54,6 +54,18 @@ def test_items_keep_their_place_in_the_order_whenever_they_finish(buffer):
     assert checked(score(buffer, 100)) == checked(buffer.sample(6)) == list(range(6))
 
 
+@pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
+def test_large_updates_given_as_a_ragged_reach_their_rows(buffer, step):
+    submit(buffer, range(12))
+    for _ in range(3):
+        work = buffer.claim("generate", 4)
+        values = generated(work, length=20_000)
+        flat = np.concatenate(values["tokens"]).repeat(step)[::step]
+        values["tokens"] = rm.Ragged(flat, list(map(len, values["tokens"])))
+        assert buffer.update(work.ids, values) == 4
+    assert checked(score(buffer, 12)) == list(range(12))
+
+
 def test_a_claim_waits_for_one_item_and_no_more(buffer):
     claiming = in_thread(buffer.claim, "generate", 5)
     assert still_waiting(claiming)

@@ -132,6 +132,8 @@ def cast(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def to_dtype(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     """`to_host`, then `cast`."""
+    if type(value) is np.ndarray and value.dtype is dtype and value.flags.c_contiguous:
+        return value
     array = to_host(value := unwrapped(value))
     # NumPy makes floats of a list that mixes kinds of numbers, which rounds large integers.
     may_be_rounded = isinstance(value, list) and dtype.kind in "iu" and array.dtype == np.float64

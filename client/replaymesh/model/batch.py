@@ -53,6 +53,15 @@ class Ragged:
             self._ends = ends
         return self._ends
 
+    def _view(self, begin: int, end: int) -> Ragged:
+        """At least one row, with no copy of the values."""
+        ends = self._row_ends()
+        start = ends[begin - 1] if begin else 0
+        lengths = np.asarray(self.lengths)[begin:end]
+        view = Ragged._unchecked(self.values[start : ends[end - 1]], lengths)
+        view._ends = ends[begin:end] - start
+        return view
+
     @property
     def offsets(self) -> NDArray[np.int64]:
         """Where each row begins in `values`, and then where the last one ends."""

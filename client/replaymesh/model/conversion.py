@@ -243,5 +243,5 @@ def _has_rows(value: Any) -> bool:
 
 def _offsets(sizes: Any) -> NDArray[np.int64]:
     offsets = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=offsets[1:])
+    np.add.accumulate(sizes, out=offsets[1:])  # np.cumsum takes several times as long
     return offsets

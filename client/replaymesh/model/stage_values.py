@@ -73,8 +73,10 @@ class StageValues:
         """Nested as steps are. `item` is whose shared values they have."""
         chosen = []
         for field, value in zip(self.layout.schema.fields, self._values, strict=True):
-            if value is not None:
-                value = [value[item]] * (end - begin) if field.first_only else value[begin:end]
+            if value is not None and field.first_only:
+                value = [value[item]] * (end - begin)
+            elif value is not None:
+                value = value._view(begin, end) if isinstance(value, Ragged) else value[begin:end]
             chosen.append(value)
         return map_leaves(chosen.__getitem__, self._tree)
 
