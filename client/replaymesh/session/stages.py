@@ -24,6 +24,7 @@ from replaymesh.protocol.reasons import Reason
 from replaymesh.session.doubts import Doubts
 from replaymesh.session.holdings import by_shard
 from replaymesh.session.notices import Cause
+from replaymesh.session.payload_pool import PayloadPool
 from replaymesh.session.table_handle import TableHandle
 from replaymesh.session.uploads import Piece, piece_bytes, upload
 
@@ -34,6 +35,7 @@ class StageWriter:
     def __init__(self, table: TableHandle) -> None:
         self._table = table
         self._queues: dict[TableLayout, tuple[_store.WriteQueue, Doubts]] = {}
+        self._payloads = PayloadPool()
 
     def update(self, layout: TableLayout, ids: _Ids, values: Any, wait: Wait) -> int:
         """Everything is checked and encoded before anything is sent."""
@@ -94,7 +96,9 @@ class StageWriter:
                 queue.forget_blocks()
                 batch, count, _ = queue.pack(m.MAX_ROWS // 128, piece_bytes(table), 1, 1)
                 queue.acknowledge(count)
-                pieces.append((replace(request, count=count), ids[:count].tobytes() + batch))
+                payload = self._payloads.join(ids[:count].tobytes(), batch)
+                del batch  # so that the next one can have its pages
+                pieces.append((replace(request, count=count), payload))
                 ids = ids[count:]
         finally:
             queue.acknowledge(m.NO_LIMIT)
