@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.isolation import isolate
 from benchmarks.machine import describe_machine
-from benchmarks.plan import OURS, WITH_TORCH, Row
+from benchmarks.plan import NEED_ISOLATION, OURS, WITH_TORCH, Row
 from benchmarks.rows import SUITES, on
 from benchmarks.runner import Suite
 from benchmarks.workloads import WORK_DIRECTORY
@@ -84,8 +84,8 @@ def main() -> int:
         sys.exit(f"no row matches {arguments.only!r}. The rows are:\n{names}")
     if not isolate():
         peers = {r.against.setup.system for rows in suites.values() for r in rows if r.against}
-        if "reverb" in peers:
-            sys.exit("Reverb needs a network namespace, and `unshare` can't make one: use PEERS=no")
+        if exposed := " and ".join(peer for peer in NEED_ISOLATION if peer in peers):
+            sys.exit(f"`unshare` can't make a network namespace for {exposed}: use PEERS=no")
         print("No network namespace: other programs' traffic counts as ours.", file=sys.stderr)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the contenders are stopped.

@@ -1,7 +1,8 @@
 """Moves the run into a network namespace that has only loopback.
 
-Reverb listens on every interface, and the bytes on the wire are read from loopback's counters,
-which nothing else may move. No privileges are needed where user namespaces are allowed.
+Reverb and TransferQueue bind to every interface, and the bytes on the wire are read from
+loopback's counters, which nothing else may move. No privileges are needed where user namespaces
+are allowed.
 """
 
 from __future__ import annotations

@@ -8,13 +8,16 @@ import math
 OURS = ("replaymesh", "in-process")
 #: These run in the environment of `make test-integrations`, which has PyTorch and the working tree.
 WITH_TORCH = ("torchrl", "ours for torchrl")
+#: These bind to every interface, so they run only where there is none but loopback.
+NEED_ISOLATION = ("reverb", "transferqueue")
 
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
     """A filled table, held by one contender. Equal setups within a suite are one table."""
 
-    #: "replaymesh" (served), "in-process", "reverb", "cpprb", or one of WITH_TORCH.
+    #: "replaymesh" (served), "in-process", "reverb", "cpprb", "valkey", "transferqueue", or one
+    #: of WITH_TORCH.
     system: str
     workload: str
     #: By default the workload's.

@@ -23,6 +23,7 @@ METRICS = {
     "beside_rate": Metric("/s", True),  # Items of the other processes, together.
     "client_cpu": Metric(" µs", False),  # For each item.
     "server_cpu": Metric(" µs", False),
+    "cpu": Metric(" µs", False),  # Of all clients and servers together.
     "p99": Metric(" ms", False),  # Of one call.
     "longest": Metric(" ms", False),
     "wait": Metric(" ms", False),  # For each batch, on average.
@@ -129,7 +130,7 @@ def figures_table(entries: Sequence[Result], targets: bool = True) -> str:
 
 
 def costs_table(entries: Sequence[Result]) -> str:
-    """What the rows that measure a rate cost. A figure in brackets is what the row is against."""
+    """What the rows that measure a rate or all CPU cost. In brackets is what a row is against."""
     heads = {
         "client_cpu": "Client CPU, µs/item",
         "server_cpu": "Server CPU, µs/item",
@@ -138,6 +139,8 @@ def costs_table(entries: Sequence[Result]) -> str:
     }
 
     def cell(entry: Result, key: str) -> str:
+        if key not in entry["ours"]["medians"]:
+            return ""
         if key in ("server_cpu", "wire") and not entry["ours"]["medians"]["server_cpu"]:
             return ""
         ours = number(entry["ours"]["medians"][key])
@@ -148,6 +151,6 @@ def costs_table(entries: Sequence[Result]) -> str:
     lines = [
         [entry["name"], *(cell(entry, key) for key in heads)]
         for entry in entries
-        if entry["metric"] == "rate" and "ours" in entry
+        if entry["metric"] in ("rate", "cpu") and "ours" in entry
     ]
     return markdown(["Benchmark", *heads.values()], lines) if lines else ""

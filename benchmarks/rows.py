@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from benchmarks import rollouts
 from benchmarks.plan import Probe, Row, Setup, Task
 from benchmarks.workloads import EPISODE_LENGTHS
 
@@ -167,6 +168,22 @@ def dreamer() -> list[Row]:
     ]
 
 
+def passed_through(workload: str, size: int) -> list[Row]:
+    name = f"{workload}, {size} a put"
+    ours = Probe(Setup("replaymesh", workload), Task("pass_through", size))
+    theirs = on(ours, system="transferqueue")
+    return [
+        Row(name, ours, on(ours, system="valkey"), "Valkey"),
+        Row(f"{name}, beside TransferQueue", ours, theirs, "TransferQueue"),
+    ]
+
+
+def pipeline(workload: str, size: int) -> Row:
+    name = f"pipeline's CPU per group, {workload}, {size} a claim"
+    ours = Probe(Setup("replaymesh", workload, purpose="pipeline"), Task("pipeline", size))
+    return Row(name, ours, on(ours, system="transferqueue"), "TransferQueue", "cpu", must=0.5)
+
+
 SUITES = {
     "vector": [
         with_reverb("vector learn 256", LEARN_VECTOR, must=15, goal=30),
@@ -204,6 +221,10 @@ SUITES = {
     "spilled": spilled(),
     "hindsight": [row for length in EPISODE_LENGTHS for row in hindsight(length)],
     "dreamer": dreamer(),
+    "rollouts": [
+        row for name in rollouts.TOKENS for size in (1, 16) for row in passed_through(name, size)
+    ],
+    "pipeline": [pipeline(name, size) for name in rollouts.TOKENS for size in (4, 16)],
     "in-process": [
         with_cpprb("vector learn 256", LEARN_VECTOR, must=5, goal=8),
         with_cpprb("atari learn 512", LEARN_ATARI, must=1.2, goal=1.6),

@@ -4,15 +4,25 @@
 
 BENCH_WORK := build/bench
 BENCH_PEERS := $(if $(BASE)$(filter no,$(PEERS)),,.venv-reverb/installed .venv-cpprb/installed \
+	.venv-valkey/installed .venv-valkey/server/installed .venv-transferqueue/installed \
 	.venv-integrations/installed build/torchrl/_torchrl.so)
 # Reverb's wheel is for this Python at the latest.
 PEER_PYTHON ?= python3.11
 
 .venv-reverb/installed: PYTHON := $(PEER_PYTHON)
-.venv-reverb/installed .venv-cpprb/installed .venv-atari/installed .venv-cameras/installed: \
+.venv-reverb/installed .venv-cpprb/installed .venv-atari/installed .venv-cameras/installed \
+		.venv-valkey/installed .venv-transferqueue/installed: \
 		.venv-%/installed: benchmarks/requirements/%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet -r $<
+	touch $@
+
+.venv-valkey/server/installed: benchmarks/requirements/valkey-server.txt | .venv-valkey/installed
+	@command -v micromamba >/dev/null || \
+		{ echo "Valkey is installed with micromamba: get that, or use PEERS=no" >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels \
+		--channel conda-forge --file $<
 	touch $@
 
 $(BENCH_WORK)/atari.npz: benchmarks/record_atari.py | .venv-atari/installed

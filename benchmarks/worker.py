@@ -11,7 +11,7 @@ import json
 import os
 import sys
 
-from benchmarks.contenders.base import Contender
+from benchmarks import rollouts
 from benchmarks.plan import Setup, Task
 
 CONTENDERS = {
@@ -22,6 +22,12 @@ CONTENDERS = {
     "torchrl": ("torchrl_pair", "TorchRL"),
     "ours for torchrl": ("torchrl_pair", "Ours"),
 }
+#: For the rollouts workloads.
+QUEUES = {
+    "replaymesh": ("queues.ours", "Ours"),
+    "valkey": ("queues.valkey_peer", "Valkey"),
+    "transferqueue": ("queues.transferqueue_peer", "TransferQueue"),
+}
 
 
 def main() -> None:
@@ -29,9 +35,9 @@ def main() -> None:
     os.dup2(2, 1)  # What libraries print goes to the log.
     opening = json.loads(sys.stdin.readline())
     setup = Setup(**opening["setup"])
-    module, name = CONTENDERS[setup.system]
+    module, name = (QUEUES if setup.workload in rollouts.TOKENS else CONTENDERS)[setup.system]
     kind = getattr(importlib.import_module(f"benchmarks.contenders.{module}"), name)
-    contender: Contender = kind(setup, opening["contact"])
+    contender = kind(setup, opening["contact"])
     with contender.cleanup:
         if opening["contact"] is None:
             contender.prepare()

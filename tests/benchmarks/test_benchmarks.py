@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
-from benchmarks import links_report, publish, report, workloads
+from benchmarks import links_report, publish, report, rollouts, workloads
+from benchmarks.contenders.queues.base import ROLES, Part
+from benchmarks.contenders.queues.ours import OurClient, table
 from benchmarks.rows import SUITES
 from benchmarks.workloads import Cameras, JpegCameras, Vector, VectorSequences, WrongData
 from tests.network.network import Link
@@ -54,6 +56,43 @@ def test_a_camera_frame_from_another_step_is_noticed(kind, tmp_path, monkeypatch
         workload.check(batch, 450)
 
 
+ROLLOUT_FIELDS = rollouts.PROMPTED + rollouts.GENERATED + rollouts.SCORED
+
+
+@pytest.fixture(scope="module")
+def short_rollouts():
+    return rollouts.Rollouts("short rollouts")
+
+
+@pytest.mark.parametrize("field", ROLLOUT_FIELDS)
+def test_a_wrong_value_in_a_group_is_noticed(short_rollouts, field):
+    batch = rollouts.joined(short_rollouts.chosen([5, 3], ROLLOUT_FIELDS))
+    short_rollouts.check(batch, ROLLOUT_FIELDS)
+    batch[field][-1] = not batch[field][-1]
+    with pytest.raises(WrongData, match=field):
+        short_rollouts.check(batch, ROLLOUT_FIELDS)
+
+
+@pytest.mark.parametrize("numbers", [range(1, rollouts.WAVE), [0, *range(rollouts.WAVE)]])
+def test_a_lost_or_repeated_group_is_noticed(numbers):
+    with pytest.raises(WrongData, match="once each"):
+        rollouts.check_each_once(numbers)
+
+
+def test_a_wave_passes_through_the_pipeline_and_a_group_left_over_is_noticed(short_rollouts):
+    settings = table(is_pipeline=True)
+    settings["max_times_sampled"] = settings.pop("maxTimesSampled")
+    settings["when_full"] = settings.pop("whenFull")
+    with rm.Buffer(**settings) as buffer:
+        part = Part(short_rollouts, OurClient(buffer), is_pipeline=True)
+        for role in ROLES:
+            part.play(role, 16, checks_all=True)
+        part.check_end()
+        part.play("driver", 16, checks_all=True)
+        with pytest.raises(WrongData, match="128 groups are left"):
+            part.check_end()
+
+
 @pytest.mark.parametrize(
     ("name", "ours", "theirs", "verdict"),
     [
@@ -62,6 +101,8 @@ def test_a_camera_frame_from_another_step_is_noticed(kind, tmp_path, monkeypatch
         ("vector learn 256", 300, 10, "goal"),
         ("learner's CPU per item, 16 shards", 21, 10, "**missed**"),
         ("learner's CPU per item, 16 shards", 12, 10, "goal"),
+        ("pipeline's CPU per group, long rollouts, 4 a claim", 51, 100, "**missed**"),
+        ("pipeline's CPU per group, long rollouts, 4 a claim", 50, 100, "reached"),
         ("vector resident bytes per item", 161, 1500, "**missed**"),
         ("vector resident bytes per item", 140, 1500, "reached"),
         ("vector learn 256, 2 shards, one address", 39, 100, "**missed**"),
