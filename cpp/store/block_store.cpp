@@ -131,6 +131,23 @@ std::optional<std::vector<RunTarget>> BlockStore::append(const WriteBatch& batch
   return targets;
 }
 
+u32 BlockStore::adopt(Block&& block) {
+  const u32 index = allocate();
+  static_cast<Block&>(blocks_[index]) = std::move(block);
+  blocks_[index].is_as_written = true;
+  make_pending(index, /*may_join=*/true);
+  recount(index);
+  widen_versions(index, 0);
+  return index;
+}
+
+void BlockStore::check_alone(const WriteBatch& batch) const {
+  for (const Run& run : batch.runs) {
+    require_format(!run.head.continues, "an update does not stand alone");
+    check_values(run, 0);
+  }
+}
+
 u32 BlockStore::allocate() {
   if (free_blocks_.empty()) {
     blocks_.emplace_back();

@@ -103,6 +103,10 @@ class BlockStore {
   // are gone. Runs without provenance get keys that follow from `seed`.
   std::optional<std::vector<RunTarget>> append(const WriteBatch& batch, Lane lane, double now,
                                                u64 seed);
+  // Stores a block that is complete, and has no item yet. It then counts as a run.
+  u32 adopt(Block&& block);
+  // Throws unless the batch continues no block, and has values that append() would take.
+  void check_alone(const WriteBatch& batch) const;
   void add_item(u32 block, u32 row, Slot slot) { blocks_[block].add_item(row, slot); }
   // Call for each run, once its items have been added with ids in this range or passed over.
   void finish_run(u32 block, IdRange ids, u32 passed_over);

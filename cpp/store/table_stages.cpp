@@ -6,16 +6,13 @@ namespace replaymesh {
 
 namespace {
 
-// No writer has it: their lanes are below 2^63.
-constexpr Lane kOwnLane = UINT64_MAX;
-
 std::vector<u32> steps_of(const Layout& layout, const Rows& rows, u32 first) {
   std::vector<u32> steps;
   for_each_step(layout, rows, first, [&](u32 row) { steps.push_back(row); });
   return steps;
 }
 
-// Builds a write batch of items with the values of one more stage, each in a run of its own.
+// Builds an item's block anew, with the values of one more stage. Its large values are not copied.
 class Merger {
  public:
   Merger(const Layout& layout, const Layout& of_stage, u32 stage)
@@ -31,21 +28,22 @@ class Merger {
     }
   }
 
-  // Returns the bytes of the whole item.
-  size_t add(const Block& block, Steps steps, const Rows& given, Steps given_steps) {
+  Block merged(const Block& block, Steps steps, const Rows& given, Steps given_steps) const {
     const Rows held = block.view(layout_);
-    const size_t rows_at = data_.size(), row_bytes = layout_.row_bytes;
-    for (u32 step : steps) data_.append({held.row(step), row_bytes});
-    u8* ghost = data_.extend(row_bytes);
-    std::memset(ghost, 0, row_bytes);
-    *ghost = kAfterCut;
-    make_ghost(layout_, ghost);
+    const size_t row_bytes = layout_.row_bytes;
+    Block result;
+    // It keeps its place, so an export that is under way has it exactly once.
+    result.place = {block.place.key, block.position_of(steps[0])};
+    result.before = BlockCounter().before(layout_, block, steps[0]);
+    result.row_count = static_cast<u32>(steps.size() + 1);
+    result.resize_slots(result.row_count);
+    result.rows.reserve(result.row_count * row_bytes);
 
-    HeapWriter heap{data_, 0};
-    std::vector<BlobCopier> copiers(layout_.cells.size());
+    std::vector<ValueCopier> copiers(layout_.cells.size());
     for (size_t position = 0; position < steps.size(); ++position) {
-      const size_t row_at = rows_at + position * row_bytes;
-      data_.data()[row_at + layout_.stage_offset] = static_cast<u8>(stage_ + 1);
+      u8* to = result.rows.extend(row_bytes);
+      copy_bytes(to, held.row(steps[position]), row_bytes);
+      to[layout_.stage_offset] = static_cast<u8>(stage_ + 1);
       for (size_t index = 0; index < layout_.cells.size(); ++index) {
         const Cell& cell = layout_.cells[index];
         const bool is_given = given_cells_[index] != nullptr;
@@ -53,31 +51,20 @@ class Merger {
         const Rows& rows = is_given ? given : held;
         const u32 row = (is_given ? given_steps : steps)[position];
         if (cell.in_heap()) {
-          const BlobRef ref = copiers[index].copy(rows.heap, rows.ref(row, source), heap);
-          store(data_.data() + row_at + cell.offset, ref);
+          const Block* owner = is_given ? nullptr : &block;
+          store(to + cell.offset,
+                copiers[index].copy(rows.heap, owner, rows.ref(row, source), result));
         } else if (is_given) {
-          copy_bytes(data_.data() + row_at + cell.offset, rows.row(row) + source.offset,
-                     cell.bytes);
+          copy_bytes(to + cell.offset, rows.row(row) + source.offset, cell.bytes);
         }
       }
     }
-    const auto run = static_cast<u32>(heads_.size());
-    heads_.push_back({run, 0, 0, static_cast<u32>(steps.size() + 1), 0, heap.next_ref});
-    items_.push_back({run, 0, NAN});
-    // It keeps its place, so an export that is under way has it exactly once.
-    provenance_.places.push_back({block.place.key, block.position_of(steps[0])});
-    provenance_.starts.push_back({run, BlockCounter().before(layout_, block, steps[0])});
-    return data_.size() - rows_at;
-  }
-
-  PackedBatch finish() const {
-    const auto count = static_cast<u32>(items_.size());
-    PackedBatch packed{{}, provenance_.packed(), count};
-    packed.batch.append_value(WriteBatchHead{count, count, 0});
-    packed.batch.append(bytes_of(heads_));
-    packed.batch.append(bytes_of(items_));
-    packed.batch.append(data_.bytes());
-    return packed;
+    u8* ghost = result.rows.extend(row_bytes);
+    std::memset(ghost, 0, row_bytes);
+    *ghost = kAfterCut;
+    make_ghost(layout_, ghost);
+    result.release_spare(0);
+    return result;
   }
 
  private:
@@ -85,10 +72,6 @@ class Merger {
   u32 stage_;
   // By cell of the table: the stage's own, or null.
   std::vector<const Cell*> given_cells_;
-  std::vector<RunHead> heads_;
-  std::vector<WrittenItem> items_;
-  ByteBuffer data_;
-  Provenance provenance_;
 };
 
 }  // namespace
@@ -204,7 +187,9 @@ Advance Table::advance(const Layout& of_stage, u32 stage, Packed<u64> ids, Bytes
   require_format(stage < layout_->stage_count, "the table has no such stage");
   const WriteBatch given(of_stage, values);
   require_format(given.items.size() == ids.size(), "an update lacks the ids of its items");
-  Merger merger(*layout_, of_stage, stage);
+  const Merger merger(*layout_, of_stage, stage);
+  BlockStore(of_stage, index_).check_alone(given);
+  std::vector<Block> merged;
   Advance result;
   std::vector<Slot> slots;
   std::unordered_set<Slot> seen;
@@ -217,14 +202,14 @@ Advance Table::advance(const Layout& of_stage, u32 stage, Packed<u64> ids, Bytes
     }
     const Block& block = blocks_[index_[slot].block];
     const Run& run = given.runs[given.items[number].run];
-    require_format(!run.head.continues, "an update does not stand alone");
     const std::vector<u32> steps = steps_of(*layout_, block.view(*layout_), index_[slot].row);
     const std::vector<u32> given_steps = steps_of(of_stage, run.rows, given.items[number].row);
     if (steps.size() != given_steps.size()) {
       throw InvalidInput("a group of " + std::to_string(steps.size()) + " rows was given " +
                          std::to_string(given_steps.size()));
     }
-    const size_t bytes = merger.add(block, steps, run.rows, given_steps);
+    merged.push_back(merger.merged(block, steps, run.rows, given_steps));
+    const size_t bytes = merged.back().used_bytes();
     if (bytes > max_item_bytes) {
       throw InvalidInput("the update makes an item of about " + std::to_string(bytes) +
                          " bytes; the limit, which follows from a shard's memory, is " +
@@ -233,12 +218,9 @@ Advance Table::advance(const Layout& of_stage, u32 stage, Packed<u64> ids, Bytes
     slots.push_back(slot);
   }
 
-  const PackedBatch packed = merger.finish();
-  const WriteBatch merged(*layout_, packed.batch.bytes(), packed.provenance.bytes());
-  const std::vector<RunTarget> targets = blocks_.append(merged, kOwnLane, now, 0).value();
   for (size_t number = 0; number < slots.size(); ++number) {
     const Slot slot = slots[number];
-    const u32 block = targets[number].block;
+    const u32 block = blocks_.adopt(std::move(merged[number]));
     ItemState state = state_of(slot);
     state.times_sampled = 0;
     stages_.leave(slot);
@@ -253,7 +235,7 @@ Advance Table::advance(const Layout& of_stage, u32 stage, Packed<u64> ids, Bytes
     remove(slot);
     ++counters.evicted_for_policy_lag;
   }
-  close_lane(kOwnLane);
+  blocks_.tidy();
   return result;
 }
 

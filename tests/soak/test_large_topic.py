@@ -52,7 +52,9 @@ def test_no_reader_of_three_gigabytes_sees_a_mixture_or_starves():
     turns, results, published = context.Semaphore(at_once), context.Queue(), []
     with rm.serve([rm.Table(capacity=10)], 2, "7Gi") as server, server.connect() as buffer:
         arguments = (server.address, turns, results)
-        readers = [context.Process(target=read, args=arguments, daemon=True) for _ in range(READERS)]
+        readers = [
+            context.Process(target=read, args=arguments, daemon=True) for _ in range(READERS)
+        ]
         for reader in readers:
             reader.start()
         while any(reader.is_alive() for reader in readers):
