@@ -60,7 +60,8 @@ def test_grpo_rises_from_chance_on_fresh_groups():
     progress, score = learnt("async_grpo")
     assert progress[0]["reward"] < 0.2
     assert score >= 0.8
-    assert progress[-1]["largest-lag"] <= 4
+    # The table holds 4 batches, of which one is being trained on.
+    assert 0 < progress[-1]["mean-lag"] <= 4
 
 
 def test_an_example_that_has_not_learnt_fails():

@@ -5,6 +5,7 @@ import runpy
 import tomllib
 from pathlib import Path
 
+import pytest
 import yaml
 
 from replaymesh._manifest import read_manifest
@@ -22,13 +23,15 @@ def test_package_chart_and_image_have_one_version():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     assert chart["version"] == chart["appVersion"] == version
-    for name in ("actors.yaml", "learner.yaml"):
+    for name in ("actors.yaml", "learner.yaml", "grpo/workers.yaml", "grpo/trainer.yaml"):
         assert f"image: replaymesh:{version}\n" in (ROOT / "examples/kubernetes" / name).read_text()
 
 
-def test_the_examples_manifest_has_the_examples_table():
-    table = runpy.run_path(str(ROOT / "examples" / "apex_cartpole.py"))["TABLE"]
-    assert read_manifest(ROOT / "examples/kubernetes/buffer.yaml").spec.tables == (table,)
+@pytest.mark.parametrize(("name", "folder"), [("apex_cartpole", "."), ("async_grpo", "grpo")])
+def test_an_examples_manifest_has_the_examples_table(name, folder):
+    table = runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["TABLE"]
+    manifest = read_manifest(ROOT / "examples/kubernetes" / folder / "buffer.yaml")
+    assert manifest.spec.tables == (table,)
 
 
 def test_the_manual_explains_every_reason_annotation_and_alert():
