@@ -122,3 +122,19 @@ STAGE = {"stages": ["a"], "fields": {"x": {"stage": "a", "dtype": "int8"}}}
 def test_settings_that_make_no_sense_are_refused(settings, cause):
     with pytest.raises(rm.InvalidInput, match=cause):
         rm.Table(capacity=9, **settings)
+
+
+@pytest.mark.parametrize(
+    ("field", "repeated", "once"),
+    [
+        ({}, [1, 1], [1, 2]),
+        ({}, ["why?", "why?"], "why?"),
+        ({"ragged": True}, np.array([[1, 2], [1, 2]]), [7, 7]),
+    ],
+)
+def test_a_shared_value_that_is_given_for_each_row_does_not_decide_the_shape(field, repeated, once):
+    buffer = rm.Buffer(capacity=9, item="group", fields={"prompt": {"shared": True} | field})
+    with pytest.raises(rm.InvalidInput, match=r"'prompt' is shared.* 2 rows: give it once"):
+        buffer.extend({"prompt": repeated, "n": [0, 1]})
+    buffer.extend({"prompt": once, "n": [0, 1]})
+    assert np.array_equal(buffer.sample(1)["prompt"][0], once)

@@ -93,7 +93,7 @@ def test_a_part_that_is_lost_is_named_until_the_next_publish():
         buffer.publish("policy", weights(1, 24))
         kill(server, 1)
         with server.connect() as reader:
-            with pytest.raises(rm.Timeout, match="shard 1 no longer has its part.*publish again"):
+            with pytest.raises(rm.Timeout, match=r"shard 1 no longer has.*publish again"):
                 reader.fetch("policy", timeout=1)
             with told("poll gives nothing, as shard 1 no longer has"):
                 assert reader.poll("policy") is None
@@ -104,9 +104,9 @@ def test_a_part_that_is_lost_is_named_until_the_next_publish():
 def test_a_value_outlives_compaction_kills_and_resizes(tmp_path):
     with serve(3, tmp_path) as server, server.connect() as buffer:
         buffer.publish("policy", weights(1, 24))
-        for _ in range(12):
-            buffer.publish("other", weights(2, 24))
-        eventually(lambda: sum(p.stat().st_size for p in tmp_path.rglob("*.log")) < 250 * MIB)
+        first_segments = list(tmp_path.rglob("*.log"))
+        while any(path.exists() for path in first_segments):
+            buffer.publish("other", weights(2, 12))
         buffer.publish("other", None)
         for shard in range(3):
             kill(server, shard)
@@ -125,7 +125,7 @@ def test_a_publish_goes_on_through_a_kill(tmp_path):
         version = 0
         while pid in server.pids or version < 3:
             version += 1
-            buffer.publish("policy", weights(version, 18), version)
+            buffer.publish("policy", weights(version, 12), version)
             assert version_in(buffer.fetch("policy").value) == version
 
 

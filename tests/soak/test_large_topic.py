@@ -65,7 +65,7 @@ def test_no_reader_of_three_gigabytes_sees_a_mixture_or_starves():
     versions, are_whole, extras, seconds = np.array([results.get() for _ in readers]).T
     print(
         f"{len(published)} versions, each in {np.median(published):.1f} s; {min(at_once, READERS)}"
-        f" readers at once, a fetch in {np.median(seconds):.1f} s and at most {seconds.max():.1f} s,"
-        f" with {extras.max() / MIB:.0f} MiB beside the arrays"
+        f" readers at once, a fetch in {np.median(seconds):.1f} s and at most {seconds.max():.1f}"
+        f" s, with {extras.max() / MIB:.0f} MiB beside the arrays"
     )
     assert are_whole.all() and (np.diff(versions, axis=0) > 0).all() and extras.max() < 64 * MIB

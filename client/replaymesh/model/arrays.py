@@ -157,6 +157,8 @@ def one_per_step(name: str, values: Any, dtype: type, shape: tuple[int, ...]) ->
 
 
 def flat_ids(ids: Any) -> NDArray[np.int64]:
+    if hasattr(ids, "ids"):
+        raise InvalidInput("ids: got a batch: pass its .ids")
     try:
         array = to_host(ids)
         if array.size and array.dtype.kind not in "iu":

@@ -63,9 +63,14 @@ class StageValues:
                 unknown = unknown[:0]
             if length != (wanted := len(rows) if field.first_only else rows.sum()):
                 each = "group" if field.first_only else "row of the items, end to end"
+                cure = ""
+                if length < 0:
+                    cure = f": repeat it, as with np.full({wanted}, value)"
+                elif length == len(rows):
+                    cure = ": if they are [groups, rows, ...], join those two axes"
                 raise InvalidInput(
                     f"field {schema.name_of(field.path)!r}: expected {wanted} values, one for each"
-                    f" {each}, got {describe(value) if length < 0 else length}"
+                    f" {each}, got {describe(value) if length < 0 else length}{cure}"
                 )
         return np.maximum(rows, 1)
 

@@ -94,7 +94,8 @@ class Writer:
         With `item: group` they are one group, whose shared fields have no time axis.
         """
         if self._shared is not None:
-            steps, times = self._shared.spread(steps, self._time_length)
+            is_first = self._table.layout is None and not self._env_axis
+            steps, times = self._shared.spread(steps, self._time_length, is_first)
         else:
             times = usual_time_length(steps) or self._time_length(steps)
         if times == 0:
