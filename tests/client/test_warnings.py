@@ -69,7 +69,8 @@ def test_warnings_as_errors_lose_and_repeat_nothing(any_buffer, prefetch):
     post = session.post
 
     def post_and_notice(*arguments):
-        if (turn := next(turns)) % 7 == 0:
+        # Less often than a draw from three shards has messages, or none could ever end.
+        if (turn := next(turns)) % 11 == 0:
             session.notices.add(Cause.SHARD_LOST_ITEMS, str(turn), "something was lost")
         return post(*arguments)
 

@@ -146,7 +146,7 @@ def test_a_list_of_mixed_numbers_is_not_rounded_on_its_way_into_integers(values)
         ({"x": np.datetime64("2020")}, "'x'"),
         ({"x": np.longdouble(1)}, "'x'"),
         ({"x": np.zeros(2, "i4,f4")}, "'x'"),
-        ({"x": ["a", "b"]}, "'x'"),
+        ({"x": ["a", b"b"]}, "'x'"),
         ({"x": [[1], [1, 2]]}, "'x'"),
         ({"x": np.zeros((1,) * 17)}, "'x'.*16 axes"),
         ({"x": rm.Ragged([1], [1])}, "'x'.*ragged"),

@@ -14,8 +14,10 @@ def _value(field):
         return _TEXTS[field.name]
     if not field.required:
         return field.default
-    kinds = typing.get_args(field.type) or [field.type]
-    return {int: 1, float: 0.0, bool: False, bytes: b"", str: "{}"}[kinds[0]]
+    kind = field.type
+    while arguments := typing.get_args(kind):
+        kind = arguments[0]
+    return {int: 1, float: 0.0, bool: False, bytes: b"", str: "{}"}[kind]
 
 
 def every_request():

@@ -29,6 +29,11 @@ class Waiter:
         return stage
 
     @property
+    def count(self) -> int:
+        """A client that waits at several shards counts at only one of them, if it writes."""
+        return 0 if isinstance(self.request, m.Reserve) and self.request.is_watch else 1
+
+    @property
     def label(self) -> str:
         """One of WAIT_REASONS."""
         if isinstance(self.request, m.GetStatus):
@@ -59,7 +64,7 @@ class TableWaiters:
         if waiter.stage is not None:
             self.claimers[waiter.stage] += 1
             return
-        self.counts[waiter.label] += 1
+        self.counts[waiter.label] += waiter.count
         self.changes += waiter.reason in BLOCKING_REASONS
 
     def pop(self, queue: deque[Waiter], now: float) -> Waiter:
@@ -67,15 +72,15 @@ class TableWaiters:
         if waiter.stage is not None:
             self.claimers[waiter.stage] -= 1
             return waiter
-        self.counts[waiter.label] -= 1
-        self.seconds[waiter.label] += now - waiter.since
+        self.counts[waiter.label] -= waiter.count
+        self.seconds[waiter.label] += (now - waiter.since) * waiter.count
         return waiter
 
     def change_reason(self, waiter: Waiter, reason: str) -> None:
         if reason != waiter.reason:
-            self.counts[waiter.label] -= 1
+            self.counts[waiter.label] -= waiter.count
             waiter.reason = reason
-            self.counts[waiter.label] += 1
+            self.counts[waiter.label] += waiter.count
 
     def blocks_writers(self) -> bool:
         return bool(self.writers) and self.writers[0].reason in BLOCKING_REASONS

@@ -141,6 +141,8 @@ class Reserve(_Message, tag=11):
     is_logged: bool = True
     #: For an Advance from this stage. It never waits.
     stage: Stage | None = None
+    #: Whether its writer also waits at another shard, and is counted there.
+    is_watch: bool = False
 
 
 class Write(_Message, tag=12):

@@ -281,7 +281,8 @@ class Outbox:
             for other in self._open_shards()[:SHARDS_TRIED]:
                 watch = self._watches.get(other)
                 if other != shard and (watch is None or watch.answer is not None):
-                    room = m.Reserve(self._table.name, self._lane(other)[0], 0, self._origin)
+                    lane = self._lane(other)[0]
+                    room = m.Reserve(self._table.name, lane, 0, self._origin, is_watch=True)
                     self._watches[other] = self._connections.post(other, room)
 
     def _has_room_elsewhere(self, state: s.Asking) -> bool:
