@@ -35,6 +35,7 @@ def test_every_call_with_a_timeout_has_a_twin_with_its_arguments():
             assert list(inspect.signature(getattr(aio, name)).parameters) == list(names)[1:]
 
 
+@pytest.mark.load
 @pytest.mark.parametrize("shards", [0, 3])
 def test_a_thousand_tasks_with_cancellations_lose_nothing(buffer_on, shards):
     # With one attempt, a cancelled claim that counted would drop its item.

@@ -84,7 +84,10 @@ def test_a_reader_is_told_which_shard_is_missing_and_a_publisher_does_without_it
             buffer.publish("policy", weights(2, 24))
             assert version_in(buffer.fetch("policy").value) == 2
         with server.connect() as other:
-            assert version_in(other.fetch("policy").value) == 2
+            # The shard that was away offers the first version until it has caught up.
+            if version_in((message := other.fetch("policy")).value) == 1:
+                message = other.fetch("policy", after=message)
+            assert version_in(message.value) == 2
 
 
 @pytest.mark.filterwarnings("ignore:.*restarted")
