@@ -147,7 +147,9 @@ Holes values_in_file(const BlockStore& blocks, u32 file) {
   });
   const auto offset = [](const Hole& value) { return value.stub.offset; };
   std::ranges::sort(values, {}, offset);
-  values.erase(std::ranges::unique(values, {}, offset).begin(), values.end());
+  // Clang 14 cannot compile the subrange that std::ranges::unique returns.
+  const auto are_same = [&](const Hole& a, const Hole& b) { return offset(a) == offset(b); };
+  values.erase(std::unique(values.begin(), values.end(), are_same), values.end());
   return values;
 }
 
