@@ -66,6 +66,7 @@ class StageMethods(BufferBase):
             with session.lock:
                 self._table.holdings.take(batch, stage, seconds)
                 drawn = None
+                self._table.holdings.confirm(batch.ids, stage)
             return batch
         except BaseException:
             self._sampler.put_back(drawn[3] if drawn else None)

@@ -1,6 +1,8 @@
 """Leases, their ends, and acknowledgements."""
 
+import os
 import pickle
+import signal
 import time
 
 import pytest
@@ -61,6 +63,18 @@ def test_an_update_or_an_ack_after_the_leases_end_counts_if_it_is_the_first(buff
     assert buffer.stats().stages == {"generate": (0, 0), "score": (1, 0)}
 
 
+def test_a_late_ack_keeps_its_item_out_of_a_batch_that_was_drawn_ahead(buffer_on):
+    buffer = buffer_on(1, **QUEUE)
+    fill(buffer, [1] * 5)
+    late = buffer.sample(3, lease=0.05)
+    await_expiry(buffer)
+    batches = buffer.batches(2, prefetch=1, timeout=5)
+    assert next(batches)["x"].tolist() == [0, 1]
+    buffer.stats()  # by then the next batch has been drawn
+    assert buffer.ack(late.ids) == 1
+    assert next(batches)["x"].tolist() == [3, 4]
+
+
 def test_renew_gives_more_time_and_release_gives_back(buffer):
     submit(buffer, range(3))
     work = buffer.claim("generate", 3, lease=0.2)
@@ -89,6 +103,63 @@ def test_a_worker_that_has_lost_its_lease_cannot_touch_anothers(buffer_on):
         other.stats()
     assert buffer.release(lost.ids) == buffer.renew(lost.ids, 0.01) == 0
     assert buffer.stats().stages == {"generate": (0, 1), "score": (0, 1)}
+
+
+def test_a_heartbeat_or_a_release_after_the_update_leaves_the_next_worker_alone(buffer_on):
+    buffer = buffer_on(1, **ROLLOUTS)
+    submit(buffer, [0])
+    done = generate(buffer, 1)
+    with pickle.loads(pickle.dumps(buffer)) as other:
+        other.claim("score")
+        assert buffer.renew(done.ids, 0.01) == buffer.release(done.ids) == 0
+    assert buffer.stats().stages["score"] == (0, 1)
+
+
+@pytest.mark.parametrize("ending", ["ack", "release"])
+def test_a_heartbeat_takes_back_nothing_that_was_given_up(new_buffer, ending):
+    buffer = new_buffer(**QUEUE | {"max_times_sampled": 3})
+    fill(buffer, [1])
+    ids = buffer.sample(1, lease=600).ids
+    assert (getattr(buffer, ending)(ids), buffer.renew(ids), buffer.stats().leased) == (1, 0, 0)
+    assert buffer.renew(buffer.sample(1, lease=600).ids) == 1
+
+
+def test_a_late_update_leaves_the_same_clients_next_claim_its_own(buffer):
+    submit(buffer, [0])
+    done = generate(buffer, 1)
+    work = buffer.claim("score", lease=0.05)
+    assert buffer.update(done.ids, generated(done)) == 0
+    await_expiry(buffer)
+    assert buffer.renew(work.ids) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*maxAttempts")
+def test_a_claim_counts_even_if_its_worker_dies_the_moment_that_it_returns(buffer_on):
+    buffer = buffer_on(1, **ROLLOUTS, max_attempts=1)
+    submit(buffer, range(30))
+    for _ in range(30):
+        if not (worker := os.fork()):
+            try:
+                buffer.claim("generate", lease=0.01)
+            finally:
+                os.kill(os.getpid(), signal.SIGKILL)
+        os.waitpid(worker, 0)
+    eventually(lambda: buffer.stats().evictions["attempts"] == 30)
+
+
+def test_an_interrupt_while_a_lease_is_confirmed_gives_the_items_back(buffer_on, monkeypatch):
+    buffer = buffer_on(1, **ROLLOUTS)
+    submit(buffer, [0])
+    holdings, take = buffer._table.holdings, buffer._table.holdings.take
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        wait = (buffer._session, "wait", interrupt)
+        patch.setattr(holdings, "take", lambda *given: (take(*given), patch.setattr(*wait)))
+        buffer.claim("generate", lease=600)
+    assert checked(buffer.claim("generate", timeout=5)) == [0]
 
 
 @pytest.mark.parametrize("ending", ["expiry", "release"])

@@ -331,7 +331,7 @@ def _refunded(_: ShardState, part: TablePart, entry: j.Refunded, *__: object) ->
 
 
 def _renewed(_: ShardState, part: TablePart, entry: j.Renewed, __: Payload, now: float) -> None:
-    part.leases[entry.lease] = Lease(part.leases.pop(entry.lease).ids, now + LEASE_SECONDS)
+    part.leases[entry.lease] = part.leases.pop(entry.lease)._replace(expires_at=now + LEASE_SECONDS)
 
 
 def _debt_changed(_: ShardState, part: TablePart, entry: j.DebtChanged, *__: object) -> None:
@@ -368,7 +368,7 @@ def _take_from_draws(part: TablePart, ids: bytes) -> None:
     for key, lease in list(part.leases.items()):
         if not taken.isdisjoint(drawn := memoryview(lease.ids).cast("Q")):
             left = np.array([id for id in drawn if id not in taken], "<u8").tobytes()
-            part.leases[key] = lease._replace(ids=left)
+            part.leases[key] = lease._replace(ids=left, is_whole=False)
             if not left:
                 del part.leases[key]
 

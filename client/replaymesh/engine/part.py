@@ -26,6 +26,8 @@ class Lease(NamedTuple):
 
     ids: bytes
     expires_at: float
+    #: False once a user's late lease or ack has taken an item that the client has the rows of.
+    is_whole: bool = True
 
 
 class TablePart:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +12,16 @@ from numpy.typing import NDArray
 from replaymesh.model import _store
 from replaymesh.model.batch import Batch
 from replaymesh.protocol import messages as m
-from replaymesh.protocol.calls import Call
-from replaymesh.session.session import Session
+from replaymesh.protocol.calls import Call, Wait
+from replaymesh.session import suspension
+from replaymesh.session.session import EXCHANGE_GRACE_SECONDS, Session
 
 MAX_LEASE_SECONDS = 30 * 24 * 3600
 #: The oldest are forgotten, and then count as another client's.
-_MAX_ITEMS = 1 << 20
+_MAX_ITEMS, _MAX_ENDED = 1 << 20, 1 << 16
 _IDS_PER_MESSAGE = 1 << 17
-_ROW_BITS = 32
+#: An entry has, from the top: the number of its batch, the stage, and the number of rows.
+_BATCH_BITS, _STAGE_BITS, _ROW_BITS = 23, 8, 32
 _Numbers = NDArray[np.int64]
 
 
@@ -45,26 +48,51 @@ class Holdings:
     def __init__(self, table: str, holder: int, session: Session) -> None:
         self.holder = holder
         self._table, self._session = table, session
-        #: By id, oldest first: the stage, and below it the number of rows.
+        #: Entries by id, oldest first.
         self._held: dict[int, int] = {}
+        #: Those that the user is done with. A lease that they have now is someone else's.
+        self._ended: dict[int, int] = {}
+        self._batches = 0
         self._taking: list[_Taking] = []
 
     def take(self, batch: Batch, stage: int, seconds: float) -> None:
-        """Turn a draw's own short lease into the user's, without waiting for the shards."""
-        session = self._session
+        """Turn a draw's own short lease into the user's."""
+        session, ids = self._session, batch.ids.tolist()
         rows = np.ones(len(batch), np.int64) if batch.lengths is None else batch.lengths
-        self._held.update(
-            zip(batch.ids.tolist(), (rows + (stage << _ROW_BITS)).tolist(), strict=True)
-        )
-        if len(self._held) > _MAX_ITEMS:
-            self._held = dict(itertools.islice(self._held.items(), _MAX_ITEMS // 4, None))
+        self._batches = (self._batches + 1) % (1 << _BATCH_BITS)
+        entries = rows + ((self._batches << _STAGE_BITS | stage) << _ROW_BITS)
+        self._held.update(zip(ids, entries.tolist(), strict=True))
+        self._held = _bounded(self._held, _MAX_ITEMS)
+        for id in ids if self._ended else ():
+            self._ended.pop(id, None)
         request = m.Lease(self._table, stage, self.holder, seconds, is_new=True)
         for shard, pieces in by_shard(batch.ids).items():
-            for ids in pieces:
-                call = session.post(shard, request, ids)
-                self._taking.append(_Taking(call, ids, session.now() + seconds))
+            for piece in pieces:
+                call = session.post(shard, request, piece)
+                self._taking.append(_Taking(call, piece, session.now() + seconds))
         if self.advance():
             session.schedule(self)
+
+    def confirm(self, ids: _Numbers, stage: int) -> None:
+        """Wait a moment for the shards to have the leases: these items may be the worker's death.
+
+        An awaited call does not, since cancelling it must use up no attempt.
+        """
+        session = self._session
+        if not self._taking or suspension.current.get() is not None:
+            return
+        calls, until = [each.call for each in self._taking], session.now() + EXCHANGE_GRACE_SECONDS
+        try:
+            session.wait(
+                lambda: session.have_ended(calls) or session.now() >= until,
+                Wait(math.inf, math.inf, session.describe_trouble),
+            )
+        except BaseException:
+            self._taking = [each for each in self._taking if not _has_any(each.ids, ids)]
+            for shard, pieces in by_shard(ids).items() if not session.is_closed else ():
+                for piece in pieces:
+                    session.post(shard, m.Lease(self._table, stage, self.holder, 0.0), piece)
+            raise
 
     def advance(self) -> bool:
         """Repeat those that were lost."""
@@ -79,17 +107,42 @@ class Holdings:
         self._taking = left
         return bool(left)
 
-    def stages_of(self, ids: _Numbers) -> _Numbers:
+    def entries_of(self, ids: _Numbers) -> _Numbers:
         """Negative for those that this client does not hold."""
-        return self._entries(ids) >> _ROW_BITS
-
-    def rows_of(self, ids: _Numbers) -> _Numbers:
-        """0 for those that this client does not hold."""
-        return np.maximum(self._entries(ids), 0) % (1 << _ROW_BITS)
-
-    def _entries(self, ids: _Numbers) -> _Numbers:
         return np.array([self._held.get(id, -1) for id in ids.tolist()], np.int64)
 
+    def rows_of(self, ids: _Numbers) -> _Numbers:
+        """0 for those that this client does not know."""
+        entries = [self._held.get(id) or self._ended.get(id, 0) for id in ids.tolist()]
+        return np.array(entries, np.int64) % (1 << _ROW_BITS)
+
+    def without_ended(self, ids: _Numbers) -> _Numbers:
+        return np.array([id for id in ids.tolist() if id not in self._ended], np.int64)
+
+    def end(self, ids: _Numbers, entries: _Numbers, stage: int | None = None) -> None:
+        """Of those that had these entries, at this stage. Another thread may have some anew."""
+        is_meant = entries >= 0 if stage is None else stages_in(entries) == stage
+        for id, entry in zip(ids[is_meant].tolist(), entries[is_meant].tolist(), strict=True):
+            if self._held.get(id) == entry:
+                self._ended[id] = self._held.pop(id)
+        self._ended = _bounded(self._ended, _MAX_ENDED)
+
     def forget(self, ids: _Numbers) -> None:
-        for id in ids.tolist() if self._held else ():
-            self._held.pop(id, None)
+        """They are leaving the table. An update of their batch still needs their rows."""
+        if self._held:
+            self.end(ids, self.entries_of(ids))
+
+
+def stages_in(entries: _Numbers) -> _Numbers:
+    """Negative where the entry is."""
+    return np.where(entries < 0, -1, (entries >> _ROW_BITS) % (1 << _STAGE_BITS))
+
+
+def _bounded(entries: dict[int, int], most: int) -> dict[int, int]:
+    if len(entries) <= most:
+        return entries
+    return dict(itertools.islice(entries.items(), len(entries) - most * 3 // 4, None))
+
+
+def _has_any(packed: bytes, ids: _Numbers) -> bool:
+    return bool(np.isin(np.frombuffer(packed, np.int64), ids).any())

@@ -22,7 +22,7 @@ from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Wait
 from replaymesh.protocol.reasons import Reason
 from replaymesh.session.doubts import Doubts
-from replaymesh.session.holdings import by_shard
+from replaymesh.session.holdings import by_shard, stages_in
 from replaymesh.session.notices import Cause
 from replaymesh.session.payload_pool import PayloadPool
 from replaymesh.session.table_handle import TableHandle
@@ -40,7 +40,7 @@ class StageWriter:
     def update(self, layout: TableLayout, ids: _Ids, values: Any, wait: Wait) -> int:
         """Everything is checked and encoded before anything is sent."""
         table, given = self._table, StageValues(layout, values)
-        rows = table.holdings.rows_of(ids)
+        entries, rows = table.holdings.entries_of(ids), table.holdings.rows_of(ids)
         if (unknown := rows == 0).any():
             rows[unknown] = table.step_counts.of(ids[unknown], wait, skips_shards=False)
         if len(ids) and not rows.any():
@@ -66,7 +66,7 @@ class StageWriter:
             return f"{count} of the {len(ids)} items have moved on"
 
         count, reasons = upload(table, pieces, wait, of_all)
-        table.holdings.forget(ids)
+        table.holdings.end(ids, entries, given.stage)
         if Reason.EARLY in reasons:
             stage = (table.settings.stages or ())[given.stage]
             table.session.notices.add(
@@ -119,18 +119,19 @@ class StageWriter:
 
 def acknowledge(table: TableHandle, ids: _Ids, wait: Wait) -> int:
     require_use_limit(table, "ack")
-    request = m.Acknowledge(table.name, 0, 0)
+    request, entries = m.Acknowledge(table.name, 0, 0), table.holdings.entries_of(ids)
     pieces = {s: [(request, piece) for piece in each] for s, each in by_shard(ids).items()}
     count, _ = upload(
         table, pieces, wait, lambda n: f"{n} of the {len(ids)} items are acknowledged"
     )
-    table.holdings.forget(ids[table.holdings.stages_of(ids) == len(table.settings.stages or ())])
+    table.holdings.end(ids, entries, len(table.settings.stages or ()))
     return count
 
 
 def set_leases(table: TableHandle, ids: _Ids, seconds: float, wait: Wait) -> int:
     """With 0 seconds they are given back."""
-    stages = table.holdings.stages_of(ids)
+    ids = table.holdings.without_ended(ids)
+    stages = stages_in(entries := table.holdings.entries_of(ids))
     pieces: dict[int, list[Piece]] = defaultdict(list)
     for stage in np.unique(stages).tolist():
         request = m.Lease(table.name, None if stage < 0 else stage, table.holdings.holder, seconds)
@@ -138,6 +139,8 @@ def set_leases(table: TableHandle, ids: _Ids, seconds: float, wait: Wait) -> int
             pieces[shard] += [(request, piece) for piece in each]
     done = "renewed" if seconds else "released"
     count, _ = upload(table, pieces, wait, lambda n: f"{n} of the {len(ids)} leases are {done}")
+    if not seconds:
+        table.holdings.end(ids, entries)
     return count
 
 

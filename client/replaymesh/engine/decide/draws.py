@@ -179,6 +179,9 @@ def commit(state: ShardState, part: TablePart, request: m.Commit, *_: object) ->
     lease = part.leases.get(request.lease)
     if lease is None:
         return _DONE if state.receipts.has_finished(request.lease) else m.Refused(Reason.EXPIRED)
+    if not lease.is_whole:
+        yield j.Refunded(part.name, 0, request.lease)
+        return m.Refused(Reason.EXPIRED)
     if problem := why_undeliverable(state, part):
         yield j.Refunded(part.name, 0, request.lease)
         return m.Refused(Reason.STORAGE.because(problem))
