@@ -99,8 +99,10 @@ def fits_stage(
     new ones half of that, and a stage that has none may always take some. Then the items of the
     last stage that has any can move on, until the finished ones take half of the memory.
     """
-    *unfinished, _ = counts = part.stages
-    if part.settings.when_full != "block" or not counts[stage].items:
+    *unfinished, finished = counts = part.stages
+    # Items from another shard may be at any stage.
+    is_empty = not any(count.items for count in ([counts[stage]] if is_new else unfinished))
+    if part.settings.when_full != "block" or is_empty:
         return True
     allowed = allowance(state, part) - size_bytes
     if part.bytes > allowed:
@@ -109,7 +111,9 @@ def fits_stage(
         return True
     if stage == 0 and is_new and len(unfinished) > 1 and counts[0].bytes > allowed // 4:
         return False
-    return sum([count.bytes for count in unfinished]) + size_bytes // 2 <= allowed // 2
+    # The index counts too, or it would take from the finished items' half.
+    used = max(sum([count.bytes for count in unfinished]), part.bytes - finished.bytes)
+    return used + size_bytes // 2 <= allowed // 2
 
 
 def claimable(state: ShardState, part: TablePart, stage: int, count: int) -> int:
