@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from replaymesh.engine import restore
 from replaymesh.engine.checkpoints import Checkpoints, CopyPass
@@ -103,7 +104,7 @@ class Disk:
                 where = f"entry {number}, {type(_decode_entry(entry)).__name__}"
                 _assert_same(durable_view(state), expected, where)
 
-    def check_against_live_state(self):
+    def check_against_live_state(self, clock=0.0):
         """With a last checkpoint, a replay has every priority, counter and byte too."""
         live, length = self.state, len(self._records)
         checkpoints = Checkpoints(live, self)
@@ -115,6 +116,7 @@ class Disk:
         replayed = new_state(live.config, live.ordinal, live.budget, unix_time=2e9, seed=0)
         self.replay_into(replayed, 0.0, records)
         _assert_same(whole_view(replayed, self.volume), whole_view(live, self.volume), "the end")
+        _assert_same(_leases(replayed, clock), _leases(live, clock), "the end")
 
 
 def copy_all(checkpoints, table):
@@ -141,6 +143,7 @@ def durable_view(state):
     for name, part in state.parts.items():
         ids = part.store.ids_in_order(*_EVERYTHING) if part.layout else b""
         view[f"{name}'s schema"], view[f"{name}'s items"] = part.fingerprint, hash(ids)
+        view[f"{name}'s stages"] = [stage.items for stage in part.stages[:-1]]
         view[f"{name}'s ledger"] = msgspec.structs.replace(part.ledger, **_CHECKPOINTED)
     return view
 
@@ -159,6 +162,17 @@ def whole_view(state, volume=None):
     return view
 
 
+def _leases(state, clock):
+    """Their ends are not logged, so a replay also has those that are over."""
+    view = {}
+    for name, part in state.parts.items():
+        if part.layout is not None:
+            leases = _store.leases_of(part.store, part.store.ids_in_order(*_EVERYTHING))
+            every = np.frombuffer(leases, "<u8,<u8,<f8").tolist()
+            view[f"{name}'s leases"] = [lease for lease in every if lease[2] > clock + 1e-3]
+    return view
+
+
 def _values(part, ids, volume):
     # Future steps are drawn anew at each read.
     names = [field.path[0] for field in part.layout.outputs if "future_" not in field.path[0]]
@@ -168,4 +182,5 @@ def _values(part, ids, volume):
         volume.fill(excerpt, holes_in(holes.take()))
     replies = _store.Replies(projection.store, [excerpt], [1.0], b"")
     arrays = replies.next_batch(len(ids) // 8).finish(0.0)[0]
-    return [array.tobytes() for array in arrays]
+    # A ragged field has two.
+    return [a.tobytes() for each in arrays for a in (each if isinstance(each, tuple) else [each])]

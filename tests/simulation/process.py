@@ -134,7 +134,7 @@ class Process:
         self._is_dead, self.is_frozen = True, False
         del self._world.processes[self._ordinal]
         if self._disk is not None:
-            self._disk.check_against_live_state()
+            self._disk.check_against_live_state(self._world.unix_time())
             self._disk.lose_tail()
         for connection in () if silently else self.connections:
             connection.hang_up()

@@ -24,8 +24,8 @@ RECOVERY_SECONDS = 30.0
 BATCH = 8
 MAX_SHARDS = 4
 #: Small enough that a few replies on a narrow link make draws wait.
-_TIGHT_BUDGET = dataclasses.replace(BUDGET, transit_bytes=64 << 10)
-_SHARD_NAMES = [f"shard {ordinal}" for ordinal in range(MAX_SHARDS)]
+TIGHT_BUDGET = dataclasses.replace(BUDGET, transit_bytes=64 << 10)
+SHARD_NAMES = [f"shard {ordinal}" for ordinal in range(MAX_SHARDS)]
 
 
 class Client(rm.Buffer):
@@ -38,6 +38,7 @@ class Client(rm.Buffer):
         self._attach(session, None, world.new_random())
         self._table.unique = world.new_random()
         self._topics._home, self._topics._unix_time = self._table.new_key(), world.unix_time
+        self._table.holdings.holder = self._topics._home
 
     def rest(self, seconds):
         """The caller is busy elsewhere, and the background thread does what there is to do."""
@@ -78,7 +79,7 @@ class Scenario:
         self.table, self.has_storage = self.workload.table, self.random.random() < 0.8 or spills
         shards, is_managed = self.random.randint(1, MAX_SHARDS), self.random.random() < 0.5
         world.tell(f"seed {seed}: {kind}, {shards=}, storage={self.has_storage}, {is_managed=}")
-        budget = self.random.choice([BUDGET, _TIGHT_BUDGET])
+        budget = self.random.choice([BUDGET, TIGHT_BUDGET])
         # The log's share aside, a small volume has room for 50 to 130 kB of values.
         is_small = spills and (self.workload.evicts or self.table.when_full == "block")
         volume_bytes = 2_560_000 if is_small else 1 << 30
@@ -177,7 +178,7 @@ class Scenario:
     def _replace_shards(self):
         """Down and up again behind a client's back, so that it meets new shards at old places."""
         client = self.random.choice(self.clients)
-        self._cut_for_a_while([(shard, client) for shard in _SHARD_NAMES])
+        self._cut_for_a_while([(shard, client) for shard in SHARD_NAMES])
         self.world.after(0.3, self.cluster.scale, 1)
         self.world.after(1.5, self.cluster.scale, MAX_SHARDS)
 
@@ -196,7 +197,7 @@ class Scenario:
 
     def _cut(self):
         """One node loses some or all of the others, or only stops hearing from them."""
-        nodes = [*_SHARD_NAMES, *self.clients, "operator"]
+        nodes = [*SHARD_NAMES, *self.clients, "operator"]
         node, share = self.random.choice(nodes), self.random.choice([0.5, 1])
         pairs = [(other, node) for other in nodes if other != node and self.random.random() < share]
         if self.random.random() < 0.6:
@@ -242,7 +243,7 @@ class Scenario:
 
     def _narrow_a_link(self):
         """All clients come to share one link, or some of the shards do."""
-        some_shards = self.random.sample(_SHARD_NAMES, self.random.randint(1, 3))
+        some_shards = self.random.sample(SHARD_NAMES, self.random.randint(1, 3))
         nodes, rate = (
             self.random.choice([self.clients, some_shards]),
             self.random.choice([2e4, 2e5]),

@@ -94,6 +94,8 @@ class Outbox:
         self._storage_problems: dict[int, str] = {}
         #: By shard: a request that waits there for room, while the write waits at another.
         self._watches: dict[int, Call] = {}
+        #: Whether one of those has had the writer turn to its shard, which is yet to be asked.
+        self._is_invited = False
         #: Each delivers the items of one write that was in doubt.
         self._set_aside: list[Outbox] = []
 
@@ -273,6 +275,8 @@ class Outbox:
 
     def _reserve(self, size: int, waits: bool, only_if_room: bool) -> None:
         shard, rebate, self._rebate = self._chooser.shard, self._rebate, 0.0
+        # That shard's answer is awaited, or shards with room could pass the writer round for ever.
+        waits, self._is_invited = waits and not self._is_invited, False
         lane = self._lane(shard)[0]
         request = m.Reserve(self._table.name, lane, size, self._origin, waits, only_if_room, rebate)
         self._enter(s.Reserving(self._connections.post(shard, request), size, waits, rebate))
@@ -286,11 +290,13 @@ class Outbox:
                     self._watches[other] = self._connections.post(other, room)
 
     def _has_room_elsewhere(self, state: s.Asking) -> bool:
-        for shard, watch in self._watches.items() if isinstance(state, s.Reserving) else ():
+        is_waiting = isinstance(state, s.Reserving) and state.waits
+        for shard, watch in self._watches.items() if is_waiting else ():
             if type(watch.answer) is m.Grant:
                 del self._watches[shard]
                 self._forget_packed()
                 self._chooser.turn_to(shard)
+                self._is_invited = True
                 return True
         return False
 
