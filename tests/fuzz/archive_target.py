@@ -54,5 +54,8 @@ def check(data):
         return
     for name, part in state.parts.items():
         samples.check_readable(state, part)
-        if part.size:
+        try:
             assert sum(len(batch.ids) for batch in buffers[name].scan(4)) == part.size
+        except ProtocolError as error:
+            # To the store such a value is bytes, so only its reader can refuse it.
+            assert "a stored value is not JSON" in str(error)

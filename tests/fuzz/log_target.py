@@ -52,6 +52,7 @@ def _rare_changes(state, part):
     yield j.Progressed(0, (1, 2, 3))
     yield j.StillDeparting(part.name, 1, 0, None, provenance), batch
     yield j.TookBack(part.name, 1, 1, "storage", part.ledger, b"")
+    yield j.Deleted(part.name, part.store.ids_by_age(0, 2**63, 1), exhausted=1)
     yield j.Inherited(7), state.accounts()
     yield j.Cleared("steps" if part.name == "queue" else "queue", j.Ledger(clears=1))
 

@@ -29,6 +29,21 @@ TABLES = (
         fields={"latent": {"mutable": True}},
     ),
     rm.Table(name="goals", capacity=6, fields={"obs": {"future": True, "compress": True}}),
+    rm.Table(
+        name="groups",
+        item="group",
+        capacity=20,
+        sampler="fifo",
+        max_times_sampled=2,
+        when_full="block",
+        stages=["generate", "score"],
+        max_attempts=2,
+        fields={
+            "chat": {"dtype": "json", "shared": True},
+            "tokens": {"dtype": "int32", "ragged": True, "stage": "generate"},
+            "score": {"dtype": "float32", "shared": True, "stage": "score"},
+        },
+    ),
 )
 CONFIG = config_of(*TABLES)
 
@@ -46,6 +61,7 @@ def seeded_clients_of(state, *after_request):
     buffers = clients_of(state, *after_request)
     for buffer in buffers.values():
         buffer._table.unique.seed(0)
+        buffer._table.holdings.holder = 1
         buffer._topics._unix_time = lambda: UNIX_TIME
     return buffers
 
@@ -63,7 +79,22 @@ def _step(table, number):
     return step | {"text": "é" * number, "policy_version": number}
 
 
+def _fill_pipeline(buffer):
+    """Leaves groups at every stage, and some of them on lease."""
+    for number in range(8):
+        buffer.extend({"chat": [{"turn": number}], "reward": np.ones(1 + number % 2, np.float32)})
+    buffer.flush()
+    work = buffer.claim("generate", 6)
+    buffer.update(work.ids, {"tokens": [np.arange(row) for row in range(work.lengths.sum())]})
+    buffer.update(buffer.claim("score", 5).ids, {"score": np.ones(5)})
+    buffer.renew(buffer.claim("score").ids, 600)
+    buffer.ack(buffer.sample(2, lease=600).ids[:1])
+    buffer.release(buffer.claim("generate").ids)
+
+
 def fill(buffer):
+    if buffer.settings.stages:
+        return _fill_pipeline(buffer)
     for number in range(8):
         buffer.add(_step(buffer.settings.name, number), priority=number % 3 or None)
         if number % 3 == 0:

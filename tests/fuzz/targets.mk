@@ -4,7 +4,7 @@ FUZZ_SECONDS ?= 600
 FUZZ_CXX ?= clang++
 FUZZ := build/fuzz
 FUZZ_PYTHON := wire log archive
-FUZZ_NATIVE := table excerpt codec
+FUZZ_NATIVE := table stages excerpt codec
 FUZZ_HEADERS := $(wildcard cpp/store/*.hpp cpp/codec/*.hpp)
 FUZZ_OBJECTS := $(patsubst cpp/%.cpp,$(FUZZ)/%.o,$(wildcard cpp/store/*.cpp cpp/codec/*.cpp))
 FUZZ_COMPILE := $(FUZZ_CXX) -std=c++20 -O1 -gline-tables-only -fPIC -Icpp -D_GLIBCXX_ASSERTIONS \
@@ -31,7 +31,7 @@ $(FUZZ)/%.o: cpp/%.cpp $(FUZZ_HEADERS)
 	mkdir -p $(@D)
 	$(FUZZ_COMPILE) -fsanitize=fuzzer-no-link -c $< -o $@
 
-$(FUZZ)/%_fuzzer: cpp/fuzz/%_fuzzer.cpp $(wildcard cpp/fuzz/*.hpp) $(FUZZ_OBJECTS)
+$(FUZZ)/%_fuzzer: cpp/fuzz/%_fuzzer.cpp $(wildcard cpp/fuzz/*.hpp) cpp/tests/pipeline.hpp $(FUZZ_OBJECTS)
 	$(FUZZ_COMPILE) -fsanitize=fuzzer $< $(FUZZ_OBJECTS) -o $@
 
 # As one translation unit, so that pybind11's headers are compiled once.

@@ -52,6 +52,9 @@ def seeds():
             (m.Fetch("news", 0, 9, True), b""),
             (m.Clear("steps", 0), b""),
             (m.Renew("queue", 1), b""),
+            (m.Reserve("groups", 1, 1 << 15, stage=1), b""),
+            (m.GetStatus("groups", 0, True, 4, 1), b""),
+            (m.Lease("queue", None, 1, 0.0), bytes(8)),
         ),
     )
     yield samples.join((msgspec.msgpack.encode(request), load) for request, load in others)
@@ -110,4 +113,5 @@ def _frames_of(part):
 def _contents(state):
     parts = {name: part for name, part in state.parts.items() if part.layout}
     ids = {name: part.store.ids_in_order(0, 2**63, 2**62) for name, part in parts.items()}
-    return ids, state.topics.latest
+    stages = {name: [stage.items for stage in part.stages[:-1]] for name, part in parts.items()}
+    return ids, stages, state.topics.latest
