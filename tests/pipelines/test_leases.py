@@ -4,12 +4,13 @@ import os
 import pickle
 import signal
 import time
+import warnings
 
 import pytest
 
 import replaymesh as rm
 from tests.contract.helpers import column, eventually, fill, told
-from tests.pipelines.support import ROLLOUTS, checked, finish, generate, generated, submit
+from tests.pipelines.support import ROLLOUTS, checked, finish, generate, generated, score, submit
 
 QUEUE = {"capacity": 90, "sampler": "fifo", "max_times_sampled": 1}
 
@@ -199,8 +200,17 @@ def test_with_several_uses_each_lease_counts_one(new_buffer):
 
 def test_an_unfinished_item_cannot_be_acknowledged(buffer):
     submit(buffer, [0])
-    assert buffer.ack(buffer.claim("generate").ids) == 0
+    with told("ack got items .* claimed and not sampled"):
+        assert buffer.ack(buffer.claim("generate").ids) == 0
     assert buffer.stats().stages["generate"] == (0, 1)
+
+
+def test_a_worker_that_acknowledges_its_own_update_is_warned_before_the_item_goes(buffer):
+    submit(buffer, [0])
+    generate(buffer, 1)
+    with warnings.catch_warnings(action="error"), pytest.raises(rm.DataWarning, match="update"):
+        buffer.ack(score(buffer, 1).ids)
+    assert checked(buffer.sample(1)) == [0]
 
 
 def test_an_exception_while_a_batch_is_made_uses_up_no_attempt(any_buffer, monkeypatch):

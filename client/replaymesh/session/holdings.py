@@ -111,10 +111,14 @@ class Holdings:
         """Negative for those that this client does not hold."""
         return np.array([self._held.get(id, -1) for id in ids.tolist()], np.int64)
 
+    def last_entries_of(self, ids: _Numbers) -> _Numbers:
+        """Also of those that the user is done with."""
+        entries = [self._held.get(id) or self._ended.get(id, -1) for id in ids.tolist()]
+        return np.array(entries, np.int64)
+
     def rows_of(self, ids: _Numbers) -> _Numbers:
         """0 for those that this client does not know."""
-        entries = [self._held.get(id) or self._ended.get(id, 0) for id in ids.tolist()]
-        return np.array(entries, np.int64) % (1 << _ROW_BITS)
+        return np.maximum(self.last_entries_of(ids), 0) % (1 << _ROW_BITS)
 
     def without_ended(self, ids: _Numbers) -> _Numbers:
         return np.array([id for id in ids.tolist() if id not in self._ended], np.int64)

@@ -24,6 +24,7 @@ class Cause(enum.Enum):
     VALUES_DAMAGED = enum.auto()
     VALUES_UNREADABLE = enum.auto()
     OUT_OF_ATTEMPTS = enum.auto()
+    ACK_OF_A_CLAIM = enum.auto()
     UPDATE_TOO_EARLY = enum.auto()
     UNFINISHED_STEPS = enum.auto()
     TOPIC_REPLACED_IN_PLACE = enum.auto()

@@ -119,6 +119,16 @@ class StageWriter:
 
 def acknowledge(table: TableHandle, ids: _Ids, wait: Wait) -> int:
     require_use_limit(table, "ack")
+    stages = stages_in(table.holdings.last_entries_of(ids))
+    if ((stages >= 0) & (stages < len(table.settings.stages or ()))).any():
+        table.session.notices.add(
+            Cause.ACK_OF_A_CLAIM,
+            table.name,
+            f"ack got items of table {table.name!r} that this client has claimed and not sampled."
+            " Those that are finished count as delivered, and no sampler gets them. A worker ends"
+            " its claim with update alone",
+        )
+        table.session.issue_warnings()
     request, entries = m.Acknowledge(table.name, 0, 0), table.holdings.entries_of(ids)
     pieces = {s: [(request, piece) for piece in each] for s, each in by_shard(ids).items()}
     count, _ = upload(
