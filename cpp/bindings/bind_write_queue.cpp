@@ -33,6 +33,14 @@ class SharedWriteQueue {
 
   // `times` is the length of the time axis, or negative if there is none.
   int add(py::handle step, py::handle priorities, py::handle mask, py::ssize_t times) {
+    return add_steps(step, priorities, mask, times, nullptr);
+  }
+  int add_groups(py::handle rows, const py::array& ends) {
+    return add_steps(rows, py::none(), py::none(), ends.size(), per_step<bool>(ends, ends.size()));
+  }
+
+  int add_steps(py::handle step, py::handle priorities, py::handle mask, py::ssize_t times,
+                const bool* group_ends) {
     LeadingAxes leading;
     if (times >= 0) leading.lengths[leading.count++] = times;
     if (num_envs_) leading.lengths[leading.count++] = *num_envs_;
@@ -49,6 +57,7 @@ class SharedWriteQueue {
     const double one = is_one_float ? PyFloat_AS_DOUBLE(priorities.ptr()) : 0;
     input.priorities = is_one_float ? &one : per_step<double>(priorities, count);
     input.mask = reinterpret_cast<const u8*>(per_step<bool>(mask, count));
+    input.group_ends = reinterpret_cast<const u8*>(group_ends);
 
     std::optional<Doubt> doubt;
     {
@@ -165,6 +174,7 @@ void bind_write_queue(py::module_& module) {
       .def(py::init<std::shared_ptr<Layout>, StepReader, std::optional<u32>, size_t, u64, py::list,
                     bool>())
       .def("add", &SharedWriteQueue::add)
+      .def("add_groups", &SharedWriteQueue::add_groups)
       .def("allow_rounding", &SharedWriteQueue::allow_rounding)
       .def("watch_context", &SharedWriteQueue::watch_context)
       .def("in_episode", &SharedWriteQueue::in_episode)

@@ -177,6 +177,14 @@ class ByteBuffer {
   void reserve(size_t capacity) {
     if (capacity > capacity_) set_capacity(capacity);
   }
+  // After `done` of `count` like additions since the size was `start`: makes room for the rest at
+  // once if it is running out, since growing by steps copies everything twice more.
+  void expect(size_t start, size_t done, size_t count, size_t max_bytes) {
+    constexpr size_t kMostBytes = 64 << 20;
+    const size_t each = (size_ - start) / done;
+    if (done == count || size_ + 2 * each <= capacity_) return;
+    reserve(std::min({size_ + (each + each / 4) * (count - done), max_bytes, kMostBytes}));
+  }
   void release_spare(size_t kept_bytes = 0) {
     if (capacity_ > size_ + kept_bytes) set_capacity(std::max<size_t>(size_ + kept_bytes, 1));
   }

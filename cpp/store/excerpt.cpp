@@ -107,6 +107,7 @@ std::optional<ByteBuffer> write_excerpt(const Layout& layout, std::span<ExcerptS
   ByteBuffer out;
   store(out.extend(offset + row_count * row_bytes), u64{count});
   BlobPicker blobs(layout, columns, whole, {out, 0, holes});
+  const size_t heap_at = out.size();
   for (size_t index = 0; index < count; ++index) {
     const Rows& coming = ahead(index, kLookAhead).rows;
     prefetch_bytes(coming.data, coming.count * row_bytes);
@@ -127,6 +128,7 @@ std::optional<ByteBuffer> write_excerpt(const Layout& layout, std::span<ExcerptS
       store(out.data() + offset - sizeof(EpisodeRest), EpisodeRest{future.steps_ahead, 0});
     }
     if (out.size() > max_bytes) return std::nullopt;
+    if (out.size() > kLargeExcerptBytes) out.expect(heap_at, index + 1, count, max_bytes);
   }
   return out;
 }

@@ -13,6 +13,9 @@
 
 namespace replaymesh {
 
+// From this size on, an excerpt's buffer is made as large as its first items suggest.
+inline constexpr size_t kLargeExcerptBytes = 128 << 10;
+
 struct ExcerptItem {
   u64 id;
   double priority;

@@ -185,6 +185,7 @@ std::optional<ByteBuffer> write_narrow_excerpt(const Narrowing& narrowing,
     if (has_blobs) prefetch_blobs(ahead(sources, index, 2).rows, shown);
     if (out.size() + held_back.size() + shown.bytes > max_bytes) return std::nullopt;
     copy_values(rows, shown, values.extend(shown.bytes), heap);
+    if (out.size() > kLargeExcerptBytes) out.expect(heap_at, index + 1, sources.size(), max_bytes);
   }
   if (out.size() + held_back.size() > max_bytes) return std::nullopt;
   store(out.data() + heap_bytes_at, u64{has_blobs ? out.size() - heap_at : 0});

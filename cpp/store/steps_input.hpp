@@ -22,6 +22,10 @@ struct StepsInput {
   // Either may be null. Otherwise they have an entry for each step.
   const double* priorities = nullptr;
   const u8* mask = nullptr;
+  // For several groups at once: 1 for each time that is the last of one.
+  const u8* group_ends = nullptr;
+
+  bool ends_group(size_t time) const { return group_ends && group_ends[time]; }
 };
 
 }  // namespace replaymesh

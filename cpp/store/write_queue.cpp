@@ -85,6 +85,7 @@ void WriteQueue::check(const StepsInput& input) {
                                std::to_string(max_item_bytes_));
       }
       if (is_episode && ends_.flags(input, index)) episode_bytes = 0;
+      if (input.group_ends && input.ends_group(index / stream_count)) episode_bytes = 0;
       if (!rules.advantage_priority) continue;
       for (const auto column : {rules.reward, rules.value, rules.next_value}) {
         if (!column) continue;
@@ -137,7 +138,8 @@ std::optional<Doubt> WriteQueue::add(const StepsInput& input) {
       ends_.restore_flags(index, values_);
       add_step(stream, ends_.flags(input, index), input.priorities ? input.priorities[index] : NAN);
     }
-    if (layout_->stage_count > 0 && layout_->rules.kind == ItemKind::kStep) end_episodes(nullptr);
+    const bool stands_alone = layout_->stage_count > 0 && layout_->rules.kind == ItemKind::kStep;
+    if (stands_alone || input.ends_group(time)) end_episodes(nullptr);
   }
   if (makes_groups_) end_episodes(nullptr);
   return has_jumped_ == had_jumped ? std::nullopt : std::optional(Doubt{Doubt::kJump});

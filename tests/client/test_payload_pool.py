@@ -17,7 +17,7 @@ def filled(pool, byte, size=SIZE):
     return pool.join(b"head", memoryview(bytes([byte]) * size))
 
 
-@pytest.mark.parametrize("size", [0, 100, SIZE, 6 << 20])
+@pytest.mark.parametrize("size", [0, 100, SIZE, 10 << 20])
 def test_payloads_that_are_held_together_keep_their_bytes(size):
     pool = PayloadPool()
     payloads = [filled(pool, byte, size) for byte in range(5)]

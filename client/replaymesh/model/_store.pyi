@@ -135,6 +135,8 @@ class WriteQueue:
 
         With NO_ROOM or IN_DOUBT nothing is queued. The latter lasts until `doubts` is emptied.
         """
+    def add_groups(self, rows: Any, ends: Any, /) -> int:
+        """The same for groups that lie end to end. `ends` is true for the last row of each."""
     def allow_rounding(self) -> None: ...
     def watch_context(self, watches: bool, each_entry: bool, /) -> None:
         """Raise a doubt at a call from another `contextvars` context, or after any change of it."""

@@ -35,7 +35,7 @@ class StageValues:
                     f" {schema.name_of(first.path)!r} of {stages[first.stage - 1]!r}: an update"
                     " finishes one stage"
                 )
-        self.stage = first.stage - 1
+        self.stage, self._has_groups = first.stage - 1, layout.roles.table.item == "group"
         self.layout = layout.of_stage(self.stage)
         by_path = {field.path: unwrapped(value) for field, value in given.items()}
         self._values = [by_path.get(field.path) for field in self.layout.schema.fields]
@@ -74,16 +74,21 @@ class StageValues:
                 )
         return np.maximum(rows, 1)
 
-    def of_rows(self, item: int, begin: int, end: int) -> Any:
-        """Nested as steps are. `item` is whose shared values they have."""
+    def of_items(self, first: int, end: int, rows: NDArray[np.int64]) -> tuple[Any, NDArray[Any]]:
+        """Their rows, nested as steps are; and for each whether it is the last of a group."""
+        begin, counts = int(rows[:first].sum()), rows[first:end]
+        ends = np.zeros(total := int(counts.sum()), bool)
+        ends[counts.cumsum() - 1] = self._has_groups
         chosen = []
         for field, value in zip(self.layout.schema.fields, self._values, strict=True):
             if value is not None and field.first_only:
-                value = [value[item]] * (end - begin)
+                value = [value[item] for item in np.arange(first, end).repeat(counts).tolist()]
+            elif isinstance(value, Ragged):
+                value = value._view(begin, begin + total)
             elif value is not None:
-                value = value._view(begin, end) if isinstance(value, Ragged) else value[begin:end]
+                value = value[begin : begin + total]
             chosen.append(value)
-        return map_leaves(chosen.__getitem__, self._tree)
+        return map_leaves(chosen.__getitem__, self._tree), ends
 
 
 def _length_of(value: Any) -> int:

@@ -11,7 +11,7 @@ from replaymesh.protocol.messages import Payload
 
 _MIN_BYTES = 128 << 10
 #: The pool has at most so many buffers of this size, of which only the touched pages are resident.
-_BUFFER_BYTES, _MAX_BUFFERS = 5 << 20, 3
+_BUFFER_BYTES, _MAX_BUFFERS = 9 << 20, 3
 _Bytes = NDArray[np.uint8]
 
 

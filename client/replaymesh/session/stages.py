@@ -5,7 +5,6 @@ All functions need the session's lock.
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from typing import Any
 
@@ -45,21 +44,13 @@ class StageWriter:
             rows[unknown] = table.step_counts.of(ids[unknown], wait, skips_shards=False)
         if len(ids) and not rows.any():
             return 0
-        ends = np.cumsum(rows := given.count_rows(rows))
+        rows = given.count_rows(rows)
         owners = ids >> _store.ID_COUNTER_BITS
         request = m.Advance(table.name, 0, 0, layout.fingerprint, given.stage, 0)
         pieces = {}
         for shard in np.unique(owners).tolist():
             places = np.flatnonzero(owners == shard)
-            spans = list(
-                zip(
-                    places.tolist(),
-                    (ends - rows)[places].tolist(),
-                    ends[places].tolist(),
-                    strict=True,
-                )
-            )
-            pieces[shard] = self._encode(given, ids[places], spans, request)
+            pieces[shard] = self._encode(given, ids[places], places, rows, request)
         table.session.issue_warnings()
 
         def of_all(count: int) -> str:
@@ -79,18 +70,16 @@ class StageWriter:
         return count
 
     def _encode(
-        self, given: StageValues, ids: _Ids, spans: list[tuple[int, int, int]], request: m.Advance
+        self, given: StageValues, ids: _Ids, places: _Ids, rows: _Ids, request: m.Advance
     ) -> list[Piece]:
-        """`spans` has each item's place in the call, and where its rows begin and end."""
+        """`places` says where in the call these items are, and `rows` how many all have."""
         table, pieces = self._table, list[Piece]()
         queue, doubts = self._queue_for(given.layout)
-        if table.settings.item == "step":  # then neighbours can be queued together
-            runs = itertools.groupby(enumerate(spans), lambda each: each[1][0] - each[0])
-            spans = [(0, run[0][1][1], run[-1][1][2]) for run in (list(each) for _, each in runs)]
         try:
-            for item, begin, end in spans:
-                steps = given.of_rows(item, begin, end)
-                while queue.add(steps, None, None, end - begin) == _store.IN_DOUBT:
+            # Neighbours are queued together.
+            for run in np.split(places, np.flatnonzero(np.diff(places) != 1) + 1):
+                steps, ends = given.of_items(run[0], run[-1] + 1, rows)
+                while queue.add_groups(steps, ends) == _store.IN_DOUBT:
                     doubts.review(queue)
             while len(ids):
                 queue.forget_blocks()

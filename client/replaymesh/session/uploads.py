@@ -21,7 +21,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
 
 def piece_bytes(table: TableHandle) -> int:
     """What a piece of several items may take."""
-    return min(4 << 20, table.session.max_message_bytes // 4)
+    return min(8 << 20, table.session.max_message_bytes // 4)
 
 
 def upload(
