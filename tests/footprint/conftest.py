@@ -7,4 +7,4 @@ from tests.simulation import disk
 def _unchecked_disks(monkeypatch):
     """The simulated disk's comparisons after every entry are for smaller tables than these."""
     monkeypatch.setattr(disk, "durable_view", lambda state: {})
-    monkeypatch.setattr(disk.Disk, "check_against_live_state", lambda self: None)
+    monkeypatch.setattr(disk.Disk, "check_against_live_state", lambda *_: None)
