@@ -1,6 +1,8 @@
 """What bounds a table that spills: the volume, and not the memory."""
 
+import dataclasses
 import re
+import time
 
 import numpy as np
 import pytest
@@ -21,6 +23,8 @@ from tests.spilling.support import (
     value_files,
     write,
 )
+from tests.storage.embedded import config_of
+from tests.storage.shards import Shard
 from tests.storage.test_full_disk import DISK_BYTES, fill, small_disk  # noqa: F401
 
 
@@ -70,6 +74,22 @@ def test_a_full_volume_evicts_says_so_and_is_never_exceeded(tmp_path, remover):
         with serve(tmp_path, size=cure, capacity=10_000) as server, server.connect() as buffer:
             write(buffer, 30_000, 10_000)
             assert len(buffer) == 10_000
+
+
+def test_writes_that_come_faster_than_the_files_are_reviewed_stay_within_the_volume(tmp_path):
+    table, now = rm.Table(capacity=100_000, spill=True), time.monotonic()
+    config = dataclasses.replace(config_of(table), volume_bytes=16 * MIB)
+    shard = Shard(tmp_path, config, Budget.for_memory(192 * MIB))
+    shard.maintain = lambda: shard.storage.maintain(now)
+    with pytest.warns(rm.DataWarning, match="evicts items early"):
+        for start in range(0, 3000, 25):
+            # Time passes only while writers must wait.
+            while shard.storage.values.write_problem:
+                now += 0.01
+                shard.maintain(), time.sleep(0.001)
+            write(shard.buffer, start, 25)
+            assert disk_bytes(tmp_path) < 16 * MIB
+    shard.kill()
 
 
 def test_a_full_volume_blocks_and_says_so(tmp_path):

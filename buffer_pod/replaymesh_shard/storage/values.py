@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 import functools
 import logging
+import math
 import os
 import time
 from collections import Counter, deque
@@ -80,7 +81,7 @@ class Values:
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="replaymesh-free")
         self._room_bytes, self._can_free = NO_LIMIT, False
         self._write_error: OSError | None = None
-        self._review_at = self._retry_at = 0.0
+        self._reviewed_at, self._review_seconds, self._retry_at = -math.inf, 0.0, 0.0
         #: By file: why its rewrite failed, and when to try again.
         self._unrewritten: dict[int, tuple[OSError, float]] = {}
         self._written_at_review = 0
@@ -159,13 +160,11 @@ class Values:
             self._write_error = None
         self._follow_rewrite(now)
         self._delete_doomed()
-        if now >= self._review_at:
+        pause = _URGENT_REVIEW_SECONDS if self._is_crowded(self.bytes) else _REVIEW_SECONDS
+        if now >= self._reviewed_at + max(pause, _PAUSES_PER_REVIEW * self._review_seconds):
             began_at = time.perf_counter()
             self._review(now)
-            pause = _URGENT_REVIEW_SECONDS if self._is_crowded(self.bytes) else _REVIEW_SECONDS
-            self._review_at = now + max(
-                pause, _PAUSES_PER_REVIEW * (time.perf_counter() - began_at)
-            )
+            self._reviewed_at, self._review_seconds = now, time.perf_counter() - began_at
         self._find_problem()
 
     def _is_crowded(self, size_bytes: int) -> bool:
@@ -182,8 +181,9 @@ class Values:
             problem = f"the values in {self._folder} cannot be written: {cause}"
         if problem and problem != self.write_problem:
             _logger.warning("writers to tables that spill wait: %s", problem)
-        # With nothing to free, a write goes ahead and evicts.
-        is_behind = self.bytes > self._room_bytes and self._can_free
+        # With nothing to free, a write goes ahead and evicts. Only a review can tell that.
+        may_free = self._can_free or writer.written > self._written_at_review
+        is_behind = self.bytes > self._room_bytes and may_free
         if is_behind or writer.written - writer.synced > self._max_unsynced_bytes:
             problem = problem or SLOW_DISK
         self.write_problem = problem
@@ -279,7 +279,7 @@ class Values:
             return
         if not job.done():
             return
-        self._rewrite, self._review_at = None, now
+        self._rewrite, self._reviewed_at = None, -math.inf
         try:
             rewritten = job.result()
         except OSError as error:
