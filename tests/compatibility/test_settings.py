@@ -14,11 +14,18 @@ from tests.compatibility.checks import assert_same
 from tests.compatibility.shards import CONFIGURE, FAILURE, REPORT, Shards, ask, config_at
 from tests.compatibility.sides import Raised
 
+STAGED = {"capacity": 10, "stages": ["a"], "fields": {"x": {"dtype": "int32", "stage": "a"}}}
 #: For a new setting that none of the guesses suits, by class and name: a table that sets it.
 EXAMPLES = {
     ("Table", "roles"): {"capacity": 10, "roles": {"reward": "rew"}},
     ("Field", "quality"): {"capacity": 10, "fields": {"obs": {"compress": "jpeg", "quality": 50}}},
+    ("Table", "stages"): STAGED,
+    ("Table", "max_attempts"): STAGED | {"maxAttempts": 2},
+    ("Field", "stage"): STAGED,
+    ("Field", "shared"): {"capacity": 10, "item": "group", "fields": {"x": {"shared": True}}},
 }
+#: A setting that cannot stand without another new one. A shard names the first that it lacks.
+NEEDS = {"stages": "stage", "max_attempts": "stage", "shared": "group"}
 
 
 def camel_case(name):
@@ -82,7 +89,8 @@ def test_old_shards_refuse_each_new_setting_by_name(old, new, tmp_path):
                 tables = [*config["tables"], new.run(later_settings.as_sent, table)]
                 offered = json.dumps(config | {"epoch": config["epoch"] + 1, "tables": tables})
                 tag, kind, message, *_ = ask(shards.address, CONFIGURE, offered)
-                assert (tag, kind) == (FAILURE, "input") and camel_case(name) in message
+                assert (tag, kind) == (FAILURE, "input")
+                assert camel_case(name) in message or NEEDS.get(name, name) in message
                 if is_live:
                     with pytest.raises(Raised) as raised:
                         buffer.configure(capacity=10, **{name: getattr(table, name)})

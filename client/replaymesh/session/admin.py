@@ -52,6 +52,10 @@ class Stats:
     #: `evicted`, by cause.
     evictions: dict[str, int] = dataclasses.field(default_factory=dict, repr=False)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle of an earlier release lacks the later attributes.
+        self.__dict__.update({"stages": {}, "evictions": {}} | state)
+
 
 def size(table: TableHandle, wait: Wait) -> int:
     calls = table.session.ask_reachable(m.GetStatus(table.name), wait).values()
