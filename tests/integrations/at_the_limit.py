@@ -57,7 +57,7 @@ def in_a_child_each(spares, use):
 
 
 def connect(address):
-    in_a_child_each(range(20), lambda: len(rm.connect(address, timeout=5)))
+    in_a_child_each(range(22), lambda: len(rm.connect(address, timeout=5)))
 
 
 def serve(folder):

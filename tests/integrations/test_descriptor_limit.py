@@ -50,10 +50,13 @@ def server():
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
-def test_connecting_and_counting_with_any_number_to_spare(server, host):
-    outcomes, _ = run("connect", server.address.replace("127.0.0.1", host))
-    assert len(outcomes) == 20
-    assert {kind_of(outcome, 30) for outcome in outcomes} == {"refused", "warned", "right"}
+def test_connecting_and_counting_with_any_number_to_spare(host):
+    # Enough shards to need more descriptors than finding the first by name does.
+    with rm.serve(TABLE, shards=5) as server:
+        fill(server)
+        outcomes, _ = run("connect", server.address.replace("127.0.0.1", host))
+    assert len(outcomes) == 22
+    assert {kind_of(outcome, 50) for outcome in outcomes} == {"refused", "warned", "right"}
 
 
 def test_serving_with_any_number_to_spare_loses_nothing(tmp_path):

@@ -321,7 +321,6 @@ def test_ids_that_have_been_floats_are_told():
     [
         lambda: jax.random.key(0),
         lambda: torch.empty(2, device="meta"),
-        lambda: torch.zeros(2, dtype=torch.float8_e4m3fn),
         lambda: torch.nn.Linear(1, 1),
         lambda: pd.Timestamp(0),
         lambda: pa.array([pd.Timestamp(0)]),
@@ -337,6 +336,16 @@ def test_what_cannot_be_stored_is_refused_with_its_path(value):
         for call in (buffer.add, buffer.extend, lambda step, b=buffer: b.publish("topic", step)):
             with pytest.raises(rm.InvalidInput, match="'x"):
                 call({"x": value()})
+    assert len(filled) == 1
+
+
+def test_float8_is_for_topics_and_is_refused_in_steps():
+    filled = rm.Buffer(capacity=10)
+    filled.add({"x": [1.0, 2.0]})
+    for buffer in (rm.Buffer(capacity=10), filled):
+        for call in (buffer.add, buffer.extend):
+            with pytest.raises(rm.InvalidInput, match="'x"):
+                call({"x": torch.zeros(2, dtype=torch.float8_e4m3fn)})
     assert len(filled) == 1
 
 
