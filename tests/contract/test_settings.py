@@ -69,6 +69,7 @@ def use(buffer):
     assert 0 < len(buffer) <= 12
 
 
+@pytest.mark.load
 def test_every_combination_works_or_is_refused_by_name():
     worked, refusals = 0, set()
     for entry in combinations():

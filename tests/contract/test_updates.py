@@ -278,6 +278,7 @@ def test_an_archive_has_the_updates_and_they_can_go_on(any_buffer, tmp_path):
         any_buffer(**settings | {"fields": {}}).load(tmp_path / "archive")
 
 
+@pytest.mark.load
 def test_few_steps_of_a_dreamer_table_are_held_twice(buffer_on):
     """Actors flush at every step here, as those of slow environments do."""
     fields = MUTABLE | {"image": {"compress": False}}

@@ -5,6 +5,7 @@ import signal
 import threading
 
 import numpy as np
+import pytest
 
 import replaymesh as rm
 from tests.failures.support import Traffic, assert_each_number_once, numbered
@@ -17,6 +18,7 @@ def sizes(buffer):
     return [part.size for part in buffer.stats().per_shard.values()]
 
 
+@pytest.mark.load
 def test_a_nearly_full_table_loses_nothing_from_2_to_4_to_1_shards_under_traffic():
     with rm.serve(rm.Table(capacity=CAPACITY), shards=2) as server, server.connect() as buffer:
         buffer.extend(numbered(0, FILLED))
@@ -32,6 +34,7 @@ def test_a_nearly_full_table_loses_nothing_from_2_to_4_to_1_shards_under_traffic
         assert buffer.stats().inserted == traffic.written
 
 
+@pytest.mark.load
 def test_a_directory_restarts_with_other_shard_counts_and_survives_a_kill_meanwhile(tmp_path):
     table = rm.Table(capacity=CAPACITY)
     priorities = np.arange(FILLED) % 13 + 1.0

@@ -50,6 +50,7 @@ def test_the_promises_hold_with_updates_and_futures(seed):
     Scenario(seed, seed % 5 == 0, seed % 3 == 0, WORLD_MODEL_WORKLOADS).run()
 
 
+@pytest.mark.load
 def test_the_seeds_reach_the_paths_of_a_volume():
     seen = Counter()
     for seed in range(100):
@@ -105,6 +106,7 @@ def _forget_shedding(part):
     return ()
 
 
+@pytest.mark.load
 def test_the_seeds_reach_the_rare_paths():
     seen, retractions = Counter(), 0
     for seed in range(0, 1000, 5):
