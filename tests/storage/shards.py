@@ -43,9 +43,15 @@ class Shard:
         calm_rounds = 0
         while calm_rounds < 3:
             is_busy = self.maintain(after_seconds=0.0 if calm_rounds == 0 else 1.0)
-            if is_waiting := self.storage._log.is_deleting:
+            if is_waiting := self._is_waiting_for_disk():
                 time.sleep(0.001)
             calm_rounds = 0 if is_busy or is_waiting else calm_rounds + 1
+
+    def _is_waiting_for_disk(self):
+        """Maintenance pauses while too much is unsynced, and does not count that as work."""
+        log = self.storage._log
+        is_behind = log.written - log.synced > self.storage._max_unsynced_bytes // 2
+        return log.is_deleting or (is_behind and log.sync_error is None)
 
     def kill(self):
         """Leave the files as SIGKILL would: with nothing more saved."""

@@ -4,6 +4,7 @@ import errno
 import os
 import random
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -80,8 +81,8 @@ def test_copies_of_items_that_share_steps_still_share_them(tmp_path, streams, se
     shard = Shard(tmp_path, config_of(rm.Table(capacity=10**6, **settings)), budget)
     frames = np.random.default_rng(0).integers(0, 256, (32_768 // streams, streams, 500), np.uint8)
     with shard.buffer.writer(num_envs=streams) as writer:
-        for time in range(0, len(frames), 256 // streams):
-            writer.extend({"frame": frames[time : time + 256 // streams]})
+        for start in range(0, len(frames), 256 // streams):
+            writer.extend({"frame": frames[start : start + 256 // streams]})
             writer.flush()
     before = shard.buffer.stats()
     while segments(tmp_path)[0].stem < "000000000004":
@@ -118,6 +119,21 @@ def test_nothing_is_deleted_and_writers_wait_while_the_disk_lags(new_shard, tmp_
     shard.finish_maintenance()
     shard.buffer.flush()
     assert disk_bytes(tmp_path) < 1 << 20
+
+
+def test_a_rewrite_that_outruns_the_disk_pauses_and_then_finishes(tmp_path, monkeypatch):
+    shard = Shard(tmp_path, config_of(rm.Table(capacity=4000)), BUDGET)
+    for start in range(0, 4000, 100):
+        shard.buffer.extend(steps(range(start, start + 100), 1000))
+        shard.buffer.flush()
+    shard.storage._log.sync()
+    written, fsync = segments(tmp_path), os.fsync
+    shard.storage._max_unsynced_bytes = SEGMENT_BYTES
+    monkeypatch.setattr(os, "fsync", lambda descriptor: time.sleep(0.05) or fsync(descriptor))
+    shard.storage._rewrite_log(shard.storage._compactor)
+    shard.finish_maintenance()
+    assert len(written) > 2 and not set(written) & set(segments(tmp_path))
+    assert numbers_in(shard.after_kill().buffer) == list(range(4000))
 
 
 def test_what_could_not_be_synced_is_written_again(new_shard, tmp_path, monkeypatch):

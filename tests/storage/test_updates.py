@@ -86,6 +86,7 @@ def test_endless_updates_keep_the_log_and_the_memory_bounded(tmp_path):
 def test_a_learner_that_outruns_the_disk_costs_bounded_writes_and_memory(tmp_path):
     shard = Shard(tmp_path, config_of(table()), Budget(64 << 20, 32 << 20))
     ids = fill(shard.buffer, 2000, 2500)
+    shard.storage._log.sync()  # Overwrites are not saved while the disk is behind.
     filled, written, start = (
         shard.buffer.stats().bytes,
         shard.storage._log.written,
