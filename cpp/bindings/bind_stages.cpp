@@ -33,6 +33,9 @@ void bind_stages(py::module_& module) {
   module.def("acknowledge", [](Table& table, py::handle ids) {
     return to_bytes(table.acknowledge(Borrowed(ids).as<u64>()));
   });
+  module.def("acknowledged_among", [](const Table& table, py::handle ids) {
+    return to_bytes(table.acknowledged_among(Borrowed(ids).as<u64>()));
+  });
   module.def("replay_acknowledgement", [](Table& table, py::handle states) {
     table.replay_acknowledgement(Borrowed(states).as<ItemState>());
   });

@@ -80,6 +80,7 @@ class Stages {
 
   // Returns whether this is the item's first acknowledgement since it was last leased.
   bool acknowledge(Slot slot) { return acknowledged_.insert(slot).second; }
+  bool is_acknowledged(Slot slot) const { return acknowledged_.contains(slot); }
 
   size_t bytes_per_slot() const {
     return queues_.empty() ? 0 : sizeof(Place) + queues_.size() * queues_[0]->bytes_per_slot();

@@ -139,6 +139,8 @@ class Table {
   std::vector<u64> expire_leases(double clock, u32 max_attempts);
   // Counts a delivery of finished items, and returns the ids for which it did.
   std::vector<u64> acknowledge(Packed<u64> ids);
+  // The states of those that have been acknowledged since they were last leased.
+  std::vector<ItemState> acknowledged_among(Packed<u64> ids) const;
   void replay_acknowledgement(Packed<ItemState> states);
   // Gives the items that are at `stage` its values, which are a write batch in its own layout.
   Advance advance(const Layout& of_stage, u32 stage, Packed<u64> ids, Bytes values,

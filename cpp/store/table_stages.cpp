@@ -169,6 +169,14 @@ std::vector<u64> Table::acknowledge(Packed<u64> ids) {
   return counted;
 }
 
+std::vector<ItemState> Table::acknowledged_among(Packed<u64> ids) const {
+  std::vector<ItemState> states;
+  for (Slot slot : find(ids)) {
+    if (stages_.is_acknowledged(slot)) states.push_back(state_of(slot));
+  }
+  return states;
+}
+
 void Table::replay_acknowledgement(Packed<ItemState> states) {
   replay_states(states);
   for (size_t index = 0; index < states.size(); ++index) {

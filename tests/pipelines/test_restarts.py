@@ -83,3 +83,18 @@ def test_a_resize_moves_items_with_their_stages_and_waits_for_leases():
         scaling.result(60)
         assert checked(score(buffer, 300)) == list(range(100, 300))
         assert checked(buffer.sample(300)) == list(range(300))
+
+
+@pytest.mark.parametrize("compacts", [False, True])
+def test_an_ack_that_is_repeated_after_a_kill_counts_once(tmp_path, compacts):
+    shard = Shard(tmp_path, config_of(rm.Table(**ROLLOUTS | {"max_times_sampled": 3})))
+    finish(shard.buffer, range(4))
+    ids = shard.buffer.sample(4, lease=600).ids
+    assert shard.buffer.ack(ids[:2]) == 2
+    if compacts:
+        compact(shard)
+
+    buffer = shard.after_kill().buffer
+    assert (buffer.ack(ids[:2]), buffer.ack(ids[2:]), buffer.stats().sampled) == (0, 2, 4)
+    assert [buffer.ack(buffer.sample(4, lease=600).ids) for _ in range(2)] == [4, 4]
+    assert len(buffer) == 0

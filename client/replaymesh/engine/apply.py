@@ -415,6 +415,12 @@ def _acknowledged(state: ShardState, part: TablePart, entry: j.Acknowledged, *_:
     state.receipts.note_write(entry.lane, entry.number, Written(entry.count))
 
 
+def _still_acknowledged(
+    _: ShardState, part: TablePart, entry: j.StillAcknowledged, states: Payload, __: float
+) -> None:
+    _store.replay_acknowledgement(part.store, states)
+
+
 # --- Memory ---
 
 
@@ -563,6 +569,7 @@ _TABLE_CHANGES: dict[type, Callable[..., Any]] = {
     j.LeasesEnded: _leases_ended,
     j.Advanced: _advanced,
     j.Acknowledged: _acknowledged,
+    j.StillAcknowledged: _still_acknowledged,
     j.DebtChanged: _debt_changed,
     j.SizeProven: _size_proven,
     j.Changed: _changed,

@@ -90,6 +90,8 @@ class Checkpoints:
         )
         if leases := _store.leases_of(store, ids):
             self._journal.append(j.Leased(copy.table), leases)
+        if acknowledged := _store.acknowledged_among(store, ids):
+            self._journal.append(j.StillAcknowledged(copy.table), acknowledged)
         return len(ids) // 8, len(batch) + len(provenance)
 
     def copy_topic(self, key: ValueKey) -> None:

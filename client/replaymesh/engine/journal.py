@@ -226,6 +226,12 @@ class Acknowledged(Durable, tag=24):
     states: bytes = b""
 
 
+class StillAcknowledged(Durable, tag=27):
+    """The payload is the states of copied items for which another ack must not count."""
+
+    table: str
+
+
 class Changed(Durable, tag=6):
     """A new ledger. The payload is items' new states, if any."""
 
@@ -323,7 +329,7 @@ DurableEntry = (
     Began | Configured | SchemaFixed | Wrote | TurnedAway | TookBack | Enforced | Delivered
     | Uncounted | Deleted | Changed | Cleared | Copied | Published | Departed | StillDeparting
     | Progressed | Inherited | SavedOverwrites | Leased | Advanced | Acknowledged
-    | StoredChunk | DroppedChunks
+    | StillAcknowledged | StoredChunk | DroppedChunks
 )  # fmt: skip
 
 

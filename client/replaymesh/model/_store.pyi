@@ -209,6 +209,7 @@ def expire_leases(table: Table, clock: float, max_attempts: int, /) -> bytes:
 def acknowledge(table: Table, ids: _Bytes, /) -> bytes:
     """Returns the ids that count."""
 
+def acknowledged_among(table: Table, ids: _Bytes, /) -> bytes: ...
 def replay_acknowledgement(table: Table, states: _Bytes, /) -> None: ...
 def advance(
     table: Table,
