@@ -34,7 +34,9 @@ PRIVATE_BASE = re.compile(r"_|\w+Methods$")
 def statements(module):
     path = ROOT / "client" / module.replace(".", "/")
     file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
-    return ast.parse(file.read_text()).body if file.exists() else []
+    body = ast.parse(file.read_text()).body if file.exists() else []
+    # The integrations import under `with needs_extra`.
+    return [each for node in body for each in (node.body if isinstance(node, ast.With) else [node])]
 
 
 def assigned(node):
