@@ -16,7 +16,8 @@ from replaymesh.model.errors import (
     Timeout,
     Unauthorized,
 )
-from replaymesh.model.settings.table import Field, Table
+from replaymesh.model.settings.field import Field
+from replaymesh.model.settings.table import Table
 from replaymesh.session.admin import StageStats, Stats
 from replaymesh.session.topics import Message
 from replaymesh.session.writer import Writer

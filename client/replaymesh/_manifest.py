@@ -9,13 +9,14 @@ from typing import Any
 from replaymesh._paths import path_to_read
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.settings.declaration import camel_case, check_rules, suggestion
+from replaymesh.model.settings.field import Field
 from replaymesh.model.settings.resource import (
     CLUSTER_RULES,
     BufferSpec,
     Storage,
     spec_from_manifest,
 )
-from replaymesh.model.settings.table import Field, Table
+from replaymesh.model.settings.table import Table
 from replaymesh.session.notices import warn
 
 GROUP = "replaymesh.dev"

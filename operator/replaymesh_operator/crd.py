@@ -15,6 +15,7 @@ from replaymesh.model.settings import expose, roles
 from replaymesh.model.settings import resource as spec
 from replaymesh.model.settings import table as settings
 from replaymesh.model.settings.declaration import Rule, Setting, camel_case
+from replaymesh.model.settings.field import FIELD_RULES, MAX_AXES, Field
 from replaymesh_operator.names import REPLAY_BUFFER, Json
 
 _QUANTITY = {"x-kubernetes-int-or-string": True, "pattern": spec.QUANTITY_PATTERN, "maxLength": 32}
@@ -91,7 +92,7 @@ def _table() -> Json:
     axis = {"type": "integer", "minimum": 0, "maximum": 2**31 - 1}
     lossless = ["auto", True, False]
     custom = {
-        "shape": {"type": "array", "maxItems": settings.MAX_AXES, "items": axis},
+        "shape": {"type": "array", "maxItems": MAX_AXES, "items": axis},
         # A schema has no type for "a boolean or a word".
         "compress": {"x-kubernetes-preserve-unknown-fields": True, "enum": [*lossless, "jpeg"]},
     }
@@ -103,7 +104,7 @@ def _table() -> Json:
         "shape": {"minItems": 2, "maxItems": 3},
     }
     other = {"properties": {"compress": {"enum": lossless}}, "not": {"required": ["quality"]}}
-    one_field = _object(settings.Field, custom, _rules(settings.FIELD_RULES))
+    one_field = _object(Field, custom, _rules(FIELD_RULES))
     fields = {
         "type": "object",
         "maxProperties": settings.MAX_FIELDS,

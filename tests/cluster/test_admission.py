@@ -10,6 +10,7 @@ import replaymesh as rm
 from replaymesh.model.settings import table as settings
 from replaymesh.model.settings.declaration import camel_case
 from replaymesh.model.settings.expose import EXPOSE_RULES
+from replaymesh.model.settings.field import FIELD_RULES
 from replaymesh.model.settings.resource import SPEC_RULES, spec_from_manifest
 from tests.cluster.cluster import Refused, kubectl, manifest
 
@@ -141,7 +142,7 @@ def test_the_server_refuses_each_broken_rule_in_pythons_words(module_namespace):
             spec_from_manifest(resource["spec"])
         with pytest.raises(Refused) as remotely:
             module_namespace.apply(resource, flags=DRY)
-        rules = (*settings.TABLE_RULES, *settings.FIELD_RULES, *SPEC_RULES, *EXPOSE_RULES)
+        rules = (*settings.TABLE_RULES, *FIELD_RULES, *SPEC_RULES, *EXPOSE_RULES)
         (rule,) = (rule for rule in rules if rule.message in str(locally.value))
         assert rule.message in str(remotely.value)
         seen.add(rule)

@@ -5,7 +5,8 @@ import re
 
 from replaymesh.model.settings import expose
 from replaymesh.model.settings.declaration import camel_case
-from replaymesh.model.settings.table import FIELD_RULES, MAX_AXES, TABLE_RULES, Field, Table
+from replaymesh.model.settings.field import FIELD_RULES, MAX_AXES, Field
+from replaymesh.model.settings.table import TABLE_RULES, Table
 from tests.docs.pages import PAGES
 
 CUSTOM_VALUES = {

@@ -10,6 +10,7 @@ from replaymesh.model import config, schema, texts
 from replaymesh.model.budget import Budget
 from replaymesh.model.settings import resource as spec
 from replaymesh.model.settings import table as settings
+from replaymesh.model.settings.field import MAX_AXES
 from replaymesh.protocol import connections, messages
 from replaymesh.session import holdings, step_scanner, writer
 from tests.docs import settings_page
@@ -62,7 +63,7 @@ LIMITS = {
     "Stages": settings.MAX_STAGES,
     "Ranks": _pack.MAX_RANKS,
     "A `lease`": holdings.MAX_LEASE_SECONDS,
-    "Axes": settings.MAX_AXES,
+    "Axes": MAX_AXES,
     "One value": schema.MAX_VALUE_BYTES >> 20,
     "Items in a batch": messages.MAX_ROWS,
     "A batch of `steps`": step_scanner.MAX_HELD_BYTES >> 20,

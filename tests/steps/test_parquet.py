@@ -15,7 +15,7 @@ import replaymesh as rm
 from replaymesh import _parquet
 from replaymesh._parquet import exporting, source
 from replaymesh.model import _store
-from replaymesh.model.settings.table import DTYPES, TEXT_TYPES
+from replaymesh.model.settings.field import DTYPES, TEXT_TYPES
 from replaymesh.session.scanner import Scanner
 from tests.contract.helpers import told
 from tests.model.scenarios import Scenario

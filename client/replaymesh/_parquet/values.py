@@ -17,7 +17,7 @@ from replaymesh.model.arrays import cast
 from replaymesh.model.batch import Ragged
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.schema import TEXT_TYPES, FieldSpec
-from replaymesh.model.settings.table import Field
+from replaymesh.model.settings.field import Field
 from replaymesh.model.texts import object_array
 
 

@@ -12,7 +12,7 @@ from replaymesh.model.arrays import describe
 from replaymesh.model.errors import DataWarning, InvalidInput
 from replaymesh.model.paths import dotted
 from replaymesh.model.schema import Schema
-from replaymesh.model.settings.table import Field
+from replaymesh.model.settings.field import Field
 
 
 class Destination:

@@ -15,9 +15,9 @@ from replaymesh.model.layout import MAX_INLINE_BYTES
 from replaymesh.model.outline import Outline
 from replaymesh.model.paths import twin_of
 from replaymesh.model.schema import TEXT_TYPES, FieldSpec
+from replaymesh.model.settings.field import Field
 from replaymesh.model.settings.resource import BufferSpec, parse_bytes
 from replaymesh.model.settings.table import (
-    Field,
     Table,
     has_any_length,
     has_episodes,

@@ -12,7 +12,8 @@ from replaymesh.model.batch import Ragged
 from replaymesh.model.containers import as_mapping, unwrapped
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.outline import top_level
-from replaymesh.model.settings.table import Field, Table
+from replaymesh.model.settings.field import Field
+from replaymesh.model.settings.table import Table
 
 _LEFT_OUT = object()
 

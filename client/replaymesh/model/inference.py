@@ -16,7 +16,8 @@ from replaymesh.model.outline import Outline
 from replaymesh.model.paths import Path, TupleNames, dotted, prefixes, twin_of, with_names
 from replaymesh.model.schema import END_RULE, TEXT_TYPES, FieldSpec, Schema
 from replaymesh.model.settings.declaration import suggestion
-from replaymesh.model.settings.table import MAX_AXES, Field, Table, next_pattern, table_roles
+from replaymesh.model.settings.field import MAX_AXES, Field
+from replaymesh.model.settings.table import Table, next_pattern, table_roles
 
 #: What NumPy makes of Python's numbers, and what a table makes of them.
 _PYTHON_NUMBERS = {"float64": "float32", "uint64": "int64"}

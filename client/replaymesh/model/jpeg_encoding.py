@@ -19,7 +19,7 @@ from replaymesh.model.conversion import Converter, Packed, pack_bytes
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.inference import declared
 from replaymesh.model.layout import TableLayout
-from replaymesh.model.settings.table import JPEG_QUALITY
+from replaymesh.model.settings.field import JPEG_QUALITY
 
 #: The field's shape, its quality (0 for a frame that came as JPEG), and the frame's hash.
 _Key = tuple[tuple[int, ...], int, bytes]

@@ -14,8 +14,9 @@ from replaymesh.model import jpeg
 from replaymesh.model.containers import named_tuple
 from replaymesh.model.errors import InvalidInput, ProtocolError
 from replaymesh.model.paths import Path, TupleNames, dotted, with_names
-from replaymesh.model.settings.table import DTYPES, MAX_AXES, MAX_FIELDS, MAX_STAGES
-from replaymesh.model.settings.table import TEXT_TYPES as TEXT_TYPES
+from replaymesh.model.settings.field import DTYPES, MAX_AXES
+from replaymesh.model.settings.field import TEXT_TYPES as TEXT_TYPES
+from replaymesh.model.settings.table import MAX_FIELDS, MAX_STAGES
 
 MAX_DEPTH = 32
 MAX_VALUE_BYTES = 2**29

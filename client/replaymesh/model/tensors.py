@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from replaymesh.model.arrays import FLOAT8_TYPES, describe, to_host
 from replaymesh.model.errors import InvalidInput
-from replaymesh.model.settings.table import DTYPES, TEXT_TYPES
+from replaymesh.model.settings.field import DTYPES, TEXT_TYPES
 
 Bytes = NDArray[np.uint8]
 #: The types that a topic's arrays may have, each with its size.

@@ -1,1 +1,1 @@
-"""What users declare: `table` and `resource`, both written with the helpers in `declaration`."""
+"""What users declare: `field`, `table` and `resource`, with the helpers in `declaration`."""

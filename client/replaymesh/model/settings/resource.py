@@ -20,7 +20,8 @@ from replaymesh.model.settings.declaration import (
     setting,
 )
 from replaymesh.model.settings.expose import Expose
-from replaymesh.model.settings.table import MAX_NAME_LENGTH, Table, table_from_manifest
+from replaymesh.model.settings.field import MAX_NAME_LENGTH
+from replaymesh.model.settings.table import Table, table_from_manifest
 
 MIN_MEMORY = "192Mi"
 MAX_BYTES = 2**60
