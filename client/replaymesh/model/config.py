@@ -42,6 +42,9 @@ class BufferConfig:
     default_table: str | None = None
     #: What each shard's files may take, if that is declared and a table spills.
     volume_bytes: int | None = None
+    #: The incarnations of shards that were replaced while they may still run, on a node that is
+    #: cut off. Nobody takes an answer from them.
+    replaced: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         check_tables(self.tables, self.shards, self.default_table)
@@ -75,7 +78,7 @@ class BufferConfig:
     def _json(self) -> str:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         # So that the digests of existing configs stay.
-        fields = {name: value for name, value in fields.items() if value is not None}
+        fields = {name: value for name, value in fields.items() if value not in (None, ())}
         tables = [table_to_manifest(table) for table in self.tables]
         return json.dumps({**fields, "tables": tables}, sort_keys=True)
 
@@ -92,6 +95,7 @@ class BufferConfig:
                 managed=bool(given["managed"]),
                 default_table=given.get("default_table"),
                 volume_bytes=int(given["volume_bytes"]) if "volume_bytes" in given else None,
+                replaced=tuple(map(int, given.get("replaced", ()))),
             )
         except InvalidInput:
             raise
