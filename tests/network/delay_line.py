@@ -4,6 +4,7 @@ import collections
 import contextlib
 import fcntl
 import os
+import random
 import select
 import struct
 import time
@@ -27,8 +28,9 @@ def open_end(host, device):
     return end
 
 
-def carry(one, other, seconds):
-    """Pass each packet to the opposite end, this much later."""
+def carry(one, other, seconds, loss):
+    """Pass each packet to the opposite end, this much later. The share `loss` never arrives."""
+    chance = random.Random(0)
     opposite, under_way = {one: other, other: one}, collections.deque()
     while True:
         pause = max(0, under_way[0][0] - time.monotonic()) if under_way else None
@@ -36,7 +38,8 @@ def carry(one, other, seconds):
             with contextlib.suppress(BlockingIOError):
                 for _ in range(64):
                     packet = os.read(end, _MAX_PACKET_BYTES)
-                    under_way.append((time.monotonic() + seconds, opposite[end], packet))
+                    if chance.random() >= loss:
+                        under_way.append((time.monotonic() + seconds, opposite[end], packet))
         while under_way and under_way[0][0] <= time.monotonic():
             with contextlib.suppress(OSError):  # that end is not up yet
                 os.write(*under_way.popleft()[1:])

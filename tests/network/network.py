@@ -31,6 +31,8 @@ class Link:
     mbit: int
     #: In each direction.
     delay_ms: int = 0
+    #: The share of packets that are lost at random, as on Wi-Fi. It needs a delay.
+    loss: float = 0.0
 
     def bytes_in(self, seconds):
         return int(self.mbit * 125_000 * seconds)
@@ -96,7 +98,8 @@ class Network(contextlib.ExitStack):
             for host, device in ((self.client, "uplink"), (self._router, "near")):
                 ends.append(delay_line.open_end(host, device))
                 self.callback(os.close, ends[-1])
-            self.start(self._router, delay_line.carry, *ends, self.link.delay_ms / 1000)
+            seconds = self.link.delay_ms / 1000
+            self.start(self._router, delay_line.carry, *ends, seconds, self.link.loss)
         else:
             self.client.ip(f"link add name uplink type veth peer near netns {self._router.path}")
         self.callback(self.client.ip, "link delete uplink")
@@ -141,6 +144,16 @@ class Network(contextlib.ExitStack):
             yield
         finally:
             self._router.ip(f"link set port{ordinal} master far")
+
+    @contextlib.contextmanager
+    def losing(self, port, direction):
+        """The packets from that port of the client ("up"), or to it ("down"), vanish."""
+        rule = f"ipproto tcp {'sport' if direction == 'up' else 'dport'} {port} blackhole"
+        self._router.ip(f"rule add {rule}")
+        try:
+            yield
+        finally:
+            self._router.ip(f"rule delete {rule}")
 
     def admit_only_public_address(self):
         """As a firewall does it: the client's other packets vanish, and it is not told."""

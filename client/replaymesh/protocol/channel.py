@@ -3,13 +3,30 @@
 from __future__ import annotations
 
 import math
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from replaymesh.model.config import BufferConfig
 from replaymesh.protocol.messages import FREE_MESSAGE_BYTES, Payload, Reply, Request
 
 #: Shard, call number, reply and payload. A reply of None means that the connection was lost.
 Arrival = tuple[int, int, Reply | None, Payload]
+
+
+class Counters(NamedTuple):
+    """What the kernel knows of one connection. What it does not tell is 0."""
+
+    #: With the parts of unfinished messages.
+    received_bytes: int = 0
+    #: Packets with data: those that have come, and those that the other end has acknowledged.
+    arrived: int = 0
+    delivered: int = 0
+    #: Packets that were sent again, and had not arrived the first time.
+    resent: int = 0
+    #: Packets that came while an earlier one was missing.
+    out_of_order: int = 0
+    #: The smoothed round trip between the two kernels, and the shortest.
+    round_trip_seconds: float = 0.0
+    shortest_seconds: float = 0.0
 
 
 class Traffic:
@@ -68,9 +85,9 @@ class Channel(Protocol):
     def receive(self) -> list[Arrival]:
         """Never waits."""
 
-    def received_bytes(self, shard: int) -> int:
-        """On the present connection, with the parts of unfinished messages. 0 if it is unknown."""
-        return 0
+    def counters(self, shard: int) -> Counters:
+        """Of the present connection."""
+        return Counters()
 
     def block(self, seconds: float) -> None:
         """Wait until `receive` or `send` may get further, or `wake` is called."""

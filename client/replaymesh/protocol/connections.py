@@ -17,7 +17,7 @@ from replaymesh.model.errors import ProtocolError
 from replaymesh.protocol import envelopes, wire
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, FailureKind, unavailable
-from replaymesh.protocol.channel import Channel, Traffic
+from replaymesh.protocol.channel import Channel, Counters, Traffic
 from replaymesh.protocol.liveness import PATIENCE_SECONDS, Link, Liveness
 
 log = logging.getLogger("replaymesh")
@@ -393,7 +393,7 @@ class Connections:
         link = self._links[shard]
         self.channel.reset(shard)
         link.reconnect_at = self._received_at + _RECONNECT_SECONDS + 4 * link.delay
-        link.revision = 0
+        link.revision, link.counters = 0, Counters()
         self._end_calls(link, why)
 
     def _end_calls(self, link: Link, why: str) -> None:
@@ -408,15 +408,14 @@ class Connections:
     def _check_links(self, now: float) -> None:
         # After a pause of this process, answers may still be on their way up from the kernel.
         may_judge = self.channel.can_fail and not self._has_been_away(now)
-        self._checked_at = now
+        checked_at, self._checked_at = self._checked_at, now
         if self.channel.has_new_route():
             self._route()
         self._liveness.note_neighbours(self._links, now)
         for shard, link in enumerate(self._links):
-            if link.calls and (total := self.channel.received_bytes(shard)) != link.received_bytes:
-                count, link.received_bytes = total - link.received_bytes, total
-                if total:
-                    self._note_progress(shard, count)
+            if link.calls or link.heard_at > checked_at:
+                self._read_counters(shard, link)
+        self._liveness.congestion.end_reading(now)
         for shard, link in enumerate(self._links):
             if link.calls and may_judge:
                 self._judge(shard, link, now)
@@ -428,6 +427,18 @@ class Connections:
                 self.post(shard, m.Hello())
         if len(self.reachable) < len(self._links):
             self._ask_about_members(now)
+
+    def _read_counters(self, shard: int, link: Link) -> None:
+        earlier, later = link.counters, self.channel.counters(shard)
+        count = later.received_bytes - earlier.received_bytes
+        # What a silent connection sends again says nothing of the link: its shard may be cut off.
+        if not count and later.out_of_order == earlier.out_of_order:
+            return
+        link.counters = later
+        if later.received_bytes and not link.trouble:
+            self._liveness.congestion.add(earlier, later)
+        if later.received_bytes and link.calls:
+            self._note_progress(shard, count)
 
     def _judge(self, shard: int, link: Link, now: float) -> None:
         if _was_passed_over(link, now):

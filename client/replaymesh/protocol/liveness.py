@@ -1,7 +1,8 @@
 """Tells a slow link from a dead shard.
 
 A shard is alive while bytes come from it, or reach it. One that is silent is judged against the
-others, since it shares their link: it gets more time while they are slow too, or fill that link.
+others, since it shares their link: it gets more time while they are slow too, fill that link, or
+find it congested.
 """
 
 from __future__ import annotations
@@ -11,13 +12,17 @@ import math
 from collections.abc import Sequence
 
 from replaymesh.protocol.calls import Call
-from replaymesh.protocol.channel import Traffic
+from replaymesh.protocol.channel import Counters, Traffic
+from replaymesh.protocol.congestion import Congestion
 
 #: On a fast link, a shard that owes an answer and is silent this long is skipped.
 PATIENCE_SECONDS = 1.25
 #: As a multiple of the link's delay: a handshake takes four round trips, a lost packet two.
 _DELAYS = 4
 _DELAY_DECAY = 0.75
+#: TCP doubles its pause each time that it loses the same packet, while other connections carry on.
+#: This covers six pauses from 0.3 s up.
+BACK_OFF_SECONDS = 20.0
 #: No queue on a path holds more, so an answer cannot be behind more of the others' bytes.
 _MAX_QUEUED_BYTES = 16 << 20
 #: Less than a packet is a small message, and no part of a large one.
@@ -50,8 +55,8 @@ class Link:
     answered_posted_at: float = -math.inf
     #: When a part of the message that is under way was last seen to move.
     moved_at: float | None = None
-    #: The channel's count, as last read.
-    received_bytes: int = 0
+    #: The channel's, as last read.
+    counters: Counters = dataclasses.field(default_factory=Counters)
     #: What the other shards' messages have taken of the link during the present silence.
     excused_seconds: float = 0.0
     excused_bytes: int = 0
@@ -74,6 +79,7 @@ class Link:
 class Liveness:
     def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
+        self.congestion = Congestion()
         #: How much of that has been taken into account, and when.
         self._seen_seconds, self._seen_bytes, self._seen_at = 0.0, 0, -math.inf
         #: While messages were on their way for longer than a moment: the time, and the bytes.
@@ -127,7 +133,16 @@ class Liveness:
         # TCP backs off, so a connection that was crowded out may rest as long again.
         crowding = 2 * link.excused_seconds
         work = max((call.extra_seconds for call in link.calls.values()), default=0.0)
-        return PATIENCE_SECONDS + _DELAYS * delay + crowding + work
+        back_off = BACK_OFF_SECONDS if self._may_be_backing_off(link, links, since) else 0.0
+        return PATIENCE_SECONDS + _DELAYS * delay + max(crowding, back_off) + work
+
+    def _may_be_backing_off(self, link: Link, links: Sequence[Link], since: float) -> bool:
+        """Not if all are silent, which biases no draw, nor if the shard is already known to be."""
+        return (
+            self.congestion.was_seen_around(since)
+            and not link.is_reported
+            and any(other.heard_at > since for other in links)
+        )
 
     def is_slow(self, now: float) -> bool:
         return self._busy_seconds >= _SLOW_SECONDS and now <= self._busy_until + _REST_SECONDS

@@ -22,7 +22,7 @@ import zmq
 from replaymesh.model.config import BufferConfig
 from replaymesh.model.errors import ProtocolError
 from replaymesh.protocol import wire
-from replaymesh.protocol.channel import Arrival, Channel
+from replaymesh.protocol.channel import Arrival, Channel, Counters
 from replaymesh.protocol.messages import PING, Payload, Request
 from replaymesh.transport import descriptors, tcp
 from replaymesh.transport.addresses import Lookup, join_address, split_address
@@ -216,11 +216,11 @@ class ZmqChannel(Channel):
             arrivals.append((connection.shard, 0, None, b""))
             self.reset(connection.shard)
 
-    def received_bytes(self, shard: int) -> int:
+    def counters(self, shard: int) -> Counters:
         connection = self._connections.get(shard)
         if connection is None or connection.tcp_descriptor is None:
-            return 0
-        return tcp.received_bytes(connection.tcp_descriptor)
+            return Counters()
+        return tcp.counters(connection.tcp_descriptor)
 
     def _note_signals(self, seconds: float, takes_wakeups: bool = True) -> None:
         for key, _ in self._selector.select(seconds):
