@@ -29,8 +29,12 @@ _FETCH_BYTES_AT_ONCE = 8 << 20
 
 
 class Peers:
-    def __init__(self, state: ShardState, channel: Channel, unique: random.Random) -> None:
-        self._state = state
+    def __init__(
+        self, state: ShardState, channel: Channel, unique: random.Random, incarnation: int
+    ) -> None:
+        #: Whether a config has named this process as replaced. It stays so until it is ended.
+        self.is_replaced = False
+        self._state, self._incarnation = state, incarnation
         self.connections = Connections(
             channel, self._state.config, self._state.budget.transit_bytes
         )
@@ -47,7 +51,13 @@ class Peers:
         """Never waits. Returns whether it should be called again very soon."""
         connections, state = self.connections, self._state
         connections.adopt(state.config)
-        connections.exchange()
+        if not self.is_replaced:
+            connections.exchange()
+        if not self.is_replaced and self._incarnation in connections.config.replaced:
+            log.error("this process has been replaced by another, and does nothing more")
+            self.is_replaced = True
+        if self.is_replaced:
+            return False
         self._run(settings.adopt(state, connections.config))
         self._catch_up()
         return self._handover.advance(now) or bool(self._wanted)

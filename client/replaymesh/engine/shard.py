@@ -31,6 +31,7 @@ from replaymesh.protocol import messages as m
 from replaymesh.protocol import wire
 from replaymesh.protocol.calls import Call
 from replaymesh.protocol.channel import Channel
+from replaymesh.protocol.connections import REPLACED
 from replaymesh.protocol.reasons import Reason
 
 log = logging.getLogger("replaymesh")
@@ -103,7 +104,7 @@ class Shard:
 
     def start(self, channel: Channel, unique: random.Random) -> None:
         """Call once the state is restored, before `receive` and `tick`."""
-        self._peers = Peers(self.state, channel, unique)
+        self._peers = Peers(self.state, channel, unique, self._engine.incarnation)
         connections, grants = self._peers.connections, self._engine.grants
         self._relay = Relay(connections, grants, self._room, self._reply)
         self._copies = Copies(self.state.topics, connections, grants, self._handle, self._reply)
@@ -115,7 +116,11 @@ class Shard:
         """An envelope for this shard is opened in place, so the host sees what it held."""
         if self._uploads.by_client:
             self._uploads.by_client.pop(incoming.ticket.client, None)
-        self._dispatch(incoming, now)
+        if self._peers.is_replaced:
+            # It must not exit: a restart would give it an incarnation that no config names.
+            self._reply(incoming.ticket, m.Failure("elsewhere", f"the shard here {REPLACED}"))
+        else:
+            self._dispatch(incoming, now)
 
     def _dispatch(self, incoming: Incoming, now: float) -> None:
         ticket = incoming.ticket

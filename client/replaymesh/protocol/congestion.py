@@ -12,7 +12,7 @@ from replaymesh.protocol.channel import Counters
 
 #: A round trip that is this much over the shortest has met a queue. Delayed ACKs explain 40 ms.
 _QUEUE_SECONDS = 0.06
-#: Until a connection has delivered this many packets, even its shortest round trip may have met one.
+#: Until a connection has delivered this many packets, its shortest round trip may include one.
 _SETTLING_PACKETS = 100
 #: Below this share of lost packets, losing one three times over is rarer than one in a million.
 _CONGESTED_SHARE = 0.01

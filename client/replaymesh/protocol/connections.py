@@ -35,6 +35,7 @@ _SUSPICION_SECONDS = m.PARK_SECONDS + 0.1
 #: A witness that is silent this long does not show that the link works.
 _WITNESS_SECONDS = 0.3
 _PASSED_OVER_SECONDS = 2.0
+REPLACED = "has been replaced by another process"
 
 
 class Connections:
@@ -96,6 +97,9 @@ class Connections:
         self._route()
         self.statuses.clear()
         self.status_times.clear()
+        for shard, link in enumerate(self._links):
+            if link.answerer in config.replaced:
+                self._lose(shard, REPLACED)
 
     def _route(self) -> None:
         channel, count = self.channel, len(self.config.endpoints)
@@ -252,6 +256,9 @@ class Connections:
                 self._disconnect(shard, "has closed the connection")
             elif reply is None:
                 self._lose(shard, "has closed the connection")
+            elif reply.incarnation in self.config.replaced:
+                relay = "has a relay that " if self.channel.is_relayed else ""
+                self._lose(shard, relay + REPLACED)
             elif number == m.NOTICE or type(reply.answer) is m.Progress:
                 self._take_notice(shard, number, reply.answer)
             elif self.channel.is_relayed:
@@ -297,6 +304,8 @@ class Connections:
                 reply, payload = call.assembly.reply, call.assembly.payload
         except ProtocolError as error:
             return self._lose(shard, f"cannot be reached, as {error}")
+        if reply.incarnation in self.config.replaced:
+            return self._lose(shard, REPLACED)
         return self._accept(shard, number, reply, payload, not_before)
 
     def _accept(
@@ -313,7 +322,7 @@ class Connections:
             if number > link.answered_number:
                 link.answered_number, link.answered_posted_at = number, call.posted_at
         link.note_life(self._received_at)
-        link.moved_at, link.revision = None, reply.revision
+        link.moved_at, link.revision, link.answerer = None, reply.revision, reply.incarnation
         if type(answer) is m.Failure and answer.kind == FailureKind.UNAVAILABLE.value:
             self._set_trouble(shard, answer.message)
             link.is_silent = False
@@ -393,7 +402,7 @@ class Connections:
         link = self._links[shard]
         self.channel.reset(shard)
         link.reconnect_at = self._received_at + _RECONNECT_SECONDS + 4 * link.delay
-        link.revision, link.counters = 0, Counters()
+        link.revision, link.answerer, link.counters = 0, None, Counters()
         self._end_calls(link, why)
 
     def _end_calls(self, link: Link, why: str) -> None:

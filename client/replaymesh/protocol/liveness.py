@@ -48,6 +48,8 @@ class Link:
     calls: dict[int, Call] = dataclasses.field(default_factory=dict)
     has_backlog: bool = False
     incarnation: int | None = None
+    #: The incarnation that has answered on the present connection.
+    answerer: int | None = None
     revision: int = 0
     heard_at: float = -math.inf
     #: Of the answered calls, the one that was posted last.

@@ -56,6 +56,11 @@ def room(
     return max(0, part.capacity - part.size), Reason.FULL if blocks else Reason.WOULD_EVICT
 
 
+def _may_move(state: ShardState, epoch: int) -> bool:
+    """A sender with an older config may be a replaced process, whose successor has its items."""
+    return epoch == state.config.epoch or (epoch < state.config.epoch and not state.config.replaced)
+
+
 def write(
     state: ShardState, part: TablePart, request: m.Write, batch: m.Payload, _: float
 ) -> Decision[m.Answer]:
@@ -65,7 +70,7 @@ def write(
     if part.layout is None:
         return (yield from _turn_away(request, Reason.SCHEMA))
     part.require_schema(request.schema)
-    if origin == "move" and request.epoch > state.config.epoch:
+    if origin == "move" and not _may_move(state, request.epoch):
         return (yield from _turn_away(request, Reason.EPOCH))
     # A writer that has not heard of a resize cannot know that no other shard has room.
     is_behind = request.epoch < state.grown_at and origin in ("writer", "load")
