@@ -8,6 +8,9 @@ from tests.cluster.cluster import OPERATOR, SYSTEM, Namespace, kubectl
 def pytest_configure(config):
     config.addinivalue_line("markers", "exclusive: would disturb the others, so runs alone")
     config.addinivalue_line("markers", "node: needs access to the node, as on the test cluster")
+    config.addinivalue_line(
+        "markers", "second_cluster: loses nodes or replaces the CRD, so has a cluster of its own"
+    )
 
 
 def _namespace():
@@ -29,6 +32,7 @@ def pytest_runtest_makereport(item, call):
     if report.failed and used:
         views = {
             "buffers and pods": lambda: used.kubectl("get", "rb,pods,pvc", "-owide"),
+            "nodes": lambda: kubectl("get", "nodes"),
             "events": lambda: used.kubectl("get", "events", "--sort-by=.lastTimestamp"),
             "shard logs": lambda: used.kubectl("logs", "-l", "replaymesh.dev/buffer", "--prefix"),
             "operator log": lambda: SYSTEM.kubectl("logs", f"deployment/{OPERATOR}", "--tail=20"),

@@ -1,8 +1,10 @@
 """Runs in a pod: an actor that writes numbered items at a steady pace, and a learner.
 
-Each line on stdin is answered with the counts so far. At its end, the table is scanned.
+Each line on stdin is answered with the counts so far, and the line "census" with each shard's
+numbers. At its end, the table is scanned. Release 0.1.0 runs all but the census too.
 """
 
+import contextlib
 import json
 import os
 import sys
@@ -13,13 +15,17 @@ import numpy as np
 
 import replaymesh as rm
 
-prefill, per_second = int(sys.argv[1]), float(sys.argv[2])
+#: How many numbers a series has. A float32 is exact for 16 of them.
+SERIES = 1_000_000
+
+prefill, per_second, series, flush_seconds = json.loads(sys.argv[1])
+base = SERIES * (series or 0)
 counts = {"written": 0, "sampled": 0, "evicted": 0}
 stopping = threading.Event()
 
 
 def steps(first, count):
-    numbers = np.arange(first, first + count)
+    numbers = base + np.arange(first, first + count)
     return {"number": numbers, "obs": np.repeat(numbers[:, None], 32, 1).astype(np.float32)}
 
 
@@ -27,7 +33,8 @@ def act():
     with buffer.writer() as writer:
         while not stopping.wait(5 / per_second):
             writer.extend(steps(counts["written"], 5))
-            writer.flush(timeout=None)
+            with contextlib.suppress(*[rm.Timeout] if flush_seconds else []):
+                writer.flush(timeout=flush_seconds)
             counts["written"] += 5
 
 
@@ -37,6 +44,22 @@ def learn():
         assert (batch["obs"] == batch["number"][:, None]).all()
         buffer.update_priorities(batch.ids, 1.0 + batch["number"] % 7)
         counts["sampled"] += 32
+
+
+def scan():
+    """The ids and the numbers. Without a series, every item must be ours."""
+    batches = [(batch.ids.copy(), batch["number"] - base) for batch in buffer.scan(8192)]
+    ids, numbers = map(np.concatenate, zip(*batches, strict=True))
+    ours = slice(None) if series is None else numbers // SERIES == 0
+    return ids[ours], numbers[ours]
+
+
+def census():
+    from replaymesh.model._store import ID_COUNTER_BITS
+
+    ids, numbers = scan()
+    shards = ids >> ID_COUNTER_BITS
+    return {int(shard): numbers[shards == shard].tolist() for shard in np.unique(shards)}
 
 
 def fail(failure):
@@ -53,13 +76,14 @@ with rm.connect() as buffer:
     threads = [threading.Thread(target=role, daemon=True) for role in (act, learn)]
     for thread in threads:
         thread.start()
-    for _ in sys.stdin:
-        counts["evicted"] = max(counts["evicted"], buffer.stats().evicted)
-        print(json.dumps(counts), flush=True)
+    for line in sys.stdin:
+        stats = buffer.stats()
+        counts.update(evicted=max(counts["evicted"], stats.evicted), size=stats.size)
+        print(json.dumps(census() if line == "census\n" else counts), flush=True)
     stopping.set()
     for thread in threads:
         thread.join()
-    found = np.concatenate([batch["number"] for batch in buffer.scan(8192)])
+    found = scan()[1]
     times = np.bincount(found, minlength=counts["written"])
-    verdict = {"found": len(found), "missing": int((times == 0).sum())}
+    verdict = {"found": len(found), "missing": np.flatnonzero(times == 0).tolist()}
     print(json.dumps(counts | verdict), flush=True)
