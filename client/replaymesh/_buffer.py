@@ -17,6 +17,7 @@ from replaymesh._background import Background
 from replaymesh._buffer_base import FORKED, Seconds
 from replaymesh._buffer_stages import StageMethods, lease_seconds
 from replaymesh._buffer_topics import TopicMethods
+from replaymesh._paths import place_to_read, place_to_write
 from replaymesh._remote import Remote
 from replaymesh._subscription import Feeds
 from replaymesh.model import _store
@@ -321,24 +322,41 @@ class Buffer(StageMethods, TopicMethods):
             yield self._begin(timeout)
             self._sampler.generation += 1
 
-    def save(self, path: str | os.PathLike[str], timeout: Seconds = 60) -> None:
-        """Write the items and their priorities to an archive. `timeout` is for each step of it."""
+    def save(
+        self, path: str | os.PathLike[str], timeout: Seconds = 60, *, topics: bool = False
+    ) -> None:
+        """Write the items and their priorities to an archive, at a path or a URL.
+
+        `timeout` is for each step of it. With `topics`, it also has each topic's latest value.
+        """
         with self._session.lock:
             self._begin(timeout)
-        for table, count in _archive.save(path, [self._table], timeout).items():
+        saved = _archive.save(place_to_write(path), [self._table], timeout, topics=topics)
+        for table, count in saved.left.items():
             with self._session.lock:
                 message = _archive.describe_left(table, count)
                 self._session.notices.add(notices.Cause.LEFT_DURING_SAVE, table, message)
             self._session.notices.issue()
 
     def load(
-        self, path: str | os.PathLike[str], append: bool = False, timeout: Seconds = 60
+        self,
+        path: str | os.PathLike[str],
+        append: bool = False,
+        timeout: Seconds = 60,
+        *,
+        topics: bool | None = None,
     ) -> _archive.LoadResult:
-        """Replace the items with an archive's, or add those. A damaged one changes nothing."""
+        """Replace the items with an archive's, or add those. A damaged one changes nothing.
+
+        Its topics are published only if `topics` is true. If that is None, it warns of them.
+        """
         with self._changing(timeout):
             pass
-        result, messages = _archive.load(path, [self._table], append, timeout)[self._table.name]
-        for message in messages:
+        results, others = _archive.load(
+            place_to_read(path), [self._table], append, timeout, topics=topics
+        )
+        result, messages = results[self._table.name]
+        for message in messages + others:
             notices.warn(message)
         return result
 

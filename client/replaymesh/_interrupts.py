@@ -11,6 +11,7 @@ import _signal  # type: ignore[import-not-found]
 import ctypes
 import functools
 import os
+import signal
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -72,3 +73,18 @@ def _wrap_existing_handlers() -> None:
             sigaction(number, None, saved)
             _set_handler(number, _Deferring(handler))
             sigaction(number, saved, None)
+
+
+def interrupt_on_signals() -> None:
+    """For commands: the first signal raises KeyboardInterrupt. Cleanup ignores later ones."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+
+    def interrupt(*_: object) -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in numbers:
+        signal.signal(number, interrupt)

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable
 
+from replaymesh._objects import Url
 from replaymesh.model.arrays import describe
 from replaymesh.model.errors import InvalidInput
 from replaymesh.session.notices import warn
@@ -17,8 +18,32 @@ _ODD_NAMES = {
     r"^\s|\s\Z": "starts or ends with white space, which is part of the name: strip it",
     r"""^(["']).*\1\Z""": "is in quotes, which are part of the name: remove them",
     r"(^|/)\$(\{|[A-Za-z_])": "has a variable that nothing expands: use os.path.expandvars",
+    r"^(s3|gs|az|https?):/[^/]": "is a URL that has lost a /, as in a pathlib.Path: pass a str",
     r"^~": "names no user's home folder, so the ~ is part of the name: write ~/ for your own",
 }
+
+
+def place_to_read(path: object) -> str | Url:
+    return _url_in(path) or path_to_read(path)
+
+
+def place_to_write(path: object) -> str | Url:
+    return _url_in(path) or path_to_write(path)
+
+
+def _url_in(path: object) -> Url | None:
+    text = _decoded(path)
+    if _is_url(text):
+        return Url.parse(text)
+    if _URL.match(text):
+        folder = text.partition("/")[0]
+        warn(f"{folder}// is taken to mean the folder {os.path.abspath(folder)}: rename that")
+    return None
+
+
+def _is_url(text: str) -> bool:
+    """Release 0.1.0 took `s3:` for a folder's name, so what it stored there is still found."""
+    return bool(_URL.match(text)) and not os.path.isdir(text.partition("/")[0])
 
 
 def path_to_read(path: object) -> str:
@@ -44,12 +69,15 @@ def data_path(path: object) -> str:
 
 
 def _text(path: object) -> str:
+    if _is_url(text := _decoded(path)):
+        raise InvalidInput(f"{text!r} is a URL: give a path on this machine")
+    return text
+
+
+def _decoded(path: object) -> str:
     try:
         if b"\0" not in os.fsencode(path):  # type: ignore[arg-type]  # it checks the type
-            text = os.fsdecode(path)  # type: ignore[arg-type]
-            if _URL.match(text) and not os.path.isdir(text.partition("/")[0]):
-                raise InvalidInput(f"{text!r} is a URL: give a path on this machine")
-            return text
+            return os.fsdecode(path)  # type: ignore[arg-type]
     except (TypeError, UnicodeError):
         pass
     raise InvalidInput(f"expected a path, got {describe(path)}")

@@ -106,7 +106,9 @@ def test_a_save_prints_how_many_items_a_worker_moved_meanwhile(tmp_path, monkeyp
 
         monkeypatch.setattr(RecordWriter, "add", move_items_first)
         _archives.save(
-            argparse.Namespace(address=server.address, path=str(tmp_path / "saved"), timeout=60)
+            argparse.Namespace(
+                address=server.address, path=str(tmp_path / "saved"), timeout=60, topics=False
+            )
         )
     output = capsys.readouterr()
     assert output.out.startswith("Saved 356 items")
@@ -134,7 +136,9 @@ def test_a_save_has_the_items_that_move_while_it_counts_the_tables(
 
         monkeypatch.setattr(Scanner, "__init__", move_items_first)
         _archives.save(
-            argparse.Namespace(address=server.address, path=str(tmp_path / "saved"), timeout=60)
+            argparse.Namespace(
+                address=server.address, path=str(tmp_path / "saved"), timeout=60, topics=False
+            )
         )
     output = capsys.readouterr()
     assert output.out.startswith("Saved 400 items") and "Warning" not in output.err

@@ -77,7 +77,7 @@ def test_serve_tells_of_such_a_name_before_it_makes_anything(path):
 @pytest.mark.parametrize("url", ["s3://bucket/run", "gs://bucket/run", "file:///run"])
 def test_a_url_makes_no_folder(url):
     table = rm.Table(capacity=10)
-    for use in (holding(1).save, loaded, rm.serve, lambda path: rm.serve(table, directory=path)):
+    for use in (rm.serve, lambda path: rm.serve(table, directory=path)):
         with pytest.raises(rm.InvalidInput, match="is a URL: give a path"):
             use(url)
     assert os.listdir() == []

@@ -3,6 +3,7 @@
 import re
 
 from replaymesh import _manifest, _pack, _resize, _supervisor, _yaml
+from replaymesh._objects import store, upload
 from replaymesh.cli._text import size_text
 from replaymesh.engine import apply, engine, relay
 from replaymesh.engine.decide.settings import MAX_TOPICS
@@ -48,6 +49,9 @@ def test_the_architecture_names_files_that_exist():
 
 
 LIMITS = {
+    "An object that is written": store.PART_BYTES * store.MAX_PARTS >> 30,
+    "Tries of a request": store._RETRIES + 1,
+    "Aborting an upload": upload._ABORT_SECONDS,
     "Shards": config.MAX_SHARDS,
     "Tables": config.MAX_TABLES,
     "Topics": MAX_TOPICS,

@@ -23,6 +23,11 @@ def seeds():
         _archive.write(file, [buffer._table], None)
         yield samples.join(_records_of(file.getvalue()))
     yield file.getvalue()
+    file = io.BytesIO()
+    buffer.publish("policy", b"weights", version=2)
+    buffer.publish("notes", {"step": 7})
+    _archive.write_all(file, [buffer._table], None, topics=True)
+    yield samples.join(_records_of(file.getvalue()))
 
 
 def _records_of(archive):
@@ -48,10 +53,13 @@ def check(data):
     buffers = clients_of(state)
     tables = [buffer._table for buffer in buffers.values()]
     try:
-        _archive.read(io.BytesIO(archive), tables, append=False, timeout=10)
+        load = _archive.Load(io.BytesIO(archive), tables, append=False, timeout=10, topics=True)
     except (InvalidInput, ProtocolError):
         assert not any(part.layout for part in state.parts.values())
+        assert not state.topics.latest
         return
+    load.run()
+    assert {name: topic.version for name, topic in state.topics.latest.items()} == load.topics
     for name, part in state.parts.items():
         samples.check_readable(state, part)
         try:

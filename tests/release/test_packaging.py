@@ -36,6 +36,7 @@ def test_importing_loads_nothing_optional_and_starts_no_thread():
         "torch",
         "gymnasium",
         "ml_dtypes",
+        "obstore",
         "yaml",
         "prometheus_client",
     }

@@ -1,15 +1,23 @@
-"""What an archive holds: its tables, checked and counted, and their items as pieces."""
+"""What an archive holds: its topics and tables, checked and counted, and their items as pieces."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
-from typing import BinaryIO
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replaymesh._archive.file import Items, TableHead, records
+from replaymesh._archive.file import (
+    Head,
+    Items,
+    Mark,
+    RecordReader,
+    TableHead,
+    TopicHead,
+    ValuePiece,
+)
+from replaymesh._archive.topics import SavedTopic
 from replaymesh.model import _store
 from replaymesh.model.errors import InvalidInput, ProtocolError
 from replaymesh.model.layout import TableLayout
@@ -38,14 +46,24 @@ class SavedTable:
         return np.frombuffer(self.arrivals, "<i8")
 
 
-def unpacked(file: BinaryIO) -> Iterator[tuple[SavedTable, _store.Table | None]]:
+@dataclasses.dataclass
+class Contents:
+    tables: dict[str, SavedTable] = dataclasses.field(default_factory=dict)
+    topics: dict[str, SavedTopic] = dataclasses.field(default_factory=dict)
+    #: The first record after the topics.
+    first_table: Mark | None = None
+
+
+def unpacked(
+    records: Iterable[tuple[Head, bytes, Mark]],
+) -> Iterator[tuple[SavedTable, _store.Table | None]]:
     """Each table with None, and then with each record's items, in a store that holds no others.
 
     The store keeps the end of one record for the next, and gives items that have no arrival one
     that follows from their place in the file.
     """
     saved = store = None
-    for head, payload in records(file):
+    for head, payload, _ in records:
         if isinstance(head, TableHead):
             settings = table_from_manifest(head.settings)
             schema = None if head.schema is None else Schema.from_json(head.schema)
@@ -67,11 +85,12 @@ def unpacked(file: BinaryIO) -> Iterator[tuple[SavedTable, _store.Table | None]]
             store.erase(store.ids_by_age(*_ALL_AGES, NO_LIMIT))
 
 
-def survey(file: BinaryIO, max_bytes: int = NO_LIMIT) -> dict[str, SavedTable]:
+def survey(reader: RecordReader, max_bytes: int = NO_LIMIT) -> Contents:
     """Check all of an archive, and say what it holds. `max_bytes` is the most for one message."""
-    tables: dict[str, SavedTable] = {}
+    contents = Contents()
+    tables = contents.tables
     try:
-        for saved, store in unpacked(file):
+        for saved, store in unpacked(_after_topics(reader, contents)):
             if store is not None:
                 _take_note(saved, store, max_bytes)
             elif tables.setdefault(saved.settings.name, saved) is not saved:
@@ -80,7 +99,30 @@ def survey(file: BinaryIO, max_bytes: int = NO_LIMIT) -> dict[str, SavedTable]:
         raise InvalidInput(f"it is damaged: {error}") from None
     for saved in tables.values():
         saved.ages().sort()
-    return tables
+    return contents
+
+
+def _after_topics(reader: RecordReader, contents: Contents) -> Iterator[tuple[Head, bytes, Mark]]:
+    """The tables' records. The topics go into `contents`."""
+    topic = None
+    for head, payload, mark in reader.records():
+        if not isinstance(head, TopicHead | ValuePiece):
+            contents.first_table = contents.first_table or mark
+            yield head, payload, mark
+        elif contents.first_table is not None:
+            raise ProtocolError("it has a topic after a table")
+        elif isinstance(head, TopicHead):
+            if head.name in contents.topics and contents.topics[head.name].is_whole():
+                raise ProtocolError(f"it has topic {head.name!r} twice")
+            topic = contents.topics[head.name] = SavedTopic(head, reader)
+        elif topic is None:
+            raise ProtocolError("it has a value of no topic")
+        else:
+            topic.add_piece(mark, payload)
+        del payload
+    for topic in contents.topics.values():
+        if not topic.is_whole():
+            raise ProtocolError(f"it has only a part of topic {topic.name!r}")
 
 
 def _take_note(saved: SavedTable, store: _store.Table, max_bytes: int) -> None:

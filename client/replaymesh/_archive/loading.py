@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import BinaryIO
 
 import numpy as np
 
 from replaymesh._archive.contents import SavedTable, survey, unpacked
-from replaymesh._archive.file import Progress
-from replaymesh._paths import path_to_read
+from replaymesh._archive.file import Changed, Progress, RecordReader
+from replaymesh._archive.topics import TopicLoader
+from replaymesh._objects import StoreError
+from replaymesh._places import Place, Unfinished, naming, opened
 from replaymesh.model import _store
-from replaymesh.model.errors import Error, InvalidInput
+from replaymesh.model.errors import InvalidInput
 from replaymesh.model.inference import check_declarations
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.settings.declaration import camel_case
@@ -27,7 +28,6 @@ from replaymesh.protocol.shortage import cure
 from replaymesh.session import admin
 from replaymesh.session.scanner import counting_scan
 from replaymesh.session.table_handle import TableHandle
-from replaymesh.transport import descriptors
 
 #: These say what an item is, so the stored steps mean something else under other values.
 _ITEM_SETTINGS = ("item", "n_step", "length", "boundary", "roles", "stages")
@@ -48,6 +48,8 @@ class LoadResult:
     loaded: int
     #: The others, by cause: `capacity`, `memory`, `volume` or `policy_lag`. Usually empty.
     dropped: dict[str, int]
+    #: The version of each topic that was published from the archive.
+    topics: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
 #: A table's result, and a sentence for each cause in it.
@@ -55,61 +57,100 @@ Loaded = tuple[LoadResult, list[str]]
 
 
 def load(
-    path: str | os.PathLike[str],
+    place: Place,
     tables: Sequence[TableHandle],
     append: bool,
     timeout: _Timeout,
-    progress: Progress | None = None,
     *,
-    whole: bool = False,
-) -> dict[str, Loaded]:
-    """With `whole`, every table of the archive must find its place among `tables`."""
-    path = path_to_read(path)
-    try:
-        with open(path, "rb") as file:
-            return read(file, tables, append, timeout, progress, whole=whole)
-    except InvalidInput as error:
-        raise InvalidInput(f"cannot load {path}: {error}") from None
-    except Error:
-        raise
-    except OSError as error:
-        kind = Error if descriptors.is_shortage(error) else InvalidInput
-        raise kind(f"cannot load {path}: {descriptors.explain(error)}") from None
+    topics: bool | None = None,
+) -> tuple[dict[str, Loaded], list[str]]:
+    """With the warnings that concern no one table."""
+    with naming(f"load {place}"), opened(place, timeout) as file:
+        plan = Load(file, tables, append, timeout, topics=topics)
+        return plan.run(), plan.warnings
 
 
 def read(
-    file: BinaryIO,
-    tables: Sequence[TableHandle],
-    append: bool,
-    timeout: _Timeout,
-    progress: Progress | None = None,
-    *,
-    whole: bool = False,
+    file: BinaryIO, tables: Sequence[TableHandle], append: bool, timeout: _Timeout
 ) -> dict[str, Loaded]:
-    saved = survey(file, min(table.session.max_message_bytes for table in tables))
-    targets = {table.name: table for table in tables if table.name in saved}
-    if len(saved) == len(tables) == 1:
-        targets = dict(zip(saved, tables, strict=True))
-    if not targets or (whole and len(targets) < len(saved)):
-        here = [table.name for table in tables]
-        raise InvalidInput(f"it has the tables {list(saved)}, and the buffer has {here}")
-    loaders = {
-        name: _Loader(table, saved[name], append, timeout) for name, table in targets.items()
-    }
+    return Load(file, tables, append, timeout).run()
 
-    # Up to here nothing has changed.
-    done, total = 0, sum(saved[name].count for name in targets)
-    for head, store in unpacked(file):
-        if (loader := loaders.get(head.settings.name)) is None:
-            continue
-        if store is None:
-            loader.begin()
-            continue
-        loader.deliver(store)
-        done += store.measure()[0]
-        if progress is not None:
-            progress(done, total)
-    return {targets[name].name: loader.finish() for name, loader in loaders.items()}
+
+class Load:
+    """Making one checks the whole archive against the buffer, and changes nothing."""
+
+    def __init__(
+        self,
+        file: BinaryIO,
+        tables: Sequence[TableHandle],
+        append: bool,
+        timeout: _Timeout,
+        *,
+        whole: bool = False,
+        topics: bool | None = None,
+    ) -> None:
+        """With `whole`, every table of the archive must find its place among `tables`."""
+        self._reader = RecordReader(file)
+        contents = survey(self._reader, min(table.session.max_message_bytes for table in tables))
+        saved, self._first_table = contents.tables, contents.first_table
+        targets = {table.name: table for table in tables if table.name in saved}
+        if len(saved) == len(tables) == 1:
+            targets = dict(zip(saved, tables, strict=True))
+        if not targets or (whole and len(targets) < len(saved)):
+            here = [table.name for table in tables]
+            raise InvalidInput(f"it has the tables {list(saved)}, and the buffer has {here}")
+        #: By the name that they have in the archive.
+        self._targets, self.tables = targets, list(targets.values())
+        self._total = sum(saved[name].count for name in targets)
+        wanted = contents.topics if topics else {}
+        self._loaders = {
+            name: _Loader(table, saved[name], append, timeout, wanted)
+            for name, table in targets.items()
+        }
+        self._topic_loader = TopicLoader(tables[0], list(wanted.values()), timeout)
+        #: The versions that have been published.
+        self.topics: dict[str, int] = {}
+        self.warnings: list[str] = []
+        if topics is None and contents.topics:
+            self.warnings.append(
+                f"the archive's topics ({_some(contents.topics)}) were not loaded: to publish them"
+                " pass --topics or topics=True, and otherwise --no-topics or topics=False"
+            )
+
+    def run(self, progress: Progress | None = None) -> dict[str, Loaded]:
+        """Topics come first, since their versions decide which items are too old."""
+        done, has_begun = 0, False
+        try:
+            self._topic_loader.run(self.topics.__setitem__)
+            for head, store in unpacked(self._reader.records(self._first_table)):
+                if (loader := self._loaders.get(head.settings.name)) is None:
+                    continue
+                if store is None:
+                    has_begun = True
+                    loader.begin()
+                    continue
+                loader.deliver(store)
+                done += store.measure()[0]
+                if progress is not None:
+                    progress(done, self._total)
+        except (Changed, StoreError, InvalidInput) as error:
+            if has_begun:
+                raise Unfinished(f"{error}, and only a part has been loaded") from None
+            if self.topics:
+                loaded = f"only topics have been loaded ({_some(self.topics)})"
+                raise Unfinished(f"{error}, and {loaded}") from None
+            if isinstance(error, Changed):
+                raise InvalidInput(str(error)) from None
+            raise
+        return {
+            self._targets[name].name: loader.finish(self.topics)
+            for name, loader in self._loaders.items()
+        }
+
+
+def _some(names: Collection[str]) -> str:
+    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+    return ", ".join(map(repr, list(names)[:3])) + more
 
 
 def evictions(table: TableHandle, timeout: _Timeout) -> collections.Counter[str]:
@@ -154,9 +195,18 @@ class _Dealer(ShardChooser):
 class _Loader:
     """Making one checks that the saved table fits the live one."""
 
-    def __init__(self, table: TableHandle, saved: SavedTable, append: bool, timeout: _Timeout):
+    def __init__(
+        self,
+        table: TableHandle,
+        saved: SavedTable,
+        append: bool,
+        timeout: _Timeout,
+        topics: Collection[str],
+    ) -> None:
         self._table, self._saved, self._append, self._timeout = table, saved, append, timeout
         settings, session = table.settings, table.session
+        # Topics are saved first, so items may be ahead of their own. That is no roll-back.
+        self._highest_version = None if settings.policy_topic in topics else saved.highest_version
         with session.lock:
             layout = table.find_layout(session.begin_wait(timeout))
             self._held = admin.size(table, session.begin_wait(timeout)) if append else 0
@@ -223,7 +273,7 @@ class _Loader:
     def deliver(self, store: _store.Table) -> None:
         table, session, ages = self._table, self._table.session, self._saved.ages()[self._skipped :]
         assert table.layout is not None
-        version = self._saved.highest_version
+        version = self._highest_version
         if version is not None:
             version = max(-_MAX_VERSION, min(version, _MAX_VERSION))
         streams = _store.ALL_STREAMS if len(ages) else b""
@@ -248,7 +298,7 @@ class _Loader:
             self._sent += len(ranks)
             self._stale += outbox.dropped_for_lag
 
-    def finish(self) -> Loaded:
+    def finish(self, topics: dict[str, int]) -> Loaded:
         dropped = collections.Counter(
             capacity=self._saved.count - self._sent, policy_lag=self._stale
         )
@@ -261,7 +311,7 @@ class _Loader:
                 for cause in ("memory", "volume", "capacity", "policy_lag"):
                     count = min(gone, evicted[cause])
                     dropped[cause], gone = dropped[cause] + count, gone - count
-        result = LoadResult(self._saved.count - dropped.total(), dict(+dropped))
+        result = LoadResult(self._saved.count - dropped.total(), dict(+dropped), topics)
         return result, [self._explain(cause, count) for cause, count in result.dropped.items()]
 
     def _gone(self, evicted: int) -> int:

@@ -2,40 +2,57 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from replaymesh._archive.file import End, Items, Progress, RecordWriter, TableHead
-from replaymesh._archive.replacing import replacing
+from replaymesh._archive.topics import write_topics
+from replaymesh._places import Place, replacing
 from replaymesh.model import _store
 from replaymesh.model.settings.table import table_to_manifest
 from replaymesh.session.scanner import Scanner
 from replaymesh.session.table_handle import TableHandle
 
 
+class Saved(NamedTuple):
+    items: int
+    topics: int
+    bytes: int
+    #: For each table that had any: how many items left it before they could be read.
+    left: dict[str, int]
+
+
 def save(
-    path: str | os.PathLike[str],
+    place: Place,
     tables: Sequence[TableHandle],
     timeout: float | None,
-    progress: Progress | None = None,
-) -> dict[str, int]:
-    """As `write`. An earlier file is replaced only once the new one is whole and on disk."""
-    with replacing(path, "save") as file:
-        left = write(file, tables, timeout, progress)
+    *,
+    topics: bool = False,
+) -> Saved:
+    """An earlier archive is replaced only once the new one is whole and stored."""
+    with replacing(place, "save", timeout) as file:
+        saved = write_all(file, tables, timeout, topics=topics)
     # Such as of damaged items. Only now, as a warning may be raised as an error.
-    for table in tables:
-        table.session.notices.issue()
-    return left
+    tables[0].session.notices.issue()
+    return saved
 
 
-def write(
+def write(file: BinaryIO, tables: Sequence[TableHandle], timeout: float | None) -> dict[str, int]:
+    """Returns `Saved.left`."""
+    return write_all(file, tables, timeout).left
+
+
+def write_all(
     file: BinaryIO,
     tables: Sequence[TableHandle],
     timeout: float | None,
     progress: Progress | None = None,
-) -> dict[str, int]:
-    """Returns, for each table that had any, how many items left it before they could be read."""
+    *,
+    topics: bool = False,
+) -> Saved:
+    records = RecordWriter(file)
+    # Before the items are chosen, so that none of them is too old for the saved policy version.
+    topic_count = write_topics(records, tables[0], timeout) if topics else 0
     scanners = []
     for table in tables:
         with table.session.lock:
@@ -45,7 +62,7 @@ def write(
         with table.session.lock:
             scanner.extend(table.session.begin_wait(timeout))
     done, total = 0, sum(scanner.total for scanner in scanners)
-    records, left = RecordWriter(file), {}
+    left = {}
     for table, scanner in zip(tables, scanners, strict=True):
         layout, missing = scanner.layout, scanner.total
         schema = None if layout is None else layout.schema.to_json()
@@ -64,7 +81,7 @@ def write(
         if missing > 0:
             left[table.name] = missing
     records.add(End())
-    return left
+    return Saved(done, topic_count, records.bytes, left)
 
 
 def describe_left(table: str, count: int) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +13,6 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from replaymesh._archive.file import Progress
-from replaymesh._archive.replacing import replacing
 from replaymesh._parquet.format import (
     TEXT_COLUMNS,
     WIDER,
@@ -23,6 +21,7 @@ from replaymesh._parquet.format import (
     hides_terminations,
     list_of,
 )
+from replaymesh._places import Place, replacing
 from replaymesh.model.as_written import TERMINATES, WrittenLayout
 from replaymesh.model.batch import Ragged, StepBatch, map_leaves
 from replaymesh.model.schema import FieldSpec, Schema
@@ -39,18 +38,19 @@ _GROUP_ROWS = 1 << 17
 class Export:
     steps: int = 0
     episodes: int = 0
+    bytes: int = 0
     warnings: list[str] = dataclasses.field(default_factory=list)
 
 
 def export(
-    path: str | os.PathLike[str],
+    place: Place,
     table: TableHandle,
     timeout: float | None,
     progress: Progress | None = None,
 ) -> Export:
-    """An earlier file is replaced only once the new one is whole and on disk."""
+    """An earlier file is replaced only once the new one is whole and stored."""
     result, last_episode = Export(), None
-    with replacing(path, "export") as file:
+    with replacing(place, "export", timeout) as file:
         with table.session.lock:
             scanner = StepScanner(table, table.session.begin_wait(timeout))
         columns, escaped = file_schema(scanner.layout), set[str]()
@@ -70,6 +70,7 @@ def export(
                 last_episode = int(batch.episodes[-1])
                 if progress is not None:
                     progress(scanner.items_read, scanner.total_items)
+        result.bytes = file.tell()
     if (left := scanner.total_items - scanner.items_read) > 0:
         result.warnings.append(
             f"{left:,} of the items of table {table.name!r} left it during the export, and their"

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,10 +15,11 @@ import numpy as np
 import pyarrow as pa
 
 from replaymesh._archive.loading import evictions
+from replaymesh._parquet.files import files_at
 from replaymesh._parquet.matching import Choices, Matching
 from replaymesh._parquet.order import Order
 from replaymesh._parquet.source import Source
-from replaymesh._paths import path_to_read
+from replaymesh._places import Place
 from replaymesh.model import _store
 from replaymesh.model.batch import map_leaves
 from replaymesh.model.errors import Error, InvalidInput
@@ -52,20 +52,19 @@ class Import:
 
 
 def import_steps(
-    path: str | os.PathLike[str],
+    place: Place,
     table: TableHandle,
     choices: Choices,
     timeout: float | None,
     progress: Progress | None = None,
 ) -> Import:
-    path = path_to_read(path)
     try:
-        source = Source(path)
+        source = Source(files_at(place, timeout))
         return (
             _Importer(source, table, choices, timeout, progress).run() if source.rows else Import()
         )
     except Error as error:
-        raise type(error)(f"cannot import {path}: {error}") from None
+        raise type(error)(f"cannot import {place}: {error}") from None
 
 
 class _Importer:

@@ -6,15 +6,14 @@ import bisect
 import contextlib
 import dataclasses
 import itertools
-import os
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
+from replaymesh._parquet.files import Files
 from replaymesh._parquet.format import Exported, read_note
 from replaymesh.model.errors import Error, InvalidInput
 from replaymesh.model.paths import dotted
@@ -28,7 +27,6 @@ _CHUNK_ROWS = 1 << 16
 _BYTES_PER_ELEMENT = 8
 _SAMPLE_ROWS = 64
 TEXTS = {pa.large_string(): "str", pa.large_binary(): "bytes"}
-_SUFFIXES = (".parquet", ".parq", ".pq")
 #: What pandas stores of an index that has no name.
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 
@@ -45,6 +43,7 @@ class Column:
 
 @dataclasses.dataclass
 class _File:
+    #: Within the folder.
     path: str
     #: Values that its folders' names give to all its rows, as in `episode=3/`.
     partition: dict[str, Any]
@@ -58,12 +57,12 @@ class _File:
 class Source:
     """Columns are known by their dotted paths."""
 
-    def __init__(self, path: str) -> None:
-        self._root, self._is_folder = path, os.path.isdir(path)
+    def __init__(self, files: Files) -> None:
+        self._open, self._is_folder = files.open, files.is_folder
         self._files: list[_File] = []
         #: By path: what would differ if the file were changed or replaced.
-        self._versions: dict[str, tuple[int, int]] = {}
-        for file, partition in _files_under(path) if self._is_folder else [(path, {})]:
+        self._versions: dict[str, object] = {}
+        for file, partition in files.partitions.items():
             with self._opened(file) as parquet:
                 self._files.append(_describe(file, partition, parquet))
         # Programs that write a file for each worker leave some empty, and with odd types.
@@ -75,7 +74,7 @@ class Source:
         self.exported = self._common_note()
 
     def _common_note(self) -> Exported | None:
-        noted = [(self._name_of(file.path), file.exported) for file in self._files if file.exported]
+        noted = [(file.path, file.exported) for file in self._files if file.exported]
         for (name, note), (other, theirs) in itertools.pairwise(noted):
             if difference := note.difference_from(theirs):
                 raise InvalidInput(
@@ -87,14 +86,14 @@ class Source:
     def describe_row(self, row: int) -> str:
         number = bisect.bisect_right(self.file_ends, row)
         file = self._files[number]
-        where = f" of {self._name_of(file.path)}" * self._is_folder
+        where = f" of {file.path}" * self._is_folder
         return f"row {row - self.file_ends[number] + file.rows}{where}"
 
     def _common_columns(self) -> dict[str, Column]:
         first = self._files[0]
         columns = dict(first.columns)
         for file in self._files[1:]:
-            both = f"{self._name_of(first.path)} and {self._name_of(file.path)}"
+            both = f"{first.path} and {file.path}"
             for name in sorted(columns.keys() ^ file.columns.keys()):
                 raise InvalidInput(
                     f"only one of {both} has the column {name!r}: give a folder whose files all"
@@ -148,18 +147,12 @@ class Source:
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise InvalidInput(f"column {name!r}: {error}") from None
 
-    def _name_of(self, file: str) -> str:
-        return os.path.relpath(file, self._root)
-
     @contextlib.contextmanager
     def _opened(self, file: str) -> Iterator[pq.ParquetFile]:
-        subject = self._name_of(file) if self._is_folder else "it"
+        subject = file if self._is_folder else "it"
         try:
-            if os.path.exists(file) and not os.path.isfile(file):
-                raise InvalidInput(f"{subject} is not a file, and Parquet is read from its end")
-            with open(file, "rb") as stream:
-                status = os.fstat(stream.fileno())
-                version = status.st_size, status.st_mtime_ns
+            stream, version = self._open(file)
+            with stream:
                 if self._versions.setdefault(file, version) != version:
                     raise Error(f"{subject} has changed since the import began")
                 yield pq.ParquetFile(
@@ -174,40 +167,6 @@ class Source:
                 raise kind(f"{where}{descriptors.explain(error)}") from None
             cause = " ".join(str(error).split())
             raise InvalidInput(f"{subject} is not Parquet, or is damaged: {cause}") from None
-
-
-def _files_under(folder: str) -> list[tuple[str, dict[str, Any]]]:
-    def refuse(error: OSError) -> None:
-        raise InvalidInput(f"{error.filename}: {descriptors.explain(error)}")
-
-    folder, paths, seen = os.path.abspath(folder), [], set[str]()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:  # through a link such as `latest`
-            folders.clear()
-            continue
-        seen.add(real)
-        # Such names are those of programs' own notes, and of files that are being written.
-        folders[:] = [name for name in folders if not name.startswith((".", "_"))]
-        folders.sort(key=lambda name: os.path.islink(os.path.join(parent, name)))
-        paths += [
-            os.path.join(parent, name)
-            for name in names
-            if name.lower().endswith(_SUFFIXES) and not name.startswith((".", "_"))
-        ]
-    if not paths:
-        raise InvalidInput("the folder has no file whose name ends in .parquet")
-    paths.sort(key=_in_natural_order)
-    try:
-        found = ds.dataset(paths, partitioning="hive", partition_base_dir=folder).get_fragments()
-    except (OSError, pa.ArrowException) as error:
-        raise InvalidInput(" ".join(str(error).split())) from None
-    keys = {each.path: ds.get_partition_keys(each.partition_expression) for each in found}
-    return [(path, keys[path]) for path in paths]
-
-
-def _in_natural_order(path: str) -> list[str | int]:
-    """`part-2` comes before `part-10`."""
-    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", path))]
 
 
 def _describe(path: str, partition: dict[str, Any], parquet: pq.ParquetFile) -> _File:

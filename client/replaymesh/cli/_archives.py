@@ -4,48 +4,61 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable
 
-import replaymesh as rm
 from replaymesh import _archive
-from replaymesh._paths import path_to_write
+from replaymesh._paths import place_to_read, place_to_write
+from replaymesh._places import naming, opened, replacing
+from replaymesh._whole_buffer import all_tables
+from replaymesh.cli import _streams
 from replaymesh.cli._progress import ProgressBar
-from replaymesh.cli._survey import ask_config
 from replaymesh.cli._text import counted, printable, size_text
-from replaymesh.session.table_handle import TableHandle
 
 
 def save(options: argparse.Namespace) -> None:
-    path = path_to_write(options.path)
-    with _all_tables(options) as tables, contextlib.closing(ProgressBar()) as bar:
-        left = _archive.save(path, tables, options.timeout, bar)
-    size = size_text(os.path.getsize(path))
-    print(f"Saved {counted(bar.done, 'item')} to {printable(path)} ({size}).")
-    for table, count in left.items():
-        print(printable(f"Warning: {_archive.describe_left(table, count)}."), file=sys.stderr)
+    place = None if options.path == "-" else place_to_write(options.path)
+    if place is None:
+        _streams.refuse_terminal(sys.stdout, "output")
+    timeout = options.timeout
+    with all_tables(options.address, timeout) as tables, contextlib.closing(ProgressBar()) as bar:
+        with _streams.output() if place is None else replacing(place, "save", timeout) as file:
+            saved = _archive.write_all(file, tables, timeout, bar, topics=options.topics)
+        tables[0].session.notices.issue()
+    topics = f" and {counted(saved.topics, 'topic')}" * options.topics
+    print(
+        f"Saved {counted(saved.items, 'item')}{topics} to"
+        f" {printable(str(place or 'standard output'))} ({size_text(saved.bytes)}).",
+        file=sys.stderr if place is None else sys.stdout,
+    )
+    _warn(_archive.describe_left(table, count) for table, count in saved.left.items())
 
 
 def load(options: argparse.Namespace) -> None:
-    with _all_tables(options) as tables, contextlib.closing(ProgressBar()) as bar:
-        results = _archive.load(
-            options.path, tables, options.append, options.timeout, bar, whole=True
-        ).values()
+    place = None if options.path == "-" else place_to_read(options.path)
+    if place is None:
+        _streams.refuse_terminal(sys.stdin, "input")
+    name, timeout = "standard input" if place is None else str(place), options.timeout
+    with (
+        all_tables(options.address, timeout) as tables,
+        contextlib.closing(ProgressBar()) as bar,
+        naming(f"load {name}"),
+        _streams.whole_input() if place is None else opened(place, timeout) as file,
+    ):
+        plan = _archive.Load(
+            file, tables, options.append, timeout, whole=True, topics=options.topics
+        )
+        results = plan.run(bar).values()
     loaded = sum(result.loaded for result, _ in results)
+    topics = f" and {counted(len(plan.topics), 'topic')}" * bool(options.topics)
     dropped = f", and dropped {bar.done - loaded:,}" if bar.done > loaded else ""
-    print(f"Loaded {counted(loaded, 'item')} from {printable(options.path)}{dropped}.")
-    for message in (message for _, messages in results for message in messages):
+    print(
+        f"Loaded {counted(loaded, 'item')}{topics} from {printable(name)}{dropped}.",
+        file=sys.stderr if place is None else sys.stdout,
+    )
+    _warn([message for _, messages in results for message in messages] + plan.warnings)
+
+
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
         print(printable(f"Warning: {message}."), file=sys.stderr)
-
-
-@contextlib.contextmanager
-def _all_tables(options: argparse.Namespace) -> Iterator[list[TableHandle]]:
-    config = ask_config(options.address, options.timeout)
-    first, *others = (table.name for table in config.tables)
-    with rm.connect(options.address, table=first, timeout=options.timeout) as buffer:
-        # One session serves all tables, so that many tables need no more connections than one.
-        table = buffer._table
-        with table.session.lock:
-            handles = [TableHandle(table.session, name, table.unique) for name in others]
-        yield [table, *handles]

@@ -6,13 +6,13 @@ import argparse
 import io
 import logging
 import os
-import signal
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
 import replaymesh as rm
+from replaymesh._interrupts import interrupt_on_signals
 from replaymesh.cli import _archives, _check, _serve, _status, _steps, _worker
 from replaymesh.cli._text import printable
 from replaymesh.collect._protocol import DEFAULT_QUEUE
@@ -106,18 +106,25 @@ def build_parser() -> argparse.ArgumentParser:
 
     save = command("save", "write all tables to an archive", _CREDENTIALS)
     load = command("load", "replace the tables' items with an archive's", _CREDENTIALS)
-    for each, run in ((save, _archives.save), (load, _archives.load)):
+    for each, run, stream in ((save, _archives.save, "output"), (load, _archives.load, "input")):
         each.add_argument("address", metavar="ADDRESS", help="the buffer's host:port")
-        each.add_argument("path", metavar="PATH", help="the archive")
+        about = f"the archive: a file, a URL such as s3://bucket/name, or - for standard {stream}"
+        each.add_argument("path", metavar="PATH", help=about)
         add_timeout(each, 60)
         each.set_defaults(run=run)
     load.add_argument("--append", action="store_true", help="keep the items that are there")
+    save.add_argument("--topics", action="store_true", help="also save each topic's latest value")
+    load.add_argument(
+        "--topics",
+        action=argparse.BooleanOptionalAction,
+        help="publish the archive's topics, at their versions (default: leave them out, and warn)",
+    )
 
     export = command("export", "write a table's steps to a Parquet file", _CREDENTIALS)
     import_ = command("import", "add the steps in a Parquet file to a table", _CREDENTIALS)
     for each, run, about in (
-        (export, _steps.export, "the file"),
-        (import_, _steps.import_, "a file, or a folder of .parquet files"),
+        (export, _steps.export, "a file, or a URL such as s3://bucket/name"),
+        (import_, _steps.import_, "a file, or a folder of .parquet files; either may be a URL"),
     ):
         each.add_argument("address", metavar="ADDRESS", help="the buffer's host:port")
         each.add_argument("path", metavar="PATH", help=about)
@@ -163,7 +170,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     warnings.formatwarning = lambda text, *_, **__: f"{prefix}: warning: {printable(str(text))}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale lacks
-    _interrupt_on_signals()
+    interrupt_on_signals()
     try:
         options.run(options)
         sys.stdout.flush()
@@ -180,18 +187,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"{prefix}: {printable(cause)}", file=sys.stderr)
         return 1
     return 0
-
-
-def _interrupt_on_signals() -> None:
-    """The first signal raises KeyboardInterrupt. Later ones are ignored, to let cleanup end."""
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
-        numbers.append(signal.SIGHUP)
-
-    def interrupt(*_: object) -> None:
-        for number in numbers:
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    for number in numbers:
-        signal.signal(number, interrupt)

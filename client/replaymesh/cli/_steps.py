@@ -5,11 +5,10 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.util
-import os
 import sys
 
 import replaymesh as rm
-from replaymesh._paths import path_to_write
+from replaymesh._paths import place_to_read, place_to_write
 from replaymesh.cli._progress import ProgressBar
 from replaymesh.cli._text import counted, printable, size_text
 
@@ -18,11 +17,11 @@ def export(options: argparse.Namespace) -> None:
     _require_pyarrow()
     from replaymesh import _parquet
 
-    path = path_to_write(options.path)
+    path = place_to_write(_not_a_stream(options.path))
     with _connect(options) as buffer, contextlib.closing(ProgressBar()) as bar:
         result = _parquet.export(path, buffer._table, options.timeout, bar)
     steps = f"{counted(result.steps, 'step')} of {counted(result.episodes, 'episode')}"
-    print(f"Exported {steps} to {printable(path)} ({size_text(os.path.getsize(path))}).")
+    print(f"Exported {steps} to {printable(str(path))} ({size_text(result.bytes)}).")
     _print_warnings(result.warnings)
 
 
@@ -30,6 +29,7 @@ def import_(options: argparse.Namespace) -> None:
     _require_pyarrow()
     from replaymesh import _parquet
 
+    place = place_to_read(_not_a_stream(options.path))
     choices = _parquet.Choices(options.episode, options.step, tuple(options.skip or ()))
     checking, writing = ProgressBar("step", " checked"), ProgressBar("step", " written")
 
@@ -40,9 +40,7 @@ def import_(options: argparse.Namespace) -> None:
 
     with _connect(options) as buffer, contextlib.closing(writing), contextlib.closing(checking):
         try:
-            result = _parquet.import_steps(
-                options.path, buffer._table, choices, options.timeout, progress
-            )
+            result = _parquet.import_steps(place, buffer._table, choices, options.timeout, progress)
         except rm.InvalidInput:
             checking.abandon()
             raise
@@ -53,6 +51,12 @@ def import_(options: argparse.Namespace) -> None:
         f" {counted(result.items, 'item')}."
     )
     _print_warnings(result.warnings)
+
+
+def _not_a_stream(path: str) -> str:
+    if path == "-":
+        raise rm.InvalidInput("Parquet cannot be piped: give a file or a URL, or ./- for that name")
+    return path
 
 
 def _require_pyarrow() -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
+from replaymesh._whole_buffer import ask_config
 from replaymesh.model.config import BufferConfig
 from replaymesh.model.errors import ProtocolError
 from replaymesh.model.report import (
@@ -99,11 +100,6 @@ class Summary(msgspec.Struct):
     shards: list[ShardSummary]
     tables: list[TableSummary]
     topics: dict[str, int]
-
-
-def ask_config(address: str, timeout: float) -> BufferConfig:
-    welcome, _ = ask_any(address, Credentials.from_variables(os.environ), m.Hello(), timeout)
-    return BufferConfig.from_json(welcome.config)
 
 
 def take_reading(address: str, timeout: float) -> Reading:

@@ -11,7 +11,7 @@ import itertools
 import math
 import struct
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 import msgspec
 import numpy as np
@@ -52,6 +52,14 @@ def manifest_in(payload: bytes | memoryview) -> Manifest | None:
         return None
     with reading():
         return msgspec.json.decode(outline, type=Manifest)
+
+
+class ValueBytes(Protocol):
+    """An encoded value, which need not be in memory."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, begin: int, end: int) -> bytes | memoryview: ...
 
 
 class EncodedValue:

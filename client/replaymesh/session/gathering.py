@@ -20,6 +20,7 @@ from replaymesh.session.spreading import KEEP_ALIVE_SECONDS
 
 RANGE_BYTES = 2 << 20
 _RANGES_AT_ONCE = 6
+_STREAMED_BYTES = 8 << 20
 
 
 class Unavailable(Exception):
@@ -70,10 +71,37 @@ class Gathering:
             self._read(len(start), unpacking.body_end, unpacking.write, wait)
             return unpacking
         finally:
+            self._unpin()
+
+    def stream(
+        self, start: m.Payload, write: Callable[[m.Payload], None], new_wait: Callable[[], Wait]
+    ) -> None:
+        """Pass on the bytes in order. The chunks stay pinned while `write` has the lock free."""
+        try:
+            if isinstance(self._source, Manifest):
+                self._find_chunks(self._source, new_wait())
+                self._session.schedule(self)
+            if start:
+                write(start)
+            for begin in range(len(start), self._size, _STREAMED_BYTES):
+                write(self._bytes(begin, min(self._size, begin + _STREAMED_BYTES), new_wait()))
+        finally:
+            self._unpin()
+
+    def advance(self) -> bool:
+        """Keep the chunks pinned. Returns whether any are."""
+        if self._session.now() >= self._pinned_at + KEEP_ALIVE_SECONDS:
+            self._pinned_at = self._session.now()
             for shard in self._pinned:
-                self._session.post(
-                    shard, m.PinChunks(self._topic, self._pin.stamp, self._pin.reader, True)
-                )
+                self._session.post(shard, self._pin)
+        return bool(self._pinned)
+
+    def _unpin(self) -> None:
+        pinned, self._pinned = self._pinned, []
+        for shard in pinned:
+            self._session.post(
+                shard, m.PinChunks(self._topic, self._pin.stamp, self._pin.reader, True)
+            )
 
     def _find_chunks(self, manifest: Manifest, wait: Wait) -> None:
         session = self._session
@@ -144,10 +172,7 @@ class Gathering:
         asked: deque[_Range] = deque()
 
         def has_news() -> bool:
-            if session.now() >= self._pinned_at + KEEP_ALIVE_SECONDS:
-                self._pinned_at = session.now()
-                for shard in self._pinned:
-                    session.post(shard, self._pin)
+            self.advance()
             return asked[0].call.answer is not None or asked[0].call.is_overdue
 
         def why() -> str:

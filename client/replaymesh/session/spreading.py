@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 
 from replaymesh.model.errors import InvalidInput
-from replaymesh.model.values import EncodedValue, Manifest
+from replaymesh.model.values import Manifest, ValueBytes
 from replaymesh.protocol import messages as m
 from replaymesh.protocol import reasons
 from replaymesh.protocol.calls import Call, Wait
@@ -40,9 +41,12 @@ class Spreading:
         session: Session,
         request: m.Publish,
         replaces: int,
-        value: EncodedValue,
+        value: ValueBytes,
         new_key: Callable[[], int],
+        chunk_seconds: float = 0.0,
     ) -> None:
+        """Each chunk that is stored starts the wait again, if `chunk_seconds` is given."""
+        self._chunk_seconds = chunk_seconds
         self._session, self._request, self._value = session, request, value
         self._replaces, self._new_key = replaces, new_key
         self._chunk_bytes = min(CHUNK_BYTES, session.max_message_bytes // 4)
@@ -63,7 +67,7 @@ class Spreading:
             # In order, so that two publishers never each hold what the other waits for.
             for shard in self._shards:
                 self._hold(shard, wait)
-            self._session.wait(self._advance, wait, EXCHANGE_GRACE_SECONDS)
+            self._send(wait)
             for shard, answer in self._ask(self._shards, wait).items():
                 if answer not in (
                     m.Written(len(self._indices(shard))),
@@ -77,6 +81,21 @@ class Spreading:
         finally:
             for shard in self._held:
                 self._session.post(shard, m.HoldChunks(self._request.topic, self._request.stamp, 0))
+
+    def check_room(self, wait: Wait) -> None:
+        """Raises if it can never fit. It changes nothing."""
+        if len(self._shards) == self._session.config.shards:
+            with contextlib.suppress(_Restart):
+                self._ask(self._shards, wait, only_checks=True)
+
+    def _send(self, wait: Wait) -> None:
+        def is_sent() -> bool:
+            stored, has_finished = self._stored, self._advance()
+            if self._chunk_seconds and self._stored > stored:
+                wait.deadline = self._session.now() + self._chunk_seconds
+            return has_finished
+
+        self._session.wait(is_sent, wait, EXCHANGE_GRACE_SECONDS)
 
     def _why(self) -> str:
         sent = min(self._stored * self._chunk_bytes, len(self._value))

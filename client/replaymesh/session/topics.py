@@ -13,7 +13,7 @@ from typing import Any
 
 from replaymesh.model.errors import InvalidInput, Timeout
 from replaymesh.model.unpacking import Unpacking
-from replaymesh.model.values import EncodedValue, decode_value, encode_manifest, manifest_in
+from replaymesh.model.values import ValueBytes, decode_value, encode_manifest, manifest_in
 from replaymesh.protocol import messages as m
 from replaymesh.protocol import reasons
 from replaymesh.protocol.calls import Call, Wait
@@ -23,11 +23,13 @@ from replaymesh.session.download import Download
 from replaymesh.session.gathering import Gathering, Unavailable
 from replaymesh.session.notices import Cause
 from replaymesh.session.session import EXCHANGE_GRACE_SECONDS, Session
-from replaymesh.session.spreading import Spreading
+from replaymesh.session.spreading import CHUNK_BYTES, Spreading
 
 Encoded = tuple[m.TopicIs, m.Payload | Unpacking]
 
 _COPIED_BYTES = 128 << 10
+#: A larger value from an archive is spread even if a shard would take it whole, to bound memory.
+RESTORED_WHOLE_BYTES = 64 << 20
 _RETRY_SECONDS, _UNREADABLE_RETRY_SECONDS = 0.05, 0.25
 _UNREADABLE_LOG_SECONDS = 10.0
 #: A shard that knows nothing of a topic may have just restarted, so this many are asked.
@@ -92,39 +94,76 @@ class TopicClient:
         self._home = new_key()
         self._publishing: dict[str, _Publishing] = {}
         #: What this client published last, for a lone shard that restarts with no storage.
-        self._published: dict[str, tuple[m.Publish, bytes]] = {}
+        self._published: dict[str, tuple[m.Publish, m.Payload]] = {}
         #: By topic: a download that ran out of time or of shards, for the next read to finish.
         self._unfinished: dict[str, Download] = {}
         #: By topic: why its latest value could not be gathered at the last try.
         self._unreadable: dict[str, str] = {}
         session.on_restart(self._publish_again)
 
-    def publish(self, topic: str, encoded: EncodedValue, version: int | None, wait: Wait) -> int:
+    def publish(self, topic: str, encoded: ValueBytes, version: int | None, wait: Wait) -> int:
+        request, value, is_latest = self._publish_in_turn(
+            topic, wait, lambda: self._publish(topic, encoded, version, wait)
+        )
+        may_be_forgotten = (
+            len(self._session.config.endpoints) == 1 and self._session.channel.can_fail
+        )
+        if may_be_forgotten and is_latest:
+            self._published[topic] = (request, value)
+        return request.version
+
+    def restore(self, topic: str, encoded: ValueBytes, version: int, timeout: float | None) -> None:
+        """As `publish`, in bounded memory. `timeout` is for each chunk."""
+        wait, limits = self._session.begin_wait(timeout), (RESTORED_WHOLE_BYTES, timeout or 0.0)
+        self._publish_in_turn(
+            topic, wait, lambda: self._publish(topic, encoded, version, wait, *limits)
+        )
+
+    def check_room(self, topic: str, encoded: ValueBytes, wait: Wait) -> None:
+        """Raises if the value is too large for the shards. It changes nothing."""
+        session = self._session
+        if len(encoded) <= min(CHUNK_BYTES, session.max_message_bytes):
+            return
+        last = self._latest(topic, wait).stamp
+        if all(map(session.revision, session.reachable)):
+            request = m.Publish(topic, m.NO_LIMIT, 0, 0)
+            Spreading(session, request, last, encoded, self._new_key).check_room(wait)
+        elif len(encoded) > session.max_message_bytes:
+            raise InvalidInput(
+                f"topic {topic!r} has {len(encoded)} bytes, and shards of release 0.1.0 with this"
+                f" memory take at most {session.max_message_bytes}"
+            )
+
+    def _publish_in_turn(
+        self, topic: str, wait: Wait, send: Callable[[], tuple[m.Publish, m.Payload]]
+    ) -> tuple[m.Publish, m.Payload, bool]:
+        """With whether no later publish of this client's has begun."""
         # One thread at a time, so that two never count the same version. A signal handler cannot
         # wait for the call that it has interrupted, so those two take account of each other.
         mine = _Publishing(suspension.caller())
         self._session.wait(lambda: self._publishing.get(topic, mine).caller == mine.caller, wait)
         publishing = self._publishing.setdefault(topic, mine)
         try:
-            request, value = self._publish(topic, encoded, version, wait)
+            request, value = send()
         finally:
             if publishing is mine:
                 del self._publishing[topic]
                 self._session.notify()
-        may_be_forgotten = (
-            len(self._session.config.endpoints) == 1 and self._session.channel.can_fail
-        )
-        if may_be_forgotten and request is publishing.requests[-1]:
-            self._published[topic] = (request, value)
-        return request.version
+        return request, value, request is publishing.requests[-1]
 
     def _publish(
-        self, topic: str, encoded: EncodedValue, version: int | None, wait: Wait
-    ) -> tuple[m.Publish, bytes]:
+        self,
+        topic: str,
+        encoded: ValueBytes,
+        version: int | None,
+        wait: Wait,
+        whole_bytes: int = m.NO_LIMIT,
+        chunk_seconds: float = 0.0,
+    ) -> tuple[m.Publish, m.Payload]:
         session = self._session
         request, replaces = self._next_publish(topic, version, wait)
         can_spread = all(map(session.revision, session.reachable))
-        if len(encoded) <= session.max_message_bytes or not can_spread:
+        if len(encoded) <= min(whole_bytes, session.max_message_bytes) or not can_spread:
             try:
                 return self._publish_whole(request, encoded.read(0, len(encoded)), wait)
             except InvalidInput:
@@ -132,7 +171,9 @@ class TopicClient:
                     raise
             request, replaces = self._next_publish(topic, request.version, wait)
         while not (
-            manifest := Spreading(session, request, replaces, encoded, self._new_key).run(wait)
+            manifest := Spreading(
+                session, request, replaces, encoded, self._new_key, chunk_seconds
+            ).run(wait)
         ):
             session.time_left(wait)
             session.pause(_UNREADABLE_RETRY_SECONDS, wait, wait.why)
@@ -140,8 +181,8 @@ class TopicClient:
         return self._publish_whole(request, encode_manifest(manifest), wait)
 
     def _publish_whole(
-        self, request: m.Publish, value: bytes, wait: Wait
-    ) -> tuple[m.Publish, bytes]:
+        self, request: m.Publish, value: m.Payload, wait: Wait
+    ) -> tuple[m.Publish, m.Payload]:
         while not self._deliver(request, value, wait):
             self._session.time_left(wait)
         return request, value
@@ -165,7 +206,7 @@ class TopicClient:
         self._publishing[topic].requests.append(request)
         return request, max(call.answer.stamp for call in calls)
 
-    def _deliver(self, request: m.Publish, value: bytes, wait: Wait) -> bool:
+    def _deliver(self, request: m.Publish, value: m.Payload, wait: Wait) -> bool:
         """Whether any shard took it. Those that are down get it from the others later."""
         session = self._session
         session.wait(lambda: any(s < session.config.shards for s in session.reachable), wait)
@@ -204,7 +245,7 @@ class TopicClient:
         return [shard for shard in unable if shard in session.reachable]
 
     def _upload(
-        self, shards: list[int], request: m.Publish, value: bytes, wait: Wait, may_skip: bool
+        self, shards: list[int], request: m.Publish, value: m.Payload, wait: Wait, may_skip: bool
     ) -> bool:
         """Whether any took it. With `may_skip`, one that cannot log it is not waited for."""
         session, refusal, is_taken = self._session, "", False

@@ -1,0 +1,1 @@
+"""The program of the operator's pods, which takes backups and restores them."""

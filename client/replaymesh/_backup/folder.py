@@ -1,0 +1,71 @@
+"""The backups in a directory or under a URL, known by their names."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from typing import NamedTuple
+
+from replaymesh._archive.file import has_both_ends
+from replaymesh._objects import Store, Url
+from replaymesh._places import PARTIAL_NAME, Place, is_being_written, opened
+
+#: A name that Kubernetes would give to a ReplayBuffer.
+BUFFER_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,62}")
+_FILE_NAME = re.compile(rf"({BUFFER_NAME.pattern})-[0-9]{{8}}T[0-9]{{6}}Z\.archive")
+
+
+class Backup(NamedTuple):
+    """One buffer's backups sort by their time."""
+
+    buffer: str
+    file_name: str
+
+    @staticmethod
+    def now(buffer: str) -> Backup:
+        return Backup(buffer, f"{buffer}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}.archive")
+
+    @staticmethod
+    def named(file_name: str) -> Backup | None:
+        match = _FILE_NAME.fullmatch(file_name)
+        return None if match is None else Backup(match[1], file_name)
+
+
+class Folder:
+    def __init__(self, place: Place, timeout: float) -> None:
+        self.place, self._timeout = place, timeout
+
+    def place_of(self, backup: Backup) -> Place:
+        if isinstance(self.place, Url):
+            return self.place / backup.file_name
+        return os.path.join(self.place, backup.file_name)
+
+    def backups(self) -> list[Backup]:
+        if isinstance(self.place, Url):
+            names = Store(self.place, self._timeout).names_in(self.place)
+        else:
+            names = [entry.name for entry in os.scandir(self.place) if entry.is_file()]
+        return sorted(filter(None, map(Backup.named, names)))
+
+    def is_complete(self, backup: Backup) -> bool:
+        """`take` leaves no other kind, but a copy that someone else makes may be cut short."""
+        with opened(self.place_of(backup), self._timeout) as file:
+            return has_both_ends(file)
+
+    def delete(self, backup: Backup) -> None:
+        if isinstance(place := self.place_of(backup), Url):
+            Store(place, self._timeout).delete(place)
+        else:
+            os.unlink(place)
+
+    def prepare(self, buffer: str) -> None:
+        """Makes a directory, and removes from it what killed backups of this buffer have left."""
+        if isinstance(self.place, Url):
+            return
+        os.makedirs(self.place, exist_ok=True)
+        for entry in list(os.scandir(self.place)):
+            partial = PARTIAL_NAME.fullmatch(entry.name)
+            backup = Backup.named(partial[1]) if partial else None
+            if backup and backup.buffer == buffer and not is_being_written(entry.path):
+                os.unlink(entry.path)
