@@ -3,6 +3,7 @@
 import argparse
 import os
 import pty
+import subprocess
 
 import pytest
 
@@ -10,7 +11,7 @@ import replaymesh as rm
 from replaymesh._archive.file import RecordWriter
 from replaymesh.cli import _archives
 from replaymesh.session.scanner import Scanner
-from tests.cli.command import output_of, refusal_of, run, started
+from tests.cli.command import COMMAND, environment, output_of, refusal_of, run, started
 
 TABLES = [rm.Table(name=name, capacity=1000) for name in ("replay", "demos", "unused")]
 SAVED = {"replay": [(x, x + 1.0) for x in range(300)], "demos": [(7, 0.5)], "unused": []}
@@ -142,3 +143,41 @@ def test_a_save_has_the_items_that_move_while_it_counts_the_tables(
         )
     output = capsys.readouterr()
     assert output.out.startswith("Saved 400 items") and "Warning" not in output.err
+
+
+def piped(*arguments, **streams):
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
+    return subprocess.run([COMMAND, *arguments], env=environment(), **streams)
+
+
+def test_a_pipe_carries_only_the_archive_and_a_cut_one_changes_nothing(archive, server):
+    with archive.open("rb") as file:
+        assert piped("load", server.address, "-", stdin=file).returncode == 0
+    with server.connect("replay") as buffer:
+        buffer.publish("policy", "saved", version=3)
+        saved = piped("save", server.address, "-", "--topics")
+        assert b"Saved 301 items and 1 topic to standard output" in saved.stderr
+        buffer.clear()
+        buffer.publish("policy", "live")
+        cut = piped("load", server.address, "-", "--topics", input=saved.stdout[:-1])
+        assert cut.returncode == 1 and b"standard input: it is damaged" in cut.stderr
+        assert (len(buffer), buffer.version("policy")) == (0, 4)
+        loaded = piped("load", server.address, "-", "--topics", input=saved.stdout)
+        assert not loaded.stdout and b"Loaded 301 items and 1 topic from" in loaded.stderr
+        assert (contents(server), buffer.fetch("policy").value) == (SAVED, "saved")
+
+
+def test_a_save_whose_reader_has_gone_fails(server):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as pipe:
+        result = piped("save", server.address, "-", stdout=pipe)
+    assert result.returncode == 1 and b"standard output: Broken pipe" in result.stderr
+
+
+@pytest.mark.parametrize(("command", "stream"), [("save", "stdout"), ("load", "stdin")])
+def test_a_terminal_is_refused(server, monkeypatch, command, stream):
+    screen, terminal = pty.openpty()
+    with open(screen), open(terminal) as file, pytest.raises(rm.InvalidInput, match="a terminal"):
+        monkeypatch.setattr(f"sys.{stream}", file)
+        getattr(_archives, command)(argparse.Namespace(address=server.address, path="-"))

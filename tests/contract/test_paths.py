@@ -1,6 +1,7 @@
 """Paths as people type them, for `save`, `load` and `serve`."""
 
 import os
+import sys
 import warnings
 from pathlib import Path
 
@@ -94,3 +95,43 @@ def test_what_is_no_file_is_refused(path):
         ):
             use(path)
     assert os.listdir() == []
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("file:///run", "file:// is not supported"),
+        ("memory://run", "memory:// is not supported"),
+        ("s3:///run", "is not like"),
+        ("s3://bucket/a//b", "is not like"),
+        ("s3://bucket/../b", "is not like"),
+        ("s3://key:hunter2@bucket/run", "may not hold"),
+        ("s3://key:hunter2/x@bucket/run", "may not hold"),
+        ("http://127.0.0.1:1/run?signature=hunter2", "may not hold"),
+    ],
+)
+def test_a_bad_url_is_refused_without_its_secret(url, cause, monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore", None)
+    for use in (holding(1).save, loaded):
+        with pytest.raises(rm.InvalidInput, match=cause) as caught:
+            use(url)
+        assert "hunter2" not in str(caught.value)
+    assert os.listdir() == []
+
+
+def test_the_extra_for_urls_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore", None)
+    for use in (holding(1).save, loaded):
+        with pytest.raises(rm.Error, match=r"s3://bucket/run: .*replaymesh\[urls\]"):
+            use("s3://bucket/run")
+
+
+def test_a_dash_and_a_folder_named_like_a_scheme_are_still_paths(monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore", None)
+    holding(1).save("-")
+    with pytest.raises(rm.InvalidInput, match="lost a /"):
+        loaded(Path("s3://bucket/run"))
+    os.makedirs("s3:/bucket")
+    with pytest.warns(rm.DataWarning, match="taken to mean the folder"):
+        holding(2).save("s3://bucket/run")
+    assert (loaded("-"), loaded("./s3:/bucket/run")) == ([1], [2])

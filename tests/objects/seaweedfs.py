@@ -27,7 +27,8 @@ class S3Server:
     secret_key: str
     bucket: str
     process: subprocess.Popen
-    _filer: str
+    #: A plain web server on loopback, with the objects under /buckets.
+    filer: str
 
     @property
     def variables(self):
@@ -60,7 +61,7 @@ class S3Server:
         return len(json.loads(self._ask_filer("GET", ".uploads/"))["Entries"] or [])
 
     def _ask_filer(self, method, path):
-        url = f"{self._filer}/buckets/{self.bucket}/{path}"
+        url = f"{self.filer}/buckets/{self.bucket}/{path}"
         request = urllib.request.Request(url, None, {"Accept": "application/json"}, method=method)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(request, timeout=10) as response:

@@ -147,7 +147,13 @@ def odd_steps(count):
 def test_every_kind_of_field_comes_back_exactly(path, small_chunks):
     fields = {"ragged": {"ragged": True}, "sometimes": {"optional": True}, "hollow.0": {}}
     original = written([odd_steps(30), odd_steps(3)], fields=fields)
-    assert vars(export(original, path)) == {"steps": 33, "episodes": 2, "warnings": []}
+    result = export(original, path)
+    assert vars(result) == {
+        "steps": 33,
+        "episodes": 2,
+        "bytes": path.stat().st_size,
+        "warnings": [],
+    }
 
     file = pq.read_table(path)
     assert file.column_names[:2] == ["episode", "step"]

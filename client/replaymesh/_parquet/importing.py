@@ -15,7 +15,6 @@ import numpy as np
 import pyarrow as pa
 
 from replaymesh._archive.loading import evictions
-from replaymesh._parquet.files import files_at
 from replaymesh._parquet.matching import Choices, Matching
 from replaymesh._parquet.order import Order
 from replaymesh._parquet.source import Source
@@ -59,7 +58,7 @@ def import_steps(
     progress: Progress | None = None,
 ) -> Import:
     try:
-        source = Source(files_at(place, timeout))
+        source = Source(place, timeout)
         return (
             _Importer(source, table, choices, timeout, progress).run() if source.rows else Import()
         )

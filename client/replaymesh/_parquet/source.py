@@ -13,8 +13,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from replaymesh._parquet.files import Files
+from replaymesh._parquet.files import files_at
 from replaymesh._parquet.format import Exported, read_note
+from replaymesh._places import Place
 from replaymesh.model.errors import Error, InvalidInput
 from replaymesh.model.paths import dotted
 from replaymesh.model.schema import MAX_DEPTH
@@ -57,7 +58,8 @@ class _File:
 class Source:
     """Columns are known by their dotted paths."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, place: Place, timeout: float | None = None) -> None:
+        files = files_at(place, timeout)
         self._open, self._is_folder = files.open, files.is_folder
         self._files: list[_File] = []
         #: By path: what would differ if the file were changed or replaced.
