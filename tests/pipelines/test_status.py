@@ -13,8 +13,9 @@ from prometheus_client.parser import text_string_to_metric_families
 import replaymesh as rm
 from replaymesh.cli._check import estimate_item
 from replaymesh.cli._status import render
-from replaymesh.cli._survey import summarize, take_reading
+from replaymesh.cli._survey import take_reading
 from replaymesh.model.settings.table import table_to_manifest
+from replaymesh.model.summary import summarize
 from tests.cli.command import eventually, free_ports, manifest, output_of, serving, whole_scrape
 from tests.pipelines.support import ROLLOUTS, finish, generate, prompt, submit
 

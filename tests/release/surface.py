@@ -14,8 +14,8 @@ from prometheus_client.metrics import MetricWrapperBase
 from prometheus_client.parser import text_string_to_metric_families
 
 import replaymesh as rm
-from replaymesh.cli import _main, _survey
-from replaymesh.model import jpeg_decoding, report
+from replaymesh.cli import _main
+from replaymesh.model import jpeg_decoding, report, summary
 from replaymesh.transport import credentials
 from replaymesh_operator import metrics, names
 from tests.cli.command import free_ports, whole_scrape
@@ -137,13 +137,13 @@ def command_lines():
 
 def status_lines():
     for prefix, keys in {
-        "": _survey.Summary.__struct_fields__,
-        "shards[].": _survey.ShardSummary.__struct_fields__,
-        "tables[].": _survey.TableSummary.__struct_fields__,
+        "": summary.Summary.__struct_fields__,
+        "shards[].": summary.ShardSummary.__struct_fields__,
+        "tables[].": summary.TableSummary.__struct_fields__,
         "tables[].evicted.": report.EVICTION_CAUSES
         + report.SPILL_EVICTION_CAUSES
         + report.STAGE_EVICTION_CAUSES,
-        "tables[].stages[].": _survey.StageSummary.__struct_fields__,
+        "tables[].stages[].": summary.StageSummary.__struct_fields__,
         "tables[].waiting.": report.WAIT_REASONS,
     }.items():
         yield from (prefix + key for key in keys)

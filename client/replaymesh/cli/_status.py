@@ -10,16 +10,10 @@ import time
 
 import msgspec
 
-from replaymesh.cli._survey import (
-    Reading,
-    ShardSummary,
-    Summary,
-    TableSummary,
-    summarize,
-    take_reading,
-)
+from replaymesh.cli._survey import take_reading
 from replaymesh.cli._text import columns, number_text, printable, size_text
 from replaymesh.model.errors import InvalidInput, Timeout
+from replaymesh.model.summary import Reading, ShardSummary, Summary, TableSummary, summarize
 from replaymesh.transport.credentials import ADDRESS_VARIABLE
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
