@@ -8,6 +8,7 @@ import itertools
 import logging
 import os
 import re
+import secrets
 from pathlib import Path
 
 from replaymesh.model.errors import Error
@@ -76,6 +77,21 @@ class Directory:
                 f" this is shard {self.owner.ordinal} of buffer {self.owner.uid!r}: use another"
                 " directory or volume, or empty this one"
             )
+
+    def identify(self, *, is_new: bool) -> str:
+        """A name for this log, by which the operator tells that a volume was emptied.
+
+        It is a file's name, since a file with no content can be made on a full disk.
+        """
+        marks = sorted(self.path.glob("id-*"))
+        if is_new or not marks:
+            for mark in marks:
+                mark.unlink()
+            marks = [self.path / f"id-{secrets.token_hex(8)}"]
+            with contextlib.suppress(OSError):
+                marks[0].touch()
+                self.sync()
+        return marks[0].name.removeprefix("id-")
 
     def segments(self) -> list[int]:
         matches = map(_SEGMENT_NAME.fullmatch, os.listdir(self.path))

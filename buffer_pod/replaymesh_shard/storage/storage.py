@@ -99,6 +99,7 @@ class Storage:
             restore.check_boot_config(state, boot_config)
             replay.drop_torn_tail()
             lacking = self.values.open(state)
+            state.volume_id = self._directory.identify(is_new=not replay.segments)
         restore.count_losses(state, last)
         self._log = Log(self._directory, replay.segments)
         self._state, self._checkpoints = state, Checkpoints(state, self)
@@ -212,7 +213,8 @@ class Storage:
         lateness = (now - self._sweep_began_at) / _SWEEP_SECONDS
         until = time.perf_counter() + _SLICE_SECONDS * (1 + 100 * min(1.0, lateness) ** 2)
         while self._unswept and time.perf_counter() < until:
-            if self._checkpoints.save_priorities(state.parts[self._unswept[-1]], _SWEEP_SLOTS):
+            part = state.parts.get(self._unswept[-1])  # None once it has been removed.
+            if part is None or self._checkpoints.save_priorities(part, _SWEEP_SLOTS):
                 self._unswept.pop()
         return bool(self._unswept)
 

@@ -448,12 +448,21 @@ def _found_missing(_: ShardState, part: TablePart, entry: j.FoundMissing, *__: o
 
 def _configured(state: ShardState, entry: j.Configured, _: Payload) -> None:
     config = BufferConfig.from_json(entry.config)
+    _drop_removed_tables(state, config)
     names = {table.name for table in config.tables}
     # After damage to the log, a later config may have been taken ahead of its turn.
     if all(name in names for name, part in state.parts.items() if part.layout):
         adopt_config(state, config)
     for table, ledger in entry.ledgers.items():
         state.part(table).ledger = ledger
+
+
+def _drop_removed_tables(state: ShardState, config: BufferConfig) -> None:
+    removed = config.removed_since(state.config.epoch)
+    for name in removed & state.parts.keys():
+        del state.parts[name]
+    if state.departure is not None and state.departure.table in removed:
+        state.departure = None
 
 
 def adopt_config(state: ShardState, config: BufferConfig) -> None:

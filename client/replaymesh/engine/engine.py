@@ -85,6 +85,8 @@ class Engine:
         self._publishers = TableWaiters()
         self._readers: deque[Waiter] = deque()
         self._waiter_count = 0
+        #: By id: the parts at which clients have waited. The state forgets one that is removed.
+        self._awaited: dict[int, TablePart] = {}
         self._topic_changes = state.topics.changes
         self._now = self._expire_at = 0.0
 
@@ -143,6 +145,7 @@ class Engine:
             self._expire_at = now + _EXPIRY_SECONDS
             self.grants.expire(now)
             self._downloads.forget_replaced(now)
+            self._dismiss_waiters_of_removed_tables()
             for part in state.parts.values():
                 run(state, writes.close_idle_lanes(part, now), now)
                 run(state, draws.expire_leases(part, now), now)
@@ -196,7 +199,8 @@ class Engine:
                 return m.Report(shard_report(state))
             case m.Summarize():
                 topics = state.topics.latest.items()
-                return m.Summary(state.schemas(), {n: (t.stamp, len(t.value)) for n, t in topics})
+                sizes = {name: (topic.stamp, len(topic.value)) for name, topic in topics}
+                return m.Summary(state.schemas(), sizes, state.config.epoch)
         raise ProtocolError(f"this shard cannot answer {kind.__name__}")
 
     def answer(
@@ -256,12 +260,23 @@ class Engine:
         self._waiter_count += 1
         if isinstance(waiter.request, m.Fetch):
             self._readers.append(waiter)
+        elif part is None:
+            self._publishers.add(waiter)
         else:
-            (self._publishers if part is None else part.waiters).add(waiter)
+            part.waiters.add(waiter)
+            self._awaited[id(part)] = part
 
     def _release(self, waiter: Waiter, part: TablePart | None, *outcome: Any) -> None:
         self._waiter_count -= 1
         self.answer(waiter.ticket, part, *outcome)
+
+    def _dismiss_waiters_of_removed_tables(self) -> None:
+        for key, part in list(self._awaited.items()):
+            if self.state.parts.get(part.name) is not part:
+                del self._awaited[key]
+                for queue in (part.waiters.writers, part.waiters.samplers):
+                    while queue:
+                        self._release(queue.popleft(), None, table_removed(part.name))
 
     def _wake(self) -> None:
         now = self._now
@@ -311,6 +326,10 @@ class Engine:
             due.append(readers.popleft())
         for reader in due:
             self._release(reader, None, *self._downloads.read(reader.request, self._now))
+
+
+def table_removed(name: str) -> m.Failure:
+    return m.Failure("input", f"table {name!r} has been removed")
 
 
 def _check_rights(request: m.Request) -> None:

@@ -161,10 +161,13 @@ class Handover:
         self._sheddings: dict[str, _Shedding] = {}
         self._retirement: _Retirement | None = None
         self._retry_at = 0.0
+        self._epoch = state.config.epoch
 
     def advance(self, now: float) -> bool:
         """Returns whether a hand-over is under way."""
         state = self._state
+        if self._epoch != state.config.epoch:
+            self._forget_removed_tables()
         if now < self._retry_at:
             return False
         for part in state.parts.values():
@@ -180,6 +183,14 @@ class Handover:
             self._retirement = _Retirement(state, self._connections)
         self._retirement.advance(now)
         return True
+
+    def _forget_removed_tables(self) -> None:
+        state = self._state
+        for name in state.config.removed_since(self._epoch):
+            self._sheddings.pop(name, None)
+        if state.departure is None:
+            self._delivery = None
+        self._epoch = state.config.epoch
 
     def _shed(self, part: TablePart, now: float) -> None:
         state, epoch = self._state, self._connections.config.epoch

@@ -91,7 +91,8 @@ class Peers:
 
     def _compare(self, peer: int, summary: m.Summary) -> None:
         state = self._state
-        for table in summary.schemas.keys() & state.parts.keys():
+        removed = state.config.removed_since(summary.epoch)
+        for table in summary.schemas.keys() & state.parts.keys() - removed:
             self._run(settings.fix_schema(state, state.parts[table], summary.schemas[table]))
         behind = {
             name: each

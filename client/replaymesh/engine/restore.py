@@ -69,10 +69,11 @@ def _removals_of(outcome: j.Outcome) -> j.Outcome:
 def check_boot_config(state: ShardState, boot_config: BufferConfig) -> None:
     """Raise InvalidInput if it contradicts what was replayed. An older one may lack tables."""
     if boot_config.epoch <= state.config.epoch:
-        names = {table.name for table in boot_config.tables}
-        later = [table for table in state.config.tables if table.name not in names]
-        tables = (*boot_config.tables, *later)[-MAX_TABLES:]
-        boot_config = dataclasses.replace(boot_config, tables=tables, shards=1)
+        removed = state.config.removed_since(boot_config.epoch)
+        kept = {table.name: table for table in boot_config.tables if table.name not in removed}
+        later = [table for table in state.config.tables if table.name not in kept]
+        tables = (*kept.values(), *later)[-MAX_TABLES:]
+        boot_config = dataclasses.replace(boot_config, tables=tables, shards=1, default_table=None)
     settings.check_successor(state.config, boot_config)
 
 

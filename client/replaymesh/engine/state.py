@@ -53,8 +53,9 @@ class ShardState:
         self.budget = budget
         self.seed = seed
         self.journal = journal
-        #: A host with storage sets it.
+        #: A host with storage sets these two.
         self.volume: Volume | None = None
+        self.volume_id = ""
         #: Turns the host's `now` into Unix time, by which items on different shards compare in age.
         self.clock_offset = unix_time - now
         self.parts: dict[str, TablePart] = {}

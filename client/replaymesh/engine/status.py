@@ -119,6 +119,7 @@ def shard_report(state: ShardState) -> ShardReport:
         spill_budget_bytes=memory.spill_budget(state) if spills else None,
         volume_problem=_volume_problem(state),
         chunk_bytes=state.chunks.bytes,
+        volume_id=state.volume_id,
     )
 
 

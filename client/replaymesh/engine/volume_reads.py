@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 from replaymesh.engine.decide import draws, removals
 from replaymesh.engine.enclosures import owner
-from replaymesh.engine.engine import Engine
+from replaymesh.engine.engine import Engine, table_removed
 from replaymesh.engine.machine import run
+from replaymesh.engine.part import TablePart
 from replaymesh.engine.reply_gate import Ticket
 from replaymesh.engine.reply_room import ReplyRoom
 from replaymesh.engine.volume import Unread
@@ -19,6 +20,7 @@ from replaymesh.protocol.reasons import Reason
 @dataclasses.dataclass(slots=True, eq=False)
 class _Pending:
     ticket: Ticket
+    part: TablePart
     request: m.Draw | m.Get | m.Scan
     request_payload: m.Payload
     unread: Unread
@@ -45,7 +47,8 @@ class VolumeReads:
         assert volume is not None
         while self._engine.unread:
             ticket, request, payload, unread = self._engine.unread.pop()
-            self.pending.append(_Pending(ticket, request, payload, unread, now + m.PARK_SECONDS))
+            part, notice_at = self._state.parts[request.table], now + m.PARK_SECONDS
+            self.pending.append(_Pending(ticket, part, request, payload, unread, notice_at))
             self._count(self.pending[-1], len(unread.reading.message))
             volume.read(unread.reading)
 
@@ -57,10 +60,14 @@ class VolumeReads:
         """Leaves the replies that are ready with the engine."""
         for pending in list(self.pending):
             reading = pending.unread.reading
+            if not pending.is_answered and not self._has_table(pending):
+                pending.is_answered = True
+                self._engine.answer(pending.ticket, None, table_removed(reading.table))
             if reading.is_done:
                 self.pending.remove(pending)
                 self._count(pending, -len(reading.message))
-                self._finish(pending, now)
+                if self._has_table(pending):
+                    self._finish(pending, now)
             elif now >= pending.notice_at and not pending.is_answered:
                 pending.notice_at = now + m.PARK_SECONDS
                 if problem := self._state.read_problem(reading.table):
@@ -68,9 +75,12 @@ class VolumeReads:
                 else:
                     self._notify(pending.ticket)
 
+    def _has_table(self, pending: _Pending) -> bool:
+        return self._state.parts.get(pending.request.table) is pending.part
+
     def _finish(self, pending: _Pending, now: float) -> None:
         ticket, request, reading = pending.ticket, pending.request, pending.unread.reading
-        part = self._state.parts[request.table]
+        part = pending.part
         if reading.damaged:
             run(self._state, removals.drop_damaged(part, reading.damaged), now)
         if pending.is_answered:
@@ -97,7 +107,7 @@ class VolumeReads:
     def _refuse(self, pending: _Pending, draw: m.Draw, reason: str, now: float) -> None:
         state, answer = self._state, pending.unread.answer
         assert isinstance(answer, m.Drawn)
-        part = state.parts[draw.table]
+        part = pending.part
         refund = m.Refund(draw.table, answer.count or draw.count, draw.charge, draw.lease)
         run(state, draws.refund(state, part, refund), now)
         self._engine.answer(pending.ticket, part, m.Refused(reason))

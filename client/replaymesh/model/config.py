@@ -45,6 +45,9 @@ class BufferConfig:
     #: The incarnations of shards that were replaced while they may still run, on a node that is
     #: cut off. Nobody takes an answer from them.
     replaced: tuple[int, ...] = ()
+    #: Tables that were removed, each with an epoch after the last that had it. A later table may
+    #: have the same name.
+    removed: tuple[tuple[str, int], ...] = ()
 
     def __post_init__(self) -> None:
         check_tables(self.tables, self.shards, self.default_table)
@@ -64,6 +67,10 @@ class BufferConfig:
         if name not in names:
             raise InvalidInput(f"this buffer has no table {name!r}: {suggestion(name, names)}")
         return self.tables[names.index(name)]
+
+    def removed_since(self, epoch: int) -> set[str]:
+        """The names of the tables that a config of that epoch may have, and that are gone."""
+        return {name for name, removed_at in self.removed if epoch < removed_at}
 
     def capacity_part(self, table: Table, ordinal: int) -> int:
         """How many of the table's items belong on one shard."""
@@ -96,6 +103,7 @@ class BufferConfig:
                 default_table=given.get("default_table"),
                 volume_bytes=int(given["volume_bytes"]) if "volume_bytes" in given else None,
                 replaced=tuple(map(int, given.get("replaced", ()))),
+                removed=tuple((str(name), int(at)) for name, at in given.get("removed", ())),
             )
         except InvalidInput:
             raise

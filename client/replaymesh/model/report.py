@@ -84,3 +84,7 @@ class ShardReport(msgspec.Struct, kw_only=True):
     volume_problem: str | None = None
     #: Of `bytes`, those of topic values that are spread over the shards.
     chunk_bytes: int = 0
+    #: Stays for as long as the shard's log does. Empty without storage, None from release 0.1.0.
+    volume_id: str | None = None
+    #: The process's, as every reply has it. Whoever asks fills it in.
+    incarnation: int = 0

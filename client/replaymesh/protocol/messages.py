@@ -498,6 +498,8 @@ class Summary(_Message, tag=105):
     schemas: dict[str, str]
     #: Each topic's stamp and size.
     topics: dict[str, tuple[int, int]]
+    #: Of the config whose tables have those schemas.
+    epoch: Count = 0
 
 
 class SchemaIs(_Message, tag=106):

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from replaymesh.model.errors import Error
+from replaymesh.model.errors import Error, InvalidInput
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.settings.table import block_items, ratio_tolerance
 from replaymesh.protocol import messages as m
@@ -229,6 +229,10 @@ class Outbox:
         items, held_bytes, _ = self._source.held()
         shards = self._open_shards() if items and not chooser.is_paused() else None
         if not shards:
+            return False
+        if self._table.is_removed():
+            error = InvalidInput(f"table {self._table.name!r} has been removed")
+            self._enter(s.Failed(error, None))
             return False
         if chooser.choose(shards):
             self._forget_packed()
@@ -466,8 +470,7 @@ class Outbox:
         if reason is Reason.STORAGE:
             self._storage_problems[shard] = details
         if reason is Reason.SCHEMA:
-            schema = self._layout.schema.to_json()
-            self._connections.post(shard, m.ProposeSchema(self._table.name, schema))
+            self._table.teach(shard, self._layout.schema)
         elif reason not in _RESEND_REASONS:
             # These two are answered at once, even to a request that would wait.
             is_immediate = reason in (Reason.LEAVING, Reason.STORAGE)

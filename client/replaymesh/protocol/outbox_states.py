@@ -84,6 +84,7 @@ TRANSITIONS: dict[type[State], dict[type[State], str]] = {
         Borrowing: "a pinned writer is held back by its shard's replay ratio",
         Reserving: "the write is large, or the last one was refused",
         InDoubt: "a small write is about to be posted",
+        Failed: "the table has been removed",
     },
     Borrowing: {
         Idle: "answered or lost",
@@ -97,6 +98,7 @@ TRANSITIONS: dict[type[State], dict[type[State], str]] = {
     Granted: {
         InDoubt: "the write is about to be posted",
         Idle: "the shard has gone, or one item is larger than the grant",
+        Failed: "the table has been removed",
     },
     Writing: {
         Idle: "the shard has said how many items it took, or the call was never sent",

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import random
 
+from replaymesh.model.schema import Schema
 from replaymesh.model.settings.table import Table
+from replaymesh.protocol import messages as m
 from replaymesh.protocol.connections import Connections
 
 
@@ -12,6 +14,7 @@ class RemoteTable:
     def __init__(self, connections: Connections, name: str | None, unique: random.Random) -> None:
         self.connections = connections
         self._config = connections.config
+        self._first_epoch = self._config.epoch
         self._settings = self._config.table(name)
         self.name = self._settings.name
         #: For lanes and leases. Unlike the draws' randomness, it must differ between senders.
@@ -19,10 +22,22 @@ class RemoteTable:
 
     @property
     def settings(self) -> Table:
+        """Of a table that has been removed, its last."""
         if self._config is not self.connections.config:
             self._config = self.connections.config
-            self._settings = self._config.table(self.name)
+            if not self.is_removed():
+                self._settings = self._config.table(self.name)
         return self._settings
+
+    def is_removed(self) -> bool:
+        """Also if another table has taken its name."""
+        config = self.connections.config
+        return bool(config.removed) and self.name in config.removed_since(self._first_epoch)
+
+    def teach(self, shard: int, schema: Schema) -> None:
+        """Offer the schema to a shard that may lack it. A later table of this name must not."""
+        if not self.is_removed():
+            self.connections.post(shard, m.ProposeSchema(self.name, schema.to_json()))
 
     def new_key(self) -> int:
         return self.unique.getrandbits(62) + 1

@@ -72,7 +72,7 @@ class TableHandle(RemoteTable):
 
     def teach_schema(self, shard: int) -> None:
         if self.layout is not None:
-            self.session.post(shard, m.ProposeSchema(self.name, self.layout.schema.to_json()))
+            self.teach(shard, self.layout.schema)
 
     def _adopt(self, text: str) -> TableLayout:
         schema = Schema.from_json(text)

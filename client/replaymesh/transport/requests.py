@@ -75,6 +75,8 @@ class Inquiry:
             call.was_sent = False
         elif type(reply.answer) is not m.Progress:
             call.answer, call.reply_payload = reply.answer, payload
+            if type(reply.answer) is m.Report:
+                reply.answer.report.incarnation = reply.incarnation
             self.answered[shard] = (reply.revision, time.monotonic() - call.posted_at)
 
     def has_ended(self) -> bool:

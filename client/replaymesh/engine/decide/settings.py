@@ -73,7 +73,9 @@ def adopt(state: ShardState, config: BufferConfig) -> Decision[None]:
     if config.epoch <= state.config.epoch:
         return
     check_successor(state.config, config)
-    ledgers = {name: _ledger_under(config, state.ordinal, p) for name, p in state.parts.items()}
+    removed = config.removed_since(state.config.epoch)
+    kept = (part for name, part in state.parts.items() if name not in removed)
+    ledgers = {part.name: _ledger_under(config, state.ordinal, part) for part in kept}
     yield j.Configured(config.to_json(), ledgers)
     yield from enforce_all(state)
 
@@ -82,7 +84,10 @@ def check_successor(present: BufferConfig, config: BufferConfig) -> None:
     if config.uid != present.uid:
         raise InvalidInput(f"this is buffer {present.uid!r}, not {config.uid!r}")
     tables = {table.name: table for table in config.tables}
+    removed = config.removed_since(present.epoch)
     for old in present.tables:
+        if old.name in removed:
+            continue
         if old.name not in tables:
             raise InvalidInput(f"table {old.name!r} exists, and cannot be removed")
         if changed := fixed_differences(old, tables[old.name]):

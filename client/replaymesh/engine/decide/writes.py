@@ -12,6 +12,7 @@ from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
 from replaymesh.engine.volume import spill
 from replaymesh.model.config import refuse_spilling
+from replaymesh.model.errors import InvalidInput
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.reasons import Reason
 
@@ -67,6 +68,9 @@ def write(
     lane, number, origin = request.lane, request.number, request.origin
     if earlier := state.receipts.earlier_answer(lane, number):
         return earlier
+    config = state.config
+    if config.removed and request.epoch and part.name in config.removed_since(request.epoch):
+        raise InvalidInput(f"table {part.name!r} has been removed and made anew: connect again")
     if part.layout is None:
         return (yield from _turn_away(request, Reason.SCHEMA))
     part.require_schema(request.schema)
