@@ -97,7 +97,8 @@ def test_a_later_table_of_its_name_gets_nothing_of_it(rig, is_away):
         with pytest.raises(rm.Error, match="has been removed"), stale.writer() as writer:
             writer.add({"frame": np.zeros(4096)})
         len(stale)
-    stale.close()
+    with pytest.raises(rm.Error, match="dropped 2 items"):
+        stale.close()
     with rig.connect("old") as anew:
         anew.extend(numbered(0, 7))
     rig.shard.kill()

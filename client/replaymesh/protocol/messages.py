@@ -124,6 +124,8 @@ class ProposeSchema(_Message, tag=10):
 
     table: str
     schema: str | None = None
+    #: Of a config that had the table which is meant, or 0.
+    epoch: Count = 0
 
 
 class Reserve(_Message, tag=11):

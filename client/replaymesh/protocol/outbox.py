@@ -470,7 +470,7 @@ class Outbox:
         if reason is Reason.STORAGE:
             self._storage_problems[shard] = details
         if reason is Reason.SCHEMA:
-            self._table.teach(shard, self._layout.schema)
+            self._connections.post(shard, self._table.proposal(self._layout.schema))
         elif reason not in _RESEND_REASONS:
             # These two are answered at once, even to a request that would wait.
             is_immediate = reason in (Reason.LEAVING, Reason.STORAGE)

@@ -34,10 +34,8 @@ class RemoteTable:
         config = self.connections.config
         return bool(config.removed) and self.name in config.removed_since(self._first_epoch)
 
-    def teach(self, shard: int, schema: Schema) -> None:
-        """Offer the schema to a shard that may lack it. A later table of this name must not."""
-        if not self.is_removed():
-            self.connections.post(shard, m.ProposeSchema(self.name, schema.to_json()))
+    def proposal(self, schema: Schema) -> m.ProposeSchema:
+        return m.ProposeSchema(self.name, schema.to_json(), self._first_epoch)
 
     def new_key(self) -> int:
         return self.unique.getrandbits(62) + 1

@@ -64,7 +64,7 @@ class TableHandle(RemoteTable):
 
     def agree_on_layout(self, schema: Schema, wait: Wait) -> TableLayout:
         """Propose a schema to shard 0, which keeps the first that it gets, and tell the others."""
-        request = m.ProposeSchema(self.name, schema.to_json())
+        request = self.proposal(schema)
         layout = self._adopt(self.session.ask_each({0: (request, b"")}, wait)[0].answer.schema)
         for shard in self.session.reachable[1:]:
             self.teach_schema(shard)
@@ -72,7 +72,7 @@ class TableHandle(RemoteTable):
 
     def teach_schema(self, shard: int) -> None:
         if self.layout is not None:
-            self.teach(shard, self.layout.schema)
+            self.session.post(shard, self.proposal(self.layout.schema))
 
     def _adopt(self, text: str) -> TableLayout:
         schema = Schema.from_json(text)

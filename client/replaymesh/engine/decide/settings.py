@@ -96,6 +96,12 @@ def check_successor(present: BufferConfig, config: BufferConfig) -> None:
             )
 
 
+def check_same_table(state: ShardState, part: TablePart, epoch: int) -> None:
+    """Refuse a sender who means an earlier table of this name. An epoch of 0 does not tell."""
+    if epoch and part.name in state.config.removed_since(epoch):
+        raise InvalidInput(f"table {part.name!r} has been removed and made anew: connect again")
+
+
 def _ledger_under(config: BufferConfig, ordinal: int, part: TablePart) -> j.Ledger:
     ledger, settings = replace(part.ledger), config.table(part.name)
     capacity = config.capacity_part(settings, ordinal)
@@ -118,6 +124,7 @@ def _ledger_under(config: BufferConfig, ordinal: int, part: TablePart) -> j.Ledg
 def propose_schema(
     state: ShardState, part: TablePart, request: m.ProposeSchema, *_: object
 ) -> Decision[m.Answer]:
+    check_same_table(state, part, request.epoch)
     if request.schema is not None:
         yield from fix_schema(state, part, request.schema)
     return m.SchemaIs(part.layout.schema.to_json() if part.layout else None)

@@ -6,13 +6,12 @@ from msgspec.structs import replace
 
 from replaymesh.engine import journal as j
 from replaymesh.engine import memory, rate_limiter
-from replaymesh.engine.decide.settings import enforce
+from replaymesh.engine.decide.settings import check_same_table, enforce
 from replaymesh.engine.machine import Decision
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
 from replaymesh.engine.volume import spill
 from replaymesh.model.config import refuse_spilling
-from replaymesh.model.errors import InvalidInput
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.reasons import Reason
 
@@ -68,9 +67,8 @@ def write(
     lane, number, origin = request.lane, request.number, request.origin
     if earlier := state.receipts.earlier_answer(lane, number):
         return earlier
-    config = state.config
-    if config.removed and request.epoch and part.name in config.removed_since(request.epoch):
-        raise InvalidInput(f"table {part.name!r} has been removed and made anew: connect again")
+    if state.config.removed:
+        check_same_table(state, part, request.epoch)
     if part.layout is None:
         return (yield from _turn_away(request, Reason.SCHEMA))
     part.require_schema(request.schema)
