@@ -12,8 +12,8 @@ from replaymesh.model.settings.declaration import camel_case, check_rules, sugge
 from replaymesh.model.settings.field import Field
 from replaymesh.model.settings.resource import (
     CLUSTER_RULES,
+    SECTIONS,
     BufferSpec,
-    Storage,
     spec_from_manifest,
 )
 from replaymesh.model.settings.table import Table
@@ -31,6 +31,7 @@ NAME_MESSAGE = (
     " start with a letter and not end with a hyphen"
 )
 MAX_FILE_BYTES = 8 * 2**20
+_SECTIONS = {camel_case(name): cls for name, cls in SECTIONS.items()}
 _KEYS = ("apiVersion", "kind", "metadata", "spec", "status")
 
 
@@ -93,10 +94,12 @@ def _needs_text(place: tuple[Any, ...]) -> bool:
             return True
         case ("spec", "tables", _, "roles", _) | ("spec", "expose", "annotations", _):
             return True
+        case ("spec", "inheritedMetadata", _, _) | ("spec", "allowedNamespaces", _):
+            return True
         case ("spec", _):
             owner = BufferSpec
-        case ("spec", "storage", _):
-            owner = Storage
+        case ("spec", section, _) if section in _SECTIONS:
+            owner = _SECTIONS[section]
         case ("spec", "tables", _, _):
             owner = Table
         case ("spec", "tables", _, "fields", _, _):

@@ -106,6 +106,10 @@ class Server:
                 "expose.sourceRanges needs a load balancer, so here whoever reaches"
                 f" {placement.host} can try to connect: limit that with a firewall"
             )
+        if spec.backup:
+            warn("only the operator takes backups: here, run `replaymesh save` on a schedule")
+        if spec.init_from:
+            warn("only the operator loads initFrom: here, run `replaymesh load` once")
         start, directory = Start(spec, spec.shards), placement.directory
         if directory is not None:
             start = plan_start(directory, uid, spec, spec.shards if arguments.has_shards else None)

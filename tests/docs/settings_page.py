@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from replaymesh.model.settings import expose
+from replaymesh.model.settings import expose, metadata, recovery
 from replaymesh.model.settings.declaration import camel_case
 from replaymesh.model.settings.field import FIELD_RULES, MAX_AXES, Field
 from replaymesh.model.settings.table import TABLE_RULES, Table
@@ -14,8 +14,9 @@ CUSTOM_VALUES = {
     "fields": "See [below](#a-field)",
     "roles": "See [layouts](layouts.md)",
     "shape": f"Up to {MAX_AXES} lengths",
-    "annotations": f"Up to {expose.MAX_ANNOTATIONS} entries of text",
+    "annotations": f"Up to {metadata.MAX_ENTRIES} entries of text",
     "source_ranges": f"Up to {expose.MAX_SOURCE_RANGES}; only with `LoadBalancer`",
+    "pod_template": "As a pod's `metadata` and `spec`",
     "compress": "`auto`, `true`, `false`, `jpeg`",
 }
 
@@ -32,6 +33,8 @@ def values(field):
         return ", ".join(f"`{choice}`" for choice in setting.choices)
     if setting.kind == "boolean":
         return "`true`, `false`"
+    if setting.pattern == recovery.OBJECT_NAME_PATTERN:
+        return "An object's name"
     if setting.kind == "string":
         pattern = f", `{setting.pattern}`" if setting.pattern else ""
         return f"Up to {setting.max_length} characters{pattern}"
@@ -63,6 +66,7 @@ def render():
         "table": table_of(Table),
         "field": table_of(Field),
         "expose": table_of(expose.Expose),
+        "backup": table_of(recovery.Backup),
         "rules": "\n".join(f"- {rule.message}." for rule in TABLE_RULES + FIELD_RULES),
     }
     text = PAGES["settings"].read_text()

@@ -8,7 +8,6 @@ import time
 import msgspec
 
 from replaymesh._whole_buffer import ask_config
-from replaymesh.model.config import BufferConfig
 from replaymesh.model.errors import ProtocolError
 from replaymesh.model.report import ShardReport
 from replaymesh.model.summary import Reading

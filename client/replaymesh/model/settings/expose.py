@@ -9,18 +9,13 @@ from collections.abc import Mapping
 
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.settings.declaration import Rule, check_rules, check_settings, setting
+from replaymesh.model.settings.metadata import checked_annotations
 
 LOAD_BALANCER, NODE_PORT = "LoadBalancer", "NodePort"
 MAX_SOURCE_RANGES = 64
-#: Together these stay below the 256 KiB that Kubernetes allows an object's annotations.
-MAX_ANNOTATIONS = 48
-MAX_ANNOTATION_LENGTH = 4096
 
 _BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 RANGE_PATTERN = rf"^({_BYTE}\.){{3}}{_BYTE}/(3[0-2]|[12]?[0-9])$"
-_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-_KEY_PATTERN = f"^({_LABEL}([.]{_LABEL})*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{{0,61}}[A-Za-z0-9])?$"
-_MAX_KEY_LENGTH = 253
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,27 +36,9 @@ class Expose:
 
     def __post_init__(self) -> None:
         check_settings(self)
-        object.__setattr__(self, "annotations", _annotations(self.annotations))
+        object.__setattr__(self, "annotations", checked_annotations(self.annotations))
         object.__setattr__(self, "source_ranges", _source_ranges(self.source_ranges))
         check_rules(self, EXPOSE_RULES)
-
-
-def _annotations(given: object) -> dict[str, str]:
-    if not isinstance(given, Mapping):
-        raise InvalidInput(f"annotations must be a mapping, got {given!r}")
-    # As in Kubernetes, a null leaves the entry out.
-    annotations = {key: value for key, value in given.items() if value is not None}
-    if len(annotations) > MAX_ANNOTATIONS:
-        raise InvalidInput(f"annotations may have at most {MAX_ANNOTATIONS} entries")
-    for key, value in annotations.items():
-        is_short = isinstance(key, str) and len(key) <= _MAX_KEY_LENGTH
-        if not (is_short and re.fullmatch(_KEY_PATTERN, key)):
-            raise InvalidInput(f"{KEY_MESSAGE}; got {key!r}")
-        if not isinstance(value, str):
-            raise InvalidInput(f"annotations: {key} must be text, got {value!r}")
-        if len(value) > MAX_ANNOTATION_LENGTH:
-            raise InvalidInput(f"annotations: {key} has over {MAX_ANNOTATION_LENGTH} characters")
-    return annotations
 
 
 def _source_ranges(given: object) -> tuple[str, ...]:
@@ -82,11 +59,6 @@ def _starts_its_network(text: str) -> bool:
     interface = ipaddress.IPv4Interface(text)
     return interface.ip == interface.network.network_address
 
-
-KEY_MESSAGE = (
-    f"a key of annotations must look like example.com/name, in at most {_MAX_KEY_LENGTH} characters"
-)
-KEY_CEL = f"self.all(key, size(key) <= {_MAX_KEY_LENGTH} && key.matches('{_KEY_PATTERN}'))"
 
 EXPOSE_RULES = (
     Rule(

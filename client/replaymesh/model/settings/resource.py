@@ -14,6 +14,8 @@ from replaymesh.model.config import MAX_SHARDS, USUAL_TABLE, check_tables
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.settings.declaration import (
     Rule,
+    Setting,
+    camel_case,
     check_rules,
     check_settings,
     keyword_arguments,
@@ -21,10 +23,14 @@ from replaymesh.model.settings.declaration import (
 )
 from replaymesh.model.settings.expose import Expose
 from replaymesh.model.settings.field import MAX_NAME_LENGTH
+from replaymesh.model.settings.metadata import DNS_LABEL, InheritedMetadata
+from replaymesh.model.settings.recovery import OBJECT_NAME_PATTERN, Backup, Location, Recovery
 from replaymesh.model.settings.table import Table, table_from_manifest
 
 MIN_MEMORY = "192Mi"
 MAX_BYTES = 2**60
+MAX_ALLOWED_NAMESPACES = 256
+NAMESPACE = Setting("string", "", pattern=f"^{DNS_LABEL}$", max_length=63)
 #: Kubernetes quantities, without the units that are mistakes for bytes: 512m is half a byte.
 QUANTITY_PATTERN = r"^([0-9]{1,19}(\.[0-9]{1,9})?)([KMGTP]i|[kMGTP])?$"
 _UNITS: dict[str | None, int] = {
@@ -75,7 +81,7 @@ class Storage:
         "string",
         "The volumes' storage class. Default: the cluster's.",
         None,
-        pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$",
+        pattern=OBJECT_NAME_PATTERN,
         max_length=253,
     )
     when_deleted: str = setting(
@@ -88,6 +94,28 @@ class Storage:
     def __post_init__(self) -> None:
         check_settings(self)
         object.__setattr__(self, "size", _quantity("size", self.size))
+
+
+#: The settings of a spec that are groups of settings.
+SECTIONS: dict[str, type] = {
+    "storage": Storage,
+    "expose": Expose,
+    "inherited_metadata": InheritedMetadata,
+    "recovery": Recovery,
+    "backup": Backup,
+    "init_from": Location,
+}
+
+
+def _namespaces(given: object) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    if not isinstance(given, list | tuple) or len(given) > MAX_ALLOWED_NAMESPACES:
+        raise InvalidInput(
+            f"allowedNamespaces must be a list of at most {MAX_ALLOWED_NAMESPACES} names, as in"
+            " [team-a]"
+        )
+    return tuple(NAMESPACE.checked("allowedNamespaces", name) for name in given)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -127,7 +155,9 @@ class BufferSpec:
         {},
     )
     tables: tuple[Table, ...] = setting(
-        "custom", "The buffer's tables. More may be added later; none may be removed."
+        "custom",
+        "The buffer's tables. More may be added later. One is removed only if the annotation"
+        " replaymesh.dev/remove-tables names it.",
     )
     default_table: str | None = setting(
         "string",
@@ -137,12 +167,31 @@ class BufferSpec:
         live=True,
         max_length=MAX_NAME_LENGTH,
     )
+    allowed_namespaces: tuple[str, ...] | None = setting(
+        "custom", "Other namespaces whose pods the NetworkPolicy admits.", None, live=True
+    )
+    inherited_metadata: InheritedMetadata | None = setting(
+        "custom", "Put on every object that is made for the buffer.", None, live=True
+    )
+    recovery: Recovery | None = setting(
+        "custom", "What the operator does about a lost volume.", None, live=True
+    )
+    backup: Backup | None = setting(
+        "custom", "Saves the tables and the topics on a schedule.", None, live=True
+    )
+    init_from: Location | None = setting(
+        "custom",
+        "An archive, or a folder of backups for its newest. It is loaded once, before any client"
+        " is served.",
+        None,
+    )
 
     def __post_init__(self) -> None:
         check_settings(self)
         object.__setattr__(self, "memory", _quantity("memory", self.memory))
-        object.__setattr__(self, "storage", _section("storage", Storage, self.storage))
-        object.__setattr__(self, "expose", _section("expose", Expose, self.expose))
+        for name, cls in SECTIONS.items():
+            object.__setattr__(self, name, _section(camel_case(name), cls, getattr(self, name)))
+        object.__setattr__(self, "allowed_namespaces", _namespaces(self.allowed_namespaces))
         if not isinstance(self.pod_template, Mapping):
             raise InvalidInput(f"podTemplate must be a mapping, got {self.pod_template!r}")
         if not isinstance(self.tables, list | tuple):

@@ -1,0 +1,118 @@
+"""What a ReplayBuffer does about lost data: `recovery`, `backup` and `initFrom`."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from replaymesh.model.errors import InvalidInput
+from replaymesh.model.settings.declaration import Rule, check_rules, check_settings, setting
+
+WAIT, START_EMPTY = "Wait", "StartEmpty"
+OBJECT_NAME_PATTERN = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
+_URL_PATTERN = "^[a-z][a-z0-9+]*://[^/]"
+#: A password before the host, or a query, which is where a signed URL has its key.
+_CREDENTIALS_PATTERN = "://[^/]*:[^/]*@|[?]"
+_SCHEDULE_PATTERN = (
+    "^ *(@(yearly|annually|monthly|weekly|daily|midnight|hourly)"
+    "|([-0-9A-Za-z*?,/]+ +){4}[-0-9A-Za-z*?,/]+) *$"
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recovery:
+    on_volume_lost: str = setting(
+        "string",
+        "Whether a shard whose volume is lost waits for a person, or starts on a new one.",
+        WAIT,
+        choices=(WAIT, START_EMPTY),
+    )
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Location:
+    """Where archives are kept, and how a pod reaches them."""
+
+    url: str | None = setting(
+        "string", "In an object store, such as s3://bucket/pong.", None, max_length=1024
+    )
+    secret_name: str | None = setting(
+        "string",
+        "A Secret with the store's variables, such as AWS_ACCESS_KEY_ID.",
+        None,
+        pattern=OBJECT_NAME_PATTERN,
+        max_length=253,
+    )
+    claim_name: str | None = setting(
+        "string",
+        "A PersistentVolumeClaim, in place of url.",
+        None,
+        pattern=OBJECT_NAME_PATTERN,
+        max_length=253,
+    )
+    path: str | None = setting(
+        "string", "Within the claim. Default: its root.", None, max_length=1024
+    )
+    pod_template: Mapping[str, Any] = setting(
+        "custom", "Merged over the generated pod, whose container is named archive.", {}
+    )
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+        if not isinstance(self.pod_template, Mapping):
+            raise InvalidInput(f"podTemplate must be a mapping, got {self.pod_template!r}")
+        check_rules(self, LOCATION_RULES)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Backup(Location):
+    schedule: str = setting("string", "In cron's form, in UTC.", max_length=256)
+    keep: int = setting(
+        "integer", "How many of the newest backups stay.", 24, minimum=1, maximum=100_000
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_rules(self, BACKUP_RULES)
+
+
+# No message quotes the URL, since a mistaken one may hold a password.
+LOCATION_RULES = (
+    Rule(
+        "give either url or claimName",
+        lambda place: (place.url is None) != (place.claim_name is None),
+        "has(self.url) != has(self.claimName)",
+    ),
+    Rule(
+        "url must look like s3://bucket/folder: for a volume, use claimName",
+        lambda place: place.url is None or bool(re.match(_URL_PATTERN, place.url)),
+        f"!has(self.url) || self.url.matches('{_URL_PATTERN}')",
+    ),
+    Rule(
+        "url must have no password and no query: put credentials in the Secret of secretName",
+        lambda place: not re.search(_CREDENTIALS_PATTERN, place.url or ""),
+        f"!has(self.url) || !self.url.matches('{_CREDENTIALS_PATTERN}')",
+    ),
+    Rule(
+        "path needs claimName: a url has its path in it",
+        lambda place: place.path is None or place.claim_name is not None,
+        "!has(self.path) || has(self.claimName)",
+    ),
+    Rule(
+        "path must stay within the claim",
+        lambda place: ".." not in (place.path or "").split("/"),
+        "!has(self.path) || !('/' + self.path + '/').contains('/../')",
+    ),
+)
+BACKUP_RULES = (
+    Rule(
+        "schedule must have cron's five fields, such as 0 * * * *, or be a word such as @daily",
+        lambda backup: bool(re.fullmatch(_SCHEDULE_PATTERN, backup.schedule)),
+        f"self.schedule.matches('{_SCHEDULE_PATTERN}')",
+    ),
+)
