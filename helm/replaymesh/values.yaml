@@ -11,6 +11,9 @@ imagePullSecrets: []
 # The namespaces whose ReplayBuffers are served, each through a Role of its own.
 # Empty: all of them, through a ClusterRole.
 watchNamespaces: []
+# With watchNamespaces: also let the operator read Nodes and PersistentVolumes, through a
+# ClusterRole. Without that it cannot tell that a local volume is lost.
+readNodes: false
 
 crd:
   # A cluster has one CRD. Turn this off in every release but the first.

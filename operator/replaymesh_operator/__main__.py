@@ -39,6 +39,16 @@ def parse_options() -> Options:
     return Options(**vars(parser.parse_args()))
 
 
+def _can_list(api: Api) -> bool:
+    try:
+        api.find(names.REPLAY_BUFFER, names.BUFFER_LABEL)
+    except ApiError as error:
+        advice = "Does the namespace exist, and are the CRD and the roles installed?"
+        logger.error("Cannot list ReplayBuffers. %s %s", advice, error)
+        return False
+    return True
+
+
 def main() -> None:
     options = parse_options()
     kopf.configure(log_format=kopf.LogFormat.JSON)
@@ -50,12 +60,8 @@ def main() -> None:
     kubernetes.config.load_incluster_config(configuration)
     configuration.connection_pool_maxsize = WORKERS
     connection = kubernetes.client.ApiClient(configuration)
-    try:
-        # kopf looks for the CRD once, and without it would run and serve nothing.
-        for namespace in options.namespaces or (None,):
-            Api(connection, namespace).find(names.REPLAY_BUFFER, names.BUFFER_LABEL)
-    except ApiError as error:
-        logger.error("Cannot list ReplayBuffers. Are the CRD and the roles installed? %s", error)
+    # kopf looks for the CRD once, and without it would run and serve nothing.
+    if not any(_can_list(Api(connection, each)) for each in options.namespaces or (None,)):
         sys.exit(1)
 
     scheduler = Scheduler(lambda where, name: Reconciler(Api(connection, where), name, options))

@@ -35,7 +35,7 @@ class ApiError(Exception):
     @property
     def passing(self) -> bool:
         """Whether the request itself was in order, and is worth making again."""
-        return self.outdated or self.status in (401, 429, 502, 503, 504)
+        return self.outdated or self.status in (401, 408, 429) or self.status >= 500
 
 
 class Api:
@@ -45,6 +45,9 @@ class Api:
         self._connection = connection
         self._namespace = namespace
 
+    def across_namespaces(self) -> Api:
+        return Api(self._connection, None)
+
     def get(self, kind: Kind, name: str) -> Json | None:
         try:
             return self._request("GET", kind, name)
@@ -53,11 +56,12 @@ class Api:
                 return None
             raise
 
-    def find(self, kind: Kind, label_selector: str) -> list[Json]:
-        return list(self._request("GET", kind, query={"labelSelector": label_selector})["items"])
+    def find(self, kind: Kind, labels: str = "", *, fields: str = "") -> list[Json]:
+        query = {"labelSelector": labels, "fieldSelector": fields}
+        return list(self._request("GET", kind, query=query)["items"])
 
-    def create(self, kind: Kind, body: Json) -> None:
-        self._request("POST", kind, body=body)
+    def create(self, kind: Kind, body: Json, *, dry_run: bool = False) -> None:
+        self._request("POST", kind, body=body, query={"dryRun": "All"} if dry_run else None)
 
     def apply(self, kind: Kind, body: Json, *, over: Json | None) -> Json:
         """Server-side apply. Force is used only on `over`, never on a new object of its name."""
@@ -83,11 +87,20 @@ class Api:
         query = {"fieldManager": MANAGER}
         return self._request("PATCH", kind, name, patch, "application/json-patch+json", query)
 
-    def delete(self, kind: Kind, seen: Json) -> None:
-        """Delete an object, unless it has changed since it was `seen`."""
+    def edit_metadata(self, kind: Kind, seen: Json, changes: Json) -> Json:
+        """Merge labels and annotations into an object. None removes one."""
+        name, patch = seen["metadata"]["name"], changes | {"uid": seen["metadata"]["uid"]}
+        merging, query = "application/merge-patch+json", {"fieldManager": MANAGER}
+        return self._request("PATCH", kind, name, {"metadata": patch}, merging, query)
+
+    def delete(self, kind: Kind, seen: Json, *, by_force: bool = False) -> None:
+        """Delete an object and what it owns, unless it has changed since it was `seen`."""
         metadata = seen["metadata"]
         unchanged = {key: metadata[key] for key in ("uid", "resourceVersion")}
-        self._request("DELETE", kind, metadata["name"], {"preconditions": unchanged})
+        options: Json = {"preconditions": unchanged, "propagationPolicy": "Background"}
+        if by_force:
+            options["gracePeriodSeconds"] = 0
+        self._request("DELETE", kind, metadata["name"], options)
 
     def _request(
         self,
@@ -108,14 +121,20 @@ class Api:
             body=body,
             auth_settings=["BearerToken"],
         )
-        metrics.API_REQUESTS.labels("read" if method == "GET" else "write").inc()
+        is_read = method == "GET" or "dryRun" in (query or ())
+        metrics.API_REQUESTS.labels("read" if is_read else "write").inc()
         response = self._connection.call_api(*request, _request_timeout=REQUEST_SECONDS)
         content = response.read()
         if response.status == 403 and b'"NamespaceTerminating"' in content:
             raise NamespaceTerminating
         if response.status >= 400:
             explanation = _explanation(kind, response.status, content)
-            raise ApiError(response.status, f"{kind.name} {name}: {explanation}")
+            # Server-side apply reports a field that is not in the schema as its own error.
+            is_malformed = b"failed to create typed patch object" in content
+            raise ApiError(
+                422 if is_malformed else response.status,
+                f"{kind.name} {name}".strip() + f": {explanation}",
+            )
         return dict(json.loads(content))
 
 

@@ -11,11 +11,12 @@ import yaml
 
 from replaymesh import _manifest as manifest
 from replaymesh.model.config import MAX_TABLES
-from replaymesh.model.settings import expose, roles
+from replaymesh.model.settings import expose, metadata, recovery, roles
 from replaymesh.model.settings import resource as spec
 from replaymesh.model.settings import table as settings
 from replaymesh.model.settings.declaration import Rule, Setting, camel_case
 from replaymesh.model.settings.field import FIELD_RULES, MAX_AXES, Field
+from replaymesh_operator import crd_status
 from replaymesh_operator.names import REPLAY_BUFFER, Json
 
 _QUANTITY = {"x-kubernetes-int-or-string": True, "pattern": spec.QUANTITY_PATTERN, "maxLength": 32}
@@ -67,7 +68,7 @@ def _object(cls: Any, custom: dict[str, Json], rules: list[Json]) -> Json:
         elif field.default is not None:
             properties[name]["default"] = field.default
     schema = {"type": "object", "required": required, "properties": properties}
-    return {k: v for k, v in schema.items() if v} | {"x-kubernetes-validations": rules}
+    return {k: v for k, v in (schema | {"x-kubernetes-validations": rules}).items() if v}
 
 
 def _roles() -> Json:
@@ -124,14 +125,32 @@ def _table() -> Json:
     return _object(settings.Table, custom, _rules(settings.TABLE_RULES) + fixed)
 
 
+def _entries(name: str, value: Json) -> Json:
+    """Labels or annotations."""
+    return {
+        "type": "object",
+        "maxProperties": metadata.MAX_ENTRIES,
+        "additionalProperties": {"type": "string", **value},
+        "x-kubernetes-validations": [_rule(metadata.KEY_CEL, metadata.key_message(name))],
+    }
+
+
+_ANNOTATIONS = _entries("annotations", {"maxLength": metadata.MAX_ANNOTATION_LENGTH})
+_LABELS = _entries(
+    "labels", {"maxLength": metadata.MAX_LABEL_LENGTH, "pattern": metadata.LABEL_PATTERN}
+)
+_POD_TEMPLATE = {
+    "type": "object",
+    "properties": {
+        part: {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+        for part in ("metadata", "spec")
+    },
+}
+
+
 def _expose() -> Json:
     custom: dict[str, Json] = {
-        "annotations": {
-            "type": "object",
-            "maxProperties": expose.MAX_ANNOTATIONS,
-            "additionalProperties": {"type": "string", "maxLength": expose.MAX_ANNOTATION_LENGTH},
-            "x-kubernetes-validations": [_rule(expose.KEY_CEL, expose.KEY_MESSAGE)],
-        },
+        "annotations": _ANNOTATIONS,
         "sourceRanges": {
             "type": "array",
             "maxItems": expose.MAX_SOURCE_RANGES,
@@ -150,29 +169,30 @@ def _spec() -> Json:
         ),
         _fixed("storageClassName", _NEW_BUFFER),
     ]
-    kept = _rule(
-        "oldSelf.all(old, self.exists(table, table.name == old.name))",
-        "a table cannot be removed or renamed: keep it, and empty it with clear();"
-        " or make a new ReplayBuffer",
-    )
+    inherited = {"labels": _LABELS, "annotations": _ANNOTATIONS}
+    location_rules, template = _rules(recovery.LOCATION_RULES), {"podTemplate": _POD_TEMPLATE}
     custom: dict[str, Json] = {
         "memory": _QUANTITY,
         "storage": _object(spec.Storage, {"size": _QUANTITY}, storage_rules),
         "expose": _expose(),
-        "podTemplate": {
-            "type": "object",
-            "properties": {
-                part: {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-                for part in ("metadata", "spec")
-            },
+        "podTemplate": _POD_TEMPLATE,
+        "allowedNamespaces": {
+            "type": "array",
+            "maxItems": spec.MAX_ALLOWED_NAMESPACES,
+            "items": _scalar(spec.NAMESPACE),
         },
+        "inheritedMetadata": _object(metadata.InheritedMetadata, inherited, []),
+        "recovery": _object(recovery.Recovery, {}, []),
+        "backup": _object(
+            recovery.Backup, template, location_rules + _rules(recovery.BACKUP_RULES)
+        ),
+        "initFrom": _object(recovery.Location, template, location_rules),
         "tables": {
             "type": "array",
             "minItems": 1,
             "maxItems": MAX_TABLES,
             "x-kubernetes-list-type": "map",
             "x-kubernetes-list-map-keys": ["name"],
-            "x-kubernetes-validations": [kept],
             "items": _table(),
         },
     }
@@ -186,6 +206,10 @@ def _spec() -> Json:
             "rule": "!has(self.defaultTable) || self.tables.exists(t, t.name == self.defaultTable)",
             "messageExpression": '"defaultTable \'" + self.defaultTable + "\' is no table"',
         },
+        _rule(
+            "!has(self.initFrom) || has(oldSelf.initFrom)",
+            "initFrom cannot be added to a buffer that exists: use `replaymesh load`",
+        ),
         _fixed("encryption", _NEW_BUFFER),
         _rule(
             "has(self.storage) == has(oldSelf.storage)",
@@ -194,85 +218,6 @@ def _spec() -> Json:
     ]
     described = {"description": "The shards to run, and the tables that they hold."}
     return described | _object(spec.BufferSpec, custom, rules)
-
-
-def _value(kind: str, description: str, **more: Any) -> Json:
-    width = {"format": "int64"} if kind == "integer" else {}
-    return {"description": description, "type": kind, **width, **more}
-
-
-def _keyed_list(description: str, key: str, **properties: Json) -> Json:
-    entry = {"type": "object", "required": [key], "properties": properties}
-    keyed = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}
-    return _value("array", description, items=entry, **keyed)
-
-
-def _status() -> Json:
-    membership = {
-        "uid": _value("string", "What the data is stamped with."),
-        "shards": _value("integer", "Ordinals below this take writes."),
-        "members": _value("integer", "Ordinals below this may hold items."),
-        "retired": _value("integer", "Ordinals from members up to this are being removed."),
-        "epoch": _value("integer", "The version of the shards' config."),
-        "digest": _value("string", "A digest of that config."),
-    }
-    properties = {
-        "conditions": _keyed_list(
-            "Ready: every shard serves. Settled: all of the spec is in effect."
-            " Degraded: a shard was OOM-killed or cannot write.",
-            "type",
-            type=_value("string", "Ready, Settled or Degraded."),
-            status=_value("string", "True or False."),
-            reason=_value("string", "The cause, in one word."),
-            message=_value("string", "What is wrong, and what to do."),
-            observedGeneration=_value("integer", "The generation that was judged."),
-            lastTransitionTime=_value("string", "When status last changed.", format="date-time"),
-        ),
-        "observedGeneration": _value("integer", "The generation that this status describes."),
-        "address": _value("string", "Where clients connect."),
-        "externalAddress": _value(
-            "string", "Where clients outside the cluster connect, once expose has an address."
-        ),
-        "endpoints": _value("array", "Each shard's address.", items={"type": "string"}),
-        "shards": _value("integer", "The shards that belong to the buffer now."),
-        "readyShards": _value("integer", "How many of them are serving."),
-        "selector": _value("string", "The label selector of the shards' pods."),
-        "items": _value("integer", "The items in all tables."),
-        "tables": _keyed_list(
-            "Each table, as counted when all shards last answered.",
-            "name",
-            name=_value("string", "The table's name."),
-            size=_value("integer", "The items that it holds."),
-            capacity=_value("integer", "The items that it may hold."),
-            bytes=_value("integer", "The memory that they take."),
-        ),
-        "membership": _value(
-            "object",
-            "The operator's own record of a resize, for no one else to rely on.",
-            required=list(membership),
-            properties=membership,
-        ),
-    }
-    return _value("object", "What the operator last saw.", properties=properties)
-
-
-def _columns() -> list[Json]:
-    def condition(kind: str, part: str) -> str:
-        return f'.status.conditions[?(@.type=="{kind}")].{part}'
-
-    columns = [
-        ("Ready", "string", condition("Ready", "status"), 0),
-        ("Shards", "integer", ".spec.shards", 0),
-        ("Serving", "integer", ".status.readyShards", 0),
-        ("Items", "integer", ".status.items", 0),
-        ("Memory", "string", ".spec.memory", 0),
-        ("State", "string", condition("Settled", "reason"), 0),
-        ("Age", "date", ".metadata.creationTimestamp", 0),
-        ("Address", "string", ".status.address", 1),
-        ("External", "string", ".status.externalAddress", 1),
-        ("Message", "string", condition("Settled", "message"), 1),
-    ]
-    return [dict(zip(("name", "type", "jsonPath", "priority"), c, strict=True)) for c in columns]
 
 
 def definition() -> Json:
@@ -284,7 +229,7 @@ def definition() -> Json:
         "description": "An experience replay buffer, sharded over pods.",
         "type": "object",
         "required": ["spec"],
-        "properties": {"spec": _spec(), "status": _status()},
+        "properties": {"spec": _spec(), "status": crd_status.schema()},
         "x-kubernetes-validations": [_rule(name_rule, manifest.NAME_MESSAGE)],
     }
     scale = {
@@ -315,7 +260,7 @@ def definition() -> Json:
                     "served": True,
                     "storage": True,
                     "subresources": {"status": {}, "scale": scale},
-                    "additionalPrinterColumns": _columns(),
+                    "additionalPrinterColumns": crd_status.columns(),
                     "schema": {"openAPIV3Schema": schema},
                 }
             ],

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import datetime
 from collections.abc import Iterable, Mapping
 
 from replaymesh.model.config import DATA_PORT, BufferConfig
 from replaymesh.model.errors import Error
 from replaymesh.model.report import ShardReport
 from replaymesh_operator import names
-from replaymesh_operator.names import Json
+from replaymesh_operator.adoption import refused_by_shard
+from replaymesh_operator.names import Child, Json
 from replaymesh_operator.observed import (
     Observed,
     dig,
@@ -18,41 +18,51 @@ from replaymesh_operator.observed import (
     last_exit,
     missing_image,
     pod_condition,
+    seconds_of,
     shard_container,
     volume_owner,
 )
-from replaymesh_operator.problem import Problem
+from replaymesh_operator.problem import Problem, worst
+from replaymesh_operator.shards import Answers
+from replaymesh_operator.tables import too_old
 
 #: How long a shard that is running again is still reported as having been OOM-killed.
 OOM_MEMORY_SECONDS = 3600
 
-Answers = Mapping[int, ShardReport | Error]
+
+def name_taken(observed: Observed, child: Child) -> Problem:
+    return Problem(
+        "NameTaken",
+        f"{child.kind.name} {observed.name}{child.suffix} exists and does not belong to this"
+        " buffer, so it is left alone. Delete it, or give the buffer another name.",
+    )
 
 
-def worst(problems: Iterable[Problem | None]) -> Problem | None:
-    """The first problem that needs a person, or else the first."""
-    return min(filter(None, problems), key=lambda problem: problem.passing, default=None)
-
-
-def why_not_ready(observed: Observed, ordinals: Iterable[int], answers: Answers) -> Problem | None:
-    unready = (ordinal for ordinal in ordinals if not is_ready(observed.pods.get(ordinal)))
-    return worst(_pod_problem(observed, ordinal, answers.get(ordinal)) for ordinal in unready)
+def why_not_ready(
+    observed: Observed,
+    ordinals: Iterable[int],
+    answers: Answers,
+    found: Mapping[int, Problem] | None = None,
+) -> Problem | None:
+    """`found` has the causes that took more requests to find."""
+    return worst(
+        (found or {}).get(ordinal) or _pod_problem(observed, ordinal, answers.get(ordinal))
+        for ordinal in ordinals
+        if not is_ready(observed.pods.get(ordinal))
+    )
 
 
 def _pod_problem(observed: Observed, ordinal: int, answer: ShardReport | Error | None) -> Problem:
     name, pod = f"{observed.name}-{ordinal}", observed.pods.get(ordinal)
     if pod is None:
-        return Problem(
-            "Starting",
-            f"Waiting for pod {name} to be made. If that lasts, a quota or an admission policy"
-            f" may refuse it: see `kubectl describe statefulset {observed.name}`.",
-            passing=True,
-        )
+        return Problem("Starting", f"Waiting for pod {name} to be made.", passing=True)
     if is_deleted(pod):
         return Problem("Starting", f"Pod {name} is stopping, and will be replaced.", passing=True)
     if isinstance(answer, ShardReport) and answer.restoring is not None:
         message = f"Pod {name} is reading its volume back: {answer.restoring:.0%} done."
         return Problem("Restoring", message, passing=True)
+    if owner := volume_owner(pod):
+        return refused_by_shard(observed, name, owner)
     return (
         _placement_problem(name, pod, observed.claims.get(ordinal))
         or _container_problem(name, pod)
@@ -90,13 +100,6 @@ def _container_problem(name: str, pod: Json) -> Problem | None:
             f"Pod {name} cannot get the image {image}. Check that it was pushed, and the chart's"
             " image and imagePullSecrets values or podTemplate.",
         )
-    if owner := volume_owner(pod):
-        return Problem(
-            "VolumeRefused",
-            f"Pod {name} found another buffer's data on its volume. To use that data, annotate"
-            f" this resource with {names.ADOPT_VOLUMES_OF}={owner}. To start empty, delete the"
-            f" claim {names.DATA_VOLUME}-{name} and then the pod.",
-        )
     ended, waiting = last_exit(pod), dig(shard_container(pod), "state", "waiting") or {}
     if ended.get("reason") == "OOMKilled":
         return _oom_killed(name)
@@ -126,10 +129,9 @@ def why_degraded(observed: Observed, answers: Answers, now: float) -> Problem | 
                 f"Pod {name} cannot write to its volume, so writers wait. If it is full, raise"
                 f" storage.size. The shard says: {answer.storage_problem}",
             )
-        if ended.get("reason") == "OOMKilled" and ended.get("finishedAt"):
-            killed = datetime.datetime.fromisoformat(ended["finishedAt"]).timestamp()
-            if now - killed < OOM_MEMORY_SECONDS:
-                return _oom_killed(name)
+        killed_at = ended.get("reason") == "OOMKilled" and ended.get("finishedAt")
+        if killed_at and now - seconds_of(killed_at) < OOM_MEMORY_SECONDS:
+            return _oom_killed(name)
     return None
 
 
@@ -143,7 +145,7 @@ def why_restarting(observed: Observed, allowed: bool) -> Problem | None:
         return Problem(
             "RestartNeedsApproval",
             "The edit needs a restart of the shards, which would lose their data, as there is no"
-            f" storage. To allow that, annotate this resource with {names.ALLOW_DATA_LOSS}=true."
+            f" storage. To allow that: `{observed.annotating(f'{names.ALLOW_DATA_LOSS}=true')}`."
             " `replaymesh save` and `replaymesh load` can carry the data across.",
         )
     return None
@@ -175,11 +177,5 @@ def why_default_is_unknown(
     """Shards of 0.1.0 take a config and leave its default table out. `held` is each one's own."""
     for ordinal, own in sorted(held.items()):
         if own.epoch == config.epoch and own.default_table != config.default_table:
-            return Problem(
-                "ShardsTooOld",
-                f"Pod {observed.name}-{ordinal} runs a release that lacks defaultTable. To restart"
-                f" the shards on the operator's image, set the annotation {names.RESTART}.",
-                # A restart that is under way cures it.
-                passing=bool(observed.outdated_pods()),
-            )
+            return too_old(observed, f"{observed.name}-{ordinal}", "lacks defaultTable")
     return None

@@ -9,10 +9,12 @@ import dataclasses
 from collections.abc import Mapping
 
 from replaymesh.model.config import DATA_PORT, BufferConfig
+from replaymesh.model.errors import InvalidInput
 from replaymesh.model.membership import Awaiting, Membership, Misfit, Obstacle, Silent
 from replaymesh.model.report import ShardReport
 from replaymesh.model.settings.resource import BufferSpec
 from replaymesh_operator import names
+from replaymesh_operator.adoption import adopted_count, has_own_data
 from replaymesh_operator.observed import (
     Observed,
     dig,
@@ -21,20 +23,36 @@ from replaymesh_operator.observed import (
     shard_container,
     volume_owner,
 )
+from replaymesh_operator.pod_template import CONFIG_FILE
 from replaymesh_operator.problem import Problem, size_text
 
 
+def recorded_config(observed: Observed) -> BufferConfig | None:
+    """As the ConfigMap has it, unless that is missing or spoilt."""
+    text = dig(observed.children.get(names.CONFIG), "data", CONFIG_FILE)
+    try:
+        return BufferConfig.from_json(text) if text else None
+    except InvalidInput:
+        return None
+
+
 def recorded_membership(observed: Observed, spec: BufferSpec) -> Membership:
-    """Its uid is the resource's, or that of the volumes that the resource adopted."""
-    adopted = observed.annotation(names.ADOPT_VOLUMES_OF) if spec.storage else ""
-    if record := dig(observed.buffer, "status", "membership"):
-        membership = Membership(**{f.name: record[f.name] for f in dataclasses.fields(Membership)})
-        if adopted and any(map(volume_owner, observed.pods.values())):
-            return dataclasses.replace(membership, uid=adopted)
-        return membership
-    # If the status was erased, any pod that exists may hold items.
-    count = dig(observed.children.get(names.SHARDS), "spec", "replicas") or spec.shards
-    return Membership(uid=adopted or observed.uid, shards=count, members=count)
+    """Its uid is the resource's, or that of the data that the resource has taken over."""
+    adopted = observed.annotation(names.ADOPT_VOLUMES_OF).strip() if spec.storage else ""
+    if record := observed.status.get("membership"):
+        known = Membership(**{f.name: record[f.name] for f in dataclasses.fields(Membership)})
+        is_refused = adopted in map(volume_owner, observed.pods.values())
+        if not is_refused or has_own_data(observed, known.uid):
+            return known
+        count = max(known.members, adopted_count(observed, adopted))
+        return dataclasses.replace(known, uid=adopted, shards=count, members=count)
+    # The status was erased, as by a restore of the cluster. Any pod that exists may hold items.
+    config = recorded_config(observed)
+    uid = config.uid if config else adopted or observed.uid
+    replicas = dig(observed.children.get(names.SHARDS), "spec", "replicas") or 0
+    count = max(replicas, len(config.endpoints) if config else adopted_count(observed, uid))
+    count, epoch = count or spec.shards, config.epoch if config else 0
+    return Membership(uid=uid, shards=count, members=count, epoch=epoch)
 
 
 def vacant_ordinals(observed: Observed, membership: Membership) -> set[int]:
@@ -84,6 +102,9 @@ def versioned_config(
     membership: Membership,
     reports: Mapping[int, ShardReport],
     now: float,
+    *,
+    replaced: tuple[int, ...] = (),
+    removed: tuple[tuple[str, int], ...] = (),
 ) -> tuple[Membership, BufferConfig]:
     """The shards' config, under a new epoch if it differs from the last."""
     config = BufferConfig(
@@ -99,6 +120,8 @@ def versioned_config(
         managed=True,
         default_table=spec.default_table,
         volume_bytes=spec.volume_bytes,
+        replaced=replaced,
+        removed=removed,
     )
     content = digest(config.to_json())
     if spec.default_table is not None:

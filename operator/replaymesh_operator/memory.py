@@ -50,7 +50,7 @@ def _why_unsafe(
                 "RestartNeedsApproval",
                 f"Pod {name} holds more than the {size_text(misfit.room_bytes)} that fit into"
                 f" memory {spec.memory}, so the shards keep their memory. Add shards or lower a"
-                " table's capacity, and they restart by themselves. To let them evict items,"
-                f" annotate this resource with {names.ALLOW_DATA_LOSS}=true.",
+                " table's capacity, and they restart by themselves. To let them evict items:"
+                f" `{observed.annotating(f'{names.ALLOW_DATA_LOSS}=true')}`.",
             )
     return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime
 import hashlib
 import json
 import re
@@ -24,6 +25,18 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
 
 
+def timestamp(seconds: float) -> str:
+    return datetime.datetime.fromtimestamp(seconds, datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def seconds_of(text: str) -> float:
+    return datetime.datetime.fromisoformat(text).timestamp()
+
+
+def age(found: Json, now: float) -> float:
+    return now - seconds_of(found["metadata"]["creationTimestamp"])
+
+
 @dataclasses.dataclass(repr=False)  # It holds Secrets.
 class Observed:
     buffer: Json
@@ -33,6 +46,9 @@ class Observed:
     #: By ordinal.
     pods: dict[int, Json] = dataclasses.field(default_factory=dict)
     claims: dict[int, Json] = dataclasses.field(default_factory=dict)
+    backup_jobs: list[Json] = dataclasses.field(default_factory=list)
+    backup_pods: list[Json] = dataclasses.field(default_factory=list)
+    init_pod: Json | None = None
 
     @property
     def name(self) -> str:
@@ -45,6 +61,24 @@ class Observed:
     @property
     def uid(self) -> str:
         return str(self.buffer["metadata"]["uid"])
+
+    @property
+    def generation(self) -> int:
+        return int(self.buffer["metadata"]["generation"])
+
+    @property
+    def status(self) -> Json:
+        return dict(self.buffer.get("status", {}))
+
+    def owner_reference(self) -> Json:
+        kind = names.REPLAY_BUFFER
+        identity = {"name": self.name, "uid": self.uid}
+        return {"apiVersion": kind.api_version, "kind": kind.name} | identity
+
+    def annotating(self, assignment: str) -> str:
+        """The command that puts an annotation on the resource."""
+        where = f"--namespace {self.namespace} rb/{self.name}"
+        return f"kubectl annotate --overwrite {where} {assignment}"
 
     def annotation(self, key: str) -> str:
         return dig(self.buffer, "metadata", "annotations", key) or ""
@@ -78,19 +112,39 @@ def observe(api: Api, name: str) -> Observed | None:
     observed = Observed(buffer)
     for child in names.CHILDREN:
         found = api.get(child.kind, name + child.suffix)
-        if found is not None and is_owned_by(found, observed.uid):
+        if found is not None and _is_child(found, observed):
             observed.children[child] = found
         elif found is not None:
             observed.strangers.append(child)
-    selector = names.selector_text(name)
+    ours = f"{names.BUFFER_LABEL}={name}"
     if shard_set := observed.children.get(names.SHARDS):
-        uid = shard_set["metadata"]["uid"]
-        pods = [pod for pod in api.find(names.POD, selector) if is_owned_by(pod, uid)]
-        observed.pods = _by_ordinal(pods, f"{name}-")
+        pods = api.find(names.POD, ours)
+        shards = [pod for pod in pods if is_owned_by(pod, shard_set["metadata"]["uid"])]
+        observed.pods = _by_ordinal(shards, f"{name}-")
+        observed.backup_pods = _of_component(pods, names.BACKUP)
+        loading = (pod for pod in _of_component(pods, names.INIT) if _is_child(pod, observed))
+        observed.init_pod = next(loading, None)
+    if cron_job := observed.children.get(names.BACKUPS):
+        uid, jobs = cron_job["metadata"]["uid"], api.find(names.JOB, ours)
+        observed.backup_jobs = [job for job in jobs if is_owned_by(job, uid)]
     if "storage" in buffer["spec"]:
-        claims = api.find(names.VOLUME_CLAIM, selector)
+        claims = api.find(names.VOLUME_CLAIM, names.selector_text(name))
         observed.claims = _by_ordinal(claims, f"{names.DATA_VOLUME}-{name}-")
     return observed
+
+
+def _is_child(found: Json, observed: Observed) -> bool:
+    """One with our labels and no owner is adopted: a restore of a cluster strips the owners."""
+    if dig(found, "metadata", "ownerReferences"):
+        return is_owned_by(found, observed.uid)
+    labels, ours = dig(found, "metadata", "labels") or {}, names.labels(observed.name)
+    return all(labels.get(k) == ours[k] for k in (names.BUFFER_LABEL, names.MANAGER_LABEL))
+
+
+def _of_component(pods: list[Json], component: str) -> list[Json]:
+    return [
+        pod for pod in pods if pod["metadata"]["labels"].get(names.COMPONENT_LABEL) == component
+    ]
 
 
 def _by_ordinal(objects: list[Json], prefix: str) -> dict[int, Json]:

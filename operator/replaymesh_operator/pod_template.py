@@ -11,7 +11,7 @@ from replaymesh.model.errors import InvalidInput
 from replaymesh.model.settings.resource import BufferSpec, parse_bytes
 from replaymesh.model.settings.table import has_mutable
 from replaymesh.model.volume_budget import stop_seconds
-from replaymesh_operator import names
+from replaymesh_operator import inherited, names
 from replaymesh_operator.names import Json
 from replaymesh_operator.observed import Observed, dig, digest, missing_image
 from replaymesh_operator.options import Options
@@ -20,7 +20,13 @@ CONFIG_FILE = "config.json"
 _CONFIG_DIRECTORY = "/etc/replaymesh"
 _DATA_DIRECTORY = "/data"
 #: The image's group, which is given the volume.
-_GROUP_ID = 10001
+GROUP_ID = 10001
+POD_SECURITY: Json = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+CONTAINER_SECURITY: Json = {
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "readOnlyRootFilesystem": True,
+}
 #: Lists whose entries are merged, by this key. Others are replaced, as in `kubectl patch`.
 _MERGE_KEYS = {
     "containers": "name",
@@ -48,12 +54,23 @@ def current_template(
     nothing_runs = dig(shard_set, "spec", "replicas") == 0 or (
         bool(pods) and all(map(missing_image, pods))
     )
+    kept = kept_template(observed)
+    is_current = dig(kept, "metadata", "annotations", names.TEMPLATE_INPUTS) == inputs
+    if kept and is_current and not nothing_runs:
+        return kept
+    return _new_template(observed, spec, options, inputs)
+
+
+def kept_template(observed: Observed) -> Json | None:
+    """As it was last applied. None if there is no StatefulSet, or its annotation was spoilt."""
+    text = dig(observed.children.get(names.SHARDS), "metadata", "annotations", names.TEMPLATE)
     try:
-        kept = json.loads(dig(shard_set, "metadata", "annotations", names.TEMPLATE))
-        if kept["metadata"]["annotations"][names.TEMPLATE_INPUTS] == inputs and not nothing_runs:
-            return dict(kept)
-    except (TypeError, ValueError, KeyError):
-        pass  # There is no StatefulSet yet, or its annotation was spoilt.
+        return dict(json.loads(text))
+    except (TypeError, ValueError):
+        return None
+
+
+def _new_template(observed: Observed, spec: BufferSpec, options: Options, inputs: str) -> Json:
     template = merged(_generated(observed.name, spec, options), spec.pod_template)
     ours = {"labels": names.selector(observed.name), "annotations": {names.TEMPLATE_INPUTS: inputs}}
     return dict(merged(template, {"metadata": ours}))
@@ -121,16 +138,18 @@ def _generated(name: str, spec: BufferSpec, options: Options) -> Json:
                 ]
             }
         },
-        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "securityContext": dict(POD_SECURITY),
         "terminationGracePeriodSeconds": _grace_seconds(spec),
         "containers": [_container(name, spec, options)],
         "volumes": [{"name": "config", "configMap": {"name": name + names.CONFIG.suffix}}],
     }
     if spec.storage:
-        pod["securityContext"] |= {"fsGroup": _GROUP_ID, "fsGroupChangePolicy": "OnRootMismatch"}
+        pod["securityContext"] |= {"fsGroup": GROUP_ID, "fsGroupChangePolicy": "OnRootMismatch"}
     if options.image_pull_secrets:
         pod["imagePullSecrets"] = [{"name": secret} for secret in options.image_pull_secrets]
-    return {"metadata": {"labels": names.labels(name)}, "spec": pod}
+    # Not among the template's inputs: an edit is put on the running pods.
+    metadata = merged(inherited.for_pods(spec), {"labels": names.labels(name)})
+    return {"metadata": metadata, "spec": pod}
 
 
 def _container(name: str, spec: BufferSpec, options: Options) -> Json:
@@ -166,11 +185,7 @@ def _container(name: str, spec: BufferSpec, options: Options) -> Json:
         "startupProbe": _probe("/livez", period=1, failures=300),
         "livenessProbe": _probe("/livez", period=10, failures=6),
         "readinessProbe": _probe("/readyz", period=2, failures=3),
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "capabilities": {"drop": ["ALL"]},
-            "readOnlyRootFilesystem": True,
-        },
+        "securityContext": CONTAINER_SECURITY,
         "volumeMounts": mounts,
     }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,6 +13,11 @@ class Problem:
     message: str
     #: Whether it should end by itself. It is then polled often, and its Event is not a warning.
     passing: bool = False
+
+
+def worst(problems: Iterable[Problem | None]) -> Problem | None:
+    """The first problem that needs a person, or else the first."""
+    return min(filter(None, problems), key=lambda problem: problem.passing, default=None)
 
 
 def size_text(count: float) -> str:

@@ -6,23 +6,30 @@ A pass depends on what is there now, never on what happened, so it may be repeat
 from __future__ import annotations
 
 import dataclasses
-import logging
 import time
 
-from replaymesh.model.config import DATA_PORT, BufferConfig
+from replaymesh.model.config import BufferConfig
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.membership import Membership, next_step, replicas
-from replaymesh.model.report import ShardReport
 from replaymesh.model.settings.resource import BufferSpec, spec_from_manifest
-from replaymesh.protocol import messages as m
-from replaymesh.transport.addresses import join_address
-from replaymesh.transport.requests import ask_shards, exchange
-from replaymesh_operator import diagnosis, names, status
+from replaymesh.model.summary import Reading
+from replaymesh_operator import (
+    admission,
+    adoption,
+    backups,
+    diagnosis,
+    inherited,
+    initialization,
+    names,
+    status,
+)
 from replaymesh_operator.api import Api, ApiError
-from replaymesh_operator.children import may_restart, wanted_children
-from replaymesh_operator.diagnosis import Answers, worst
-from replaymesh_operator.exposure import why_no_address
+from replaymesh_operator.children import Plan, may_restart, wanted_children
+from replaymesh_operator.flow import FlowMeter
+from replaymesh_operator.initialization import Initialization
+from replaymesh_operator.losses import recorded_accounts, updated_accounts
 from replaymesh_operator.membership import (
+    recorded_config,
     recorded_membership,
     resize_problem,
     vacant_ordinals,
@@ -30,26 +37,25 @@ from replaymesh_operator.membership import (
 )
 from replaymesh_operator.memory import with_safe_memory
 from replaymesh_operator.names import Child, Json
-from replaymesh_operator.observed import Observed, dig, digest, is_deleted, is_running, observe
+from replaymesh_operator.nodes import is_on_lost_node
+from replaymesh_operator.observed import Observed, dig, digest, is_deleted, observe
 from replaymesh_operator.options import Options
-from replaymesh_operator.pod_template import check_override
-from replaymesh_operator.problem import Problem
-from replaymesh_operator.secret_values import admin_credentials, secret_values
+from replaymesh_operator.pod_template import check_override, current_template, kept_template
+from replaymesh_operator.pods import PodKeeper
+from replaymesh_operator.problem import Problem, worst
+from replaymesh_operator.reporting import Reporter
+from replaymesh_operator.secret_values import has_new_values, must_stop_all, secret_values
+from replaymesh_operator.shards import Answers, Shards, reports_among
 from replaymesh_operator.status import Verdict
+from replaymesh_operator.tables import TablePlan, plan_tables
+from replaymesh_operator.verdict import PAUSED, SUSPENDED, Outcome, blocked, judge
 from replaymesh_operator.volumes import tend_volumes
-
-logger = logging.getLogger(__name__)
 
 # Watches report changes in the cluster, but the shards have to be polled.
 CHANGING_POLL_SECONDS = 1
 STEADY_POLL_SECONDS = 10
 #: In case a watch has missed something, the cluster is read afresh this often.
 RESYNC_SECONDS = 600
-#: Long enough that a busy shard is not reported as unreachable.
-ASK_SECONDS = 4
-
-_SUSPENDED = Problem("Suspended", "No shard runs. Set suspend to false to resume.")
-_PAUSED = Problem("Paused", f"Nothing is changed until the annotation {names.PAUSED} is removed.")
 
 
 class Reconciler:
@@ -59,15 +65,20 @@ class Reconciler:
         self._api = api
         self._name = name
         self._options = options
+        self._reporter = Reporter(api)
         #: One of metrics.STATES, once known.
         self.state: str | None = None
         self._observed: Observed | None = None
         self._observed_at = 0.0
-        self._uid = ""
+        self._begin("")
+
+    def _begin(self, uid: str) -> None:
+        self._uid = uid
         #: For each child, a digest of what we last applied, and the version that this gave.
         self._applied: dict[Child, tuple[str, str]] = {}
         #: What running shards were given, in case their Secret is deleted.
         self._secrets: dict[str, str] = {}
+        self._meter, self._keeper = FlowMeter(), PodKeeper(self._api)
 
     def run(self, changed: bool) -> float | None:
         """Make a pass. Returns the seconds until the next, or None if the buffer is gone.
@@ -80,103 +91,193 @@ class Reconciler:
         if observed is None:
             return None
         if observed.uid != self._uid:
-            self._uid, self._applied, self._secrets = observed.uid, {}, {}
+            self._begin(observed.uid)
 
-        verdict, figures = self._converge(observed)
-        events = status.events(observed, verdict, time.time())
-        self._write_status(observed, figures | status.conditions(observed, verdict, time.time()))
-        for event in events:
-            self._tell(observed, event)
+        try:
+            verdict, figures = self._converge(observed)
+        except InvalidInput as error:
+            problem = Problem("InvalidSpec", f"{error}. Nothing was changed.")
+            verdict, figures = blocked(observed, problem, time.time()), {}
+        self._reporter.report(observed, verdict, figures)
 
         self.state = "ready" if verdict.ready is None else "not_ready"
-        if verdict.ready is _SUSPENDED:
+        if verdict.ready is SUSPENDED:
             self.state = "suspended"
-            if verdict.settled in (None, _PAUSED):
+            if verdict.settled in (None, PAUSED):
                 return RESYNC_SECONDS
         if not observed.strangers:  # Those are not watched, so they are read again at each pass.
             self._observed = observed
         return CHANGING_POLL_SECONDS if _is_changing(verdict.settled) else STEADY_POLL_SECONDS
 
     def _converge(self, observed: Observed) -> tuple[Verdict, Json]:
-        try:
-            spec = spec_from_manifest(observed.buffer["spec"])
-            check_override(spec.pod_template)
-        except InvalidInput as error:
-            return _blocked(observed, Problem("InvalidSpec", f"{error}. Nothing was changed."))
-        needed = {names.POLICY: self._options.network_policy, names.EXTERNAL_SERVICE: spec.expose}
+        spec, now = spec_from_manifest(observed.buffer["spec"]), time.time()
+        check_override(spec.pod_template)
+        membership = recorded_membership(observed, spec)
+        if problem := self._why_blocked(observed, spec, membership):
+            return blocked(observed, problem, now), {}
+
+        secrets = secret_values(observed, spec, self._secrets)
+        # A pod that was evicted from a lost node may still answer, and then it is not forced out.
+        asked = {
+            o for o, p in observed.pods.items() if not is_deleted(p) or is_on_lost_node(p, now)
+        }
+        shards = Shards(observed, membership.uid, secrets, asked)
+        answers = shards.ask()
+        outcome = Outcome(spec=spec, membership=membership, answers=answers, pending=PAUSED)
+        if not observed.is_set(names.PAUSED):
+            outcome = self._act(observed, outcome, shards, secrets)
+        if names.SHARD_SECRET in observed.children:
+            self._secrets = secrets
+
+        reports = reports_among(outcome.answers)
+        config = recorded_config(observed)
+        flow = self._meter.measure(Reading(time.monotonic(), config, reports)) if config else None
+        figures = status.figures(observed, outcome.spec, outcome.membership, reports, flow)
+        figures |= backups.outcome(observed, spec.backup, now)
+        figures |= self._accounts(observed, outcome.membership, outcome.answers)
+        verdict = judge(observed, outcome, observed.status | figures, now)
+        return dataclasses.replace(verdict, flow=flow), figures
+
+    def _why_blocked(
+        self, observed: Observed, spec: BufferSpec, membership: Membership
+    ) -> Problem | None:
+        needed = {
+            names.POLICY: self._options.network_policy,
+            names.EXTERNAL_SERVICE: spec.expose,
+            names.BACKUPS: spec.backup,
+        }
         observed.strangers = [child for child in observed.strangers if needed.get(child, True)]
         if taken := [child for child in observed.strangers if child in names.FOR_SHARDS]:
-            message = (
-                f"{taken[0].kind.name} {observed.name}{taken[0].suffix} exists and does not belong"
-                " to this buffer, so it is left alone. Delete it, or give the buffer another name."
-            )
-            return _blocked(observed, Problem("NameTaken", message))
+            return diagnosis.name_taken(observed, taken[0])
+        if "membership" not in observed.status and names.SHARDS not in observed.children:
+            return adoption.why_not_to_begin(observed, membership)
+        return None
 
-        self._secrets = secret_values(observed, spec, self._secrets)
-        membership = recorded_membership(observed, spec)
-        answers = self._ask(observed, membership.uid)
-        pending: Problem | None = _PAUSED
-        if not observed.is_set(names.PAUSED):
-            membership, answers, pending = self._act(observed, spec, membership, answers)
-        verdict = _verdict(observed, spec, membership, answers, pending)
-        return verdict, status.figures(observed, spec, membership, _reports(answers))
+    def _accounts(self, observed: Observed, membership: Membership, answers: Answers) -> Json:
+        """For the status. What a shard loses during initFrom is loaded again."""
+        reports = reports_among(answers)
+        accounts = updated_accounts(observed, membership.members, reports, time.time())
+        if initialization.is_loading(observed.status.get("initFrom")):
+            accounts = dataclasses.replace(accounts, losses=recorded_accounts(observed).losses)
+        return {"holdings": accounts.holdings or None, "dataLoss": accounts.losses or None}
 
     def _act(
-        self, observed: Observed, spec: BufferSpec, membership: Membership, answers: Answers
-    ) -> tuple[Membership, Answers, Problem | None]:
-        reports = _reports(answers)
-        spec, held_back = with_safe_memory(observed, spec, reports)
+        self, observed: Observed, found: Outcome, shards: Shards, secrets: dict[str, str]
+    ) -> Outcome:
+        spec, membership, answers = found.spec, found.membership, found.answers
+        reports = reports_among(answers)
+        tables = plan_tables(observed, spec, recorded_config(observed), membership, reports)
+        spec, memory_held = with_safe_memory(observed, tables.spec, reports)
+        if growth_held := adoption.why_not_to_grow(observed, spec, membership):
+            spec = dataclasses.replace(spec, shards=membership.members)
+
+        load = initialization.recorded_state(observed, spec, membership)
+        if initialization.is_loading(load):
+            load = Initialization(observed, spec, self._options, membership, reports).next_state()
         vacant = vacant_ordinals(observed, membership)
         existing = observed.pods.keys() | observed.claims.keys()
         membership, obstacle = next_step(membership, spec, reports, vacant, existing)
         resizing = None if obstacle is None else resize_problem(obstacle, spec)
-        membership, config = versioned_config(observed, spec, membership, reports, time.time())
-        # Recorded first, so that no epoch ever stands for two configs.
-        self._write_status(observed, {"membership": dataclasses.asdict(membership)})
+        membership, config = self._record(observed, spec, membership, answers, tables, load)
         if any(report.epoch < config.epoch for report in reports.values()):
-            answers = self._ask(observed, membership.uid, config)
+            answers = shards.ask(config)
+            reports = reports_among(answers)
 
-        count = replicas(membership, spec)
-        wanted = wanted_children(observed, spec, self._options, config, self._secrets, count)
-        refusal = None
+        plan, restart_held = self._plan(observed, spec, membership, config, secrets)
+        plan = dataclasses.replace(
+            plan,
+            is_loading=initialization.is_loading(load),
+            is_open=initialization.is_open(observed, load),
+        )
+        outcome = Outcome(spec=spec, membership=membership, answers=answers)
+        refusal = self._carry_out(observed, outcome, plan)
+        if plan.is_loading:
+            loading = Initialization(observed, spec, self._options, membership, reports)
+            outcome.closed = loading.advance(self._api)
+        elif not plan.is_open:
+            initialization.delete_pod(self._api, observed)
+            outcome.closed = Problem("Initializing", "initFrom is loaded.", passing=True)
+        too_old = None
+        if config.default_table is not None:
+            held = shards.configs(reports.keys())
+            too_old = diagnosis.why_default_is_unknown(observed, config, held)
+        held_back = (restart_held, growth_held, tables.problem, resizing, memory_held, too_old)
+        outcome.pending = worst([refusal, *held_back])
+        return outcome
+
+    def _record(
+        self,
+        observed: Observed,
+        spec: BufferSpec,
+        membership: Membership,
+        answers: Answers,
+        tables: TablePlan,
+        load: Json | None,
+    ) -> tuple[Membership, BufferConfig]:
+        """Before anything is done, so that no epoch ever stands for two configs."""
+        accounts = self._accounts(observed, membership, answers)
+        losses = accounts["dataLoss"] or ()
+        membership, config = versioned_config(
+            *(observed, spec, membership, reports_among(answers), time.time()),
+            replaced=tuple(int(loss["process"]) for loss in losses if "process" in loss),
+            removed=tables.removed,
+        )
+        decisions = {
+            "membership": dataclasses.asdict(membership),
+            "removedTables": [{"name": name, "epoch": at} for name, at in tables.removed] or None,
+            "initFrom": load,
+        }
+        self._reporter.record(observed, decisions | accounts)
+        return membership, config
+
+    def _plan(
+        self,
+        observed: Observed,
+        spec: BufferSpec,
+        membership: Membership,
+        config: BufferConfig,
+        secrets: dict[str, str],
+    ) -> tuple[Plan, Problem | None]:
+        """With the reason why the shards keep their template, or are all being stopped."""
+        template = current_template(observed, spec, self._options, identity=[config.uid, secrets])
+        kept, problem = kept_template(observed), None
+        is_running = any(not is_deleted(pod) for pod in observed.pods.values())
+        if kept and kept != template and is_running and not spec.suspend:
+            problem = admission.why_not_to_restart(self._api, observed, template)
+            template = kept if problem else template
+        count, is_new = replicas(membership, spec), has_new_values(observed, secrets, self._secrets)
+        if (
+            count
+            and may_restart(observed, spec)
+            and not problem
+            and must_stop_all(observed, is_new)
+        ):
+            count = 0
+            problem = Problem("Restarting", "All shards stop, for new credentials.", passing=True)
+        plan = Plan(config=config, template=template, replicas=count, secrets=secrets)
+        return dataclasses.replace(plan, has_new_secrets=is_new), problem
+
+    def _carry_out(self, observed: Observed, outcome: Outcome, plan: Plan) -> Problem | None:
+        """Returns what the API server has refused. No part's refusal holds up another."""
+        api, spec, answering = self._api, outcome.spec, reports_among(outcome.answers).keys()
+        wanted, problems = wanted_children(observed, spec, self._options, plan), []
         try:
             for child in names.FOR_SHARDS:
                 self._apply(observed, child, wanted.get(child))
-            self._replace_stuck_pods(observed)
-            if spec.storage:
-                answering = reports.keys()
-                refusal = tend_volumes(self._api, observed, spec.storage, membership, answering)
+            inherited.mark_pods(api, observed, spec)
+            problems.append(tend_volumes(api, observed, spec, outcome.membership, answering))
         except ApiError as error:
-            refusal = _rejected(error, "podTemplate")
-        # Apart from the rest, so that neither's refusal holds the other up.
-        try:
-            self._apply(observed, names.EXTERNAL_SERVICE, wanted.get(names.EXTERNAL_SERVICE))
-        except ApiError as error:
-            refusal = worst([refusal, _rejected(error, "expose")])
-        too_old = self._check_default_table(observed, config, answers)
-        return membership, answers, refusal or resizing or held_back or too_old
-
-    def _check_default_table(
-        self, observed: Observed, config: BufferConfig, answers: Answers
-    ) -> Problem | None:
-        reports = _reports(answers)
-        answering = {o: address for o, address in _addresses(observed).items() if o in reports}
-        if config.default_table is None or not answering:
-            return None
-        credentials = admin_credentials(self._secrets)
-        calls = exchange(answering, config.uid, credentials, m.Hello(), ASK_SECONDS)
-        held = {
-            ordinal: BufferConfig.from_json(call.answer.config)
-            for ordinal, call in calls.items()
-            if isinstance(call.answer, m.Welcome)
-        }
-        return diagnosis.why_default_is_unknown(observed, config, held)
-
-    def _ask(self, observed: Observed, uid: str, config: BufferConfig | None = None) -> Answers:
-        if not (addresses := _addresses(observed)):
-            return {}
-        credentials = admin_credentials(self._secrets)
-        return ask_shards(addresses, uid, credentials, config=config, timeout=ASK_SECONDS)
+            problems.append(_rejected(error, "podTemplate, inheritedMetadata"))
+        outcome.causes = self._keeper.tend(observed, spec, answering)
+        for child, setting in ((names.EXTERNAL_SERVICE, "expose"), (names.BACKUPS, "backup")):
+            try:
+                self._apply(observed, child, wanted.get(child))
+            except ApiError as error:
+                problems.append(_rejected(error, setting))
+        backups.delete_stuck_jobs(api, observed)
+        if names.BACKUPS in observed.strangers:
+            problems.append(diagnosis.name_taken(observed, names.BACKUPS))
+        return worst(problems)
 
     def _apply(self, observed: Observed, child: Child, wanted: Json | None) -> None:
         """Apply a child, unless neither it nor its wanted form has changed since the last time."""
@@ -191,32 +292,10 @@ class Reconciler:
             found = observed.children[child] = self._api.apply(child.kind, wanted, over=found)
             self._applied[child] = (wish, found["metadata"]["resourceVersion"])
 
-    def _replace_stuck_pods(self, observed: Observed) -> None:
-        """Recreate outdated pods that are not running: no data is lost, and it may fix them."""
-        for pod in observed.outdated_pods():
-            if not is_running(pod) and not is_deleted(pod):
-                self._api.delete(names.POD, pod)
-
-    def _write_status(self, observed: Observed, changes: Json) -> None:
-        old = observed.buffer.get("status", {})
-        new = {key: value for key, value in (old | changes).items() if value is not None}
-        if new != old:
-            kind = names.REPLAY_BUFFER
-            observed.buffer = self._api.replace_part(kind, observed.buffer, "/status", new)
-
-    def _tell(self, observed: Observed, event: Json) -> None:
-        level = logging.WARNING if event["type"] == "Warning" else logging.INFO
-        about = {"namespace": observed.namespace, "buffer": observed.name}
-        logger.log(level, "%s", event["message"], extra=about | {"reason": event["reason"]})
-        try:
-            self._api.create(names.EVENT, event)
-        except ApiError as error:  # The status already says the same, so the pass has not failed.
-            logger.warning("Could not record an Event: %s", error, extra=about)
-
 
 def _is_changing(obstacle: Problem | None) -> bool:
-    # A watch reports a load balancer's address, which may never come.
-    if obstacle is None or obstacle.reason == "AddressPending":
+    # A watch reports the end of these, which may never come.
+    if obstacle is None or obstacle.reason in ("AddressPending", "VolumeNotResized"):
         return False
     # One missed answer must not hold new settings back for a whole steady poll.
     return obstacle.passing or obstacle.reason == "Unreachable"
@@ -228,48 +307,3 @@ def _rejected(error: ApiError, setting: str) -> Problem:
         raise error
     advice = f"Check {setting}, quotas and admission policies."
     return Problem("Rejected", f"The API server refuses a change. {advice} {error}")
-
-
-def _addresses(observed: Observed) -> dict[int, str]:
-    return {
-        ordinal: join_address(ip, DATA_PORT)
-        for ordinal, pod in observed.pods.items()
-        if is_running(pod) and not is_deleted(pod) and (ip := dig(pod, "status", "podIP"))
-    }
-
-
-def _reports(answers: Answers) -> dict[int, ShardReport]:
-    return {o: answer for o, answer in answers.items() if isinstance(answer, ShardReport)}
-
-
-def _blocked(observed: Observed, problem: Problem) -> tuple[Verdict, Json]:
-    """Nothing may be changed, but shards that were started earlier may well be serving."""
-    members = dig(observed.buffer, "status", "membership", "members")
-    serving = members and diagnosis.why_not_ready(observed, range(members), {}) is None
-    return Verdict(ready=None if serving else problem, settled=problem), {}
-
-
-def _verdict(
-    observed: Observed,
-    spec: BufferSpec,
-    membership: Membership,
-    answers: Answers,
-    pending: Problem | None,
-) -> Verdict:
-    # It comes last, as it may stay for good and would hide the progress of the rest.
-    no_address = why_no_address(observed, spec.expose)
-    if spec.suspend and not (pending is _PAUSED and observed.pods):
-        stopping = Problem("Suspending", "The shards are stopping.", passing=True)
-        settled = pending or (stopping if observed.pods else no_address)
-        return Verdict(ready=_SUSPENDED, settled=settled)
-    ready = diagnosis.why_not_ready(observed, range(membership.members), answers)
-    if ready is not None and names.SHARDS not in observed.children:
-        ready = pending or ready
-    obstacles = [
-        pending,
-        diagnosis.why_restarting(observed, may_restart(observed, spec)),
-        diagnosis.why_not_ready(observed, range(replicas(membership, spec)), answers),
-        diagnosis.why_behind(observed, membership.members, membership.epoch, answers),
-    ]
-    degraded = diagnosis.why_degraded(observed, answers, time.time())
-    return Verdict(ready=ready, settled=worst(obstacles) or no_address, degraded=degraded)

@@ -36,6 +36,7 @@ class _Entry:
     changed: bool = False
     running_since: float | None = None
     failures: int = 0
+    is_deleted: bool = False
 
 
 class Scheduler:
@@ -54,13 +55,14 @@ class Scheduler:
             self._stopped = True
             self._condition.notify_all()
 
-    def wake(self, namespace: str, name: str) -> None:
-        """Note that something of this buffer's has changed."""
+    def wake(self, namespace: str, name: str, is_deleted: bool | None = None) -> None:
+        """Note that something of this buffer's has changed, and if known whether it is gone."""
         with self._condition:
             entry = self._entries.get((namespace, name))
             if entry is None:
                 entry = self._entries[namespace, name] = _Entry(self._new_task(namespace, name))
             entry.changed = True
+            entry.is_deleted = entry.is_deleted if is_deleted is None else is_deleted
             entry.due = min(entry.due, time.monotonic() + GATHER_SECONDS)
             self._condition.notify()
 
@@ -84,6 +86,7 @@ class Scheduler:
                     entry.due = min(entry.due, time.monotonic() + delay)
                 elif not entry.changed:
                     del self._entries[key]
+                    metrics.forget_buffer(*key)
 
     def _take(self) -> tuple[tuple[str, str], _Entry, bool] | None:
         with self._condition:
@@ -108,6 +111,8 @@ class Scheduler:
         except NamespaceTerminating:
             return None
         except Exception as error:
+            if entry.is_deleted:
+                return None  # The operator's Role goes with its namespace.
             entry.failures += 1
             # An occasional conflict is normal with optimistic locking.
             if not (isinstance(error, ApiError) and error.outdated and entry.failures < 5):

@@ -7,37 +7,57 @@ from collections.abc import Set
 from kubernetes.utils.quantity import parse_quantity
 
 from replaymesh.model.membership import Membership
-from replaymesh.model.settings.resource import Storage, parse_bytes
-from replaymesh_operator import names
+from replaymesh.model.settings.resource import BufferSpec, Storage, parse_bytes
+from replaymesh_operator import inherited, names
+from replaymesh_operator.adoption import stamp_of
 from replaymesh_operator.api import Api, ApiError
-from replaymesh_operator.children import owner_reference
 from replaymesh_operator.names import VOLUME_CLAIM, Json
 from replaymesh_operator.observed import Observed, dig, is_deleted, is_owned_by
-from replaymesh_operator.problem import Problem
+from replaymesh_operator.pod_template import merged
+from replaymesh_operator.problem import Problem, worst
 
 
 def tend_volumes(
-    api: Api, observed: Observed, storage: Storage, membership: Membership, answering: Set[int]
+    api: Api, observed: Observed, spec: BufferSpec, membership: Membership, answering: Set[int]
 ) -> Problem | None:
-    """Delete drained volumes, and give the others their owner and size."""
-    problem = None
+    """Delete drained volumes, and give the others their marks, their owner and their size."""
+    problems, storage = [], spec.storage
     for ordinal, claim in observed.claims.items():
-        if is_deleted(claim):
+        if is_deleted(claim) or storage is None:
             continue
         if membership.members <= ordinal < membership.retired:
             api.delete(VOLUME_CLAIM, claim)
             continue
-        stamp = dig(claim, "metadata", "annotations", names.DATA_UID)
-        if stamp != membership.uid:
-            if ordinal not in answering:
-                continue  # Left by an earlier buffer of this name, and not ours to touch.
-            annotations = claim["metadata"].get("annotations", {}) | {
-                names.DATA_UID: membership.uid
-            }
-            claim = api.replace_part(VOLUME_CLAIM, claim, "/metadata/annotations", annotations)
+        if stamp_of(claim) != membership.uid and ordinal not in answering:
+            continue  # Left by an earlier buffer of this name, and not ours to touch.
+        marks = inherited.for_claims(spec)
+        # So that a later buffer that adopts them can tell whether one is missing.
+        own = {names.DATA_UID: membership.uid, names.MEMBERS: str(membership.members)}
+        claim = inherited.mark(api, VOLUME_CLAIM, claim, merged(marks, {"annotations": own}))
         claim = _with_owner(api, observed, claim, owned=storage.when_deleted == "Delete")
-        problem = problem or _grow(api, claim, storage)
-    return problem
+        observed.claims[ordinal] = claim
+        problems.append(_grow(api, claim, storage) or why_not_grown(claim))
+    return worst(problems)
+
+
+def why_not_grown(claim: Json) -> Problem | None:
+    """The API server takes a larger size at once, and the storage follows or fails later."""
+    name, asked = claim["metadata"]["name"], claim["spec"]["resources"]["requests"]["storage"]
+    size = dig(claim, "status", "capacity", "storage")
+    if size is None or parse_quantity(size) >= parse_quantity(asked):
+        return None
+    conditions = dig(claim, "status", "conditions") or ()
+    errors = [c.get("message", "") for c in conditions if c["type"].endswith("ResizeError")]
+    state = dig(claim, "status", "allocatedResourceStatuses", "storage") or ""
+    if errors or state.endswith(("Infeasible", "Failed")):
+        advice = "Ask for a size that the storage can give, in storage.size and on the claim."
+        why = errors[0] if errors else state
+        return Problem("VolumeNotResized", f"Claim {name} cannot grow to {asked}: {why}. {advice}")
+    message = (
+        f"Claim {name} has {size} of the {asked} that it asks for. If that lasts, see `kubectl"
+        f" describe pvc {name}`: some storage grows only while the buffer is suspended."
+    )
+    return Problem("VolumeNotResized", message, passing=True)
 
 
 def _with_owner(api: Api, observed: Observed, claim: Json, *, owned: bool) -> Json:
@@ -45,7 +65,7 @@ def _with_owner(api: Api, observed: Observed, claim: Json, *, owned: bool) -> Js
         return claim
     owners = [o for o in claim["metadata"].get("ownerReferences", ()) if o["uid"] != observed.uid]
     if owned:
-        owners.append(owner_reference(observed))
+        owners.append(observed.owner_reference())
     return api.replace_part(VOLUME_CLAIM, claim, "/metadata/ownerReferences", owners)
 
 

@@ -6,6 +6,8 @@ finalizer would keep a buffer from being deleted while the operator is away.
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import kopf
@@ -13,7 +15,14 @@ import kopf
 from replaymesh_operator import names
 from replaymesh_operator.scheduler import Scheduler
 
-_WATCHED = {*(child.kind for child in names.CHILDREN), names.POD, names.VOLUME_CLAIM}
+_WATCHED = {*(child.kind for child in names.CHILDREN), names.POD, names.VOLUME_CLAIM, names.JOB}
+
+
+class _Backoffs:
+    """Without end. kopf would stop for all namespaces once one watch has run out of retries."""
+
+    def __iter__(self) -> Iterator[float]:
+        return itertools.chain((1, 1, 2, 3, 5, 8, 13, 21), itertools.repeat(60))
 
 
 def settings() -> kopf.OperatorSettings:
@@ -21,6 +30,7 @@ def settings() -> kopf.OperatorSettings:
     chosen.scanning.disabled = True  # It needs cluster-wide permissions.
     chosen.posting.enabled = False
     chosen.networking.connect_timeout = 15
+    chosen.networking.error_backoffs = _Backoffs()
     chosen.watching.connect_timeout = 15
     chosen.watching.chunk_size = 100
     chosen.queueing.idle_timeout = 0.5  # kopf holds an object's last event for this long.
@@ -49,7 +59,7 @@ def registry(scheduler: Scheduler) -> kopf.OperatorRegistry:
         version = (meta["generation"], hash(frozenset(meta.annotations.items())))
         if event["type"] != "MODIFIED" or event["memo"].get("version") != version:
             event["memo"]["version"] = version
-            scheduler.wake(event["namespace"], event["name"])
+            scheduler.wake(event["namespace"], event["name"], event["type"] == "DELETED")
 
     async def child_changed(**event: Any) -> None:
         # An edited label must not hide whose child this is.

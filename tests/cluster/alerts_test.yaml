@@ -25,6 +25,8 @@ tests:
       - {series: 'replaymesh_stage_claimed_items{buffer="a", stage="empty"}', values: 0x40}
       - {series: 'replaymesh_evicted_items_total{buffer="a", cause="attempts"}', values: 0x5 1x35}
       - {series: 'replaymesh_operator_buffers{state="not_ready"}', values: 0x40}
+      - {series: 'replaymesh_operator_data_lost{buffer_name="a"}', values: 0x40}
+      - {series: 'replaymesh_operator_backup_failed{buffer_name="a"}', values: 0x10 1x5 0x25}
       - {series: 'replaymesh_operator_buffers{state="suspended"}', values: 2x40}
       - {series: 'replaymesh_operator_reconciles_total{result="success"}', values: 0+9x40}
       - {series: 'replaymesh_operator_reconciles_total{result="error"}', values: 0x10 1x30}
@@ -52,6 +54,8 @@ tests:
       - {series: 'replaymesh_stage_claimed_items{buffer="a", stage="generate"}', values: 2x40}
       - {series: 'replaymesh_evicted_items_total{buffer="a", cause="attempts"}', values: 0+1x40}
       - {series: 'replaymesh_operator_buffers{state="not_ready"}', values: 1x40}
+      - {series: 'replaymesh_operator_data_lost{buffer_name="a"}', values: 0x39 1}
+      - {series: 'replaymesh_operator_backup_failed{buffer_name="a"}', values: 1x40}
       - {series: 'replaymesh_operator_reconciles_total{result="error"}', values: 0+9x40}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
@@ -66,6 +70,8 @@ tests:
           - {labels: '{alertname="ReplayMeshStageUnattended"}', value: 1}
           - {labels: '{alertname="ReplayMeshDroppingForAttempts"}', value: 1}
           - {labels: '{alertname="ReplayMeshHandoverStuck"}', value: 1}
+          - {labels: '{alertname="ReplayMeshDataLost"}', value: 1}
+          - {labels: '{alertname="ReplayMeshBackupFailed"}', value: 1}
           - {labels: '{alertname="ReplayMeshBufferNotReady"}', value: 1}
           - {labels: '{alertname="ReplayMeshOperatorFailing"}', value: 1}
           - {labels: '{alertname="ReplayMeshOperatorDown"}', value: 1}

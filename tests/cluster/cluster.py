@@ -6,6 +6,7 @@ Clients run in pods, so the tests need no route into the cluster.
 import base64
 import json
 import os
+import re
 import subprocess
 import textwrap
 import time
@@ -47,6 +48,12 @@ def eventually(check, what, seconds=90):
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
         time.sleep(0.5)
     return result
+
+
+def follow(message, verb):
+    """Run the kubectl command with that verb which a status message advises."""
+    (command,) = re.findall(rf"`kubectl ({verb} [^`]*)`", message)
+    return kubectl(*command.split())
 
 
 def pod_spec(command, secret, **container):
@@ -152,6 +159,28 @@ class Buffer:
                     return found["message"]
 
         return eventually(condition, f"{self.name} to have {kind}: {reason}", seconds)
+
+    def condition(self, kind):
+        return next(each for each in self.status()["conditions"] if each["type"] == kind)
+
+    def warned(self, kind, reason):
+        """As `wait_for`, and for its Event."""
+        message = self.wait_for(kind, reason)
+        eventually(lambda: self.events().get(reason) == "Warning", f"a {reason} Event")
+        return message
+
+    def counted(self, items):
+        eventually(lambda: self.status().get("items") == items, f"a count of {items}")
+        return self
+
+    def delete(self):
+        """With its client, and until all that it owns has gone."""
+        doomed = (f"rb/{self.name}", f"pod/{self.name}-client", "--ignore-not-found")
+        self.namespace.kubectl("delete", *doomed, "--cascade=foreground")
+
+    def metric(self, name):
+        labels = f'buffer_name="{self.name}",buffer_namespace="{self.namespace.name}"'
+        return operator_metrics().get(f"replaymesh_operator_{name}{{{labels}}}")
 
     def settled(self, seconds=120):
         self.wait_for("Settled", "AsSpecified", seconds)

@@ -11,6 +11,7 @@ from replaymesh.model.settings import table as settings
 from replaymesh.model.settings.declaration import camel_case
 from replaymesh.model.settings.expose import EXPOSE_RULES
 from replaymesh.model.settings.field import FIELD_RULES
+from replaymesh.model.settings.recovery import BACKUP_RULES, LOCATION_RULES
 from replaymesh.model.settings.resource import SPEC_RULES, spec_from_manifest
 from tests.cluster.cluster import Refused, kubectl, manifest
 
@@ -27,7 +28,20 @@ def exposed(**given):
     return {"encryption": True, "expose": given}
 
 
+def backup(**given):
+    return {"backup": {"schedule": "@daily", **given}}
+
+
 BREAKING_RULES = [
+    backup(),
+    backup(url="s3://bucket", claimName="backups"),
+    backup(url="/backups"),
+    backup(url="file:///backups"),
+    backup(url="s3://key:secret@bucket/pong"),
+    backup(url="https://host/pong?signature=1"),
+    backup(url="s3://bucket", path="pong"),
+    backup(claimName="backups", schedule="0 * * *"),
+    {"initFrom": {"claimName": "backups", "path": "a/../.."}},
     table(minSize=101),
     table(whenFull="block"),
     table(samplesPerInsert=2.5, maxTimesSampled=2),
@@ -71,6 +85,12 @@ BREAKING_RULES = [
 ]
 OUT_OF_RANGE = {
     "shards": {"shards": 257},
+    "keep": backup(claimName="backups", keep=0),
+    "secretName": backup(url="s3://bucket", secretName="S3 keys"),
+    "onVolumeLost": {"recovery": {"onVolumeLost": "wait"}},
+    "allowedNamespaces": {"allowedNamespaces": ["Team A"]},
+    "labels.*team": {"inheritedMetadata": {"labels": {"team": "two words"}}},
+    "a key of labels": {"inheritedMetadata": {"labels": {"two words": "x"}}},
     "memory": {"memory": "512m"},
     "size": {"storage": {"size": "0Gi"}},
     "tables": {"tables": []},
@@ -123,6 +143,10 @@ ACCEPTED = [
     table(item="group", fields={"prompt": {"shared": True, "ragged": True}}),
     table(stages=[], fields={"prompt": {"shared": False}}, **SEQUENCE),
     {"defaultTable": "replay"},
+    backup(url="abfs://container@account.dfs.core.windows.net/pong", schedule="*/5 0-6 * * MON"),
+    backup(claimName="backups", path="a..b/", keep=1, podTemplate={"spec": {"priority": 0}}),
+    {"initFrom": {"url": "s3://bucket/pong", "secretName": "keys"}, "recovery": {}},
+    {"allowedNamespaces": ["team-a"], "inheritedMetadata": {"labels": {"a.b/c": ""}}},
     exposed(),
     exposed(type="NodePort", annotations={"example.com/A_b.c": "true", "plain": ""}),
     exposed(sourceRanges=["0.0.0.0/0", "192.0.2.128/25", "255.255.255.255/32"]),
@@ -143,6 +167,7 @@ def test_the_server_refuses_each_broken_rule_in_pythons_words(module_namespace):
         with pytest.raises(Refused) as remotely:
             module_namespace.apply(resource, flags=DRY)
         rules = (*settings.TABLE_RULES, *FIELD_RULES, *SPEC_RULES, *EXPOSE_RULES)
+        rules += LOCATION_RULES + BACKUP_RULES
         (rule,) = (rule for rule in rules if rule.message in str(locally.value))
         assert rule.message in str(remotely.value)
         seen.add(rule)
@@ -211,7 +236,7 @@ def test_only_live_settings_can_be_edited(module_namespace):
         with pytest.raises(Refused, match=f"{name} cannot be changed: add a table"):
             edit(tables=[first | {name: value}])
     for change, message in [
-        ({"tables": [first | {"name": "other"}]}, "a table cannot be removed or renamed: keep it"),
+        ({"initFrom": {"claimName": "backups"}}, "initFrom cannot be added"),
         ({"encryption": True}, "encryption cannot be changed: make a new ReplayBuffer"),
         ({"storage": None, "suspend": False}, "storage cannot be added or removed"),
         ({"storage": {"storageClassName": "fast"}}, "storageClassName cannot be changed"),

@@ -1,49 +1,58 @@
 """Each kind of trouble shows in a condition and an Event, with what to do about it."""
 
-from tests.cluster.cluster import eventually
+import subprocess
+import time
+
+from tests.cluster.cluster import IMAGE, eventually, run
 
 
 def shard_container(**settings):
     return {"spec": {"containers": [{"name": "shard", **settings}]}}
 
 
-def warned(buffer, kind, reason):
-    message = buffer.wait_for(kind, reason)
-    eventually(lambda: buffer.events().get(reason) == "Warning", f"a {reason} Event")
-    return message
-
-
 def test_an_unschedulable_buffer_starts_once_it_is_made_smaller(namespace):
     buffer = namespace.buffer(memory="100Ti", shards=3)
-    message = warned(buffer, "Ready", "Unschedulable")
+    message = buffer.warned("Ready", "Unschedulable")
     assert "Lower memory" in message and "Insufficient memory" in message
+    assert (buffer.condition("Stalled")["status"], buffer.condition("Stalled")["reason"]) == (
+        ("True", "Unschedulable")
+    )
     buffer.edit(memory="192Mi", shards=1)
     assert buffer.settled().status()["readyShards"] == 1
+    assert {buffer.condition(kind)["status"] for kind in ("Stalled", "Reconciling")} == {"False"}
+    assert buffer.status()["image"] == IMAGE
 
 
 def test_image_not_pulled(namespace):
     template = shard_container(image="localhost/absent:1", imagePullPolicy="Never")
     buffer = namespace.buffer(podTemplate=template)
-    assert "localhost/absent:1" in warned(buffer, "Ready", "ImageNotPulled")
+    assert "localhost/absent:1" in buffer.warned("Ready", "ImageNotPulled")
+    buffer.edit(podTemplate=None)
+    buffer.settled()
 
 
 def test_oom_killed(namespace):
     # A shard stays within its memory, so something greedier takes its place.
     buffer = namespace.buffer(podTemplate=shard_container(command=["python", "-c", "b'x' * 2**29"]))
-    assert "Raise memory" in warned(buffer, "Ready", "OOMKilled")
+    assert "Raise memory" in buffer.warned("Ready", "OOMKilled")
     buffer.wait_for("Degraded", "OOMKilled")
 
 
 def test_volume_pending(namespace):
     buffer = namespace.buffer(storage={"size": "1Gi", "storageClassName": "absent"})
-    assert "storageClassName" in warned(buffer, "Ready", "VolumePending")
+    assert "storageClassName" in buffer.warned("Ready", "VolumePending")
+    buffer.delete()
+    namespace.kubectl("delete", "pvc", "data-replay-0")
+    namespace.buffer(storage={"size": "1Gi"}).settled()
 
 
 def test_a_pod_template_that_the_server_rejects(namespace):
     buffer = namespace.buffer(podTemplate={"spec": {"nodeSelecter": {"pool": "cpu"}}})
-    assert "nodeSelecter" in warned(buffer, "Ready", "Rejected")
+    assert "nodeSelecter" in buffer.warned("Ready", "Rejected")
     buffer.edit(podTemplate=shard_container(resources={"limits": {"memory": "1Gi"}}))
-    assert "use spec.memory" in warned(buffer, "Settled", "InvalidSpec")
+    assert "use spec.memory" in buffer.warned("Settled", "InvalidSpec")
+    buffer.edit(podTemplate=None)
+    buffer.settled()
 
 
 def test_a_scale_down_that_would_not_fit_is_refused(namespace):
@@ -56,7 +65,7 @@ def test_a_scale_down_that_would_not_fit_is_refused(namespace):
     """)
     size = buffer.size()
     buffer.scale(1)
-    assert "Raise memory" in warned(buffer, "Settled", "ScaleDownRefused")
+    assert "Raise memory" in buffer.warned("Settled", "ScaleDownRefused")
     assert (buffer.status()["readyShards"], buffer.size()) == (2, size)
 
     buffer.edit(tables=[{"capacity": 100}])
@@ -79,3 +88,56 @@ def test_a_restore_shows_its_progress_and_trips_no_probe(namespace):
     told = namespace.find("events", "--field-selector", "reason=Restoring")
     assert told and "% done" in told[0]["message"]
     assert buffer.owned("pods")[0]["status"]["containerStatuses"][0]["restartCount"] == 0
+
+
+def test_a_shard_that_starts_without_its_data_is_reported_and_one_that_keeps_it_is_not(namespace):
+    bare = namespace.buffer("bare")
+    stored = namespace.buffer("stored", storage={"size": "1Gi"})
+    bare.settled().fill(700)
+    stored.settled().fill(300)
+    processes = stored.counted(300).processes()
+    bare.counted(700)
+    assert bare.metric("data_lost") == 0
+
+    namespace.kubectl("delete", "pod", "bare-0", "stored-0")
+    assert bare.warned("Degraded", "DataLost").startswith("700 items were lost")
+    assert bare.settled().condition("Degraded")["status"] == "True"
+    eventually(lambda: bare.metric("data_lost") == 1, "the metric")
+    processes = stored.restarted(processes).processes()
+    assert "dataLoss" not in stored.status()
+
+    # The same claim, as when a local disk is replaced.
+    emptied = "import os, shutil, signal; shutil.rmtree('/data', True); os.kill(1, signal.SIGTERM)"
+    namespace.kubectl("exec", "stored-0", "--", "python", "-c", emptied)
+    assert stored.warned("Degraded", "DataLost").startswith("300 items were lost")
+    assert [loss["items"] for loss in stored.status()["dataLoss"]] == [300]
+
+
+def test_flowing_gives_the_sentence_of_status_and_a_busy_buffer_is_written_every_10_s(namespace):
+    buffer = namespace.buffer(tables=[{"capacity": 10**6, "minSize": 100}]).settled()
+    buffer.fill(10)
+    busy = """
+import replaymesh as rm, select, sys
+with rm.connect() as buffer:
+    buffer.sample(1)
+    while not select.select([sys.stdin], [], [], 0.1)[0]:
+        buffer.add({"number": 1}), buffer.sample(5)
+"""
+    with subprocess.Popen(buffer.in_client_pod("python", "-c", busy), stdin=subprocess.PIPE):
+        message = buffer.wait_for("Flowing", "ClientsWaiting")
+        assert "1 sampler waits for items: the table holds 10 of the 100 that minSize" in message
+        assert message.removeprefix("replay: ") in run(
+            *buffer.in_client_pod("replaymesh", "status")
+        )
+        buffer.edit(tables=[{"capacity": 10**6, "minSize": 5}])
+        buffer.settled().wait_for("Flowing", "Flowing")
+
+        # Each edit of an annotation makes the operator look again.
+        statuses, began = [buffer.status()], time.monotonic()
+        while time.monotonic() < began + 25:
+            buffer.annotate("note", str(time.monotonic()))
+            statuses += [status for status in [buffer.status()] if status != statuses[-1]]
+            time.sleep(1)
+        assert 1 <= len(statuses) - 1 <= 1 + (time.monotonic() - began) // 10
+    (table,) = statuses[-1]["tables"]
+    assert table["insertsPerSecond"] > 1 and table["samplesPerSecond"] > table["insertsPerSecond"]

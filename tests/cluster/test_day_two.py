@@ -6,10 +6,12 @@ import subprocess
 import time
 
 from tests.cli.command import output_of
-from tests.cluster.cluster import CHILD_KINDS, CONTEXT, Buffer, eventually, manifest
+from tests.cluster.cluster import CHILD_KINDS, CONTEXT, eventually, follow, pod_spec, run
+from tests.docs.pages import blocks
 
 REPAIR_SECONDS = 15
 LIVE_SECONDS = 10
+COUNT_SECONDS = 11
 
 
 def contents(buffer):
@@ -69,6 +71,8 @@ def test_live_settings_and_new_tables_arrive_without_a_restart(namespace):
     assert printed.startswith("10 True 7\n") and "ReplayBuffer" in printed
     eventually(lambda: buffer.status()["tables"][1]["size"] == 7, "the size in the status")
     assert buffer.processes() == processes
+    time.sleep(COUNT_SECONDS)  # The rates are those of the last window.
+    eventually(lambda: not any(t["insertsPerSecond"] for t in buffer.status()["tables"]), "rest")
 
     def versions():
         objects = [buffer.get(), *buffer.owned(CHILD_KINDS), *namespace.find("events")]
@@ -87,10 +91,10 @@ def test_a_restart_that_would_lose_data_waits_for_approval(namespace):
     container = {"name": "shard", "env": [{"name": "TEAM", "value": "rl"}]}
     template = {"metadata": {"labels": {"team": "rl"}}, "spec": {"containers": [container]}}
     buffer.edit(memory="300Mi", podTemplate=template)
-    assert "replaymesh.dev/allow-data-loss" in buffer.wait_for("Settled", "RestartNeedsApproval")
+    message = buffer.wait_for("Settled", "RestartNeedsApproval")
     assert (buffer.size(), buffer.processes()) == (10, processes)
 
-    buffer.annotate("allow-data-loss", "true")
+    follow(message, "annotate")
     (pod,) = buffer.restarted(processes).owned("pods")
     (shard,) = pod["spec"]["containers"]
     assert shard["resources"]["limits"]["memory"] == "300Mi"
@@ -160,29 +164,63 @@ def test_a_one_shard_buffer_does_not_block_a_drain(namespace):
     buffer.restarted(processes)
 
 
-def test_volumes_outlive_the_buffer_and_are_adopted_only_on_request(namespace):
-    first = namespace.buffer(storage={"size": "1Gi"}).settled()
-    first.fill(10)
-    uid = first.get()["metadata"]["uid"]
-    namespace.kubectl("delete", "rb/replay", "pod/replay-client", "--cascade=foreground")
+def test_a_table_is_removed_only_once_an_annotation_names_it(namespace):
+    kept, other = {"capacity": 1000}, {"name": "other", "capacity": 50}
+    buffer = namespace.buffer(shards=2, storage={"size": "1Gi"}, tables=[kept, other]).settled()
+    buffer.fill(10)
+    buffer.python("with rm.connect(table='other') as b: b.extend({'x': np.arange(20)})")
+    processes = buffer.counted(30).processes()
 
-    namespace.apply(manifest("replay", storage={"size": "1Gi", "whenDeleted": "Delete"}))
-    second = Buffer(namespace, "replay")
-    assert f"replaymesh.dev/adopt-volumes-of={uid}" in second.wait_for("Ready", "VolumeRefused")
-    assert "ownerReferences" not in second.owned("pvc")[0]["metadata"]
-    second.annotate("adopt-volumes-of", uid)
-    assert second.settled().size() == 10
+    buffer.edit(tables=[kept])
+    buffer.warned("Settled", "RemovalNeedsApproval")
+    # Put back with another fixed setting, it is another table.
+    buffer.edit(tables=[kept, other | {"sampler": "uniform"}])
+    message = buffer.wait_for("Settled", "RemovalNeedsApproval")
+    assert buffer.python("print(len(rm.connect(table='other')))") == "20"
+    follow(message, "annotate")
+    eventually(lambda: "TableRemoved" in buffer.events(), "the removal")
+    anew = "with rm.connect(table='other') as b: b.add({'y': 1.0}); b.flush(); print(len(b))"
+    assert buffer.settled().python(anew) == "1"
 
-    # The test cluster's volumes cannot grow; elsewhere the claim takes the new size.
-    second.edit(storage={"size": "2Gi"})
+    buffer.edit(tables=[kept])
+    assert [table["name"] for table in buffer.settled().status()["tables"]] == ["replay"]
+    assert buffer.processes() == processes and "DataLost" not in buffer.events()
+    namespace.kubectl("delete", "pod", "replay-0")
+    assert buffer.restarted(processes, 1).size() == 10
 
-    def grown_or_explained():
-        size = second.owned("pvc")[0]["spec"]["resources"]["requests"]["storage"]
-        return size == "2Gi" or second.events().get("VolumeNotResized") == "Warning"
 
-    eventually(grown_or_explained, "the volume to grow, or a warning")
-    namespace.kubectl("delete", "rb/replay")
-    eventually(lambda: not second.owned("pvc"), "the volume to go with its buffer")
+def test_inherited_metadata_reaches_every_child_and_leaves_again_with_no_restart(namespace):
+    stored = namespace.buffer(storage={"size": "1Gi"}, inheritedMetadata={"labels": {"old": "x"}})
+    bare = namespace.buffer("bare", allowedNamespaces=["team-a"])
+    processes = stored.settled().processes() | bare.settled().processes()
+
+    def metadata(part, key):
+        children = stored.owned(f"{CHILD_KINDS},pods,pvc")
+        return [child["metadata"].get(part, {}).get(key) for child in children]
+
+    def is_safe_to_evict(buffer):
+        annotations = buffer.owned("pods")[0]["metadata"]["annotations"]
+        return annotations.get("cluster-autoscaler.kubernetes.io/safe-to-evict")
+
+    assert metadata("labels", "old") == ["x"] * 9
+    labels = {"old": None, "team": "rl", "replaymesh.dev/buffer": "other"}
+    stored.edit(inheritedMetadata={"labels": labels, "annotations": {"note": "a b"}})
+    stored.settled()
+    assert (metadata("labels", "team"), metadata("annotations", "note")) == (
+        ["rl"] * 9,
+        ["a b"] * 9,
+    )
+    assert metadata("labels", "old") == [None] * 9
+
+    assert (is_safe_to_evict(bare), is_safe_to_evict(stored)) == ("false", None)
+    allowed = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}
+    bare.edit(inheritedMetadata={"annotations": allowed})
+    assert is_safe_to_evict(bare.settled()) == "true"
+    assert stored.processes() | bare.processes() == processes
+    sources = bare.owned("networkpolicies")[0]["spec"]["ingress"][0]["from"]
+    assert sources[-1]["namespaceSelector"]["matchLabels"] == {
+        "kubernetes.io/metadata.name": "team-a"
+    }
 
 
 def test_a_port_forward_to_one_shard_is_enough_for_status(namespace):
@@ -199,3 +237,20 @@ def test_a_port_forward_to_one_shard_is_enough_for_status(namespace):
             process.terminate()
     assert [shard["state"] for shard in status["shards"]] == ["ready", "ready"]
     assert status["tables"][0]["size"] == 600
+
+
+def test_a_sweeps_buffer_keeps_its_autoscalers_count_and_goes_with_its_job(namespace):
+    stored = {"suspend": True, "storage": {"size": "1Gi"}}
+    buffer = namespace.buffer("run-17", **stored)
+    buffer.scale(3)
+    assert namespace.buffer("run-17", **stored).settled().get()["spec"]["shards"] == 3
+
+    pod = pod_spec(["true"], "run-17-connection") | {"restartPolicy": "Never"}
+    spec = {"ttlSecondsAfterFinished": 0, "suspend": True, "template": {"spec": pod}}
+    job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "run-17"}, "spec": spec}
+    namespace.apply(job)
+    (script,) = blocks("shared-clusters", "sh")
+    where = f"kubectl --context {CONTEXT} --namespace {namespace.name}"
+    run("bash", "-ec", script.replace("kubectl", where))
+    namespace.patch("job", "run-17", {"spec": {"suspend": False}})
+    eventually(lambda: not buffer.get() and not buffer.owned(CHILD_KINDS), "the buffer to go")

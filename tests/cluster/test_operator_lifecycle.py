@@ -13,6 +13,8 @@ from tests.cluster.cluster import (
     RELEASE,
     ROOT,
     SYSTEM,
+    Buffer,
+    Namespace,
     Refused,
     eventually,
     helm,
@@ -20,6 +22,7 @@ from tests.cluster.cluster import (
     kubectl,
     manifest,
     operator_metrics,
+    operator_pods,
     run,
     scale_operator,
 )
@@ -65,6 +68,25 @@ def test_a_resize_resumes_after_the_operator_was_away(namespace):
         traffic.lost_nothing()
 
 
+def test_credentials_are_replaced_everywhere_though_the_operator_missed_the_steps(namespace):
+    buffer = namespace.buffer(shards=2, encryption=True, storage={"size": "1Gi"}).settled()
+    buffer.fill(10)
+    old, processes = namespace.secret("replay-shards"), buffer.processes()
+    scale_operator(0)
+    buffer.edit(suspend=True)
+    namespace.kubectl("delete", "secret/replay-shards", "pod/replay-client")
+    buffer.edit(suspend=False)
+    scale_operator(1)
+
+    buffer.restarted(processes)
+    new = namespace.secret("replay-shards")
+    assert not set(old.values()) & set(new.values())
+    for pod in processes:
+        token = namespace.kubectl("exec", pod, "--", "printenv", "REPLAYMESH_TOKEN")
+        assert token.strip() == new["REPLAYMESH_TOKEN"]
+    assert Buffer(namespace, "replay").size() == 10
+
+
 @pytest.mark.node
 def test_actors_and_learners_do_not_notice_that_the_api_server_is_away(namespace):
     buffer = namespace.buffer(shards=2).settled()
@@ -83,12 +105,16 @@ def test_upgrading_and_uninstalling_the_chart_restart_no_shard(namespace, tmp_pa
     buffer.fill(10)
     processes = buffer.processes()
 
-    # The next release: its CRD differs, it would make other pods, and it serves one namespace.
+    # The next release: its CRD differs, it would make other pods, and it serves few namespaces.
     chart = shutil.copytree(CHART, tmp_path / "chart")
     crd = chart / "files" / "crd.yaml"
     crd.write_text(crd.read_text().replace("An experience replay buffer", "The next release"))
     values = "imagePullSecrets[0].name=registry,networkPolicy.enabled=false"
-    install_operator("--set", f"{values},watchNamespaces={{{namespace.name}}}", chart=chart)
+    doomed = Namespace(f"{namespace.name}-doomed").create()
+    watched = f"watchNamespaces={{{doomed.name},{namespace.name}}}"
+    install_operator("--set", f"{values},{watched}", chart=chart)
+    doomed.buffer(**SUSPENDED).settled()
+    kubectl("delete", "namespace", doomed.name)
     assert "The next release" in kubectl("get", "crd", "replaybuffers.replaymesh.dev", "-oyaml")
     eventually(lambda: not buffer.owned("networkpolicies"), "the new operator to act")
     buffer.edit(tables=[{"capacity": 500}])
@@ -97,14 +123,32 @@ def test_upgrading_and_uninstalling_the_chart_restart_no_shard(namespace, tmp_pa
     with pytest.raises(Refused, match=r"(?m)^no$"):
         SYSTEM.kubectl("auth", "can-i", "get", "secrets", account)
 
+    # A new process is refused every watch in the namespace that has gone, and serves the other.
+    scale_operator(0)
+    scale_operator(1)
     buffer.annotate("restart", "now")
     (pod,) = buffer.restarted(processes).owned("pods")
     assert pod["spec"]["imagePullSecrets"] == [{"name": "registry"}]
+
+    # By default kopf would have given up by then.
+    def refusals():
+        log = SYSTEM.kubectl("logs", f"deployment/{OPERATOR}")
+        return "attempt #9" in log
+
+    eventually(refusals, "the watches to be refused nine times", 120)
+    buffer.edit(tables=[{"capacity": 600}])
+    buffer.settled()
+    assert operator_pods()[0]["status"]["containerStatuses"][0]["restartCount"] == 0
 
     processes = buffer.processes()
     helm("uninstall", RELEASE, "--wait")
     try:
         assert buffer.get() and (buffer.size(), buffer.processes()) == (10, processes)
+        # As the manual has it. The CRD still names the release that installed it.
+        elsewhere = (RELEASE, CHART, "--namespace", namespace.name, "--dry-run=server")
+        with pytest.raises(Refused, match="invalid ownership metadata"):
+            helm("install", *elsewhere)
+        helm("install", *elsewhere, "--take-ownership")
     finally:
         install_operator()
 

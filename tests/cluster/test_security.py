@@ -1,12 +1,24 @@
 """Tokens, encryption and the pods' privileges. Every test namespace enforces `restricted`."""
 
 import json
+import re
 import subprocess
 
 import pytest
 
 from replaymesh.protocol.wire import token_digest
-from tests.cluster.cluster import OPERATOR, SYSTEM, Refused, eventually, kubectl, operator_pods
+from tests.cluster.cluster import (
+    CONTEXT,
+    OPERATOR,
+    ROOT,
+    SYSTEM,
+    Buffer,
+    Refused,
+    eventually,
+    kubectl,
+    operator_pods,
+    run,
+)
 
 MARKER = "a recognisable observation"
 
@@ -115,6 +127,22 @@ def test_deleting_a_suspended_buffers_secret_replaces_its_credentials(module_nam
     assert module_namespace.secret("rotated-shards")["REPLAYMESH_TOKEN"] == token()
 
 
+def test_the_manuals_copy_of_the_connection_secret_stays_and_works(buffers, namespace):
+    manual = (ROOT / "docs" / "security.md").read_text()
+    (script,) = re.findall(r"```sh\n(kubectl get secret pong-connection.*?)```", manual, re.DOTALL)
+    script = script.replace("kubectl", f"kubectl --context {CONTEXT}").replace("pong", "encrypted")
+    script = script.replace("team-a", namespace.name).replace(
+        "-n rl", f"-n {buffers[True].namespace.name}"
+    )
+    run("bash", "-eo", "pipefail", "-c", script)
+    assert Buffer(namespace, "encrypted").python("print(rm.connect().stats().shards)") == "1"
+    assert (
+        namespace.get("secret", "encrypted-connection")["metadata"]
+        .keys()
+        .isdisjoint({"ownerReferences", "labels"})
+    )
+
+
 def test_pods_cannot_write_their_root_and_shards_have_no_api_token(buffers, module_namespace):
     operator = operator_pods()[0]["metadata"]["name"]
     for namespace, pod in ((module_namespace, "plain-0"), (SYSTEM, operator)):
@@ -143,10 +171,11 @@ def test_the_operator_may_do_no_more_than_it_needs():
     for request in (
         "delete secrets",
         "delete statefulsets",
-        "create pods",
         "create pods --subresource=exec",
         "patch replaybuffers",
-        "list nodes",
+        "patch nodes",
+        "delete persistentvolumes",
+        "create jobs",
         "create rolebindings",
     ):
         with pytest.raises(Refused, match=r"(?m)^no$"):

@@ -7,10 +7,10 @@ import pytest
 import replaymesh as rm
 from replaymesh.model.membership import Membership
 from replaymesh_operator import names
-from replaymesh_operator.children import wanted_children
+from replaymesh_operator.children import Plan, wanted_children
 from replaymesh_operator.membership import versioned_config
 from replaymesh_operator.options import Options
-from replaymesh_operator.pod_template import check_override
+from replaymesh_operator.pod_template import check_override, current_template
 from replaymesh_operator.secret_values import secret_values
 from tests.operator.objects import observed, pod, spec
 
@@ -24,7 +24,9 @@ def children(seen=None, options=OLD, secrets=SECRETS, replicas=1, **given):
     seen, wish = seen or observed(), spec(**given)
     membership = Membership(uid="u1", shards=wish.shards, members=wish.shards)
     _, config = versioned_config(seen, wish, membership, {}, now=0)
-    return wanted_children(seen, wish, options, config, secrets, replicas)
+    pods = current_template(seen, wish, options, [config.uid, secrets])
+    plan = Plan(config=config, template=pods, replicas=replicas, secrets=secrets)
+    return wanted_children(seen, wish, options, plan)
 
 
 def template(made):

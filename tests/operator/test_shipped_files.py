@@ -39,6 +39,7 @@ def test_the_manual_explains_every_reason_annotation_and_alert():
     source = "".join(path.read_text() for path in (ROOT / "operator").rglob("*.py"))
     reasons = re.findall(r'Problem\(\s*"(\w+)"', source)
     annotations = (names.PAUSED, names.ALLOW_DATA_LOSS, names.RESTART, names.ADOPT_VOLUMES_OF)
+    annotations += (names.REMOVE_TABLES,)
     assert reasons and not [word for word in (*reasons, *annotations) if f"`{word}" not in manual]
     alerts = re.findall(r"alert: (\w+)", (CHART / "files" / "alerts.yaml").read_text())
     monitoring = (ROOT / "docs" / "monitoring.md").read_text()

@@ -43,7 +43,7 @@ def test_an_unchanged_verdict_changes_nothing_and_each_reason_is_told_once():
 
     well = Verdict(ready=None, settled=None)
     times = [c["lastTransitionTime"][-6:] for c in status.conditions(seen, well, 60)["conditions"]]
-    assert times == ["01:00Z", "01:00Z", "00:00Z"]
+    assert times == ["01:00Z", "01:00Z", "00:00Z", "00:00Z", "01:00Z", "00:00Z"]
     assert [e["reason"] for e in status.events(seen, well, now=60)] == ["Serving", "AsSpecified"]
 
 

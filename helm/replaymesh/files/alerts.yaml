@@ -64,6 +64,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The resize of {{ $labels.namespace }}/{{ $labels.buffer }} moves no items. Check that all its shards are up and have room."
+      - alert: ReplayMeshDataLost
+        expr: replaymesh_operator_data_lost > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A shard of {{ $labels.buffer_namespace }}/{{ $labels.buffer_name }} has started without its data. `kubectl describe rb` says how many items went."
+      - alert: ReplayMeshBackupFailed
+        expr: replaymesh_operator_backup_failed > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The last backup of {{ $labels.buffer_namespace }}/{{ $labels.buffer_name }} has failed. `kubectl describe rb` says why."
       - alert: ReplayMeshBufferNotReady
         expr: replaymesh_operator_buffers{state="not_ready"} > 0
         for: 15m

@@ -145,10 +145,10 @@ spec:
                     description: Put on the Service, such as to ask a cloud for an internal load balancer.
                     type: object
                     maxProperties: 48
-                    additionalProperties:
+                    additionalProperties: &id001
                       type: string
                       maxLength: 4096
-                    x-kubernetes-validations:
+                    x-kubernetes-validations: &id002
                     - rule: self.all(key, size(key) <= 253 && key.matches('^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
                       message: a key of annotations must look like example.com/name, in at most 253 characters
                     default: {}
@@ -181,7 +181,7 @@ spec:
                 description: Merged over the generated pod template, whose container is named shard. Editing
                   it restarts the shards one by one.
                 type: object
-                properties:
+                properties: &id003
                   metadata:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
@@ -190,17 +190,14 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                 default: {}
               tables:
-                description: The buffer's tables. More may be added later; none may be removed.
+                description: The buffer's tables. More may be added later. One is removed only if the
+                  annotation replaymesh.dev/remove-tables names it.
                 type: array
                 minItems: 1
                 maxItems: 64
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - name
-                x-kubernetes-validations:
-                - rule: oldSelf.all(old, self.exists(table, table.name == old.name))
-                  message: 'a table cannot be removed or renamed: keep it, and empty it with clear();
-                    or make a new ReplayBuffer'
                 items:
                   type: object
                   required:
@@ -692,6 +689,154 @@ spec:
                 type: string
                 minLength: 1
                 maxLength: 63
+              allowedNamespaces:
+                description: Other namespaces whose pods the NetworkPolicy admits. Changes without a restart.
+                type: array
+                maxItems: 256
+                items:
+                  type: string
+                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                  minLength: 1
+                  maxLength: 63
+              inheritedMetadata:
+                description: Put on every object that is made for the buffer. Changes without a restart.
+                type: object
+                properties:
+                  labels:
+                    description: The operator's own labels take precedence.
+                    type: object
+                    maxProperties: 48
+                    additionalProperties:
+                      type: string
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                    x-kubernetes-validations:
+                    - rule: self.all(key, size(key) <= 253 && key.matches('^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                      message: a key of labels must look like example.com/name, in at most 253 characters
+                    default: {}
+                  annotations:
+                    description: The operator's own annotations take precedence.
+                    type: object
+                    maxProperties: 48
+                    additionalProperties: *id001
+                    x-kubernetes-validations: *id002
+                    default: {}
+              recovery:
+                description: What the operator does about a lost volume. Changes without a restart.
+                type: object
+                properties:
+                  onVolumeLost:
+                    description: Whether a shard whose volume is lost waits for a person, or starts on
+                      a new one.
+                    type: string
+                    enum:
+                    - Wait
+                    - StartEmpty
+                    maxLength: 10
+                    default: Wait
+              backup:
+                description: Saves the tables and the topics on a schedule. Changes without a restart.
+                type: object
+                required:
+                - schedule
+                properties:
+                  url:
+                    description: In an object store, such as s3://bucket/pong.
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                  secretName:
+                    description: A Secret with the store's variables, such as AWS_ACCESS_KEY_ID.
+                    type: string
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    minLength: 1
+                    maxLength: 253
+                  claimName:
+                    description: A PersistentVolumeClaim, in place of url.
+                    type: string
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    minLength: 1
+                    maxLength: 253
+                  path:
+                    description: 'Within the claim. Default: its root.'
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                  podTemplate:
+                    description: Merged over the generated pod, whose container is named archive.
+                    type: object
+                    properties: *id003
+                    default: {}
+                  schedule:
+                    description: In cron's form, in UTC.
+                    type: string
+                    minLength: 1
+                    maxLength: 256
+                  keep:
+                    description: How many of the newest backups stay.
+                    type: integer
+                    format: int64
+                    minimum: 1
+                    maximum: 100000
+                    default: 24
+                x-kubernetes-validations:
+                - &id004
+                  rule: has(self.url) != has(self.claimName)
+                  message: give either url or claimName
+                - &id005
+                  rule: '!has(self.url) || self.url.matches(''^[a-z][a-z0-9+]*://[^/]'')'
+                  message: 'url must look like s3://bucket/folder: for a volume, use claimName'
+                - &id006
+                  rule: '!has(self.url) || !self.url.matches(''://[^/]*:[^/]*@|[?]'')'
+                  message: 'url must have no password and no query: put credentials in the Secret of secretName'
+                - &id007
+                  rule: '!has(self.path) || has(self.claimName)'
+                  message: 'path needs claimName: a url has its path in it'
+                - &id008
+                  rule: '!has(self.path) || !(''/'' + self.path + ''/'').contains(''/../'')'
+                  message: path must stay within the claim
+                - rule: self.schedule.matches('^ *(@(yearly|annually|monthly|weekly|daily|midnight|hourly)|([-0-9A-Za-z*?,/]+
+                    +){4}[-0-9A-Za-z*?,/]+) *$')
+                  message: schedule must have cron's five fields, such as 0 * * * *, or be a word such
+                    as @daily
+              initFrom:
+                description: An archive, or a folder of backups for its newest. It is loaded once, before
+                  any client is served.
+                type: object
+                properties:
+                  url:
+                    description: In an object store, such as s3://bucket/pong.
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                  secretName:
+                    description: A Secret with the store's variables, such as AWS_ACCESS_KEY_ID.
+                    type: string
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    minLength: 1
+                    maxLength: 253
+                  claimName:
+                    description: A PersistentVolumeClaim, in place of url.
+                    type: string
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    minLength: 1
+                    maxLength: 253
+                  path:
+                    description: 'Within the claim. Default: its root.'
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                  podTemplate:
+                    description: Merged over the generated pod, whose container is named archive.
+                    type: object
+                    properties: *id003
+                    default: {}
+                x-kubernetes-validations:
+                - *id004
+                - *id005
+                - *id006
+                - *id007
+                - *id008
             x-kubernetes-validations:
             - rule: 'type(self.memory) == int ? self.memory >= 201326592 : !quantity(self.memory).isLessThan(quantity(''192Mi''))'
               message: memory must be at least 192Mi, as a shard's own code takes much of that
@@ -706,6 +851,8 @@ spec:
               message: a table's capacity is below shards, so a shard would hold nothing
             - rule: '!has(self.defaultTable) || self.tables.exists(t, t.name == self.defaultTable)'
               messageExpression: '"defaultTable ''" + self.defaultTable + "'' is no table"'
+            - rule: '!has(self.initFrom) || has(oldSelf.initFrom)'
+              message: 'initFrom cannot be added to a buffer that exists: use `replaymesh load`'
             - rule: 'has(self.encryption) ? has(oldSelf.encryption) && self.encryption == oldSelf.encryption
                 : !has(oldSelf.encryption)'
               message: 'encryption cannot be changed: make a new ReplayBuffer, and carry the data over
@@ -719,7 +866,9 @@ spec:
             properties:
               conditions:
                 description: 'Ready: every shard serves. Settled: all of the spec is in effect. Degraded:
-                  a shard was OOM-killed or cannot write.'
+                  data was lost, a backup has failed, or a shard was OOM-killed or cannot write. Reconciling:
+                  a change is under way. Stalled: one needs a person. Flowing: no client waits on a table
+                  that stands still.'
                 type: array
                 items:
                   type: object
@@ -727,7 +876,7 @@ spec:
                   - type
                   properties:
                     type:
-                      description: Ready, Settled or Degraded.
+                      description: The condition's name.
                       type: string
                     status:
                       description: True or False.
@@ -775,6 +924,9 @@ spec:
               selector:
                 description: The label selector of the shards' pods.
                 type: string
+              image:
+                description: The image that the shards run.
+                type: string
               items:
                 description: The items in all tables.
                 type: integer
@@ -800,6 +952,150 @@ spec:
                       format: int64
                     bytes:
                       description: The memory that they take.
+                      type: integer
+                      format: int64
+                    insertsPerSecond:
+                      description: Over the last 10 seconds.
+                      type: number
+                    samplesPerSecond:
+                      description: Over the last 10 seconds.
+                      type: number
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - name
+              dataLoss:
+                description: The latest shards that started without their data.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    shard:
+                      description: Its ordinal.
+                      type: integer
+                      format: int64
+                    items:
+                      description: What it held when it was last counted.
+                      type: integer
+                      format: int64
+                    time:
+                      description: When the loss was noticed.
+                      type: string
+                      format: date-time
+                    process: &id009
+                      description: The incarnation of the shard's process.
+                      type: string
+              lastBackup:
+                description: The latest complete backup.
+                type: object
+                properties:
+                  time:
+                    description: When it ended.
+                    type: string
+                    format: date-time
+                  location:
+                    description: The archive's URL, or its claim and its path there.
+                    type: string
+                  items:
+                    description: The items of all tables.
+                    type: integer
+                    format: int64
+                  topics:
+                    description: How many topics.
+                    type: integer
+                    format: int64
+                  bytes:
+                    description: The archive's size.
+                    type: integer
+                    format: int64
+                  warning:
+                    description: What was left out or dropped, and why.
+                    type: string
+              backupFailure:
+                description: A failed backup since then.
+                type: object
+                properties:
+                  time:
+                    description: When the backup began.
+                    type: string
+                    format: date-time
+                  job:
+                    description: The name of its Job.
+                    type: string
+                  message:
+                    description: The cause.
+                    type: string
+              initFrom:
+                description: What became of spec.initFrom.
+                type: object
+                properties:
+                  phase:
+                    description: Loading, Loaded or Skipped.
+                    type: string
+                  time:
+                    description: When it ended.
+                    type: string
+                    format: date-time
+                  location:
+                    description: The archive's URL, or its claim and its path there.
+                    type: string
+                  items:
+                    description: The items of all tables.
+                    type: integer
+                    format: int64
+                  topics:
+                    description: How many topics.
+                    type: integer
+                    format: int64
+                  bytes:
+                    description: The archive's size.
+                    type: integer
+                    format: int64
+                  warning:
+                    description: What was left out or dropped, and why.
+                    type: string
+              holdings:
+                description: The operator's own record of each shard's data, for no one else to rely on.
+                type: array
+                items:
+                  type: object
+                  required:
+                  - shard
+                  properties:
+                    shard:
+                      description: Its ordinal.
+                      type: integer
+                      format: int64
+                    process: *id009
+                    claim:
+                      description: The UID of its claim.
+                      type: string
+                    volume:
+                      description: The id of the log on its volume.
+                      type: string
+                    items:
+                      description: What it holds.
+                      type: integer
+                      format: int64
+                    lost:
+                      description: What its log has been found to lack.
+                      type: integer
+                      format: int64
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - shard
+              removedTables:
+                description: The operator's own record of removed tables, for no one else to rely on.
+                type: array
+                items:
+                  type: object
+                  required:
+                  - name
+                  properties:
+                    name:
+                      description: The table's name.
+                      type: string
+                    epoch:
+                      description: The first version of the config that may lack it.
                       type: integer
                       format: int64
                 x-kubernetes-list-type: map

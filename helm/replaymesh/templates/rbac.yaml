@@ -26,17 +26,29 @@
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]
   verbs: [get, list, watch, create, patch, delete]
-# delete: a pod that is stuck on an earlier template.
+# create: the pod that loads initFrom, and dry runs. patch: labels and annotations.
+# delete: a pod that is stuck on an earlier template, on a lost node or on a lost volume.
 - apiGroups: [""]
   resources: [pods]
-  verbs: [list, watch, delete]
-# patch: size and owner. delete: a drained shard's volume.
+  verbs: [list, watch, create, patch, delete]
+# create: dry runs. patch: size, owner and labels. delete: a drained or lost volume.
 - apiGroups: [""]
   resources: [persistentvolumeclaims]
-  verbs: [list, watch, patch, delete]
+  verbs: [list, watch, create, patch, delete]
+- apiGroups: [batch]
+  resources: [cronjobs]
+  verbs: [get, list, watch, create, patch, delete]
+# delete: a backup that cannot start under earlier settings.
+- apiGroups: [batch]
+  resources: [jobs]
+  verbs: [list, watch, delete]
+- apiGroups: [""]
+  resources: [resourcequotas]
+  verbs: [list]
+# list: why a volume is not mounted.
 - apiGroups: [""]
   resources: [events]
-  verbs: [create]
+  verbs: [list, create]
 {{- end -}}
 
 apiVersion: v1
@@ -74,6 +86,36 @@ subjects:
   - kind: ServiceAccount
     name: {{ include "replaymesh.name" $ }}
     namespace: {{ $.Release.Namespace | quote }}
+{{- end }}
+{{- if or .Values.readNodes (not .Values.watchNamespaces) }}
+---
+# To tell a volume whose node is gone from one whose node is drained.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "replaymesh.globalName" . }}-nodes
+  labels: {{- include "replaymesh.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [persistentvolumes]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ include "replaymesh.globalName" . }}-nodes
+  labels: {{- include "replaymesh.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ include "replaymesh.globalName" . }}-nodes
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "replaymesh.name" . }}
+    namespace: {{ .Release.Namespace | quote }}
 {{- end }}
 {{- if .Values.crd.install }}
 {{- /* Whoever may view or edit a namespace's workloads may do the same to its buffers. */}}

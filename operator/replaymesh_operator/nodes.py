@@ -1,0 +1,60 @@
+"""Shards on nodes that are lost. A pod tells that by itself, with no right to read nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+
+from replaymesh_operator import names
+from replaymesh_operator.api import Api
+from replaymesh_operator.names import Json
+from replaymesh_operator.observed import Observed, dig, is_deleted, pod_condition, seconds_of
+from replaymesh_operator.problem import Problem
+
+OUT_OF_SERVICE = "node.kubernetes.io/out-of-service"
+#: A kubelet that works has ended a pod well within this time after its grace period.
+_OVERDUE_SECONDS = 60
+
+
+def is_on_lost_node(pod: Json, now: float) -> bool:
+    if not dig(pod, "spec", "nodeName") or dig(pod, "status", "phase") in ("Succeeded", "Failed"):
+        return False
+    # The node controller turns Ready off and changes nothing else. A kubelet gives a reason.
+    ready = pod_condition(pod, "Ready")
+    is_marked = ready.get("status") == "False" and ready.get("reason") in (None, "NodeNotReady")
+    were_ready = pod_condition(pod, "ContainersReady").get("status") == "True"
+    return (is_marked and were_ready) or _has_outlived_grace(pod, now - _OVERDUE_SECONDS)
+
+
+def _has_outlived_grace(pod: Json, now: float) -> bool:
+    return is_deleted(pod) and seconds_of(pod["metadata"]["deletionTimestamp"]) <= now
+
+
+def _has_volume(pod: Json) -> bool:
+    volumes = dig(pod, "spec", "volumes") or ()
+    return any("persistentVolumeClaim" in volume or "ephemeral" in volume for volume in volumes)
+
+
+def node_lost(pod: Json, node: str) -> Problem:
+    cure = f"`kubectl taint node {node} {OUT_OF_SERVICE}=nodeshutdown:NoExecute`"
+    if _has_volume(pod):
+        advice = f"If the node comes back, so does the shard. Once you know that it is off: {cure}."
+    else:
+        advice = (
+            "Unless the node comes back, the shard is replaced once Kubernetes has evicted the pod,"
+            f" and starts empty. To hasten that, if the node is off: {cure}."
+        )
+    name = pod["metadata"]["name"]
+    return Problem("NodeLost", f"Pod {name} needs node {node}, which is lost. {advice}")
+
+
+def replace_abandoned_pods(api: Api, observed: Observed, answering: Set[int], now: float) -> None:
+    """A StatefulSet waits for ever for a pod that was evicted from a lost node.
+
+    One with a volume is left, since it may still be writing. So is one that answers, as then only
+    its kubelet is away, and its items can be saved.
+    """
+    for ordinal, pod in observed.pods.items():
+        is_given_up = is_on_lost_node(pod, now) and _has_outlived_grace(pod, now)
+        is_forced = pod["metadata"].get("deletionGracePeriodSeconds") == 0
+        if is_given_up and not (is_forced or _has_volume(pod) or ordinal in answering):
+            api.delete(names.POD, pod, by_force=True)
