@@ -13,6 +13,11 @@ def pytest_configure(config):
     )
 
 
+def pytest_collection_modifyitems(items):
+    """The nodes that these add stay, and would take CPU from any later test."""
+    items.sort(key=lambda item: item.path.name == "test_nodes.py")
+
+
 def _namespace():
     namespace = Namespace(f"replaymesh-test-{secrets.token_hex(4)}").create()
     yield namespace

@@ -11,6 +11,7 @@ from tests.cluster.cluster import (
     RELEASE,
     ROOT,
     eventually,
+    follow,
     helm,
     install_operator,
     kubectl,
@@ -96,8 +97,10 @@ def test_old_shards_and_clients_go_on_and_a_restart_keeps_every_item(namespace, 
         install_operator()
         eventually(lambda: images(operator_pods()) == {IMAGE}, "the old operator to go")
         assert schema() != old_schema
-        for buffer in buffers:  # So that only the new operator can have called them settled.
-            buffer.edit(tables=[{"capacity": 2 * CAPACITY}])
+        # After these edits, only the new operator can have called them settled.
+        table = {"capacity": 2 * CAPACITY}
+        memory.edit(tables=[table])
+        stored.edit(tables=[table, {"name": "spare", "capacity": 10}])
         old_shards_go_on()
         assert namespace.secret("stored-connection") == credentials
 
@@ -108,8 +111,10 @@ def test_old_shards_and_clients_go_on_and_a_restart_keeps_every_item(namespace, 
             for buffer in buffers:
                 assert buffer.status()["readyShards"] == len(buffer.owned("pods")) == shards
 
-        for buffer in buffers:
-            buffer.annotate("restart", "onto the new image")
+        stored.annotate("remove-tables", "spare")
+        stored.edit(tables=[table])
+        follow(stored.wait_for("Settled", "ShardsTooOld"), "annotate")
+        memory.annotate("restart", "onto the new image")
         advice = memory.wait_for("Settled", "RestartNeedsApproval")
         assert memory.processes() == processes[memory]
 
@@ -121,12 +126,13 @@ def test_old_shards_and_clients_go_on_and_a_restart_keeps_every_item(namespace, 
         assert contents.endswith(f" {count}\n")
         address = memory.status()["address"]
         run(*in_pod("replaymesh", "save", address, "/tmp/archive"))
-        memory.annotate("allow-data-loss", "true")
+        follow(advice, "annotate")
         assert images(memory.restarted(processes[memory]).owned("pods")) == {IMAGE}
         run(*in_pod("replaymesh", "load", address, "/tmp/archive"))
         assert run(*in_pod("python", "-c", CONTENTS)) == contents
 
         assert images(stored.restarted(processes[stored]).owned("pods")) == {IMAGE}
+        assert [each["name"] for each in stored.status()["tables"]] == ["replay"]
         for each in traffic[stored]:
             each.lost_nothing()
         assert "DataLost" not in stored.events()
