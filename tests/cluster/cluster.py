@@ -12,6 +12,8 @@ import textwrap
 import time
 from pathlib import Path
 
+from tests.cluster.api_reader import ApiReader
+
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "helm" / "replaymesh"
 # No default: the tests must never fall on whatever context happens to be current.
@@ -24,6 +26,9 @@ CHILD_KINDS = "statefulsets,services,secrets,configmaps,poddisruptionbudgets,net
 
 class Refused(Exception):
     """A command failed. The message is what it printed."""
+
+
+_READER = ApiReader(CONTEXT, Refused)
 
 
 def run(*command, stdin=None):
@@ -107,10 +112,10 @@ class Namespace:
 
     def get(self, kind, name):
         """The object, or None."""
-        return json.loads(self.kubectl("get", kind, name, "--ignore-not-found", "-ojson") or "null")
+        return _READER.get(self.name, kind, name)
 
     def find(self, kinds, *flags):
-        return json.loads(self.kubectl("get", kinds, *flags, "-ojson"))["items"]
+        return _READER.find(self.name, kinds, *flags)
 
     def patch(self, kind, name, patch, *flags):
         how = "json" if isinstance(patch, list) else "merge"

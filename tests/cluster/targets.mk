@@ -14,7 +14,7 @@ cluster-image:
 	$(TESTCLUSTER) build-image . replaymesh:test --jobs 2 --quiet
 
 # All that test-cluster needs before it starts a cluster. It takes seconds when nothing has changed.
-cluster-images: cluster-image install-releases
+cluster-images: cluster-image install-releases install-seaweedfs
 	for commit in $(RELEASES); do \
 	  $(TESTCLUSTER) build-image .venv-release-$$commit/lib/python3*/site-packages replaymesh:$$commit \
 	    --file $(CURDIR)/tests/cluster/release.Dockerfile --build-arg COMMIT=$$commit --quiet || exit; \
