@@ -1,14 +1,18 @@
 """Large values in archives. A shard of 192Mi takes 9 MiB in one message, and holds 34 MiB."""
 
+import signal
 import time
 
+import numpy as np
 import pytest
 
 import replaymesh as rm
 from replaymesh._archive.file import RecordWriter, TopicHead, ValuePiece
 from replaymesh.session import topic_streaming
 from replaymesh.session.gathering import Gathering
+from tests.backups import program
 from tests.backups.program import rows
+from tests.failures.support import eventually
 from tests.pipelines.weights import version_in, weights
 from tests.spilling.support import kill
 
@@ -119,3 +123,25 @@ def test_values_that_do_not_fit_leave_the_tables_alone(tmp_path):
         with pytest.raises(rm.Error, match=r"needs memory.*only topics have been loaded \('a'\)"):
             buffer.load(tmp_path / "together", topics=True)
         assert rows(buffer) == [(1, 1)]
+
+
+def test_a_restore_that_is_ended_half_way_can_be_run_again(tmp_path):
+    table = rm.Table(capacity=1_000_000, max_policy_lag=1)
+    saved, report, path = rm.Buffer(table), tmp_path / "report", tmp_path / "a"
+    saved.publish("policy", weights(7, 72), version=7)
+    saved.extend({"x": np.arange(table.capacity), "policy_version": np.full(table.capacity, 8)})
+    saved.save(path, topics=True)
+    with rm.serve(table, shards=2) as clone, clone.connect() as buffer:
+        with program.started(report, clone, "restore", path) as process:
+            eventually(lambda: len(buffer), 60)
+            process.send_signal(signal.SIGTERM)
+            assert "emptied again" in program.read_report(report, process.wait(30))["error"]
+        assert len(buffer) == 0
+        with program.started(report, clone, "restore", path):
+            eventually(lambda: len(buffer), 60)
+        assert len(buffer) < table.capacity
+        restored = program.run(report, clone, "restore", path)
+        assert (restored["items"], restored["warning"]) == (table.capacity, "")
+        found = np.concatenate([batch["x"] for batch in buffer.scan(1 << 16)])
+        assert np.array_equal(np.sort(found), np.arange(table.capacity))
+        assert version_in(buffer.fetch("policy").value) == 7

@@ -120,6 +120,22 @@ def test_draws_and_evictions_follow_the_tables_rules(pair, old, tmp_path):
         assert buffers.each(actions.counters) == model.each(actions.counters)
 
 
+def test_topics_are_saved_from_a_releases_shards_and_loaded_into_them(old, new, tmp_path):
+    manifest, path = kinds.manifest(tmp_path, only("policy-lag")), str(tmp_path / "saved")
+    large = bytes(range(256)) * (11 << 12)
+    for shards in (2, 3):
+        with old.rm.serve(manifest, shards) as server, server.connect() as native:
+            with new.rm.connect(server.address) as buffer:
+                if shards == 2:
+                    old.run(actions.publish, native, "policy", 11)
+                    native.publish("large", large)
+                    buffer.save(path, topics=True)
+                else:
+                    buffer.load(path, topics=True)
+            assert old.run(actions.fetch, native, "policy") == actions.published(11)
+            assert native.fetch("large").value == large
+
+
 def test_live_settings_topics_and_waits(pair, tmp_path):
     client, shards = pair
     tables = only("policy-lag", "ratio") | {"blocking": kinds.TABLES["blocking"] | {"capacity": 10}}

@@ -58,7 +58,9 @@ class S3Server:
         listing = json.loads(self._ask_filer("GET", ""))["Entries"] or []
         if not any(each["FullPath"].endswith("/.uploads") for each in listing):
             return 0
-        return len(json.loads(self._ask_filer("GET", ".uploads/"))["Entries"] or [])
+        # A part that ends after the abort makes the folder again, but without the upload's key.
+        uploads = json.loads(self._ask_filer("GET", ".uploads/"))["Entries"] or []
+        return sum("key" in (each["Extended"] or {}) for each in uploads)
 
     def _ask_filer(self, method, path):
         url = f"{self.filer}/buckets/{self.bucket}/{path}"

@@ -11,19 +11,25 @@ import replaymesh as rm
 from tests.backups import program
 from tests.backups.program import rows
 from tests.failures.support import eventually, memory_bytes
-from tests.pipelines.weights import MIB, version_in, weights
+from tests.pipelines.weights import MIB
 
 TABLE = rm.Table(capacity=1000, max_policy_lag=1)
-ITEMS, TOPIC_MEBIBYTES = 200, 240
+#: The program starts with 50 MiB, so holding all items, or the value, would pass the bound.
+ITEMS, TOPIC_MEBIBYTES, BOUND = 128, 132, 170 * MIB
 TAKE = ("take", "--name=pong", "--keep=1")
 OLD = "pong-20000101T000000Z.archive"
+
+
+def weights():
+    """Random, since SeaweedFS takes long to compress anything else."""
+    return np.random.default_rng(7).integers(2**63, size=TOPIC_MEBIBYTES * MIB // 8)
 
 
 @pytest.fixture(scope="module")
 def source():
     with rm.serve(TABLE, shards=2) as server:
         with server.connect() as buffer:
-            buffer.publish("policy", weights(7, TOPIC_MEBIBYTES), version=7)
+            buffer.publish("policy", weights(), version=7)
             noise = np.random.default_rng(0)
             for x in range(ITEMS):
                 buffer.add({"x": x, "policy_version": 7, "noise": noise.bytes(MIB)}, priority=x + 1)
@@ -51,17 +57,15 @@ def test_a_backup_and_its_restore_stream(s3, source, folder, prefix, tmp_path):
     assert s3.keys(prefix) == [*others, key]
     assert taken["bytes"] == s3.store().head(key)["size"] > (ITEMS + TOPIC_MEBIBYTES) * MIB
     assert (taken["items"], taken["topics"], taken["warning"]) == (ITEMS, 1, "")
-    assert peak < 200 * MIB
+    assert peak < BOUND
 
     # Its one shard would take the value whole.
     with rm.serve(TABLE, memory="4Gi") as clone, clone.connect() as buffer:
-        with program.started(tmp_path / "report", clone, "restore", folder):
-            eventually(lambda: buffer.version("policy"), 60)
         restored, peak = finished(tmp_path / "report", clone, "restore", folder)
-        assert restored == taken and peak < 200 * MIB
+        assert restored == taken and peak < BOUND
         assert rows(buffer) == [(x, x + 1) for x in range(ITEMS)]
         message = buffer.fetch("policy")
-        assert message.version == version_in(message.value) == 7
+        assert message.version == 7 and np.array_equal(message.value, weights())
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["term", "kill"])

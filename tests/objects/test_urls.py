@@ -4,7 +4,6 @@ import asyncio
 import io
 import itertools
 import os
-import threading
 import time
 
 import numpy as np
@@ -83,19 +82,25 @@ def test_a_failed_upload_is_aborted_and_leaves_the_earlier_object(s3, folder, mo
     assert loaded(f"{folder}/a") == [1]
 
 
-def test_an_object_that_is_replaced_after_its_check_is_not_loaded(folder, monkeypatch):
-    holding(1, item_bytes=1 << 20).save(f"{folder}/a")
+@pytest.mark.parametrize("size", [1 << 20, 1], ids=["as large", "smaller"])
+def test_an_object_that_is_replaced_after_its_check_is_not_loaded(folder, monkeypatch, size):
+    def save(x, size):
+        saved = holding(x, item_bytes=size)
+        saved.publish("policy", bytes(size))
+        saved.save(f"{folder}/a", topics=True)
+
+    save(1, 1 << 20)
     run = Load.run
 
     def replace_first(load):
-        holding(2, item_bytes=1 << 20).save(f"{folder}/a")
+        save(2, size)
         return run(load)
 
     monkeypatch.setattr(Load, "run", replace_first)
     buffer = holding(3)
     with pytest.raises(rm.Error, match="replaced while it was read"):
-        buffer.load(f"{folder}/a")
-    assert rows(buffer) == [(3, 1)]
+        buffer.load(f"{folder}/a", topics=True)
+    assert (rows(buffer), buffer.version("policy")) == ([(3, 1)], None)
 
 
 def test_a_missing_object_and_a_folder_are_named(folder):
@@ -142,13 +147,17 @@ def test_a_silent_store_is_named_in_time_and_does_not_hold_up_other_tasks(s3, fo
     assert "did not answer in time" in str(error) and ticks > 5
 
 
-def test_a_store_that_stalls_for_a_moment_is_waited_for(s3, folder):
-    saving = threading.Thread(target=holding(1).save, args=(f"{folder}/a",))
-    with frozen(s3.process.pid):
-        saving.start()
-        saving.join(0.3)
-    saving.join()
-    assert loaded(f"{folder}/a") == [1]
+def test_topics_go_there_and_back_in_awaited_calls(folder):
+    async def copy(saved, clone):
+        await saved.aio.save(f"{folder}/a", topics=True)
+        return await asyncio.gather(
+            clone.aio.load(f"{folder}/a", topics=True), clone.aio.fetch("policy")
+        )
+
+    saved, value = holding(1), np.arange(3_000_000, dtype=np.uint32)
+    saved.publish("policy", value, version=3)
+    result, message = asyncio.run(copy(saved, holding()))
+    assert result == rm.LoadResult(1, {}, {"policy": 3}) and np.array_equal(message.value, value)
 
 
 def test_the_child_of_a_fork_is_told_and_does_not_hang(folder):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextvars
 import dataclasses
 import time
 from collections.abc import Callable
@@ -69,7 +70,9 @@ class SavedTopic:
         while at < end:
             number = bisect.bisect_right(self._ends, at) - 1
             if self._last is None or self._last[0] != number:
-                self._last = number, self._records.payload_at(self._marks[number])
+                # The caller has the session's lock, so a call of `buffer.aio` may not be suspended.
+                read = contextvars.Context().run
+                self._last = number, read(self._records.payload_at, self._marks[number])
             piece = memoryview(self._last[1])[at - self._ends[number] :][: end - at]
             data[at - begin : at - begin + len(piece)] = piece
             at += len(piece)

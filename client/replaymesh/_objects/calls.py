@@ -86,6 +86,8 @@ def _explained(error: BaseException) -> StoreError:
         text = f"access is refused ({answer}): check the credentials, and what they may do"
     elif code in ("PermanentRedirect", "AuthorizationHeaderMalformed") or "redirect" in text:
         text = "the bucket is in another region: set AWS_REGION"
+    elif status == "416":  # The range was within the object when it was opened.
+        text = "it was replaced while it was read"
     elif status:
         text = answer
     elif "TimedOut" in details:

@@ -29,6 +29,7 @@ class _Restart(Exception):
 @dataclasses.dataclass(slots=True)
 class _Sending:
     index: int
+    chunk: m.Payload
     call: Call
     retry_at: float = 0.0
 
@@ -177,7 +178,11 @@ class Spreading:
             self._follow(sending)
         while len(self._sending) < _CHUNKS_AT_ONCE and self._begun < self._count:
             shard = self._shards[self._begun % len(self._shards)]
-            self._sending.append(_Sending(self._begun, self._reserve(shard, self._new_key())))
+            # Read here, and so in order, since the value may come from an archive at a URL.
+            begin = self._begun * self._chunk_bytes
+            chunk = self._value.read(begin, begin + self._chunk_bytes)
+            call = self._reserve(shard, self._new_key())
+            self._sending.append(_Sending(self._begun, chunk, call))
             self._begun += 1
         return not self._sending
 
@@ -192,9 +197,8 @@ class Spreading:
         assert isinstance(call.request, m.Reserve | m.PutChunk)
         lane = call.request.lane
         if isinstance(answer, m.Grant):
-            begin = sending.index * self._chunk_bytes
             put = m.PutChunk(self._request.topic, self._request.stamp, sending.index, lane)
-            chunk = self._value.read(begin, begin + self._chunk_bytes)
+            chunk = sending.chunk
             # The chunks share this machine's link, so each may take as long as all of them.
             sending.call = session.post(call.shard, put, chunk, len(chunk) * (_CHUNKS_AT_ONCE - 1))
         elif not isinstance(answer, m.Refused):
