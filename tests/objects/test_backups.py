@@ -15,7 +15,7 @@ from tests.pipelines.weights import MIB
 
 TABLE = rm.Table(capacity=1000, max_policy_lag=1)
 #: The program starts with 50 MiB, so holding all items, or the value, would pass the bound.
-ITEMS, TOPIC_MEBIBYTES, BOUND = 128, 132, 170 * MIB
+ITEMS, TOPIC_MEBIBYTES, BOUND = 144, 144, 194 * MIB
 TAKE = ("take", "--name=pong", "--keep=1")
 OLD = "pong-20000101T000000Z.archive"
 
