@@ -16,15 +16,18 @@ import signal
 import sys
 from pathlib import Path
 
-import msgspec
+from replaymesh_shard import quick_start
 
-from replaymesh.model.budget import Budget
-from replaymesh.model.config import DATA_PORT, EXIT_UNUSABLE, BufferConfig
-from replaymesh.model.errors import Error
-from replaymesh_shard.inventory_file import InventoryFile
-from replaymesh_shard.listener import Listener
-from replaymesh_shard.logs import log_as_json
-from replaymesh_shard.server import Server
+with quick_start.importing():
+    import msgspec
+
+    from replaymesh.model.budget import Budget
+    from replaymesh.model.config import DATA_PORT, EXIT_UNUSABLE, BufferConfig
+    from replaymesh.model.errors import Error
+    from replaymesh_shard.inventory_file import InventoryFile
+    from replaymesh_shard.listener import Listener
+    from replaymesh_shard.logs import log_as_json
+    from replaymesh_shard.server import Server
 
 log = logging.getLogger("replaymesh")
 
