@@ -1,4 +1,7 @@
 .PHONY: crd
 
+# By way of another file, so that a generator that fails leaves the old one whole.
 crd: install
-	$(BIN)/python -m replaymesh_operator.crd > helm/replaymesh/files/crd.yaml
+	mkdir -p build
+	$(BIN)/python -m replaymesh_operator.crd > build/crd.yaml
+	mv build/crd.yaml helm/replaymesh/files/crd.yaml
