@@ -7,9 +7,18 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 option(REPLAYMESH_TESTS "Build the C++ tests, with sanitizers, instead of the extension" OFF)
 
+# With paths relative to the repository, a build from an sdist or a clone finds the same objects.
+find_program(CCACHE ccache)
+if(CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
+  get_filename_component(repository ${CMAKE_CURRENT_SOURCE_DIR} DIRECTORY)
+  # Versions of CMake put the standard's flag in different places, and ccache minds the order.
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+    env CCACHE_BASEDIR=${repository} CCACHE_IGNOREOPTIONS=-std=gnu++20 ${CCACHE})
+endif()
+
 if(REPLAYMESH_TESTS)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  add_compile_options(-O1 -g -Wall -Wextra -Werror -D_GLIBCXX_ASSERTIONS ${sanitizers})
+  add_compile_options(-O1 -g1 -Wall -Wextra -Werror -D_GLIBCXX_ASSERTIONS ${sanitizers})
   add_link_options(${sanitizers})
 endif()
 
@@ -30,10 +39,18 @@ else()
   find_package(Threads REQUIRED)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
-  file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
-  pybind11_add_module(_store NO_EXTRAS ${binding_sources})
+  # One translation unit, so that pybind11's headers are compiled once. UNITY_BUILD would write a
+  # file that differs between versions of CMake, which ccache would compile again.
+  file(GLOB includes CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} bindings/*.cpp)
+  list(TRANSFORM includes REPLACE ".+" "#include \"\\0\"\n")
+  string(JOIN "" includes ${includes})
+  file(CONFIGURE OUTPUT bindings.cpp CONTENT "${includes}")
+  pybind11_add_module(_store NO_EXTRAS ${CMAKE_CURRENT_BINARY_DIR}/bindings.cpp)
   target_link_libraries(_store PRIVATE store Threads::Threads)
-  # One translation unit, so that pybind11's headers are compiled once.
-  set_target_properties(_store PROPERTIES UNITY_BUILD ON)
+  if(CCACHE)
+    # pip installs pybind11 under a random name for each build, which would defeat the cache.
+    file(CREATE_LINK ${pybind11_INCLUDE_DIR} ${CMAKE_CURRENT_BINARY_DIR}/include SYMBOLIC)
+    target_include_directories(_store SYSTEM BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/include)
+  endif()
   install(TARGETS _store DESTINATION replaymesh/model)
 endif()

@@ -1,6 +1,6 @@
 .PHONY: test-install dist surface fixtures
 
-# Two builds of the extension, side by side.
+# Two builds of the extension, side by side. With ccache they reuse the objects of `make install`.
 test-install: install
 	$(BIN)/pytest -n 2 --timeout 600 tests/release/installs.py
 
