@@ -3,6 +3,9 @@ VENV := .venv
 BIN := $(VENV)/bin
 CPP_SOURCES := $(shell find cpp -name '*.cpp' -o -name '*.hpp')
 
+# Without a cache, each of pytest's workers would compile all the tests at every start.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install bytecode demo test test-load lint format
 
 $(VENV)/tools: requirements-dev.txt
@@ -28,7 +31,7 @@ test: bytecode
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal -m "not load"
 
 test-load: bytecode
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m load
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m load
 
 lint: install
 	$(BIN)/ruff check .

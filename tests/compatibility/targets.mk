@@ -10,4 +10,4 @@ $(INSTALL_RELEASES): install-release-%: $(VENV)/tools
 install-releases: $(INSTALL_RELEASES)
 
 test-compatibility: bytecode install-releases
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --timeout 300 tests/compatibility
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal --timeout 300 tests/compatibility
