@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 3.21)
 project(replaymesh LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -8,7 +8,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 option(REPLAYMESH_TESTS "Build the C++ tests, with sanitizers, instead of the extension" OFF)
 
 # With paths relative to the repository, a build from an sdist or a clone finds the same objects.
-find_program(CCACHE ccache)
+find_program(CCACHE ccache NO_CACHE)
 if(CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
   get_filename_component(repository ${CMAKE_CURRENT_SOURCE_DIR} DIRECTORY)
   # Versions of CMake put the standard's flag in different places, and ccache minds the order.
