@@ -65,7 +65,7 @@ def _pod_problem(observed: Observed, ordinal: int, answer: ShardReport | Error |
         return refused_by_shard(observed, name, owner)
     return (
         _placement_problem(name, pod, observed.claims.get(ordinal))
-        or _container_problem(name, pod)
+        or _container_problem(observed, name, pod)
         or Problem("Starting", f"Pod {name} is starting.", passing=True)
     )
 
@@ -93,7 +93,7 @@ def _placement_problem(name: str, pod: Json, claim: Json | None) -> Problem | No
     return None
 
 
-def _container_problem(name: str, pod: Json) -> Problem | None:
+def _container_problem(observed: Observed, name: str, pod: Json) -> Problem | None:
     if image := missing_image(pod):
         return Problem(
             "ImageNotPulled",
@@ -106,7 +106,7 @@ def _container_problem(name: str, pod: Json) -> Problem | None:
     if ended or waiting.get("reason") in ("CreateContainerConfigError", "CreateContainerError"):
         how = f"exited with code {ended['exitCode']}" if ended else "cannot start"
         said = (ended or waiting).get("message", "").strip()
-        advice = f"see `kubectl logs --previous {name}`"
+        advice = f"see `kubectl logs --namespace {observed.namespace} --previous {name}`"
         return Problem("Crashing", f"The shard in pod {name} {how}: {advice}. {said}".strip())
     return None
 

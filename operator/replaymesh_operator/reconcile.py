@@ -268,13 +268,16 @@ class Reconciler:
             problems.append(tend_volumes(api, observed, spec, outcome.membership, answering))
         except ApiError as error:
             problems.append(_rejected(error, "podTemplate, inheritedMetadata"))
-        outcome.causes = self._keeper.tend(observed, spec, answering)
+        try:
+            outcome.causes = self._keeper.tend(observed, spec, answering)
+            backups.delete_stuck_jobs(api, observed)
+        except ApiError as error:
+            problems.append(_rejected(error, "the operator's roles"))
         for child, setting in ((names.EXTERNAL_SERVICE, "expose"), (names.BACKUPS, "backup")):
             try:
                 self._apply(observed, child, wanted.get(child))
             except ApiError as error:
                 problems.append(_rejected(error, setting))
-        backups.delete_stuck_jobs(api, observed)
         if names.BACKUPS in observed.strangers:
             problems.append(diagnosis.name_taken(observed, names.BACKUPS))
         return worst(problems)

@@ -18,9 +18,10 @@ CHECK = f"""
     with rm.connect() as replay, rm.connect(table="demos") as demos:
         numbers = np.concatenate([batch["number"] for batch in replay.scan(8192)])
         assert len(set(numbers)) == len(numbers) and set(numbers) >= set(range({PREFILL}))
-        (batch,) = demos.scan(1000)
-        assert sorted(batch["number"]) == list(range(200))
-        np.testing.assert_allclose(batch.priorities, 1.0 + batch["number"])
+        batches = list(demos.scan(1000))
+        assert sorted(n for batch in batches for n in batch["number"]) == list(range(200))
+        for batch in batches:
+            np.testing.assert_allclose(batch.priorities, 1.0 + batch["number"])
         weights = replay.fetch("weights")
         assert weights.version == 7 and (weights.value["w"] == np.arange(100_000)).all()
         print(len(numbers) + 200)
@@ -77,7 +78,17 @@ def back_up_and_clone(namespace, location):
 def test_a_claim_takes_backups_and_its_clone_is_loaded_only_once(namespace):
     source, clone = back_up_and_clone(namespace, make_claim(namespace))
     assert clone.status()["initFrom"]["location"].startswith("backups:/runs/$(HOME) 1/replay-2")
-    source.delete()
+
+    # A backup that cannot start makes way for one under corrected settings.
+    source.edit(backup={"claimName": "misspelt"})
+    source.settled()
+    namespace.kubectl("create", "job", "by-hand", "--from=cronjob/replay")
+    message = source.wait_for("Degraded", "BackupFailed")
+    assert '"misspelt" not found' in message
+    source.edit(backup={"claimName": "backups"})
+    eventually(lambda: not namespace.get("job", "by-hand"), "the stuck backup to go")
+    follow(message, "create job")
+    source.wait_for("Degraded", "Healthy")
 
     clone.python("rm.connect().clear()")
     processes = clone.processes()

@@ -3,7 +3,7 @@
 import subprocess
 import time
 
-from tests.cluster.cluster import IMAGE, eventually, run
+from tests.cluster.cluster import IMAGE, eventually, follow, run
 
 
 def shard_container(**settings):
@@ -32,10 +32,22 @@ def test_image_not_pulled(namespace):
 
 
 def test_oom_killed(namespace):
-    # A shard stays within its memory, so something greedier takes its place.
-    buffer = namespace.buffer(podTemplate=shard_container(command=["python", "-c", "b'x' * 2**29"]))
+    # A shard stays within its memory, so something greedier goes first.
+    greedy = "b'x' * (300 << 20); from replaymesh_shard.__main__ import main; main()"
+    buffer = namespace.buffer(podTemplate=shard_container(command=["python", "-c", greedy]))
     assert "Raise memory" in buffer.warned("Ready", "OOMKilled")
     buffer.wait_for("Degraded", "OOMKilled")
+    buffer.edit(memory="512Mi")
+    buffer.settled()
+
+
+def test_a_crashing_shards_log_names_the_cause(namespace):
+    buffer = namespace.buffer(podTemplate=shard_container(args=["--mistake"]))
+    message = buffer.warned("Ready", "Crashing")
+    eventually(lambda: buffer.owned("pods")[0]["status"]["containerStatuses"][0]["lastState"], "it")
+    assert "usage: python -m replaymesh_shard" in follow(message, "logs")
+    buffer.edit(podTemplate=None)
+    buffer.settled()
 
 
 def test_volume_pending(namespace):

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.cluster.cluster import CHILD_KINDS, Buffer, eventually, follow
 
 STORED = {"storage": {"size": "1Gi"}}
@@ -55,6 +57,15 @@ def test_an_adoption_that_lacks_a_volume_is_refused(namespace):
     eventually(lambda: "data-replay-1 is missing" in buffer.condition("Ready")["message"], "it")
     follow(buffer.condition("Ready")["message"], "annotate")
     assert 0 < buffer.settled().size() < 600
+
+
+@pytest.mark.parametrize(("verb", "has_items"), [("annotate", True), ("delete", False)])
+def test_a_shard_refuses_old_data_that_its_claim_does_not_show(namespace, verb, has_items):
+    earlier_buffer(namespace, 1, 30)
+    namespace.kubectl("annotate", "pvc", "data-replay-0", "replaymesh.dev/data-uid-")
+    buffer = namespace.buffer(**STORED)
+    follow(buffer.wait_for("Ready", "VolumeRefused"), verb)
+    assert buffer.settled().size() == 30 * has_items
 
 
 def test_advice_about_old_volumes_harms_no_working_shard(namespace):
