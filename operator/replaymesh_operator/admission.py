@@ -36,8 +36,8 @@ def why_not_created(api: Api, observed: Observed, ordinal: int) -> Problem | Non
     return None
 
 
-def why_not_to_restart(api: Api, observed: Observed, template: Json) -> Problem | None:
-    """Why the pods could not all be made again from this template."""
+def why_not_to_restart(api: Api, observed: Observed, template: Json, count: int) -> Problem | None:
+    """Why so many pods could not all be made from this template."""
     refusal, over_quota = None, ""
     try:
         _try(api, observed, names.POD, _pod(observed, template))
@@ -49,7 +49,7 @@ def why_not_to_restart(api: Api, observed: Observed, template: Json) -> Problem 
             over_quota = str(error)
         else:
             refusal = str(error)
-    if refusal := refusal or _excess(api, observed, template, over_quota):
+    if refusal := refusal or _excess(api, observed, template, count, over_quota):
         message = f"The shards keep running as they are, as new pods would be refused. {_ADVICE}"
         return Problem("Rejected", f"{message} {refusal}")
     return None
@@ -74,12 +74,17 @@ def _pod(observed: Observed, template: Json) -> Json:
     return dict(merged(template, {"spec": {"volumes": [volume]}}))
 
 
-def _excess(api: Api, observed: Observed, template: Json, over_quota: str) -> str | None:
+def _excess(
+    api: Api, observed: Observed, template: Json, count: int, over_quota: str
+) -> str | None:
     growth: Counter[str] = Counter()
     for pod in observed.pods.values():
         # Laid over the pod, which has the LimitRange's defaults and any injected containers.
         growth.update(_usage(merged(pod["spec"], template["spec"])))
         growth.subtract(_usage(pod["spec"]))
+    # New shards are made first, and may take the room that a restarted one needs.
+    for _ in range(len(observed.pods), count):
+        growth.update(_usage(template["spec"]))
     for quota in api.find(names.QUOTA):
         name, spec = quota["metadata"]["name"], quota.get("spec", {})
         is_scoped = spec.get("scopes") or spec.get("scopeSelector")

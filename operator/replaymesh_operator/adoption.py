@@ -6,7 +6,7 @@ from replaymesh.model.membership import Membership
 from replaymesh.model.settings.resource import BufferSpec
 from replaymesh_operator import names
 from replaymesh_operator.names import Json
-from replaymesh_operator.observed import Observed, dig, is_deleted, volume_owner
+from replaymesh_operator.observed import Observed, dig, is_deleted, may_hold_data, volume_owner
 from replaymesh_operator.problem import Problem
 
 #: More would not fit into an Event.
@@ -19,34 +19,36 @@ def stamp_of(claim: Json | None) -> str | None:
     return stamp
 
 
-def _bound_claims(observed: Observed) -> dict[int, Json]:
+def _claims_with_data(observed: Observed) -> dict[int, Json]:
     return {
         ordinal: claim
         for ordinal, claim in sorted(observed.claims.items())
-        if dig(claim, "status", "phase") == "Bound" and not is_deleted(claim)
+        if may_hold_data(claim) and not is_deleted(claim)
     }
 
 
 def adopted_count(observed: Observed, uid: str) -> int:
     """How many shards the buffer with that UID had, or 0 if it has left no volume."""
-    claims = {o: claim for o, claim in _bound_claims(observed).items() if stamp_of(claim) == uid}
+    claims = {
+        o: claim for o, claim in _claims_with_data(observed).items() if stamp_of(claim) == uid
+    }
     noted = (
         dig(claim, "metadata", "annotations", names.MEMBERS) or "" for claim in claims.values()
     )
     return max([*(o + 1 for o in claims), *(int(n) for n in noted if n.isdecimal())], default=0)
 
 
-def has_own_data(observed: Observed, uid: str) -> bool:
-    """Whether a shard has started on a volume of this buffer's, which adopting would cut off."""
-    return any(
+def may_adopt(observed: Observed, uid: str, owner: str) -> bool:
+    """Not once a shard has started on a volume of `uid`, unless the data is this resource's own."""
+    return owner == observed.uid or not any(
         stamp_of(claim) == uid and not volume_owner(observed.pods.get(ordinal))
-        for ordinal, claim in _bound_claims(observed).items()
+        for ordinal, claim in _claims_with_data(observed).items()
     )
 
 
 def why_not_to_begin(observed: Observed, first: Membership) -> Problem | None:
     """For a buffer that has no shards yet. Once one has taken a write, it is too late to adopt."""
-    claims = _bound_claims(observed)
+    claims = _claims_with_data(observed)
     foreign = {o: claim for o, claim in claims.items() if stamp_of(claim) not in (None, first.uid)}
     if any(ordinal < first.members for ordinal in foreign):
         owner = stamp_of(next(iter(foreign.values())))
@@ -62,7 +64,7 @@ def why_not_to_begin(observed: Observed, first: Membership) -> Problem | None:
         return Problem(
             "VolumeRefused",
             f"The earlier buffer had {count} shards, and the claim {names.DATA_VOLUME}-"
-            f"{observed.name}-{missing[0]} is missing or not bound. Restore it. To adopt the"
+            f"{observed.name}-{missing[0]} is missing or empty. Restore it. To adopt the"
             f" others alone: `{observed.annotating(f'{names.ALLOW_DATA_LOSS}=true')}`.",
         )
     return None
@@ -73,7 +75,7 @@ def why_not_to_grow(observed: Observed, spec: BufferSpec, membership: Membership
     made_at = observed.buffer["metadata"].get("creationTimestamp", "")
     old = [
         claim
-        for ordinal, claim in _bound_claims(observed).items()
+        for ordinal, claim in _claims_with_data(observed).items()
         if max(membership.members, membership.retired) <= ordinal < spec.shards
         # Times are in whole seconds, so the stamp decides between equal ones.
         and (
@@ -95,10 +97,13 @@ def refused_by_shard(observed: Observed, name: str, owner: str) -> Problem:
     """Where the claim did not show whose data it has, as when a volume is bound to a new one."""
     uid = dig(observed.status, "membership", "uid") or observed.uid
     adopting = f" To use that data: `{observed.annotating(f'{names.ADOPT_VOLUMES_OF}={owner}')}`."
+    if owner == observed.uid:
+        message = f"Pod {name} has this buffer's own data, and the other shards an earlier one's."
+        return Problem("VolumeRefused", message + adopting)
     return Problem(
         "VolumeRefused",
         f"Pod {name} found the data of buffer {owner} on its volume."
-        f"{'' if has_own_data(observed, uid) else adopting} To destroy that data, and start this"
+        f"{adopting * may_adopt(observed, uid, owner)} To destroy that data, and start this"
         f" shard empty: `kubectl delete --namespace {observed.namespace}"
         f" pvc/{names.DATA_VOLUME}-{name} pod/{name}`.",
     )

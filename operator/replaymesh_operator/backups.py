@@ -10,6 +10,7 @@ from replaymesh.model.settings.resource import BufferSpec
 from replaymesh_operator import archive_pod, inherited, names
 from replaymesh_operator.api import Api
 from replaymesh_operator.names import Json
+from replaymesh_operator.nodes import is_on_lost_node, lost_node_advice
 from replaymesh_operator.observed import (
     Observed,
     age,
@@ -97,7 +98,19 @@ def outcome(observed: Observed, backup: Backup | None, now: float) -> Json:
             failure = max(found, failure or found, key=lambda each: each["time"])
     if failure and last and last["time"] >= failure["time"]:
         failure = None
-    return {"lastBackup": last, "backupFailure": failure}
+    return {"lastBackup": last, "backupFailure": _why_held_up(observed, now) or failure}
+
+
+def _why_held_up(observed: Observed, now: float) -> Json | None:
+    """A Job never ends while it has a pod on a lost node, and until then no other begins."""
+    for job in observed.backup_jobs:
+        for pod in _pods_of(observed, job):
+            if is_deleted(pod) and is_on_lost_node(pod, now):
+                node, metadata = pod["spec"]["nodeName"], job["metadata"]
+                cause = f"its pod is on node {node}, which is lost. {lost_node_advice(node)}"
+                began = metadata["creationTimestamp"]
+                return {"time": began, "job": metadata["name"], "message": cause}
+    return None
 
 
 def _why_failing(job: Json, pods: list[Json], backup: Backup, now: float) -> str | None:

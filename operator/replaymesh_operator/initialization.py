@@ -6,6 +6,7 @@ the load is done, nothing starts it again.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 
 from replaymesh.model.membership import Membership
@@ -15,7 +16,8 @@ from replaymesh.model.settings.resource import BufferSpec
 from replaymesh_operator import archive_pod, names
 from replaymesh_operator.api import Api, ApiError
 from replaymesh_operator.names import Json
-from replaymesh_operator.observed import Observed, dig, digest, is_deleted
+from replaymesh_operator.nodes import is_on_lost_node, lost_node_advice
+from replaymesh_operator.observed import Observed, dig, digest, is_deleted, may_hold_data
 from replaymesh_operator.options import Options
 from replaymesh_operator.pod_template import merged
 from replaymesh_operator.problem import Problem
@@ -33,8 +35,11 @@ def recorded_state(observed: Observed, spec: BufferSpec, membership: Membership)
         return {"phase": LOADING}
     if spec.init_from is None:
         return None
-    is_new = not (shard_set or "membership" in observed.status) and membership.uid == observed.uid
-    return {"phase": LOADING if is_new else SKIPPED}
+    has_run = shard_set or "membership" in observed.status or names.CONFIG in observed.children
+    has_adopted = membership.uid != observed.uid and any(
+        map(may_hold_data, observed.claims.values())
+    )
+    return {"phase": SKIPPED if has_run or has_adopted else LOADING}
 
 
 def is_loading(state: Json | None) -> bool:
@@ -95,10 +100,18 @@ class Initialization:
             return {"phase": SKIPPED if is_empty else LOADING}
         pod = self._current_pod(place)
         done = archive_pod.result(pod, place) if pod else None
-        return done | {"phase": LOADED} if done else {"phase": LOADING}
+        if done and not self._has_other_topics(done):
+            return done | {"phase": LOADED}
+        return {"phase": LOADING}
+
+    def _has_other_topics(self, done: Json) -> bool:
+        """Those of an earlier try with another archive, since a topic cannot be taken back."""
+        return len({name for r in self._reports for name in r.topics}) > int(done.get("topics", 0))
 
     def advance(self, api: Api) -> Problem | None:
         place, found = self._spec.init_from, self._observed.init_pod
+        if lost := why_pod_stays(self._observed):
+            return lost
         if self._spec.suspend:
             delete_pod(api, self._observed)
             return None
@@ -113,6 +126,8 @@ class Initialization:
             delete_pod(api, self._observed)
         elif cause := archive_pod.failure(found, place):
             return _failed(cause)
+        elif (done := archive_pod.result(found, place)) and self._has_other_topics(done):
+            return _abandoned()
         return Problem("Initializing", f"Pod {found['metadata']['name']} loads initFrom.", True)
 
     def _start(self, api: Api, place: Location) -> Problem:
@@ -123,6 +138,16 @@ class Initialization:
                 raise
             return _failed(str(error))
         return _WAITING
+
+
+def why_pod_stays(observed: Observed) -> Problem | None:
+    """It is never forced out: if it came back, it would load over what clients have written."""
+    pod = observed.init_pod
+    if pod is None or not is_on_lost_node(pod, time.time()):
+        return None
+    name, node = pod["metadata"]["name"], pod["spec"]["nodeName"]
+    message = f"Pod {name} loads initFrom on node {node}, which is lost. {lost_node_advice(node)}"
+    return Problem("NodeLost", message)
 
 
 def delete_pod(api: Api, observed: Observed) -> None:
@@ -141,6 +166,6 @@ def _failed(cause: str) -> Problem:
 def _abandoned() -> Problem:
     return Problem(
         "InitFromFailed",
-        "initFrom was removed when a part of it had been loaded, so no client is served. Delete"
-        " the resource and its claims, and make it anew.",
+        "initFrom was changed or removed when a part of it had been loaded, so no client is served."
+        " Put it back, or delete the resource and its claims and make it anew.",
     )

@@ -18,16 +18,20 @@ from replaymesh_operator.observed import (
     age,
     dig,
     is_deleted,
+    is_running,
     pod_condition,
-    shard_container,
+    seconds_of,
 )
 from replaymesh_operator.problem import Problem
 
 #: The labels by which local volumes and their CSI drivers name one node.
 _NODE_LABEL = re.compile(r"(^|[/.])(hostname|node|nodename|nodeid)$", re.IGNORECASE)
-#: A mount is looked into after the first of these. A disk may be late after a boot, so it counts
-#: as lost only after the second.
-_SLOW_MOUNT_SECONDS, _FAILED_MOUNT_SECONDS = 15, 300
+#: A mount is looked into once the pod is this old.
+_SLOW_MOUNT_SECONDS = 15
+#: A disk may be late after a boot, so its mount must have failed for this long.
+_FAILED_MOUNT_SECONDS = 300
+#: A kubelet tries a mount again about every two minutes.
+_MOUNT_RETRY_SECONDS = 150
 
 
 class Finding(NamedTuple):
@@ -40,7 +44,8 @@ def examine(api: Api, observed: Observed, now: float) -> dict[int, Finding]:
     findings = {}
     for ordinal, pod in observed.pods.items():
         claim = observed.claims.get(ordinal)
-        is_waiting = dig(pod, "status", "phase") == "Pending" and not is_deleted(pod)
+        # After its node's boot, a pod that waits for its volume is still in the phase Running.
+        is_waiting = not (is_running(pod) or is_deleted(pod))
         if claim and is_waiting and (finding := _examine(api, pod, claim, now)):
             findings[ordinal] = finding
     return findings
@@ -93,7 +98,13 @@ def _examine_nodes(cluster: Api, pod: Json, claim: Json) -> Finding | None:
         if all(taint["key"] != OUT_OF_SERVICE for taint in dig(node, "spec", "taints") or ())
     ]
     if not in_service:
-        why = f"is on node {wanted[0]}, which is {'out of service' if nodes else 'gone'}"
+        why = f"is on node {wanted[0]}, which is gone"
+        if nodes:
+            node = nodes[0]["metadata"]["name"]
+            why = (
+                f"is on node {node}, which is out of service (to end that:"
+                f" `kubectl taint node {node} {OUT_OF_SERVICE}-`)"
+            )
         return Finding(_lost(pod, claim, why), is_lost=True)
     node = in_service[0]["metadata"]["name"]
     if all(pod_condition(each, "Ready").get("status") != "True" for each in in_service):
@@ -115,25 +126,25 @@ def _pin(term: Json) -> tuple[str, list[str]] | None:
 
 
 def _examine_mount(api: Api, pod: Json, claim: Json, now: float) -> Finding | None:
-    waiting = dig(shard_container(pod), "state", "waiting", "reason")
-    if waiting not in ("ContainerCreating", "PodInitializing"):
-        return None
-    if (seconds := age(pod, now)) < _SLOW_MOUNT_SECONDS:
+    if age(pod, now) < _SLOW_MOUNT_SECONDS:
         return None
     if pod_condition(pod, "PodReadyToStartContainers").get("status") == "True":
         return None
     failures = [
-        event["message"]
+        event
         for event in api.find(names.EVENT, fields=f"involvedObject.uid={pod['metadata']['uid']}")
         if event.get("reason") in ("FailedMount", "FailedAttachVolume")
+        and event.get("firstTimestamp")
         and f'"{claim["spec"]["volumeName"]}"' in event.get("message", "")
     ]
     if not failures:
         return None
-    is_lasting, said = seconds >= _FAILED_MOUNT_SECONDS, failures[-1][:300]
+    latest = max(failures, key=lambda event: event["lastTimestamp"])
+    first, last = (seconds_of(latest[key]) for key in ("firstTimestamp", "lastTimestamp"))
+    is_lasting, said = last - first >= _FAILED_MOUNT_SECONDS, latest["message"][:300]
     if re.search(r'path ".*" does not exist', said):
         why = f"is not on node {pod['spec']['nodeName']} ({said})"
-        return Finding(_lost(pod, claim, why), is_lost=is_lasting)
+        return Finding(_lost(pod, claim, why), is_lasting and now < last + _MOUNT_RETRY_SECONDS)
     message = f"Pod {pod['metadata']['name']} waits for its volume to be mounted: {said}"
     return Finding(Problem("VolumePending", message, passing=not is_lasting))
 

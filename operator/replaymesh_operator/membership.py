@@ -14,12 +14,13 @@ from replaymesh.model.membership import Awaiting, Membership, Misfit, Obstacle, 
 from replaymesh.model.report import ShardReport
 from replaymesh.model.settings.resource import BufferSpec
 from replaymesh_operator import names
-from replaymesh_operator.adoption import adopted_count, has_own_data
+from replaymesh_operator.adoption import adopted_count, may_adopt
 from replaymesh_operator.observed import (
     Observed,
     dig,
     digest,
     is_running,
+    may_hold_data,
     shard_container,
     volume_owner,
 )
@@ -42,7 +43,7 @@ def recorded_membership(observed: Observed, spec: BufferSpec) -> Membership:
     if record := observed.status.get("membership"):
         known = Membership(**{f.name: record[f.name] for f in dataclasses.fields(Membership)})
         is_refused = adopted in map(volume_owner, observed.pods.values())
-        if not is_refused or has_own_data(observed, known.uid):
+        if not (is_refused and may_adopt(observed, known.uid, adopted)):
             return known
         count = max(known.members, adopted_count(observed, adopted))
         return dataclasses.replace(known, uid=adopted, shards=count, members=count)
@@ -56,14 +57,14 @@ def recorded_membership(observed: Observed, spec: BufferSpec) -> Membership:
 
 
 def vacant_ordinals(observed: Observed, membership: Membership) -> set[int]:
-    """Members with no running pod and no bound volume, which a scale-down need not wait for."""
+    """Members with no running pod and no volume, which a scale-down need not wait for."""
     if not observed.shard_set_is_current():
         return set()  # The StatefulSet may not have adopted all its pods yet.
     return {
         ordinal
         for ordinal in range(membership.members)
         if not is_running(observed.pods.get(ordinal))
-        and dig(observed.claims.get(ordinal), "status", "phase") in (None, "Pending")
+        and not may_hold_data(observed.claims.get(ordinal))
     }
 
 

@@ -34,27 +34,34 @@ def _has_volume(pod: Json) -> bool:
     return any("persistentVolumeClaim" in volume or "ephemeral" in volume for volume in volumes)
 
 
+def lost_node_advice(node: str) -> str:
+    """For a pod that the operator does not force out."""
+    return (
+        "Wait for the node, or once you know that it is off:"
+        f" `kubectl taint node {node} {OUT_OF_SERVICE}=nodeshutdown:NoExecute`."
+    )
+
+
 def node_lost(pod: Json, node: str) -> Problem:
-    cure = f"`kubectl taint node {node} {OUT_OF_SERVICE}=nodeshutdown:NoExecute`"
-    if _has_volume(pod):
-        advice = f"If the node comes back, so does the shard. Once you know that it is off: {cure}."
-    else:
-        advice = (
-            "Unless the node comes back, the shard is replaced once Kubernetes has evicted the pod,"
-            f" and starts empty. To hasten that, if the node is off: {cure}."
-        )
-    name = pod["metadata"]["name"]
-    return Problem("NodeLost", f"Pod {name} needs node {node}, which is lost. {advice}")
+    outlook = (
+        "If it comes back, so does the shard. A network disk follows the pod once the node is"
+        " tainted, and a local disk then counts as lost."
+        if _has_volume(pod)
+        else "Once Kubernetes has evicted the pod, the shard is replaced, and starts empty."
+    )
+    name, advice = pod["metadata"]["name"], lost_node_advice(node)
+    return Problem("NodeLost", f"Pod {name} needs node {node}, which is lost. {outlook} {advice}")
 
 
 def replace_abandoned_pods(api: Api, observed: Observed, answering: Set[int], now: float) -> None:
-    """A StatefulSet waits for ever for a pod that was evicted from a lost node.
+    """A StatefulSet, or a backup's Job, waits for ever for a pod that was evicted from a lost node.
 
-    One with a volume is left, since it may still be writing. So is one that answers, as then only
-    its kubelet is away, and its items can be saved.
+    One with a volume is left, since it may still be writing. So is a shard that answers, as then
+    only its kubelet is away, and its items can be saved.
     """
-    for ordinal, pod in observed.pods.items():
+    silent = [pod for ordinal, pod in observed.pods.items() if ordinal not in answering]
+    for pod in silent + observed.backup_pods:
         is_given_up = is_on_lost_node(pod, now) and _has_outlived_grace(pod, now)
         is_forced = pod["metadata"].get("deletionGracePeriodSeconds") == 0
-        if is_given_up and not (is_forced or _has_volume(pod) or ordinal in answering):
+        if is_given_up and not (is_forced or _has_volume(pod)):
             api.delete(names.POD, pod, by_force=True)

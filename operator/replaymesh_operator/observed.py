@@ -160,6 +160,13 @@ def is_deleted(found: Json) -> bool:
     return "deletionTimestamp" in found["metadata"]
 
 
+def may_hold_data(claim: Json | None) -> bool:
+    """One that is restored from a snapshot may stay pending until a pod needs it."""
+    sources = ("volumeName", "dataSource", "dataSourceRef", "selector")
+    has_source = any(dig(claim, "spec", source) for source in sources)
+    return has_source or dig(claim, "status", "phase") not in (None, "Pending")
+
+
 def shard_container(pod: Json | None) -> Json:
     """The status of a pod's shard container; empty until it has one."""
     statuses = dig(pod, "status", "containerStatuses") or ()

@@ -196,7 +196,8 @@ class Reconciler:
             outcome.closed = loading.advance(self._api)
         elif not plan.is_open:
             initialization.delete_pod(self._api, observed)
-            outcome.closed = Problem("Initializing", "initFrom is loaded.", passing=True)
+            loaded = Problem("Initializing", "initFrom is loaded.", passing=True)
+            outcome.closed = initialization.why_pod_stays(observed) or loaded
         too_old = None
         if config.default_table is not None:
             held = shards.configs(reports.keys())
@@ -240,12 +241,12 @@ class Reconciler:
     ) -> tuple[Plan, Problem | None]:
         """With the reason why the shards keep their template, or are all being stopped."""
         template = current_template(observed, spec, self._options, identity=[config.uid, secrets])
-        kept, problem = kept_template(observed), None
+        kept, count, problem = kept_template(observed), replicas(membership, spec), None
         is_running = any(not is_deleted(pod) for pod in observed.pods.values())
         if kept and kept != template and is_running and not spec.suspend:
-            problem = admission.why_not_to_restart(self._api, observed, template)
+            problem = admission.why_not_to_restart(self._api, observed, template, count)
             template = kept if problem else template
-        count, is_new = replicas(membership, spec), has_new_values(observed, secrets, self._secrets)
+        is_new = has_new_values(observed, secrets, self._secrets)
         if (
             count
             and may_restart(observed, spec)

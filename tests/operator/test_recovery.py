@@ -4,7 +4,8 @@ import types
 
 import pytest
 
-from replaymesh_operator import lost_volumes, nodes
+from replaymesh.model.settings.recovery import Backup
+from replaymesh_operator import backups, initialization, lost_volumes, nodes
 from replaymesh_operator.api import Api, ApiError
 from replaymesh_operator.losses import updated_accounts, why_data_is_lost
 from replaymesh_operator.names import STATEFUL_SET
@@ -95,18 +96,38 @@ def test_a_volume_is_lost_only_if_waiting_cannot_help(volumes, found_nodes, expe
     assert (finding and (finding.problem.reason, finding.is_lost)) == expected
 
 
-def test_a_missing_path_is_reported_soon_and_given_up_late():
+@pytest.mark.parametrize("phase", ["Pending", "Running"])
+@pytest.mark.parametrize(
+    ("first", "last", "is_lost"), [(990, 995, False), (600, 900, True), (100, 400, False)]
+)
+def test_a_missing_path_is_given_up_only_while_it_has_failed_for_long(phase, first, last, is_lost):
     said = (
         'MountVolume.NewMounter initialization failed for volume "disk" : path "/d" does not exist'
     )
-    api = FakeApi(events=[{"reason": "FailedMount", "message": said}])
-    seen = observed(pods={0: shard_pod(phase="Pending")}, claims={0: CLAIM})
-    assert lost_volumes.examine(api, seen, 5) == {}
-    findings = [lost_volumes.examine(api, seen, now)[0] for now in (299, 300)]
-    assert [(f.problem.reason, f.is_lost) for f in findings] == [
-        ("VolumeLost", False),
-        ("VolumeLost", True),
-    ]
+    times = {"firstTimestamp": timestamp(first), "lastTimestamp": timestamp(last)}
+    api = FakeApi(events=[{"reason": "FailedMount", "message": said, **times}])
+    seen = observed(pods={0: shard_pod(phase=phase)}, claims={0: CLAIM})
+    finding = lost_volumes.examine(api, seen, 1000)[0]
+    assert (finding.problem.reason, finding.is_lost) == ("VolumeLost", is_lost)
+
+
+def test_a_backup_on_a_lost_node_is_forced_out_or_else_reported():
+    job = {"metadata": {"name": "pong-1", "uid": "j1", "creationTimestamp": timestamp(0)}}
+    owned = {"ownerReferences": [{"uid": "j1"}], **EVICTED}
+    for volumes, deletions in (((), 1), ([{"persistentVolumeClaim": {}}], 0)):
+        pod, api = shard_pod(*SILENT, volumes=volumes, **owned), FakeApi()
+        seen = observed(backup_jobs=[job], backup_pods=[pod])
+        seen.buffer["status"] = {"lastBackup": {"time": timestamp(200)}}
+        nodes.replace_abandoned_pods(api, seen, set(), 300)
+        assert len(api.deleted) == deletions
+    failure = backups.outcome(seen, Backup(schedule="@daily", claim_name="a"), 300)["backupFailure"]
+    assert "kubectl taint node n1" in failure["message"]
+
+
+def test_a_load_on_a_lost_node_is_reported_and_never_forced_out():
+    seen, api = observed(init_pod=shard_pod(*SILENT, **EVICTED)), FakeApi()
+    nodes.replace_abandoned_pods(api, seen, set(), 300)
+    assert api.deleted == [] and "taint node n1" in initialization.why_pod_stays(seen).message
 
 
 def holding(incarnation, volume, size=0, lost=0):
