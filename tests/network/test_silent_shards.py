@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,7 +24,12 @@ def keeping_busy(rig, buffer):
     """Downloads from shards 0 and 1 without a pause, so that bytes arrive on the link all along."""
     ids = rig.beside_shards(ids_by, "number")
     wanted = np.array([ids[number] for number in range(2 * EACH)])
-    with Loop(lambda: buffer.get(wanted), pause=0), Loop(lambda: buffer.get(wanted), pause=0):
+    with (
+        # `get` ends by asking every shard for its size, so it would wait for the silent one too.
+        mock.patch("replaymesh.session.admin.size_and_scale", return_value=(3 * EACH, 1.0)),
+        Loop(lambda: buffer.get(wanted), pause=0),
+        Loop(lambda: buffer.get(wanted), pause=0),
+    ):
         yield
 
 
