@@ -54,6 +54,8 @@ class _Forward:
     #: Of the reply's payload: its size, and how much has been passed on.
     size_bytes: int = 0
     offset: int = 0
+    #: Whether its shard was being skipped when last looked at.
+    was_troubled: bool = False
 
 
 class Relay:
@@ -93,9 +95,10 @@ class Relay:
         forwarded = m.Forwarded(hash(ticket.client) % m.NO_LIMIT, first_bytes, envelope.request)
         call = self._connections.post(shard, forwarded, payload)
         reserve = request if type(request) is m.Reserve else None
-        wait = _TROUBLED_SECONDS if self._connections.trouble(shard) else _NOTICE_SECONDS
+        is_troubled = bool(self._connections.trouble(shard))
+        wait = _TROUBLED_SECONDS if is_troubled else _NOTICE_SECONDS
         forward = _Forward(ticket, shard, call, call.number, now + wait, reserve, held, promised)
-        self.forwards[forward] = None
+        forward.was_troubled, self.forwards[forward] = is_troubled, None
         return self._connections.when_ended(call, functools.partial(self._take_reply, forward))
 
     def advance(self, now: float) -> bool:
@@ -112,10 +115,13 @@ class Relay:
 
     def _send_notices(self, now: float) -> None:
         for forward in self.forwards:
-            if now < forward.notice_at:
+            trouble = self._connections.trouble(forward.shard)
+            # At once, since the client has already waited as long as this shard has.
+            is_news, forward.was_troubled = trouble and not forward.was_troubled, bool(trouble)
+            if now < forward.notice_at and not is_news:
                 continue
             forward.notice_at, ticket = now + m.PARK_SECONDS, forward.ticket
-            if trouble := self._connections.trouble(forward.shard):
+            if trouble:
                 notice = Ticket(ticket.client, m.NOTICE, ticket.operation)
                 self._reply(notice, unavailable(trouble), b"")
             else:
