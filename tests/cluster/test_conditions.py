@@ -144,12 +144,13 @@ with rm.connect() as buffer:
         buffer.edit(tables=[{"capacity": 10**6, "minSize": 5}])
         buffer.settled().wait_for("Flowing", "Flowing")
 
-        # Each edit of an annotation makes the operator look again.
+        # Each edit of an annotation makes the operator look again. One during a pass makes its
+        # write conflict, so they leave time for a slow pass.
         statuses, began = [buffer.status()], time.monotonic()
-        while time.monotonic() < began + 25:
+        while time.monotonic() < began + (25 if len(statuses) > 2 else 90):
             buffer.annotate("note", str(time.monotonic()))
             statuses += [status for status in [buffer.status()] if status != statuses[-1]]
-            time.sleep(1)
-        assert 1 <= len(statuses) - 1 <= 1 + (time.monotonic() - began) // 10
+            time.sleep(3)
+        assert 2 <= len(statuses) - 1 <= 1 + (time.monotonic() - began) // 10
     (table,) = statuses[-1]["tables"]
     assert table["insertsPerSecond"] > 1 and table["samplesPerSecond"] > table["insertsPerSecond"]
