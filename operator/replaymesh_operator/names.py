@@ -71,6 +71,7 @@ ALLOW_DATA_LOSS = f"{GROUP}/allow-data-loss"
 RESTART = f"{GROUP}/restart"
 ADOPT_VOLUMES_OF = f"{GROUP}/adopt-volumes-of"
 REMOVE_TABLES = f"{GROUP}/remove-tables"
+SWITCHES = (PAUSED, ALLOW_DATA_LOSS, RESTART, ADOPT_VOLUMES_OF, REMOVE_TABLES)
 
 # Annotations that the operator puts on what it makes.
 TEMPLATE = f"{GROUP}/template"

@@ -48,11 +48,21 @@ class Reporter:
         new = {key: value for key, value in (old | changes).items() if value is not None}
         if new == old if with_counts else status.without_counts(new) == status.without_counts(old):
             return
-        kind = names.REPLAY_BUFFER
-        observed.buffer = self._api.replace_part(kind, observed.buffer, "/status", new)
+        observed.buffer = self._replace_status(observed, new)
         self._written_at = time.monotonic()
         for problem in status.news(observed, old, new):
             self._tell(observed, status.event(observed, problem, time.time()))
+
+    def _replace_status(self, observed: Observed, new: Json) -> Json:
+        """Labels or annotations that are edited faster than a pass runs must not hold it up."""
+        api, kind, seen = self._api, names.REPLAY_BUFFER, observed.buffer
+        try:
+            return api.replace_part(kind, seen, "/status", new)
+        except ApiError as error:
+            latest = api.get(kind, observed.name) if error.status == 409 else None
+            if latest is None or _basis(latest) != _basis(seen):
+                raise
+        return api.replace_part(kind, latest, "/status", new)
 
     def _tell(self, observed: Observed, event: Json) -> None:
         level = logging.WARNING if event["type"] == "Warning" else logging.INFO
@@ -62,3 +72,11 @@ class Reporter:
             self._api.create(names.EVENT, event)
         except ApiError as error:  # The status already says the same, so the pass has not failed.
             logger.warning("Could not record an Event: %s", error, extra=about)
+
+
+def _basis(buffer: Json) -> list[object]:
+    """All of the resource that a pass decides by."""
+    metadata = buffer["metadata"]
+    annotations = metadata.get("annotations") or {}
+    own = {key: value for key, value in annotations.items() if key in names.SWITCHES}
+    return [metadata["uid"], metadata["generation"], own, buffer.get("status")]

@@ -38,9 +38,9 @@ def test_the_manual_explains_every_reason_annotation_and_alert():
     manual = (ROOT / "docs" / "kubernetes.md").read_text()
     source = "".join(path.read_text() for path in (ROOT / "operator").rglob("*.py"))
     reasons = re.findall(r'Problem\(\s*"(\w+)"', source)
-    annotations = (names.PAUSED, names.ALLOW_DATA_LOSS, names.RESTART, names.ADOPT_VOLUMES_OF)
-    annotations += (names.REMOVE_TABLES,)
-    assert reasons and not [word for word in (*reasons, *annotations) if f"`{word}" not in manual]
+    assert reasons and not [
+        word for word in (*reasons, *names.SWITCHES) if f"`{word}" not in manual
+    ]
     alerts = re.findall(r"alert: (\w+)", (CHART / "files" / "alerts.yaml").read_text())
     monitoring = (ROOT / "docs" / "monitoring.md").read_text()
     assert alerts and not [alert for alert in alerts if f"`{alert}`" not in monitoring]

@@ -1,10 +1,17 @@
 """Conditions and Events for states that a test cluster cannot easily be put in."""
 
+import copy
+
+import pytest
+
 import replaymesh as rm
 from replaymesh.model.membership import Membership
-from replaymesh_operator import diagnosis, status
+from replaymesh_operator import diagnosis, names, status
+from replaymesh_operator.api import ApiError
 from replaymesh_operator.problem import Problem
+from replaymesh_operator.reporting import Reporter
 from replaymesh_operator.status import Verdict
+from tests.operator.fake_api import FakeApi
 from tests.operator.objects import observed, pod, report, spec
 
 
@@ -52,3 +59,24 @@ def test_a_tables_size_stands_while_a_shard_is_away():
     seen.buffer["status"] = {"tables": [{"name": "replay", "size": 9, "bytes": 90}]}
     assert status.figures(seen, spec(), membership, {0: report(0)})["items"] == 9
     assert status.figures(seen, spec(), membership, {0: report(0), 1: report(1)})["items"] == 0
+
+
+def test_a_status_is_written_past_a_strangers_annotation_and_not_past_one_that_counts():
+    def recorded_after(annotations):
+        seen = observed()
+        latest = copy.deepcopy(seen.buffer)
+        latest["metadata"]["annotations"] = annotations
+
+        def replace_part(kind, version, path, value):
+            if version is not latest:
+                raise ApiError(409, "the object has been modified")
+            return latest | {"status": value}
+
+        api = FakeApi(replaybuffers=[latest])
+        api.replace_part = replace_part
+        Reporter(api).record(seen, {"shards": 2})
+        return seen.status
+
+    assert recorded_after({"example.com/note": "1"}) == {"shards": 2}
+    with pytest.raises(ApiError):
+        recorded_after({names.PAUSED: "true"})
