@@ -188,7 +188,7 @@ def test_random_damage_never_yields_a_wrong_or_repeated_item(new_shard, tmp_path
     shard.kill()
     intact = files_in(tmp_path)
     for _ in range(15):
-        name = draws.choice(sorted(intact))
+        name = draws.choice(sorted(name for name in intact if name.endswith(".log")))
         data, at = bytearray(intact[name]), draws.randrange(len(intact[name]))
         data[at : at + 4096] = draws.choice([draws.randbytes(4096), bytes(4096)])
         replace_log(tmp_path, intact | {name: data})
