@@ -137,8 +137,8 @@ class Connections:
     # --- Explaining ---
 
     def trouble(self, shard: int) -> str | None:
-        """Why a member is being skipped, if it is."""
-        return self._links[shard].trouble
+        """Why a member is being skipped, if it is. A relay may hold a reply of one that left."""
+        return self._links[shard].trouble if shard < len(self._links) else None
 
     def describe_trouble(self, shards: Iterable[int] | None = None) -> str:
         """Which of these shards, or of all, are not answering."""
