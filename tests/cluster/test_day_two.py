@@ -11,7 +11,6 @@ from tests.docs.pages import blocks
 
 REPAIR_SECONDS = 15
 LIVE_SECONDS = 10
-COUNT_SECONDS = 11
 
 
 def contents(buffer):
@@ -71,17 +70,19 @@ def test_live_settings_and_new_tables_arrive_without_a_restart(namespace):
     assert printed.startswith("10 True 7\n") and "ReplayBuffer" in printed
     eventually(lambda: buffer.status()["tables"][1]["size"] == 7, "the size in the status")
     assert buffer.processes() == processes
-    time.sleep(COUNT_SECONDS)  # The rates are those of the last window.
-    eventually(lambda: not any(t["insertsPerSecond"] for t in buffer.status()["tables"]), "rest")
 
     def versions():
         objects = [buffer.get(), *buffer.owned(CHILD_KINDS), *namespace.find("events")]
         ours = (o for o in objects if o.get("involvedObject", {}).get("kind") != "Pod")
         return {o["metadata"]["uid"]: o["metadata"]["resourceVersion"] for o in ours}
 
-    before = versions()
-    time.sleep(12)  # Longer than the operator takes to ask the shards again.
-    assert versions() == before
+    def is_left_alone():
+        before = versions()
+        time.sleep(12)  # Longer than the operator takes to ask the shards again.
+        return versions() == before
+
+    # The rates fall to 0 first, and the bytes change when a shard closes an idle writer's blocks.
+    eventually(is_left_alone, "the writes to end")
 
 
 def test_a_restart_that_would_lose_data_waits_for_approval(namespace):
