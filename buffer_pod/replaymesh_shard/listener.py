@@ -19,8 +19,8 @@ from replaymesh.model.budget import Budget
 from replaymesh.model.errors import Error, ProtocolError
 from replaymesh.protocol import messages as m
 from replaymesh.protocol import wire
+from replaymesh.transport import _sockets, tcp
 from replaymesh.transport import credentials as variables
-from replaymesh.transport import tcp
 from replaymesh.transport.addresses import join_address
 
 log = logging.getLogger("replaymesh")
@@ -28,11 +28,8 @@ log = logging.getLogger("replaymesh")
 #: A client that takes nothing for this long loses its connection, and the replies queued for it.
 _STUCK_CLIENT_MS = 30_000
 _COMPLAINT_SECONDS = 10.0
-#: Tracking a reply is slow, so one small reply stands for all those since the last that was.
-_TRACKED_EVERY_BYTES = 512 << 10
-_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
-_DONTWAIT, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
-_Backend: Any = zmq.backend.Socket
+#: Of `Router.wait`, in the order in which the descriptors are watched.
+_KEY_CHECKS, _PEERS = 1, 2
 
 
 class Listener:
@@ -45,9 +42,6 @@ class Listener:
         self._admin_token = admin_token and wire.token_digest(admin_token)
         #: What this shard presents to the others.
         self.credentials = variables.Credentials.from_variables(secrets, admin_token)
-        #: Replies that ZeroMQ still holds: the client, and the bytes that each stands for.
-        self._unsent: list[tuple[zmq.MessageTracker, Hashable, int]] = []
-        self._untracked_bytes = 0
         self._complained_at = -_COMPLAINT_SECONDS
 
         self._context: zmq.Context[Any] = zmq.Context()
@@ -57,8 +51,12 @@ class Listener:
         router.sndhwm, router.rcvhwm = 16_384, 256
         router.tcp_maxrt = _STUCK_CLIENT_MS
         router.tcp_keepalive, router.tcp_keepalive_idle, router.tcp_keepalive_intvl = 1, 60, 10
-        self._poller = zmq.Poller()
-        self._poller.register(router, zmq.POLLIN)
+        self._messages = _sockets.Router(
+            wire.VERSION, wire.encode_message, wire.read_request, router.underlying, router.FD
+        )
+        for each, is_admin in ((admin_token, True), (token, False)):
+            for addressed in (ordinal, wire.ANY_SHARD) if each or not is_admin else ():
+                self._messages.admit(wire.addressee(addressed, uid, each), is_admin)
         self._key_checks: zmq.Socket[bytes] | None = None
         if secret_key := secrets.get(variables.SERVER_SECRET_KEY_VARIABLE):
             router.curve_server, router.curve_secretkey = True, secret_key.encode()
@@ -66,7 +64,7 @@ class Listener:
             router.zap_domain = b"replaymesh"
             self._key_checks = self._context.socket(zmq.REP)
             self._key_checks.bind("inproc://zeromq.zap.01")
-            self._poller.register(self._key_checks, zmq.POLLIN)
+        self._messages.watch(-1 if self._key_checks is None else self._key_checks.FD)
 
     def open(self, host: str, port: int, listener: int | None) -> None:
         if listener is not None:
@@ -79,22 +77,17 @@ class Listener:
             raise Error(f"cannot listen on {join_address(host, port)}: {error.strerror}") from None
 
     def watch(self, descriptor: int) -> None:
-        """Have `wait` end when this is readable."""
-        self._poller.register(descriptor, zmq.POLLIN)
+        """Have `wait` end when this is readable. It takes only one."""
+        self._messages.watch(descriptor)
 
     def wait(self, seconds: float) -> bool:
         """Returns whether the watched descriptor is readable."""
-        is_readable = False
-        for ready, _ in self._poller.poll(int(seconds * 1000)):
-            if ready is self._router:
-                continue
-            if isinstance(ready, zmq.Socket):
-                # All of them: a busy shard gets here only now and then, and handshakes time out.
-                while _Backend.get(ready, _EVENTS) & _READABLE:
-                    self._check_key(ready)
-            else:
-                is_readable = True
-        return is_readable
+        ready = self._messages.wait(seconds)
+        if ready & _KEY_CHECKS and (checks := self._key_checks):
+            # All of them: a busy shard gets here only now and then, and handshakes time out.
+            while checks.poll(0):
+                self._check_key(checks)
+        return bool(ready & _PEERS)
 
     def _check_key(self, checks: zmq.Socket[bytes]) -> None:
         version, number, *_, key = checks.recv_multipart()
@@ -106,15 +99,19 @@ class Listener:
         checks.send_multipart([version, number, b"200" if is_known else b"400", b"", b"", b""])
 
     def receive(self) -> Incoming | None:
-        router = self._router
-        if not _Backend.get(router, _EVENTS) & _READABLE:
+        if (received := self._messages.receive()) is None:
             return None
-        client = _Backend.recv(router, _DONTWAIT)
-        frame = _Backend.recv(router, _DONTWAIT, False)
-        frames = [frame.buffer]
-        while frame.more:
-            frame = _Backend.recv(router, _DONTWAIT, False)
-            frames[2:] = [frame.buffer]  # a third is enough to tell that there are too many
+        client, call, request, payload, is_admin, descriptor = received
+        if request is None:
+            incoming = self._check(client, payload)
+        else:
+            incoming = Incoming(Ticket(client, call, type(request)), request, payload, is_admin)
+        if type(incoming.request) is m.Announce:
+            incoming.meter = functools.partial(tcp.received_bytes, descriptor)
+        return incoming
+
+    def _check(self, client: bytes, frames: list[m.Payload]) -> Incoming:
+        """For a message that is malformed, or has another addressee than the usual ones."""
         call = 0
         try:
             received = wire.open_request(frames)
@@ -131,10 +128,7 @@ class Listener:
                 failure = m.Failure("elsewhere", "another buffer has that address now")
             else:
                 ticket = Ticket(client, call, type(request))
-                incoming = Incoming(ticket, request, received.payload, is_admin)
-                if type(request) is m.Announce:
-                    incoming.meter = functools.partial(tcp.received_bytes, tcp.descriptor_of(frame))
-                return incoming
+                return Incoming(ticket, request, received.payload, is_admin)
         except ProtocolError as error:
             failure = m.Failure("protocol", str(error))
         self._complain(f"a request: {failure.message}")
@@ -146,38 +140,17 @@ class Listener:
             log.warning("turned away %s", about)
 
     def send(self, ticket: Ticket, reply: m.Reply, payload: m.Payload) -> None:
-        router = self._router
-        leading = wire.encode_reply(ticket.call, reply, payload)
-        last = leading.pop()
-        _Backend.send(router, ticket.client, _MORE)
-        if leading:
-            _Backend.send(router, leading[0], _MORE)
-        if leading and ticket.operation is m.Fetch:
-            # A topic's value is held once for all its readers, and `Downloads` counts it.
-            _Backend.send(router, zmq.Frame(last, copy=False), _DONTWAIT, False)
-            return
-        self._untracked_bytes += len(last)
-        if not leading and self._untracked_bytes < _TRACKED_EVERY_BYTES:
-            _Backend.send(router, last, _DONTWAIT)
-            return
-        tracked = zmq.Frame(last, track=True, copy=False)
-        _Backend.send(router, tracked, _DONTWAIT, False)
-        assert tracked.tracker is not None
-        self._forget_sent()
-        self._unsent.append((tracked.tracker, ticket.client, self._untracked_bytes))
-        self._untracked_bytes = 0
-
-    def _forget_sent(self) -> None:
-        self._unsent = [entry for entry in self._unsent if not entry[0].done]
+        # A topic's value is held once for all its readers, and `Downloads` counts it.
+        is_counted = ticket.operation is not m.Fetch
+        self._messages.send(ticket.client, ticket.call, reply, payload, is_counted)
 
     def unsent_bytes(self) -> int:
-        return sum([size for _, _, size in self._unsent]) if self._unsent else 0
+        return self._messages.unsent_bytes()
 
     def unsent_by_client(self) -> Counter[Hashable]:
-        self._forget_sent()
         held: Counter[Hashable] = Counter()
-        for _, owner, size in self._unsent:
-            held[owner] += size
+        for client, size in self._messages.unsent():
+            held[client] += size
         return held
 
     def close(self) -> None:

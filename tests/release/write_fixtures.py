@@ -13,6 +13,8 @@ import msgspec
 import replaymesh as rm
 from replaymesh import cli
 from replaymesh.protocol import wire
+from replaymesh.transport.routes import ClientChannel
+from replaymesh.transport.zeromq import ZmqChannel
 from tests.release import sample
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -21,14 +23,15 @@ FIXTURES = Path(__file__).with_name("fixtures")
 def write(folder, scratch):
     conversation = []
 
-    def record(*arguments, encode=wire.encode_request):
-        frames = encode(*arguments)
-        conversation.append(b"".join(frames))
-        return frames
+    def record(channel, shard, call, request, payload, send=ZmqChannel.send):
+        if is_sent := send(channel, shard, call, request, payload):
+            to = wire.addressee(shard, buffers[0]._session.config.uid, None)
+            conversation.append(b"".join(wire.encode_request(call, to, request, payload)))
+        return is_sent
 
     with rm.serve(sample.TABLES, directory=scratch) as server:
         buffers = [server.connect(table.name) for table in sample.TABLES]
-        with mock.patch.object(wire, "encode_request", record):
+        with mock.patch.object(ZmqChannel, "send", record):
             for buffer in buffers:
                 sample.fill(buffer)
             buffers[0].publish(sample.TOPIC, sample.VALUE, sample.VERSION)
@@ -72,12 +75,13 @@ def record_replies(buffer):
     """The last reply of each kind that a reader gets, with what it meant."""
     replies = {}
 
-    def record(frames, decode=wire.decode_reply):
-        call, reply, payload = decode(frames)
-        replies[type(reply.answer)] = {"frame": b"".join(frames).hex(), "meaning": named(reply)}
-        return call, reply, payload
+    def record(channel, receive=ClientChannel.receive):
+        for _, call, reply, payload in (arrivals := receive(channel)):
+            frame = b"".join(wire.encode_reply(call, reply, payload))
+            replies[type(reply.answer)] = {"frame": frame.hex(), "meaning": named(reply)}
+        return arrivals
 
-    with mock.patch.object(wire, "decode_reply", record), buffer.table("steps") as reader:
+    with mock.patch.object(ClientChannel, "receive", record), buffer.table("steps") as reader:
         reader.stats()
         reader.sample(1)
         reader.fetch(sample.TOPIC)

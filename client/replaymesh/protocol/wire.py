@@ -2,6 +2,7 @@
 
 They make one ZeroMQ frame, or two if the payload is too large to be worth copying. The first four
 bytes keep their meaning in every release, so that two that cannot talk can still say so.
+On a socket, `cpp/sockets` frames messages and opens the usual ones. The rest come here.
 """
 
 from __future__ import annotations
@@ -18,15 +19,16 @@ from replaymesh.protocol.messages import Payload, Reply, Request
 VERSION = 1
 ANY_SHARD = 0xFFFF
 MAX_MESSAGE_BYTES = 16 << 20  # without its payload
-SEPARATE_PAYLOAD_BYTES = 128 << 10
+SEPARATE_PAYLOAD_BYTES = 32 << 10
 
 _MAGIC = b"RM"
 #: Magic, version, the message's length, the call's number; then, in a request, the addressee.
 _HEADER = struct.Struct("<2sHIQ")
 _ADDRESSEE = struct.Struct("<H8s16s")
-_encode = msgspec.msgpack.Encoder().encode
-_decode_request = msgspec.msgpack.Decoder(Request).decode
-_decode_reply = msgspec.msgpack.Decoder(Reply).decode
+encode_message = msgspec.msgpack.Encoder().encode
+#: These raise msgspec's own errors.
+read_request = msgspec.msgpack.Decoder(Request).decode
+read_reply = msgspec.msgpack.Decoder(Reply).decode
 
 
 class IncompatibleVersion(ProtocolError):
@@ -63,17 +65,12 @@ def _frames(call: int, to: bytes, message: bytes, payload: Payload) -> list[Payl
     return [b"".join((header, to, message, payload))]
 
 
-def encode_message(message: Request | Reply) -> bytes:
-    """For an envelope."""
-    return _encode(message)
-
-
 def encode_request(call: int, to: bytes, request: Request, payload: Payload) -> list[Payload]:
-    return _frames(call, to, _encode(request), payload)
+    return _frames(call, to, encode_message(request), payload)
 
 
 def encode_reply(call: int, reply: Reply, payload: Payload) -> list[Payload]:
-    return _frames(call, b"", _encode(reply), payload)
+    return _frames(call, b"", encode_message(reply), payload)
 
 
 def _split(frames: Sequence[Payload], gap: int) -> tuple[int, memoryview, Payload]:
@@ -104,7 +101,7 @@ def open_request(frames: Sequence[Payload]) -> Received:
 
 def decode_request(message: Payload) -> Request:
     try:
-        request: Request = _decode_request(message)
+        request: Request = read_request(message)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise ProtocolError(f"a request cannot be read: {error}") from None
     return request
@@ -117,6 +114,6 @@ def decode_reply(frames: Sequence[Payload]) -> tuple[int, Reply, Payload]:
 
 def decode_enclosed(message: Payload) -> Reply:
     try:
-        return _decode_reply(message)
+        return read_reply(message)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise ProtocolError(f"a reply cannot be read: {error}") from None

@@ -190,8 +190,8 @@ class ClientChannel(ZmqChannel):
             self._search_at = self.now() + _SEARCH_PAUSE_SECONDS
 
     def receive(self) -> list[Arrival]:
-        arrivals = super().receive()
-        if arrivals and not (self._is_settled or self.is_relayed):
+        arrivals = ZmqChannel.receive(self)
+        if arrivals and len(self._addresses) > 1 and not (self._is_settled or self.is_relayed):
             self._reached.update(shard for shard, _, reply, _ in arrivals if reply and reply.epoch)
             self._is_settled = len(self._reached) > 1
         return arrivals

@@ -11,8 +11,6 @@ import socket
 import struct
 import sys
 
-import zmq
-
 from replaymesh.protocol.channel import Counters
 
 _IS_MACOS = sys.platform == "darwin"
@@ -27,13 +25,8 @@ _LINUX_INFO = struct.Struct("=68xI28xI24xQ12xII36xI20xI4xI")
 _getsockopt = ctypes.CDLL(None).getsockopt
 
 
-def descriptor_of(frame: zmq.Frame) -> int:
-    """Of the connection that brought it. ZeroMQ may close it at any time."""
-    return int(frame.get(zmq.SRCFD))
-
-
 def counters(descriptor: int) -> Counters:
-    """All 0 if the descriptor is no TCP connection any more."""
+    """All 0 if the descriptor is no TCP connection any more: ZeroMQ may close it at any time."""
     layout = _MACOS_INFO if _IS_MACOS else _LINUX_INFO
     info, size = ctypes.create_string_buffer(layout.size), ctypes.c_uint32(layout.size)
     _getsockopt(descriptor, socket.IPPROTO_TCP, _OPTION, info, ctypes.byref(size))

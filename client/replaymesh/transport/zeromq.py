@@ -24,7 +24,7 @@ from replaymesh.model.errors import ProtocolError
 from replaymesh.protocol import wire
 from replaymesh.protocol.channel import Arrival, Channel, Counters
 from replaymesh.protocol.messages import PING, Payload, Request
-from replaymesh.transport import descriptors, tcp
+from replaymesh.transport import _sockets, descriptors, tcp
 from replaymesh.transport.addresses import Lookup, join_address, split_address
 from replaymesh.transport.credentials import Credentials
 
@@ -32,12 +32,6 @@ _MAX_SOCKETS = 65_536
 _LOOKUP_RETRY_SECONDS = 0.25
 #: On closing, what has been sent gets this long to leave.
 _LINGER_MS = 200
-#: The number of a connection's first call. Its small answer reveals the TCP connection.
-_GREETING = 2**64 - 1
-# As plain integers, and past pyzmq's Python layer: this is done several times for each message.
-_EVENTS, _READABLE, _WRITABLE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.POLLOUT)
-_DONTWAIT, _SNDMORE = int(zmq.DONTWAIT), int(zmq.SNDMORE)
-_Backend: Any = zmq.backend.Socket
 
 _contexts: dict[int, zmq.Context[Any]] = {}
 
@@ -52,10 +46,8 @@ def _context() -> zmq.Context[Any]:
 
 @dataclasses.dataclass(slots=True, eq=False)
 class _Connection:
-    shard: int
     socket: zmq.Socket[bytes]
     descriptor: int
-    addressee: bytes
     host: str
     has_sent: bool = False
     tcp_descriptor: int | None = None
@@ -71,21 +63,20 @@ class ZmqChannel(Channel):
         self._addresses: dict[int, tuple[str, int]] = {}
         self._lookups: dict[int, tuple[Lookup, float]] = {}
         self._connections: dict[int, _Connection] = {}
-        #: A socket's descriptor signals only changes, and using the socket takes the signal away.
-        self._unchecked: set[_Connection] = set()
-        #: Payloads in use, and their frames. pyzmq swallows a Ctrl-C that comes while it frees a
-        #: frame, so they are freed in `receive`, during which the session defers signal handlers.
-        self._lent: list[tuple[weakref.ref[Payload], object]] = []
         self._obstacles: dict[int, str | None] = {}
         with descriptors.needing(descriptors.PER_CHANNEL, "connect to the shards"):
+            # Only `fileno` needs it.
             self._selector = selectors.DefaultSelector()
             self._wakeups = socket.socketpair()
         for end in self._wakeups:
             end.setblocking(False)
         self._selector.register(self._wakeups[0], selectors.EVENT_READ)
-        self._close = weakref.finalize(
-            self, _close_all, os.getpid(), self._connections, self._selector, self._wakeups
+        wakeups = self._wakeups[0].fileno()
+        self._dealers = _sockets.Dealers(
+            wire.VERSION, wire.encode_message, wire.read_reply, wakeups
         )
+        owned = (self._connections, self._dealers, self._selector, self._wakeups)
+        self._close = weakref.finalize(self, _close_all, os.getpid(), *owned)
 
     def stay_open_at_exit(self) -> None:
         """For a session, which `atexit` functions may use, and which delivers after them."""
@@ -138,8 +129,10 @@ class ZmqChannel(Channel):
         dealer.connect(f"tcp://{join_address(host, port)}")
         ordinal = wire.ANY_SHARD if self._any_shard else shard
         to = wire.addressee(ordinal, self._uid, keys.token)
-        connection = self._connections[shard] = _Connection(shard, dealer, dealer.FD, to, host)
-        self._selector.register(connection.descriptor, selectors.EVENT_READ, connection)
+        connection = self._connections[shard] = _Connection(dealer, dealer.FD, host)
+        self._selector.register(connection.descriptor, selectors.EVENT_READ)
+        self._dealers.add(shard, dealer.underlying, connection.descriptor, to)
+        self.wake()  # a thread that is blocked does not yet watch this one
         return connection
 
     def _choose_host(self, hosts: list[str]) -> str:
@@ -150,71 +143,34 @@ class ZmqChannel(Channel):
         """A connection to this IP address is being given up, and never came about."""
 
     def send(self, shard: int, call: int, request: Request, payload: Payload) -> bool:
+        if self._dealers.send(shard, call, request, payload, False):
+            return True
         connection = self._connections.get(shard) or self._connect(shard)
         if connection is None:
             return False
-        frames = wire.encode_request(call, connection.addressee, request, payload)
-        try:
-            if not connection.has_sent and self._watches_bytes:
-                greeting = wire.encode_request(_GREETING, connection.addressee, PING, b"")
-                _Backend.send(connection.socket, greeting[0], _DONTWAIT)
-            _Backend.send(connection.socket, frames[0], _DONTWAIT | _SNDMORE * (len(frames) - 1))
-        except zmq.Again:
-            # While it is still connecting there is nothing to check, and `block` should sleep.
-            if connection.has_sent or _Backend.get(connection.socket, _EVENTS):
-                self._unchecked.add(connection)
-            self._obstacles[shard] = descriptors.shortage(1)
-            return False
         if not connection.has_sent:
-            connection.has_sent, self._obstacles[shard] = True, None
-        self._unchecked.add(connection)
-        if len(frames) == 2:
-            try:
-                # A payload is never changed once it is packed, so it needs no copy.
-                _Backend.send(connection.socket, frames[1], _DONTWAIT, False)
-            except BaseException as error:
-                self.reset(shard)  # or the next message would be glued to this one's first frame
-                if not isinstance(error, zmq.Again):
-                    raise
-        return True
+            if self._watches_bytes:
+                connection.has_sent = self._dealers.send(shard, _sockets.GREETING, PING, b"", True)
+            if self._dealers.send(shard, call, request, payload, not self._watches_bytes):
+                connection.has_sent, self._obstacles[shard] = True, None
+                return True
+        self._obstacles[shard] = descriptors.shortage(1)
+        return False
 
     def obstacle(self, shard: int) -> str | None:
         return self._obstacles.get(shard)
 
     def receive(self) -> list[Arrival]:
-        self._note_signals(0, takes_wakeups=False)
-        self._lent = [entry for entry in self._lent if entry[0]() is not None]
-        arrivals: list[Arrival] = []
-        while self._unchecked:
-            connection = self._unchecked.pop()
-            if self._connections.get(connection.shard) is connection:
-                self._drain(connection, arrivals)
+        arrivals, others = self._dealers.receive()
+        for shard, frames, descriptor in others or ():
+            if (connection := self._connections.get(shard)) is None:
+                continue
+            if frames is not None and _is_greeting(frames):
+                connection.tcp_descriptor = descriptor
+            else:
+                arrivals.append((shard, 0, None, b""))
+                self.reset(shard)
         return arrivals
-
-    def _drain(self, connection: _Connection, arrivals: list[Arrival]) -> None:
-        dealer = connection.socket
-        while (events := _Backend.get(dealer, _EVENTS)) & _READABLE:
-            frame = _Backend.recv(dealer, _DONTWAIT, False)
-            frames = [frame.buffer]
-            while frame.more:
-                frame = _Backend.recv(dealer, _DONTWAIT, False)
-                frames.append(frame.buffer)
-            try:
-                call, reply, payload = wire.decode_reply(frames)
-                if call == _GREETING:
-                    connection.tcp_descriptor = tcp.descriptor_of(frame)
-                    continue
-                payload = payload[:]  # a view of its own, which `frames` does not keep alive
-                arrivals.append((connection.shard, call, reply, payload))
-                self._lent.append((weakref.ref(payload), frames))
-            except wire.IncompatibleVersion:
-                raise
-            except ProtocolError:
-                events = 0
-                break
-        if connection.has_sent and not events & _WRITABLE:
-            arrivals.append((connection.shard, 0, None, b""))
-            self.reset(connection.shard)
 
     def counters(self, shard: int) -> Counters:
         connection = self._connections.get(shard)
@@ -222,23 +178,14 @@ class ZmqChannel(Channel):
             return Counters()
         return tcp.counters(connection.tcp_descriptor)
 
-    def _note_signals(self, seconds: float, takes_wakeups: bool = True) -> None:
-        for key, _ in self._selector.select(seconds):
-            if key.data is not None:
-                self._unchecked.add(key.data)
-            elif takes_wakeups:
-                with contextlib.suppress(BlockingIOError):
-                    self._wakeups[0].recv(4096)
-
     def block(self, seconds: float) -> None:
-        if not self._unchecked:
-            self._note_signals(seconds)
+        self._dealers.block(seconds)
 
     def fileno(self) -> int:
         return self._selector.fileno()  # type: ignore[attr-defined, no-any-return, unused-ignore]
 
     def may_sleep(self) -> bool:
-        return not self._unchecked
+        return self._dealers.may_sleep()
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):
@@ -246,22 +193,35 @@ class ZmqChannel(Channel):
 
     def reset(self, shard: int) -> None:
         if connection := self._connections.pop(shard, None):
+            self._dealers.remove(shard)
             self._selector.unregister(connection.descriptor)
             connection.socket.close()
             if not connection.has_sent:
                 self._note_dead_end(connection.host)
 
     def close(self) -> None:
-        self._lent.clear()
         self._close()
+
+
+def _is_greeting(frames: list[Payload]) -> bool:
+    """If not, the message is malformed. One of another version raises."""
+    try:
+        return wire.decode_reply(frames)[0] == _sockets.GREETING
+    except wire.IncompatibleVersion:
+        raise
+    except ProtocolError:
+        return False
 
 
 def _close_all(
     pid: int,
     connections: dict[int, _Connection],
+    dealers: _sockets.Dealers,
     selector: selectors.BaseSelector,
     wakeups: tuple[socket.socket, ...],
 ) -> None:
+    for shard in connections:
+        dealers.remove(shard)
     # The child of a fork must leave its parent's ZeroMQ sockets alone.
     while connections and pid == os.getpid():
         connections.popitem()[1].socket.close(linger=_LINGER_MS)
