@@ -34,12 +34,13 @@ from replaymesh.protocol.calls import Wait, check_timeout
 from replaymesh.session import admin, closing, notices
 from replaymesh.session.configure import configure
 from replaymesh.session.prefetch import MAX_DEPTH, Prefetcher, is_safe_to_prefetch
-from replaymesh.session.sampler import Fields
+from replaymesh.session.sampler import Drawn, Fields
 from replaymesh.session.scanner import Scanner
 from replaymesh.session.session import Session
 from replaymesh.session.stages import require_use_limit
 from replaymesh.session.step_scanner import StepScanner
 from replaymesh.session.writer import CLOSE_SECONDS, INTERRUPTED_CLOSE_SECONDS, Writer
+from replaymesh.session.writer_group import task_writer
 from replaymesh.transport.credentials import ADDRESS_VARIABLE, Credentials
 from replaymesh.transport.in_process import LocalChannel
 
@@ -170,11 +171,26 @@ class Buffer(StageMethods, TopicMethods):
             with session.lock:
                 if self._local and session.is_idle():
                     drawn = sampler.draw_in_place(size, fields)
-                drawn = drawn or sampler.draw_one(size, fields, self._begin(timeout, warns=True))
+                drawn = drawn or self._draw(size, fields, timeout)
             return sampler.finish(drawn, beta)
         except BaseException:
             sampler.put_back(drawn[3] if drawn else None)
             raise
+
+    def _draw(self, size: int, fields: Fields, timeout: Seconds) -> Drawn:
+        """If it can, the draw follows this thread's last write without waiting for its answer."""
+        session, sampler = self._session, self._sampler
+        if self._remote is None:
+            return sampler.draw_one(size, fields, self._begin(timeout, warns=True))
+        wait = session.begin_wait(timeout, None, True)
+        session.await_returning_shards(wait)
+        if (writer := task_writer.get() or self._this_thread.writer) is not None:
+            if (write := writer._send_all()) and (
+                drawn := sampler.draw_after(write, size, fields, wait)
+            ):
+                return drawn
+            writer._catch_up(wait)
+        return sampler.draw_one(size, fields, wait)
 
     def _next_prefetched(self, prefetcher: Prefetcher, beta: float, timeout: Seconds) -> Batch:
         drawn = None

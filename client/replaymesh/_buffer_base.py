@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import random
-import sys
 import time
 import weakref
 
 from replaymesh import _interrupts
+from replaymesh._cores import usable_cores
 from replaymesh._remote import Remote
 from replaymesh._subscription import Feeds
 from replaymesh.model import jpeg_decoding
@@ -39,8 +39,7 @@ class BufferBase:
 
     def _attach(self, session: Session, table: str | None, draws: random.Random) -> None:
         _interrupts.install()
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        jpeg_decoding.set_threads(os.environ, cores)
+        jpeg_decoding.set_threads(os.environ, usable_cores())
         self._session = session
         self._local = session.channel if isinstance(session.channel, LocalChannel) else None
         self._table = TableHandle(session, table, random.Random())

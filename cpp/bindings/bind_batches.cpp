@@ -1,12 +1,10 @@
 // The learner's side: dealing rows to shards, making arrays of their replies, and queueing updates.
 
-#include <unistd.h>
-
-#include <future>
 #include <map>
 
 #include "bindings/array_pool.hpp"
 #include "bindings/excerpts.hpp"
+#include "bindings/filling.hpp"
 #include "bindings/jpeg_frames.hpp"
 #include "store/assembly.hpp"
 #include "store/deal.hpp"
@@ -18,9 +16,6 @@ namespace replaymesh::bindings {
 namespace {
 
 using Shape = std::vector<py::ssize_t>;
-
-// Above this, a batch is worth a thread of its own.
-constexpr size_t kBackgroundBytes = 1 << 20;
 
 // The wanted columns, each with its dtype and the shape of one row (or of one ragged element).
 struct Projection {
@@ -116,10 +111,6 @@ class BatchJob {
     bytes_ = 0;
   }
   BatchJob(const BatchJob&) = delete;
-  ~BatchJob() {
-    // A child of fork() has the future but not its thread, and would wait for ever.
-    if (filling_ && getpid() != filling_process_) static_cast<void>(filling_.release());
-  }
 
   size_t bytes() const { return bytes_ + frame_bytes_; }
 
@@ -129,20 +120,15 @@ class BatchJob {
     } catch (const Malformed&) {
       // finish() meets it again. That is where the caller expects a batch to fail.
     }
-    if (bytes_ < kBackgroundBytes || filling_) return;
-    filling_process_ = getpid();
-    filling_ = std::make_unique<std::shared_future<void>>(
-        std::async(std::launch::async, [this] { assembly_.fill(outputs_); }));
-  }
-  bool is_ready() const {
-    return !filling_ || filling_->wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    if (Filling* filling = large_filling()) filling->start();
   }
 
   py::tuple finish(double beta) {
     start_decoding();
     {
-      const ReleaseGilFor copying(filling_ && is_ready() ? 0 : bytes_);
-      filling_ ? filling_->get() : assembly_.fill(outputs_);
+      Filling* filling = large_filling();
+      const ReleaseGilFor copying(filling && filling->is_ready() ? 0 : bytes_);
+      filling ? filling->finish() : assembly_.fill(outputs_);
     }
     if (decoding_) decoding_.attr("finish")();
     const auto& items = assembly_.items();
@@ -171,6 +157,12 @@ class BatchJob {
 
  private:
   const Layout& layout() const { return *projection_->layout; }
+
+  Filling* large_filling() {
+    if (!filling_ && bytes_ >= Filling::kBackgroundBytes)
+      filling_.emplace(assembly_, outputs_, bytes_);
+    return filling_ ? &*filling_ : nullptr;
+  }
 
   std::vector<ExcerptSource> take_rows(size_t count) {
     std::vector<ExcerptSource> rows;
@@ -252,9 +244,8 @@ class BatchJob {
   std::vector<FrameOutput> frame_outputs_;
   size_t frame_bytes_ = 0;
   py::object decoding_;
-  pid_t filling_process_ = 0;
-  // Last, so that it is waited for before anything that the thread uses is destroyed.
-  std::unique_ptr<std::shared_future<void>> filling_;
+  // Last, so that its threads are waited for before anything that they use is destroyed.
+  std::optional<Filling> filling_;
 };
 
 // Ids count from a clock. One that has been an int32 is smaller, and a float32 leaves a multiple.
@@ -336,7 +327,7 @@ std::pair<std::unique_ptr<BatchJob>, double> draw_batch(Table& table,
   const double rows = 1.0 * count * layout.rules.span * (layout.context_steps + 1);
   std::unique_ptr<BatchJob> job;
   if (layout.heap_cells.empty() && layout.stage_count == 0 &&
-      rows * layout.row_bytes < kBackgroundBytes / 4) {
+      rows * layout.row_bytes < Filling::kBackgroundBytes / 4) {
     job = std::make_unique<BatchJob>(std::move(projection), table.sources_of(slots), scale);
   } else {
     py::list excerpts;
@@ -378,6 +369,8 @@ void bind_batches(py::module_& module) {
                return py::make_tuple(to_bytes(deal.owners), deal.counts);
              });
   module.def("draw_batch", &draw_batch);
+  module.def("set_fill_threads",
+             [](size_t count) { Filling::threads = std::max<size_t>(count, 1); });
   module.def("split_values", &split_values);
   module.def("release_idle_arrays", &ArrayPool::release_idle);
   py::class_<Projection, std::shared_ptr<Projection>>(module, "Projection")

@@ -29,10 +29,12 @@ StepReader::StepReader(py::handle tree, const py::list& leaves, py::object flatt
                        py::object convert, std::vector<u32> jpeg_columns, py::object encode)
     : root_(parse(tree)),
       array_type_(py::module_::import("numpy").attr("ndarray")),
+      ragged_type_(py::module_::import("replaymesh.model.batch").attr("Ragged")),
       flatten_(std::move(flatten)),
       convert_(std::move(convert)),
       jpeg_columns_(std::move(jpeg_columns)),
       encode_(std::move(encode)) {
+  for (py::str* name : {&values_name_, &lengths_name_}) PyUnicode_InternInPlace(&name->ptr());
   for (py::handle entry : leaves) {
     Leaf& leaf = leaves_.emplace_back();
     if (entry.is_none()) continue;
@@ -157,6 +159,34 @@ bool StepReader::read_as_is(const Leaf& leaf, PyObject* value, LeadingAxes leadi
   return input.data != nullptr;
 }
 
+bool StepReader::read_ragged(const Leaf& leaf, py::object& value, size_t step_count,
+                             std::pmr::memory_resource& memory, ColumnInput& input) const {
+  using Lengths = py::array_t<i64, py::array::c_style>;
+  if (!leaf.is_ragged || !py::type::handle_of(value).is(ragged_type_)) return false;
+  const py::object given_values = value.attr(values_name_),
+                   given_lengths = value.attr(lengths_name_);
+  if (!py::isinstance<py::array>(given_values) || !Lengths::check_(given_lengths)) return false;
+  const auto values = py::reinterpret_borrow<py::array>(given_values);
+  const auto lengths = py::reinterpret_borrow<py::array>(given_lengths);
+  if (values.ndim() == 0 || lengths.ndim() != 1) return false;
+  const u8* data = exact_array(leaf, values.ptr(), {{values.shape(0)}, 1});
+  if (!data || static_cast<size_t>(lengths.size()) != step_count) return false;
+
+  i64* offsets = std::pmr::polymorphic_allocator<i64>(&memory).allocate(step_count + 1);
+  i64 left = values.shape(0);
+  offsets[0] = 0;
+  for (size_t step = 0; step < step_count; ++step) {
+    const auto length = load<i64>(static_cast<const u8*>(lengths.data()) + step * sizeof(i64));
+    if (length < 0 || length > left) return false;
+    left -= length;
+    offsets[step + 1] = offsets[step] + length * static_cast<i64>(leaf.bytes);
+  }
+  if (left > 0) return false;
+  input = {data, offsets};
+  value = values;
+  return true;
+}
+
 void StepReader::encode_frames(LeadingAxes leading, py::handle mask, size_t step_count,
                                ReadStep& step) const {
   py::list values;
@@ -192,6 +222,10 @@ ReadStep StepReader::read(py::handle step, LeadingAxes leading, py::handle mask,
     if (value.is_none()) continue;
     if (read_as_is(leaf, value.ptr(), leading, result.scratch[column].data(), input)) continue;
     if (leaf.is_jpeg) continue;
+    if (leading.count > 0 && read_ragged(leaf, value, step_count, memory, input)) {
+      result.bytes += input.offsets[step_count];
+      continue;
+    }
     value = convert_(column, value, lengths_of(leading));
     if (leaf.dtype && !leaf.is_ragged) {
       py::object array = value;

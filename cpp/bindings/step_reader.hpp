@@ -67,11 +67,15 @@ class StepReader {
   bool read_as_is(const Leaf& leaf, PyObject* value, LeadingAxes leading, i64* scratch,
                   ColumnInput& input) const;
   static bool plain_scalar(const Leaf& leaf, PyObject* value, u8* to);
+  // An `rm.Ragged` with a row for each step.
+  bool read_ragged(const Leaf& leaf, py::object& value, size_t step_count,
+                   std::pmr::memory_resource& memory, ColumnInput& input) const;
   void encode_frames(LeadingAxes leading, py::handle mask, size_t step_count, ReadStep& step) const;
 
   Node root_;
   std::vector<Leaf> leaves_;
-  py::object array_type_;
+  py::object array_type_, ragged_type_;
+  py::str values_name_{"values"}, lengths_name_{"lengths"};
   py::object flatten_;
   py::object convert_;
   std::vector<u32> jpeg_columns_;

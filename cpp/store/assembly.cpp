@@ -9,11 +9,13 @@ namespace replaymesh {
 // Decodes one cell's blobs. A stack seldom spans more than two key frames, so it remembers two.
 class Assembly::FrameDecoder {
  public:
-  void decode(const Cell& cell, const HeapView& heap, BlobRef ref, u8* to) {
+  void decode(const Cell& cell, const HeapView& heap, BlobRef ref, u8* to, bool streams = false) {
     const Blob blob = heap.at(ref);
     if (blob.encoding == Encoding::kDelta) {
       const Bytes key = whole_frame(cell, heap.at(blob.key));
       require_format(codec::decode_delta(blob.bytes, key, {to, cell.bytes}), "a frame is damaged");
+    } else if (streams) {
+      codec::stream_copy(to, whole_frame(cell, blob).data(), cell.bytes);
     } else {
       copy_bytes(to, whole_frame(cell, blob).data(), cell.bytes);
     }
@@ -212,9 +214,9 @@ void Assembly::fill_blobs(const ColumnOutput& output, size_t item, FrameDecoder&
   const size_t bytes = cell.bytes;
   // Streaming pays for stacks that fit the caches, in a column that does not.
   constexpr size_t kMaxStack = 16, kMaxStackBytes = 128 << 10, kMinColumnBytes = 6 << 20;
-  const bool streams = column.stack > 1 && column.stack <= kMaxStack &&
-                       column.stack * bytes <= kMaxStackBytes &&
-                       column.stack * bytes * row_count(output.column) >= kMinColumnBytes;
+  const bool is_large = column.stack * bytes * row_count(output.column) >= kMinColumnBytes;
+  const bool streams = is_large && column.stack > 1 && column.stack <= kMaxStack &&
+                       column.stack * bytes <= kMaxStackBytes;
   for_each_row(column, item, [&](size_t output_row, size_t position) {
     u8* to = output.data + output_row * column.stack * bytes;
     BlobRef refs[kMaxStack];
@@ -222,7 +224,7 @@ void Assembly::fill_blobs(const ColumnOutput& output, size_t item, FrameDecoder&
       if (streams) {
         refs[place] = rows.ref(row, cell);
       } else {
-        decoder.decode(cell, rows.heap, rows.ref(row, cell), to + place * bytes);
+        decoder.decode(cell, rows.heap, rows.ref(row, cell), to + place * bytes, is_large);
       }
     });
     if (streams) decoder.stream_stack(cell, rows.heap, {refs, column.stack}, to);
@@ -266,30 +268,57 @@ void Assembly::fill_generated(const ColumnOutput& output) const {
   }
 }
 
-void Assembly::fill(std::span<const ColumnOutput> outputs) const {
-  std::vector<ColumnOutput> blob_outputs;
-  for (const ColumnOutput& output : outputs) {
-    const Storage storage = layout_.cell_of(output.column).storage;
-    const Role role = layout_.columns[output.column].role;
-    if (role == Role::kFutureSteps) {
-      fill_future_steps(output);
-    } else if (role != Role::kCopy && role != Role::kFuture) {
-      fill_generated(output);
-    } else if (storage == Storage::kFlag) {
-      fill_flags(output);
-    } else if (storage == Storage::kInline) {
-      fill_inline(output);
-    } else if (storage == Storage::kVariable) {
-      fill_variable(output);
-    } else {
-      blob_outputs.push_back(output);
-    }
+bool Assembly::shows_blobs(const ColumnOutput& output) const {
+  const Cell& cell = layout_.cell_of(output.column);
+  const Role role = layout_.columns[output.column].role;
+  return (role == Role::kCopy || role == Role::kFuture) && cell.in_heap() &&
+         cell.storage != Storage::kVariable;
+}
+
+void Assembly::fill_whole(const ColumnOutput& output) const {
+  const Storage storage = layout_.cell_of(output.column).storage;
+  const Role role = layout_.columns[output.column].role;
+  if (role == Role::kFutureSteps) {
+    fill_future_steps(output);
+  } else if (role != Role::kCopy && role != Role::kFuture) {
+    fill_generated(output);
+  } else if (storage == Storage::kFlag) {
+    fill_flags(output);
+  } else if (storage == Storage::kInline) {
+    fill_inline(output);
+  } else {
+    fill_variable(output);
   }
-  if (blob_outputs.empty()) return;
+}
+
+void Assembly::fill(std::span<const ColumnOutput> outputs) const {
+  Piece blobs{{}, 0, items_.size()};
+  for (const ColumnOutput& output : outputs) {
+    shows_blobs(output) ? blobs.outputs.push_back(output) : fill_whole(output);
+  }
+  if (!blobs.outputs.empty()) fill(blobs);
+}
+
+std::vector<Assembly::Piece> Assembly::split(std::span<const ColumnOutput> outputs,
+                                             size_t count) const {
+  std::vector<Piece> pieces;
+  std::vector<ColumnOutput> blobs;
+  for (const ColumnOutput& output : outputs) {
+    shows_blobs(output) ? blobs.push_back(output) : pieces.push_back({{output}});
+  }
+  count = blobs.empty() ? 0 : std::min(count, items_.size());
+  for (size_t piece = 0; piece < count; ++piece) {
+    pieces.push_back({blobs, items_.size() * piece / count, items_.size() * (piece + 1) / count});
+  }
+  return pieces;
+}
+
+void Assembly::fill(const Piece& piece) const {
+  if (!shows_blobs(piece.outputs.front())) return fill_whole(piece.outputs.front());
   // Item by item, so that `obs` and `next_obs` share their key frames.
   std::vector<FrameDecoder> decoders(layout_.cells.size());
-  for (size_t item = 0; item < items_.size(); ++item) {
-    for (const ColumnOutput& output : blob_outputs) {
+  for (size_t item = piece.begin; item < piece.end; ++item) {
+    for (const ColumnOutput& output : piece.outputs) {
       fill_blobs(output, item, decoders[layout_.columns[output.column].cell]);
     }
   }

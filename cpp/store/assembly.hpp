@@ -36,6 +36,15 @@ class Assembly {
   // Touches nothing but `outputs`, so it may run on any thread.
   void fill(std::span<const ColumnOutput> outputs) const;
 
+  // One column whole, or the columns of large fixed values for the items [begin, end).
+  struct Piece {
+    std::vector<ColumnOutput> outputs;
+    size_t begin = 0, end = 0;
+  };
+  // The same work, in about so many pieces that may be filled at the same time.
+  std::vector<Piece> split(std::span<const ColumnOutput> outputs, size_t count) const;
+  void fill(const Piece& piece) const;
+
  private:
   class FrameDecoder;
 
@@ -53,6 +62,8 @@ class Assembly {
   void fill_variable(const ColumnOutput& output) const;
   void fill_future_steps(const ColumnOutput& output) const;
   void fill_generated(const ColumnOutput& output) const;
+  bool shows_blobs(const ColumnOutput& output) const;
+  void fill_whole(const ColumnOutput& output) const;
   void fill_blobs(const ColumnOutput& output, size_t item, FrameDecoder& decoder) const;
 
   const Layout& layout_;

@@ -359,7 +359,7 @@ def _changed(
 def _leased(_: ShardState, part: TablePart, entry: j.Leased, leases: Payload, __: float) -> None:
     _store.grant(part.store, leases, entry.are_attempts)
     part.has_leases = True
-    _take_from_draws(part, np.frombuffer(leases, "<u8")[::3].tobytes())
+    _take_from_draws(part, memoryview(leases).cast("Q")[::3].tobytes())
 
 
 def _take_from_draws(part: TablePart, ids: bytes) -> None:
@@ -367,9 +367,9 @@ def _take_from_draws(part: TablePart, ids: bytes) -> None:
     taken = set(memoryview(ids).cast("Q")) if part.leases else set()
     for key, lease in list(part.leases.items()):
         if not taken.isdisjoint(drawn := memoryview(lease.ids).cast("Q")):
-            left = np.array([id for id in drawn if id not in taken], "<u8").tobytes()
-            part.leases[key] = lease._replace(ids=left, is_whole=False)
-            if not left:
+            if left := [id for id in drawn if id not in taken]:
+                part.leases[key] = Lease(np.array(left, "<u8").tobytes(), lease.expires_at, False)
+            else:
                 del part.leases[key]
 
 

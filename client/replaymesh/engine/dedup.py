@@ -24,6 +24,10 @@ class Receipts:
             return None
         return last[1] if last[0] == number else Written(0, Reason.SUPERSEDED)
 
+    def has_stored(self, lane: int, number: int, count: int) -> bool:
+        last = self._lanes.get(lane)
+        return last is not None and last[0] == number and last[1].count == count
+
     def note_write(self, lane: int, number: int, answer: Written) -> None:
         self._lanes[lane] = (number, answer)
         self._lanes.move_to_end(lane)

@@ -27,6 +27,9 @@ class Grants:
         self._free_bytes -= size_bytes
         return True
 
+    def is_busy(self) -> bool:
+        return self._free_bytes < self.max_bytes // 2
+
     def renew(self, key: Hashable, now: float) -> None:
         if grant := self._by_key.pop(key, None):
             self._by_key[key] = (grant[0], now + _GRANT_SECONDS)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import msgspec
 
 from replaymesh.engine.copies import Copies
+from replaymesh.engine.credits import Credits
 from replaymesh.engine.enclosures import Enclosures, RelayedClient, owner
 from replaymesh.engine.engine import Engine
 from replaymesh.engine.peers import Peers
@@ -27,8 +28,8 @@ from replaymesh.engine.status import restoring_report, shard_report
 from replaymesh.engine.uploads import Meter, Uploads
 from replaymesh.engine.volume_reads import VolumeReads
 from replaymesh.model.errors import ProtocolError
+from replaymesh.protocol import envelopes, wire
 from replaymesh.protocol import messages as m
-from replaymesh.protocol import wire
 from replaymesh.protocol.calls import Call
 from replaymesh.protocol.channel import Channel
 from replaymesh.protocol.connections import REPLACED
@@ -40,7 +41,7 @@ log = logging.getLogger("replaymesh")
 _BULKY = (m.Draw, m.Get, m.Scan, m.ReadChunk)
 #: These concern the connection that they come by, so none may be in an envelope.
 _OF_THE_WAY = frozenset((m.Announce, m.Forward, m.Forwarded, m.Rest))
-_NOT_FOR_ENGINE = _OF_THE_WAY | {m.Failure, m.Survey, m.Copy}
+_NOT_FOR_ENGINE = _OF_THE_WAY | {m.Failure, m.Survey, m.Copy, m.Credit}
 _COMPLAINT_SECONDS = 10.0
 
 
@@ -79,6 +80,7 @@ class Shard:
         self._room = ReplyRoom(outlet, state.budget.transit_bytes)
         self._enclosures = Enclosures(outlet, self._room)
         self._gate = ReplyGate(self._enclosures.send, state.journal)
+        self._credits = Credits(self._engine.grants)
         self._uploads = Uploads(self._engine.grants, self._reply)
         self._volume_reads = VolumeReads(self._engine, self._room, self._notify)
         #: Reads that wait for earlier replies to leave, with when their clients were last told.
@@ -141,6 +143,9 @@ class Shard:
             case m.Announce() if incoming.meter:
                 grant = grant_key(request.lane, request.shard, self.state.ordinal)
                 self._uploads.watch(ticket.client, incoming.meter, grant, now)
+            case m.Credit():
+                given = self._credits.give(owner(ticket.client), request, now)
+                self._reply(ticket, m.Credited(given))
             case m.Copy():
                 self.do_chore(
                     "copying a topic", lambda _: self._copies.begin(ticket, request, now), now
@@ -166,6 +171,9 @@ class Shard:
             incoming.is_admin = False
         elif envelope.shard != self.state.ordinal and not isinstance(request, m.Failure):
             self._peers.connections.adopt(self.state.config)
+            if isinstance(request, m.Credit):  # the client needs the room here too
+                request = m.Credit(request.bytes, self._credits.give(client, request, now))
+                envelope = envelopes.wrap(envelope.shard, request)
             forward = functools.partial(self._relay.forward, ticket, envelope, request)
             self.do_chore("relaying", functools.partial(forward, incoming.payload), now)
             return

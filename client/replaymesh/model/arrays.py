@@ -156,7 +156,14 @@ def one_per_step(name: str, values: Any, dtype: type, shape: tuple[int, ...]) ->
     raise InvalidInput(f"{name} must have the shape {list(shape)}, got {list(array.shape)}")
 
 
+#: For so few, plain Python is faster than NumPy.
+FEW_IDS = 64
+
+
 def flat_ids(ids: Any) -> NDArray[np.int64]:
+    is_usual = type(ids) is np.ndarray and ids.dtype == np.int64 and ids.strides == (8,)
+    if is_usual and len(ids) <= FEW_IDS and min(ids.tolist(), default=0) >= 0:
+        return ids  # type: ignore[no-any-return]
     if hasattr(ids, "ids"):
         raise InvalidInput("ids: got a batch: pass its .ids")
     try:
@@ -178,6 +185,8 @@ def flat_ids(ids: Any) -> NDArray[np.int64]:
 
 def doubt_about_ids(ids: NDArray[np.int64]) -> str | None:
     """Ids count from a clock, so small or round ones were cut down, or never were ids."""
+    if len(ids) and (first := ids.item(0)) >= _store.SMALLEST_ID and first % _store.ROUNDED_ID_STEP:
+        return None
     if len(ids) and ids.max() < _store.SMALLEST_ID:
         return (
             f"ids such as {ids[0]} name no item, so the call changes nothing. They are not"

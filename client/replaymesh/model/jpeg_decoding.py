@@ -19,8 +19,8 @@ from replaymesh.model.errors import Error, InvalidInput, ProtocolError
 
 THREADS_VARIABLE = "REPLAYMESH_DECODE_THREADS"
 MAX_THREADS = 256
-#: Two, so that one works while the learner waits for its GPU. Eight, as a container often sees
-#: far more cores than it may use.
+#: Two, so that one works while the learner waits for its GPU. Eight, as a learner seldom has a
+#: large machine to itself.
 _DEFAULT_THREADS = (2, 8)
 #: About a millisecond of work, which is worth starting a thread for.
 _FRAMES_AT_A_TIME = 8
@@ -31,7 +31,7 @@ _unfinished: deque[weakref.ref[Decoding]] = deque()
 
 
 def set_threads(variables: Mapping[str, str], cores: int) -> None:
-    """For the whole process, and counting the thread that wants the batch."""
+    """For the whole process, and counting the thread that wants the batch. Also for copying."""
     global _threads
     fewest, most = _DEFAULT_THREADS
     text = variables.get(THREADS_VARIABLE, "").strip() or str(max(fewest, min(cores, most)))
@@ -40,6 +40,7 @@ def set_threads(variables: Mapping[str, str], cores: int) -> None:
             f"{THREADS_VARIABLE} must be a whole number from 1 to {MAX_THREADS}, got {text!r}"
         )
     _threads = int(text)
+    _store.set_fill_threads(min(_threads, cores))
 
 
 class Decoding:

@@ -339,7 +339,7 @@ class Projection:
 
     def _varying_column(self, field: FieldSpec, values: Any, lengths: Any) -> Any:
         if field.dtype not in TEXT_TYPES:
-            return Ragged(values, lengths)
+            return Ragged._unchecked(values, lengths)
         stored = _store.split_values(values, lengths, field.dtype != "bytes" and not field.ragged)
         if field.ragged:
             return texts.decode_lists(stored, field.dtype == "str")

@@ -20,10 +20,20 @@ from replaymesh.model.paths import Path, dotted
 from replaymesh.model.settings.table import Table
 
 
-def usual_time_length(steps: Any) -> int:
+def usual_time_length(steps: Any, has_envs: bool) -> int:
     """Without the cost of walking the steps, or else 0."""
     first = next(iter(steps.values()), None) if type(steps) is dict else None
-    return len(first) if type(first) is np.ndarray and first.ndim else 0
+    if type(first) is np.ndarray and first.ndim:
+        return len(first)
+    if has_envs or not (times := _rows_in(first)):
+        return 0
+    return times if {*map(_rows_in, steps.values())} == {times} else 0
+
+
+def _rows_in(value: Any) -> int:
+    if type(value) is Ragged:
+        return len(value.lengths)
+    return len(value) if type(value) is list or (type(value) is np.ndarray and value.ndim) else 0
 
 
 def time_length(steps: Any, num_envs: int | None, table: Table, layout: TableLayout | None) -> int:

@@ -18,6 +18,7 @@ from replaymesh.protocol import envelopes, wire
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, FailureKind, unavailable
 from replaymesh.protocol.channel import Channel, Counters, Traffic
+from replaymesh.protocol.credit import Credit
 from replaymesh.protocol.liveness import PATIENCE_SECONDS, Link, Liveness
 
 log = logging.getLogger("replaymesh")
@@ -187,6 +188,27 @@ class Connections:
             self._receive()
         return call
 
+    def credit_bytes(self, shard: int) -> int:
+        """How large a payload `post_upload` may send now, with no Reserve."""
+        return self._links[shard].credit.free_bytes(self.now())
+
+    def post_upload(
+        self, shard: int, request: m.Request, payload: m.Payload, is_reserved: bool
+    ) -> Call:
+        """`post`, for what takes room on the shard. It also keeps up the connection's credit."""
+        call, size = self.post(shard, request, payload), len(payload)
+        if call.answer is not None:
+            return call
+        link = self._links[shard]
+        credit, is_large = link.credit, size > self.channel.free_bytes
+        if is_large and not is_reserved:
+            credit.use(call)
+        may_ask = (is_large or not credit.was_asked_for) and link.revision
+        may_ask = may_ask and not self.is_between_shards
+        if may_ask and (asking := credit.request_for(size, call.posted_at)):
+            self.when_ended(self.post(shard, asking), credit.take_answer)
+        return call
+
     def _send(self, link: Link, call: Call) -> None:
         channel, shard = self.channel, call.shard
         request, payload = call.request, call.request_payload
@@ -347,8 +369,9 @@ class Connections:
             self._compare_epochs(shard, reply.epoch)
         if reply.incarnation != link.incarnation:
             has_restarted, link.incarnation = link.incarnation is not None, reply.incarnation
-            for hook in self._restart_hooks if has_restarted else ():
-                if method := hook():
+            if has_restarted:
+                link.credit = Credit()  # behind a relay, the connection has lasted
+                for method in filter(None, [hook() for hook in self._restart_hooks]):
                     method(shard)
         return None
 
@@ -402,7 +425,7 @@ class Connections:
         link = self._links[shard]
         self.channel.reset(shard)
         link.reconnect_at = self._received_at + _RECONNECT_SECONDS + 4 * link.delay
-        link.revision, link.answerer, link.counters = 0, None, Counters()
+        link.revision, link.answerer, link.counters, link.credit = 0, None, Counters(), Credit()
         self._end_calls(link, why)
 
     def _end_calls(self, link: Link, why: str) -> None:

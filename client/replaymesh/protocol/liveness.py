@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from replaymesh.protocol.calls import Call
 from replaymesh.protocol.channel import Counters, Traffic
 from replaymesh.protocol.congestion import Congestion
+from replaymesh.protocol.credit import Credit
 
 #: On a fast link, a shard that owes an answer and is silent this long is skipped.
 PATIENCE_SECONDS = 1.25
@@ -62,6 +63,7 @@ class Link:
     #: What the other shards' messages have taken of the link during the present silence.
     excused_seconds: float = 0.0
     excused_bytes: int = 0
+    credit: Credit = dataclasses.field(default_factory=Credit)
     probe_at: float = 0.0
     reconnect_at: float = 0.0
 

@@ -28,15 +28,18 @@ TopicName = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 Origin = Literal["writer", "load", "move", "return"]
 
 MAX_ROWS = 2**24
-#: A larger message needs a Reserve first.
+#: A larger message needs a Reserve first, or Credit.
 FREE_MESSAGE_BYTES = 16 << 10
+#: For 1 MiB of values, with what describes their items.
+MAX_CREDIT_BYTES = 5 << 18
+CREDIT_SECONDS = 60.0
 #: A request that waits on the shard is answered after this long, so silence always means trouble.
 PARK_SECONDS = 0.5
 #: A payload of this size or more is announced, since on a slow link it takes a while to arrive.
 ANNOUNCED_BYTES = 64 << 10
 #: In place of a call's number: this message is not answered, or answers nothing.
 NOTICE = 0
-#: Rises when a release adds requests. Revision 1 has tags 7, 8, 9 and 32 to 43.
+#: Rises when a release adds requests. Revision 1 has tags 7, 8, 9 and 32 to 44.
 REVISION = 1
 
 
@@ -147,6 +150,17 @@ class Reserve(_Message, tag=11):
     is_watch: bool = False
 
 
+class Credit(_Message, tag=44):
+    """Ask for standing room for this connection, for CREDIT_SECONDS. Answered with Credited.
+
+    One Write, Advance or Overwrite of up to that size may then be under way with no Reserve.
+    """
+
+    #: What the client needs, and what it takes if the shard has plenty.
+    bytes: Count
+    most_bytes: Count
+
+
 class Write(_Message, tag=12):
     """The payload is a write batch. Answered with Written, the same for each repeat."""
 
@@ -167,6 +181,8 @@ class Write(_Message, tag=12):
     provenance: bytes = b""
     #: For loaded or moved items: a policy version that is known to have existed.
     highest_version: Version | None = None
+    #: Priority updates, applied first.
+    updates: bytes = b""
 
 
 class Recall(_Message, tag=13):
@@ -233,6 +249,8 @@ class Draw(_Message, tag=21):
     excluded: bytes = b""
     #: To claim up to `count` items at this stage. The answer then says how many it has.
     stage: Stage | None = None
+    #: A Write's lane, number and count. Unless all of its items are stored, the draw is refused.
+    follows: tuple[Count, Count, Count] | None = None
 
 
 class Commit(_Message, tag=22):
@@ -446,7 +464,7 @@ class ReadChunk(_Message, tag=43):
 Request = (
     Hello | Configure | Inspect | Survey | Summarize | Retire
     | Announce | Forward | Forwarded | Rest
-    | ProposeSchema | Reserve | Write | Recall | Borrow | Overwrite | CountSteps
+    | ProposeSchema | Reserve | Credit | Write | Recall | Borrow | Overwrite | CountSteps
     | GetStatus | Draw | Commit | Renew | Refund | Uncount | Update | Get | Scan | Delete | Clear
     | Lease | Advance | Acknowledge | Publish | Fetch | Copy
     | HoldChunks | PutChunk | PinChunks | ReadChunk
@@ -510,6 +528,10 @@ class SchemaIs(_Message, tag=106):
 
 class Grant(_Message, tag=107):
     items: Count
+
+
+class Credited(_Message, tag=117):
+    bytes: Count
 
 
 class Written(_Message, tag=108):
@@ -583,7 +605,7 @@ class Piece(_Message, tag=116):
 
 Answer = (
     Done | Failure | Refused | Welcome | Report | Summary | SchemaIs
-    | Grant | Written | Lent | Drawn | Missing | Scanned | TopicIs
+    | Grant | Credited | Written | Lent | Drawn | Missing | Scanned | TopicIs
     | Progress | Enclosed | Piece
 )  # fmt: skip
 

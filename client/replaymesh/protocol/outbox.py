@@ -88,6 +88,8 @@ class Outbox:
         self._packed: Packed | None = None
         self._borrow_attempts = self._internal_errors = 0
         self._rebate = 0.0
+        #: From a refusal until it gets room at once, as a large write is costly to waste.
+        self._asks_first = False
         #: The size of the last write, and of the largest that the link's rate allows for the next.
         self._sent_bytes, self._fitting_bytes = 0, _MIN_MESSAGE_BYTES
         #: By shard: what it said of its storage, until it takes items again.
@@ -138,6 +140,13 @@ class Outbox:
         """Whether the items wait for a sampler, which may be the very thread that asks."""
         state = self._state
         return type(state) is s.Reserving and state.waits and self._chooser.reason in _TABLE_RULES
+
+    def final_write(self) -> WriteInFlight | None:
+        """The write that is on its way, if it has all the items that are held."""
+        state = self._state
+        if type(state) is not s.Writing or state.call.is_overdue or self._set_aside:
+            return None
+        return state.write if state.write.items == self._source.held()[0] else None
 
     def why_waiting(self) -> str:
         connections, state, shard = self._connections, self._state, self._chooser.shard
@@ -247,7 +256,9 @@ class Outbox:
         else:
             room_items, room_bytes = m.NO_LIMIT, self._connections.channel.free_bytes
             wanted_bytes = self._wanted_bytes(held_bytes)
-            if chooser.refusals or wanted_bytes > room_bytes:
+            if chooser.refusals or (
+                wanted_bytes > room_bytes and not (room_bytes := self._credit_for(held_bytes))
+            ):
                 self._reserve(max(wanted_bytes, m.FREE_MESSAGE_BYTES), waits, only_if_room)
                 return True
 
@@ -276,6 +287,11 @@ class Outbox:
             return held_bytes
         # With room for the steps that arrive while the shard answers.
         return min(2 * held_bytes, self._fitting_bytes, self._connections.max_message_bytes // 4)
+
+    def _credit_for(self, held_bytes: int) -> int:
+        """The shard's credit if that covers what there is to send, or else 0."""
+        credit = 0 if self._asks_first else self._connections.credit_bytes(self._chooser.shard)
+        return credit * (credit >= (held_bytes if self._packed is None else len(self._packed[0])))
 
     def _reserve(self, size: int, waits: bool, only_if_room: bool) -> None:
         shard, rebate, self._rebate = self._chooser.shard, self._rebate, 0.0
@@ -327,7 +343,6 @@ class Outbox:
         write = WriteInFlight(shard, lane, last_number + 1, count, closes, epoch)
         if self._before_write is not None and not self._before_write(write):
             return False
-        self._table.before_write()
         source = self._source
         skip, version = (
             (source.delivered, source.highest_version)
@@ -349,8 +364,9 @@ class Outbox:
             highest_version=version,
         )
         self._lanes[shard], self._packed, self._sent_bytes = (lane, write.number), None, len(batch)
+        is_reserved = type(self._state) is s.Granted
         self._enter(s.InDoubt(write))
-        self._enter(s.Writing(self._connections.post(shard, request, batch), write))
+        self._enter(s.Writing(self._table.post_write(shard, request, batch, is_reserved), write))
         return True
 
     def _borrow(self) -> bool:
@@ -400,6 +416,7 @@ class Outbox:
                 self._note_refusal(call.shard, answer.reason, has_waited=False)
                 return self._in_doubt_for_a_while(state.write)
         elif type(answer) is m.Grant and isinstance(state, s.Reserving):
+            self._asks_first = state.waits
             return s.Granted(answer.items, state.bytes)
         elif type(answer) is m.Lent:
             self._rebate = answer.amount
@@ -472,6 +489,7 @@ class Outbox:
         if reason is Reason.SCHEMA:
             self._connections.post(shard, self._table.proposal(self._layout.schema))
         elif reason not in _RESEND_REASONS:
+            self._asks_first = True
             # These two are answered at once, even to a request that would wait.
             is_immediate = reason in (Reason.LEAVING, Reason.STORAGE)
             self._chooser.note_refusal(shard, reason, has_waited and not is_immediate)

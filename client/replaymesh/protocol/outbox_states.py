@@ -82,8 +82,8 @@ IDLE = Idle()
 TRANSITIONS: dict[type[State], dict[type[State], str]] = {
     Idle: {
         Borrowing: "a pinned writer is held back by its shard's replay ratio",
-        Reserving: "the write is large, or the last one was refused",
-        InDoubt: "a small write is about to be posted",
+        Reserving: "the write is larger than the credit, or the last one was refused",
+        InDoubt: "a write that needs no reservation is about to be posted",
         Failed: "the table has been removed",
     },
     Borrowing: {

@@ -25,7 +25,7 @@ class Reason(enum.StrEnum):
     WOULD_EVICT = "spill"
     #: There are too few items to draw.
     ITEMS = "items"
-    #: Some items have not reached the stage that an update is for.
+    #: Items have not reached the stage of an update, or the write before a draw is not stored.
     EARLY = "early"
 
     # The shard's condition.

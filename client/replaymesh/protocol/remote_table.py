@@ -7,6 +7,7 @@ import random
 from replaymesh.model.schema import Schema
 from replaymesh.model.settings.table import Table
 from replaymesh.protocol import messages as m
+from replaymesh.protocol.calls import Call
 from replaymesh.protocol.connections import Connections
 
 
@@ -40,5 +41,5 @@ class RemoteTable:
     def new_key(self) -> int:
         return self.unique.getrandbits(62) + 1
 
-    def before_write(self) -> None:
-        """Called before each write is sent, for whatever must reach the shards ahead of it."""
+    def post_write(self, shard: int, write: m.Write, batch: m.Payload, is_reserved: bool) -> Call:
+        return self.connections.post_upload(shard, write, batch, is_reserved)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaymesh.model import _store
+from replaymesh.model.arrays import FEW_IDS
 from replaymesh.model.batch import Batch
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait
@@ -27,6 +28,12 @@ _Numbers = NDArray[np.int64]
 
 def by_shard(ids: _Numbers) -> dict[int, list[bytes]]:
     """In pieces that suit a message."""
+    if 0 < len(ids) <= FEW_IDS:
+        listed = ids.tolist()
+        if (shard := min(listed) >> _store.ID_COUNTER_BITS) == max(
+            listed
+        ) >> _store.ID_COUNTER_BITS:
+            return {shard: [ids.tobytes()]}
     owners, pieces = ids >> _store.ID_COUNTER_BITS, {}
     for shard in np.unique(owners).tolist():
         own = ids[owners == shard]
@@ -107,27 +114,26 @@ class Holdings:
         self._taking = left
         return bool(left)
 
-    def entries_of(self, ids: _Numbers) -> _Numbers:
+    def entries_of(self, ids: _Numbers) -> list[int]:
         """Negative for those that this client does not hold."""
-        return np.array([self._held.get(id, -1) for id in ids.tolist()], np.int64)
+        return list(map(self._held.get, ids.tolist(), itertools.repeat(-1)))
 
-    def last_entries_of(self, ids: _Numbers) -> _Numbers:
+    def last_entries_of(self, ids: _Numbers) -> list[int]:
         """Also of those that the user is done with."""
-        entries = [self._held.get(id) or self._ended.get(id, -1) for id in ids.tolist()]
-        return np.array(entries, np.int64)
+        return [self._held.get(id) or self._ended.get(id, -1) for id in ids.tolist()]
 
     def rows_of(self, ids: _Numbers) -> _Numbers:
         """0 for those that this client does not know."""
-        return np.maximum(self.last_entries_of(ids), 0) % (1 << _ROW_BITS)
+        entries = self.last_entries_of(ids)
+        return np.array([max(entry, 0) % (1 << _ROW_BITS) for entry in entries], np.int64)
 
     def without_ended(self, ids: _Numbers) -> _Numbers:
         return np.array([id for id in ids.tolist() if id not in self._ended], np.int64)
 
-    def end(self, ids: _Numbers, entries: _Numbers, stage: int | None = None) -> None:
+    def end(self, ids: _Numbers, entries: list[int], stage: int | None = None) -> None:
         """Of those that had these entries, at this stage. Another thread may have some anew."""
-        is_meant = entries >= 0 if stage is None else stages_in(entries) == stage
-        for id, entry in zip(ids[is_meant].tolist(), entries[is_meant].tolist(), strict=True):
-            if self._held.get(id) == entry:
+        for id, entry, its_stage in zip(ids.tolist(), entries, stages_in(entries), strict=True):
+            if self._held.get(id) == entry and stage in (None, its_stage):
                 self._ended[id] = self._held.pop(id)
         self._ended = _bounded(self._ended, _MAX_ENDED)
 
@@ -137,9 +143,9 @@ class Holdings:
             self.end(ids, self.entries_of(ids))
 
 
-def stages_in(entries: _Numbers) -> _Numbers:
+def stages_in(entries: list[int]) -> list[int]:
     """Negative where the entry is."""
-    return np.where(entries < 0, -1, (entries >> _ROW_BITS) % (1 << _STAGE_BITS))
+    return [-1 if entry < 0 else (entry >> _ROW_BITS) % (1 << _STAGE_BITS) for entry in entries]
 
 
 def _bounded(entries: dict[int, int], most: int) -> dict[int, int]:

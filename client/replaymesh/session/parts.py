@@ -105,6 +105,7 @@ class Parts:
             seed=seed_for(256 * len(share.calls), draw.seed),
             assumed_mass=0.0,
             charge=0,
+            follows=None,
             lease=draw.lease and self._table.new_key(),
             excluded=share.ids,
         )

@@ -19,9 +19,10 @@ from replaymesh.model.layout import Projection
 from replaymesh.model.settings.table import draws_distinct, is_ordered, ratio_tolerance
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait
+from replaymesh.protocol.outbox import WriteInFlight
 from replaymesh.session import arrival_order
 from replaymesh.session.arrival_order import Arrivals
-from replaymesh.session.dealing import deal, deal_by_age, seed_for
+from replaymesh.session.dealing import deal, deal_by_age, masses_in, seed_for, still_hold
 from replaymesh.session.explanations import Obstacle, check_batch_fits, explain_wait
 from replaymesh.session.leases import Leases, Rows, Taken
 from replaymesh.session.parts import Parts, rows_in, spread_over_parts
@@ -34,6 +35,8 @@ _FRESH_SECONDS = 0.1
 #: On a slow link, a new status would come only after the batches that are on their way.
 _OLD_SECONDS = 30.0
 _WATCHED_SHARE = 0.05
+#: A batch is split before its learner's last write is stored, if that is this small for its shard.
+_FOLLOWED_SHARE = 0.01
 
 Fields = tuple[str, ...] | None
 #: What a shard in this process offers: see `LocalChannel.draw_in_place`.
@@ -59,9 +62,12 @@ class Round:
     #: By shard, as last heard.
     sizes: dict[int, int]
     members: int
+    seed: int = 0
     #: Shards' assumed masses, and how far one may be off before the round is undone.
     watched: dict[int, float] = dataclasses.field(default_factory=dict)
     mass_slack: float = math.inf
+    #: If they were not fresh: the masses by which it was split, which the answers must confirm.
+    old_masses: dict[int, float] | None = None
     #: Known once the shards have answered.
     table_size: int = 0
     taken: Taken | None = None
@@ -99,7 +105,8 @@ class Sampler:
         self.generation = 0
         self._session = table.session
         self._in_place = in_place
-        #: A refused draw in place leaves its seed to the next, so that waiting changes no batch.
+        #: A draw in place, or behind a write, that is refused leaves its seed to the next, so that
+        #: waiting changes no batch.
         self._unused_seed = 0
         self.leases = Leases(table)
         self._watch = StatusWatch(table)
@@ -107,6 +114,8 @@ class Sampler:
         #: Whether the last round came in parts.
         self.draws_in_parts = False
         self._checks_mass = True
+        #: Whether old masses would have served the last time that there were no fresh ones.
+        self._masses_last = True
         #: By shard: a status, and the rows charged since, which its balance does not yet show.
         self._charged: dict[int, tuple[m.TableStatus, int]] = {}
 
@@ -131,12 +140,32 @@ class Sampler:
         """Draw a batch in lock-step."""
         if self._in_place and (drawn := self.draw_in_place(size, fields)):
             return drawn
-        if self._unused_seed:
+        if self._in_place and self._unused_seed:
             self._ask_statuses([0], wait)  # a draw in place was refused, and it brings no status
         while True:
             round = self.start(size, 1, fields, wait, is_for_user)
             if replies := self.conclude(round, size, wait):
                 return round.drawn(replies.next_batch(size))
+
+    def draw_after(
+        self, write: WriteInFlight, size: int, fields: Fields, wait: Wait
+    ) -> Drawn | None:
+        """`draw_one`, behind a write that is still on its way. None if it must wait for that."""
+        session = self._session
+        status = session.statuses[self.table.name].get(write.shard)
+        if status is None or not session.revision(write.shard):
+            return None
+        if len(session.config.endpoints) > 1 and not (
+            write.items <= status.candidates * _FOLLOWED_SHARE and self._may_check_masses()
+        ):
+            return None
+        round = self.try_start(size, 1, fields, wait, follows=write)
+        if type(round) is not Round:
+            return None
+        if replies := self.conclude(round, size, wait):
+            return round.drawn(replies.next_batch(size))
+        self._unused_seed = round.seed
+        return None
 
     def reseed(self) -> None:
         self.draws, self._unused_seed = random.Random(), 0
@@ -185,6 +214,7 @@ class Sampler:
         wait: Wait,
         is_ahead: bool = False,
         is_for_user: bool = False,
+        follows: WriteInFlight | None = None,
     ) -> Round | Obstacle:
         """`is_ahead` says that a batch is ready, and should not be kept waiting for this."""
         arrivals: Arrivals = {}
@@ -206,7 +236,9 @@ class Sampler:
             return obstacle or Obstacle.TOO_FEW_ITEMS
         if arrivals:
             arrivals = _oldest_offered(arrivals, statuses, size)
-        return self._ask(statuses, projection, size, batches, arrivals, is_for_user)
+        if follows and follows.shard not in statuses:
+            return Obstacle.NO_SHARD
+        return self._ask(statuses, projection, size, batches, arrivals, is_for_user, follows)
 
     def _fresh_statuses(self, wait: Wait, takes_old: bool = False) -> _Statuses:
         session, name = self._session, self.table.name
@@ -217,8 +249,13 @@ class Sampler:
                 return known
             fresh_since = session.now() - (_OLD_SECONDS if takes_old else _FRESH_SECONDS)
             stale = [s for s in session.reachable if times.get(s, fresh_since) <= fresh_since]
+            if self._masses_last and stale and self._may_check_masses():
+                stale = [shard for shard in stale if shard not in known]
             if stale:
+                masses = masses_in(known, session.reachable)
                 self._ask_statuses(stale, wait)
+                if len(masses) == len(session.reachable):
+                    self._masses_last = still_hold(masses, session.statuses[name])
             known = session.statuses[name]
             # A new config clears the statuses, so some may have to be asked for again.
             if all(shard in known for shard in session.reachable):
@@ -270,6 +307,7 @@ class Sampler:
         batches: int,
         arrivals: Arrivals,
         is_for_user: bool,
+        follows: WriteInFlight | None,
     ) -> Round:
         session, table, settings = self._session, self.table, self.table.settings
         seed, self._unused_seed = self._unused_seed or self.draws.getrandbits(62), 0
@@ -279,7 +317,7 @@ class Sampler:
             rows, shares, owners = deal(statuses, size, batches, seed, draws_distinct(settings))
         sizes = {shard: status.size for shard, status in statuses.items()}
         round = Round(projection, batches, [], shares, owners, sizes, len(session.config.endpoints))
-        round.arrivals, round.is_for_user = arrivals, is_for_user
+        round.seed, round.arrivals, round.is_for_user = seed, arrivals, is_for_user
         if len(statuses) < round.members or settings.max_times_sampled or settings.spill:
             offering = {shard for shard, status in statuses.items() if not status.storage_problem}
             round.missing_shards = tuple(s for s in range(round.members) if s not in offering)
@@ -287,6 +325,8 @@ class Sampler:
         if creditor is not None:
             rows.setdefault(creditor, 0)
         assumed_masses = self._plan_checks(round, statuses, size) if len(statuses) > 1 else {}
+        if follows and follows.shard not in assumed_masses and len(statuses) > 1:
+            round.watched[follows.shard] = statuses[follows.shard].mass
         for shard in round.watched:
             rows.setdefault(shard, 0)
 
@@ -311,6 +351,8 @@ class Sampler:
                 narrows=True,
                 in_parts=True,
             )
+            if follows and follows.shard == shard:
+                draw.follows = (follows.lane, follows.number, follows.items)
             updates = table.updates.take(shard)
             call = session.post(shard, draw, updates, count * self._reply_bytes_per_row)
             round.calls.append(call)
@@ -340,22 +382,28 @@ class Sampler:
         biased. So only a shard that is sure to get rows may refuse. The others are watched from
         here, if there is a reason to ask them anyway.
         """
-        table, settings = self.table, self.table.settings
+        table, checks = self.table, self._may_check_masses()
         total = sum([status.mass for status in statuses.values()])
-        # A draw that decays priorities cannot be undone.
-        checks = self._checks_mass and settings.priority_decay == 1 and not draws_distinct(settings)
-        # On a slow link, drawing again would cost more than masses that are one round old.
-        checks = checks and not self._session.is_link_slow()
-        times = self._session.status_times[table.name]
-        aging, updated = self._session.now() - _FRESH_SECONDS / 2, table.updates.shards()
+        times, now = self._session.status_times[table.name], self._session.now()
+        aging, updated = now - _FRESH_SECONDS / 2, table.updates.shards()
+        is_old = checks and min([times[shard] for shard in statuses]) <= now - _FRESH_SECONDS
+        if is_old:
+            round.old_masses = masses_in(statuses, statuses)
         assumed = {}
         for shard, status in statuses.items():
             if status.mass and status.mass * size >= total:
                 assumed[shard] = status.mass
-            elif not status.mass or shard in updated or times[shard] < aging:
+            elif is_old or not status.mass or shard in updated or times[shard] < aging:
                 round.watched[shard] = status.mass
         round.mass_slack = _WATCHED_SHARE * total if checks else math.inf
         return assumed if checks else {}
+
+    def _may_check_masses(self) -> bool:
+        settings = self.table.settings
+        # A draw that decays priorities cannot be undone.
+        checks = self._checks_mass and settings.priority_decay == 1 and not draws_distinct(settings)
+        # On a slow link, drawing again would cost more than masses that are one round old.
+        return checks and not self._session.is_link_slow()
 
     # --- Ending a round ---
 
@@ -401,12 +449,15 @@ class Sampler:
     def _rows_of(self, round: Round) -> list[Rows] | None:
         if round.members != len(self._session.config.endpoints):
             return None
+        if round.old_masses:
+            answered = {call.shard: call.status for call in round.calls if call.status}
+            self._masses_last = still_hold(round.old_masses, answered)
         rows = []
         for place, call in enumerate(round.calls):
             draw: m.Draw = call.request  # type: ignore[assignment]
             status = call.status
             if not call.succeeded() or type(call.answer) is m.Refused or status is None:
-                if draw.count or draw.charge:
+                if draw.count or draw.charge or draw.follows:
                     return None
                 continue
             if abs(status.mass - round.watched.get(call.shard, status.mass)) > round.mass_slack:
@@ -424,6 +475,8 @@ class Sampler:
                     if ages is not None:
                         rows[-1].arrivals, ages = ages[:count], ages[count:]
                     self._reply_bytes_per_row = len(excerpt) // count
+        if round.old_masses and not self._masses_last:
+            return None
         return None if round.parts and round.parts.has_failed else rows
 
     def _refund_charge(self, round: Round, undelivered_rows: int) -> None:

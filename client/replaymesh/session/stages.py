@@ -48,7 +48,7 @@ class StageWriter:
         owners = ids >> _store.ID_COUNTER_BITS
         request = m.Advance(table.name, 0, 0, layout.fingerprint, given.stage, 0)
         pieces = {}
-        for shard in np.unique(owners).tolist():
+        for shard in sorted(set(owners.tolist())):
             places = np.flatnonzero(owners == shard)
             pieces[shard] = self._encode(given, ids[places], places, rows, request)
         table.session.issue_warnings()
@@ -77,7 +77,9 @@ class StageWriter:
         queue, doubts = self._queue_for(given.layout)
         try:
             # Neighbours are queued together.
-            for run in np.split(places, np.flatnonzero(np.diff(places) != 1) + 1):
+            is_one_run = places[-1] - places[0] == len(places) - 1
+            gaps = () if is_one_run else np.flatnonzero(np.diff(places) != 1) + 1
+            for run in np.split(places, gaps) if len(gaps) else [places]:
                 steps, ends = given.of_items(run[0], run[-1] + 1, rows)
                 while queue.add_groups(steps, ends) == _store.IN_DOUBT:
                     doubts.review(queue)
@@ -108,8 +110,8 @@ class StageWriter:
 
 def acknowledge(table: TableHandle, ids: _Ids, wait: Wait) -> int:
     require_use_limit(table, "ack")
-    stages = stages_in(table.holdings.last_entries_of(ids))
-    if ((stages >= 0) & (stages < len(table.settings.stages or ()))).any():
+    finished = len(table.settings.stages or ())
+    if finished and any(0 <= s < finished for s in stages_in(table.holdings.last_entries_of(ids))):
         table.session.notices.add(
             Cause.ACK_OF_A_CLAIM,
             table.name,
@@ -123,14 +125,14 @@ def acknowledge(table: TableHandle, ids: _Ids, wait: Wait) -> int:
     count, _ = upload(
         table, pieces, wait, lambda n: f"{n} of the {len(ids)} items are acknowledged"
     )
-    table.holdings.end(ids, entries, len(table.settings.stages or ()))
+    table.holdings.end(ids, entries, finished)
     return count
 
 
 def set_leases(table: TableHandle, ids: _Ids, seconds: float, wait: Wait) -> int:
     """With 0 seconds they are given back."""
     ids = table.holdings.without_ended(ids)
-    stages = stages_in(entries := table.holdings.entries_of(ids))
+    stages = np.array(stages_in(entries := table.holdings.entries_of(ids)), np.int64)
     pieces: dict[int, list[Piece]] = defaultdict(list)
     for stage in np.unique(stages).tolist():
         request = m.Lease(table.name, None if stage < 0 else stage, table.holdings.holder, seconds)

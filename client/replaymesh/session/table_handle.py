@@ -22,7 +22,7 @@ from replaymesh.session.notices import Cause
 from replaymesh.session.session import EXCHANGE_GRACE_SECONDS, Session
 from replaymesh.session.step_counts import UNKNOWN, StepCounts
 
-#: Updates wait this long for a draw to ride along with.
+#: Updates wait this long for a draw or a write to ride along with.
 _UPDATE_DELAY_SECONDS = 0.02
 _MAX_QUEUED_UPDATES = 1 << 16
 _UPDATE_MESSAGE_BYTES = 1 << 20
@@ -48,10 +48,22 @@ class TableHandle(RemoteTable):
         self._carriers: defaultdict[int, deque[tuple[Call, m.Payload]]] = defaultdict(deque)
         session.on_restart(self.teach_schema)
 
-    def before_write(self) -> None:
-        # The default priority of new items must follow from the updates made before them.
-        if self.updates:
-            self.send_updates()
+    def post_write(self, shard: int, write: m.Write, batch: m.Payload, is_reserved: bool) -> Call:
+        """The default priority of new items must follow from the updates made before them."""
+        session = self.session
+        if not (updates := self.updates.take(shard)):
+            return session.post_upload(shard, write, batch, is_reserved)
+        if len(updates) > m.FREE_MESSAGE_BYTES or not session.revision(shard):
+            self._send_to(shard, updates)
+            return session.post_upload(shard, write, batch, is_reserved)
+        write.updates = updates
+        try:
+            call = session.post_upload(shard, write, batch, is_reserved)
+        except BaseException:
+            self._send_to(shard, updates)
+            raise
+        self.note_carrier(call, updates)
+        return call
 
     # --- The schema ---
 
@@ -121,20 +133,21 @@ class TableHandle(RemoteTable):
 
     def send_updates(self) -> None:
         """Those for a shard that is down are dropped: it would be long before they applied."""
-        session = self.session
         for owner in self.updates.shards():
-            updates = memoryview(self.updates.take(owner))
             # Updates for a removed shard go to shard 0, which counts them as stale.
-            shard = owner if owner < len(session.config.endpoints) else 0
-            for start in range(0, len(updates), _UPDATE_MESSAGE_BYTES):
-                piece = updates[start : start + _UPDATE_MESSAGE_BYTES]
-                if shard in session.reachable:
-                    self.note_carrier(session.post(shard, m.Update(self.name), piece), piece)
-                else:
-                    self._note_dropped(shard, len(piece) // _BYTES_PER_UPDATE)
+            shard = owner if owner < len(self.session.config.endpoints) else 0
+            self._send_to(shard, self.updates.take(owner))
+
+    def _send_to(self, shard: int, updates: bytes) -> None:
+        for start in range(0, len(updates), _UPDATE_MESSAGE_BYTES):
+            piece = memoryview(updates)[start : start + _UPDATE_MESSAGE_BYTES]
+            if shard in self.session.reachable:
+                self.note_carrier(self.session.post(shard, m.Update(self.name), piece), piece)
+            else:
+                self._note_dropped(shard, len(piece) // _BYTES_PER_UPDATE)
 
     def note_carrier(self, call: Call, updates: m.Payload) -> None:
-        """`call` has been posted with these updates as its payload."""
+        """`call` has been posted with these updates."""
         self._carriers[call.shard].append((call, updates))
         if call.answer is not None:
             self._forget_ended_carriers()

@@ -98,24 +98,21 @@ class _Upload:
                 self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
             elif self.shard not in session.reachable or session.now() < self._retry_at:
                 return False
-            elif isinstance(answer, m.Grant) or (reserve := self._reserve()) is None:
+            elif isinstance(request, m.Acknowledge | m.Lease):  # ids need no room
                 self._call = session.post(self.shard, request, payload)
                 self._next_piece = self._next_piece or self._take_piece()
+            elif (is_reserved := isinstance(answer, m.Grant)) or self._has_room(len(payload)):
+                self._call = session.post_upload(self.shard, request, payload, is_reserved)
+                self._next_piece = self._next_piece or self._take_piece()
             else:
-                self._call = session.post(self.shard, reserve)
+                self._call = session.post(self.shard, _reservation(request, len(payload)))
         return True
 
-    def _reserve(self) -> m.Reserve | None:
-        """What must be granted first. Ids need no room."""
-        assert self.piece is not None
-        request, size = self.piece[0], len(self.piece[1])
-        if size <= self._session.channel.free_bytes:
-            return None
-        if isinstance(request, m.Advance):
-            return m.Reserve(request.table, request.lane, size, stage=request.stage)
-        if isinstance(request, m.Overwrite):
-            return m.Reserve(None, request.lane, size, is_logged=False)
-        return None
+    def _has_room(self, size: int) -> bool:
+        session = self._session
+        if size <= session.channel.free_bytes:
+            return True
+        return not self._refusal and size <= session.credit_bytes(self.shard)
 
     def describe_refusal(self) -> str | None:
         table, (reason, details) = self._table, reasons.parse(self._refusal)
@@ -130,3 +127,9 @@ class _Upload:
             " waits for its later stages or a sampler to make room;"
             f" {cure(table.settings, self._session.statuses[table.name].values())}"
         )
+
+
+def _reservation(request: m.Overwrite | m.Advance, size: int) -> m.Reserve:
+    if isinstance(request, m.Advance):
+        return m.Reserve(request.table, request.lane, size, stage=request.stage)
+    return m.Reserve(None, request.lane, size, is_logged=False)

@@ -20,7 +20,7 @@ from replaymesh.model.leading_axes import time_length, usual_time_length
 from replaymesh.model.outline import Outline
 from replaymesh.model.settings.table import holds_writers_back, ratio_tolerance, spans_steps
 from replaymesh.protocol.calls import Wait, check_timeout
-from replaymesh.protocol.outbox import Outbox
+from replaymesh.protocol.outbox import Outbox, WriteInFlight
 from replaymesh.session.doubts import Doubts
 from replaymesh.session.notices import Cause
 from replaymesh.session.table_handle import TableHandle
@@ -97,7 +97,7 @@ class Writer:
             is_first = self._table.layout is None and not self._env_axis
             steps, times = self._shared.spread(steps, self._time_length, is_first)
         else:
-            times = usual_time_length(steps) or self._time_length(steps)
+            times = usual_time_length(steps, bool(self._env_axis)) or self._time_length(steps)
         if times == 0:
             return self._check_usable()  # the schema cannot be inferred from no steps
         shape = (times, *self._env_axis)
@@ -195,6 +195,15 @@ class Writer:
                 lambda: not delivery.queue.held()[0] or delivery.outbox.is_held_by_table(), wait
             )
 
+    def _send_all(self) -> WriteInFlight | None:
+        """Returns the write that has all its items, if they fit one and it can leave at once."""
+        delivery = self._delivery
+        if delivery is None or not delivery.queue.held()[0]:
+            return None
+        self._session.schedule(delivery)
+        delivery.advance()
+        return delivery.outbox.final_write()
+
     # --- Off the fast path ---
 
     def _check_usable(self) -> None:
@@ -202,7 +211,7 @@ class Writer:
             raise type(self._refusal)(*self._refusal.args)
 
     def _time_length(self, steps: Any) -> int:
-        if length := usual_time_length(steps):
+        if length := usual_time_length(steps, bool(self._env_axis)):
             return length
         table = self._table
         if table.layout is None:

@@ -51,6 +51,8 @@ def draw(
     """The rows come as an excerpt, or with `into` as a batch."""
     if updates:
         yield j.Updated(part.name), updates
+    if request.follows and not state.receipts.has_stored(*request.follows):
+        return m.Refused(Reason.EARLY)
     if not (request.count or request.charge):
         return _DONE
     ledger = part.ledger

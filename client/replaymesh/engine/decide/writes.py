@@ -69,6 +69,8 @@ def write(
         return earlier
     if state.config.removed:
         check_same_table(state, part, request.epoch)
+    if request.updates:
+        yield j.Updated(part.name), request.updates
     if part.layout is None:
         return (yield from _turn_away(request, Reason.SCHEMA))
     part.require_schema(request.schema)
