@@ -144,6 +144,10 @@ class Listener:
         is_counted = ticket.operation is not m.Fetch
         self._messages.send(ticket.client, ticket.call, reply, payload, is_counted)
 
+    def hold_replies(self, holds: bool) -> None:
+        """Small ones then leave together: when there are many, or at the next call with False."""
+        self._messages.hold(holds)
+
     def unsent_bytes(self) -> int:
         return self._messages.unsent_bytes()
 
@@ -154,6 +158,7 @@ class Listener:
         return held
 
     def close(self) -> None:
+        self.hold_replies(False)
         if self._key_checks is not None:
             self._key_checks.close(linger=0)
         self._router.close()

@@ -18,6 +18,7 @@ from replaymesh.transport.zeromq import ZmqChannel
 from replaymesh_shard import allocator
 from replaymesh_shard.inventory_file import InventoryFile
 from replaymesh_shard.listener import Listener
+from replaymesh_shard.naps import Naps
 from replaymesh_shard.vitals import Vitals
 
 if TYPE_CHECKING:
@@ -103,11 +104,12 @@ class Server:
 
     def _serve(self, peers: ZmqChannel) -> None:
         listener, shard, storage, clock = self._listener, self._shard, self._storage, time.monotonic
-        tick_at = 0.0
+        naps, tick_at = Naps(listener.hold_replies), 0.0
         while not self._is_stopping:
             incoming = listener.receive()
             now = clock()
             if incoming is not None:
+                naps.note(incoming.request, now)
                 shard.receive(incoming, now)
                 self.vitals.observe(incoming.ticket.operation, clock() - now)
             if shard.awaits_peers():
@@ -118,9 +120,13 @@ class Server:
                 tick_at = now + (_BUSY_TICK_SECONDS if shard.tick(now) else _TICK_SECONDS)
                 shard.do_chore("housekeeping", self._keep_house, now)
             has_chores = storage and shard.do_chore("maintaining the log", storage.maintain, now)
-            if incoming is not None or has_chores:
+            if incoming is not None:
                 continue
-            if not peers.may_sleep() or listener.wait(max(_BUSY_TICK_SECONDS, tick_at - now)):
+            if naps.is_active:
+                naps.rest(may_nap=not has_chores)
+            elif has_chores:
+                continue
+            elif not peers.may_sleep() or listener.wait(max(_BUSY_TICK_SECONDS, tick_at - now)):
                 peers.block(0)
                 shard.hear_peers(clock())
 

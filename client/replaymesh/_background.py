@@ -15,11 +15,15 @@ from multiprocessing.util import Finalize
 from replaymesh.protocol.calls import Wait
 from replaymesh.session.closing import Ending
 from replaymesh.session.session import Session
+from replaymesh.session.writer import Delivery
 
 _THREAD_NAME = "replaymesh-io"
-#: Long enough to gather several steps into a message. With an actor that never lets go of the GIL
-#: it takes up to 30 ms more to send them.
 _TICK_SECONDS = 0.015
+#: Steps that keep coming are gathered this long, since a shard's work is mostly for each message.
+#: With an actor that never lets go of the GIL, it takes up to 15 ms more to send them.
+_GATHER_SECONDS = 0.035
+#: After gathering has brought nothing, it is left out for up to so many ticks.
+_MAX_TICKS_UNGATHERED = 64
 _QUICK_TICK_SECONDS = 0.003
 _RETRY_SECONDS = 0.25
 _IDLE_SECONDS = 1.0
@@ -38,13 +42,16 @@ class Background:
         self._session = weakref.ref(session)
         self._process = os.getpid()
         self._is_running = self._is_finishing = False
-        #: Clear while a waiting thread of the user's drives the session.
+        #: Clear while there is no work, or a waiting thread of the user's drives the session.
         self._is_needed = threading.Event()
+        self._tick_began_at = 0.0
+        self._ticks_ungathered = self._next_ticks_ungathered = 4
         session.on_work, session.report_at_end = self._start, _report_at_end
         _exit.backgrounds.add(self)
 
     def _start(self) -> None:
         if not self._is_needed.is_set():
+            self._tick_began_at = time.monotonic()
             self._is_needed.set()
         if self._is_running or self._is_finishing or (session := self._session()) is None:
             return
@@ -66,9 +73,12 @@ class Background:
         worked_at, pause = time.monotonic(), _TICK_SECONDS
         while True:
             self._is_needed.wait(_IDLE_SECONDS / 2)
-            time.sleep(pause)
+            self._sleep_until(pause)
+            if pause == _TICK_SECONDS:
+                self._gather(session)
             now, is_ending = time.monotonic(), _is_program_ending()
             with session.lock:
+                self._tick_began_at = now
                 if session.has_work() and not is_ending:
                     worked_at, pause = now, self._advance(session)
                 elif is_ending or session.is_closed or now > worked_at + _IDLE_SECONDS:
@@ -76,14 +86,33 @@ class Background:
                     if is_ending:
                         self._finish(session, now + EXIT_SECONDS)
                     return
+                else:
+                    self._is_needed.clear()
+
+    def _sleep_until(self, seconds_into_tick: float) -> None:
+        time.sleep(max(0.0, self._tick_began_at + seconds_into_tick - time.monotonic()))
+
+    def _gather(self, session: Session) -> None:
+        if self._ticks_ungathered:
+            self._ticks_ungathered -= 1
+        elif before := _unsent_items(session):
+            self._sleep_until(_GATHER_SECONDS)
+            # An actor that adds nothing more may be waiting for what its steps bring about.
+            has_paid = _unsent_items(session) != before
+            self._ticks_ungathered = 0 if has_paid else self._next_ticks_ungathered
+            self._next_ticks_ungathered = min(2 * self._ticks_ungathered + 1, _MAX_TICKS_UNGATHERED)
 
     def _advance(self, session: Session) -> float:
         """Returns how long to pause."""
         if session.has_waiters():
             self._is_needed.clear()
             return _TICK_SECONDS
-        if not session.try_to_advance():
+        session.is_in_background = True
+        has_advanced, session.is_in_background = session.try_to_advance(), False
+        if not has_advanced:
             return _RETRY_SECONDS
+        if not session.has_work():
+            self._is_needed.clear()
         return _QUICK_TICK_SECONDS if session.is_mid_exchange() else _TICK_SECONDS
 
     def _finish(self, session: Session, deadline: float) -> None:
@@ -109,6 +138,11 @@ class Background:
             with session.lock:
                 # The thread is still at it only if Ctrl-C has ended Python's wait for it.
                 self._finish(session, 0.0 if self._is_finishing else deadline)
+
+
+def _unsent_items(session: Session) -> int:
+    with session.lock:
+        return sum(t.outbox.unsent_items() for t in session.tasks() if isinstance(t, Delivery))
 
 
 class _Exit:

@@ -146,9 +146,9 @@ class Buffer(StageMethods, TopicMethods):
         items are drawn again.
         """
         size = whole_number("the batch size", batch_size, 1, m.MAX_ROWS)
-        if timeout is not None:
+        if timeout is not None and (type(timeout) is not int or timeout < 0):
             check_timeout(timeout)
-        beta, names = real_number("beta", beta), field_names(fields)
+        beta, names = real_number("beta", beta), None if fields is None else field_names(fields)
         if lease is not None:
             return self._sample_on_lease(size, beta, names, timeout, self._checked_lease(lease))
         return self._sample(size, beta, names, timeout)
@@ -269,7 +269,7 @@ class Buffer(StageMethods, TopicMethods):
         self._check_writable()
         with session.lock:
             # Earlier writes are stored first, as updates change their default priority.
-            if session.is_closed or (self._writers.has_had_writers and session.has_work()):
+            if session.is_closed or (session.has_work() and self._writers.hold_items()):
                 with contextlib.suppress(TimeoutError):
                     self._begin(2 if session.reachable else 0)
             self._table.queue_updates(ids, priorities)

@@ -66,7 +66,8 @@ class StageMethods(BufferBase):
             with session.lock:
                 self._table.holdings.take(batch, stage, seconds)
                 drawn = None
-                self._table.holdings.confirm(batch.ids, stage)
+                if stage < len(self.settings.stages or ()):  # only claims have attempts
+                    self._table.holdings.confirm(batch.ids, stage)
             return batch
         except BaseException:
             self._sampler.put_back(drawn[3] if drawn else None)

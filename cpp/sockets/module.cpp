@@ -34,10 +34,15 @@ PyMethodDef dealer_methods[] = {
 
 using R = Instance<Router>;
 PyMethodDef router_methods[] = {
-    R::method<&Router::admit, 2>("admit"),   R::method<&Router::watch, 1>("watch"),
-    R::method<&Router::wait, 1>("wait"),     R::method<&Router::receive, 0>("receive"),
-    R::method<&Router::send, 5>("send"),     R::method<&Router::unsent_bytes, 0>("unsent_bytes"),
-    R::method<&Router::unsent, 0>("unsent"), {},
+    R::method<&Router::admit, 2>("admit"),
+    R::method<&Router::watch, 1>("watch"),
+    R::method<&Router::wait, 1>("wait"),
+    R::method<&Router::receive, 0>("receive"),
+    R::method<&Router::send, 5>("send"),
+    R::method<&Router::hold, 1>("hold"),
+    R::method<&Router::unsent_bytes, 0>("unsent_bytes"),
+    R::method<&Router::unsent, 0>("unsent"),
+    {},
 };
 
 void load_libzmq() {

@@ -77,7 +77,17 @@ class Router {
     Outgoing reply(wire_, given[1], {}, call(wire_.encode, given[2]), given[3], is_due);
     if (!reply.loan || given[4] == Py_True) untracked_bytes_ += reply.size;
     if (reply.loan && untracked_bytes_ > 0) track(*reply.loan, given[0]);
+    if (is_holding_ && !reply.loan && held_.size() < kMostHeld) {
+      held_.emplace_back(std::move(identity), std::move(reply));
+      return none();
+    }
+    send_held();
     if (identity.send(socket_, true)) reply.send(socket_);
+    return none();
+  }
+  // Takes whether small replies are held, to leave together. ZeroMQ's thread then wakes once.
+  Object hold(Arguments given) {
+    if (!(is_holding_ = given[0] == Py_True)) send_held();
     return none();
   }
 
@@ -99,6 +109,7 @@ class Router {
   static constexpr size_t kAddresseeBytes = 26;
   // One small reply is tracked for all those since the last that was.
   static constexpr size_t kTrackedEveryBytes = 512 << 10;
+  static constexpr size_t kMostHeld = 64;
 
   struct Admitted {
     std::array<char, kAddresseeBytes> addressee;
@@ -121,6 +132,13 @@ class Router {
     return nullptr;
   }
 
+  void send_held() {
+    for (auto& [identity, reply] : held_) {
+      if (identity.send(socket_, true)) reply.send(socket_);
+    }
+    held_.clear();
+  }
+
   void track(Loan& loan, PyObject* client) {
     const size_t bytes = std::exchange(untracked_bytes_, 0);
     const auto entry =
@@ -140,6 +158,9 @@ class Router {
   // Shared, since a loan may come back after the router has gone.
   std::shared_ptr<Unsent> unsent_ = std::make_shared<Unsent>();
   size_t untracked_bytes_ = 0;
+  bool is_holding_ = false;
+  // Each with its client.
+  std::vector<std::pair<Frame, Outgoing>> held_;
 };
 
 }  // namespace replaymesh::sockets

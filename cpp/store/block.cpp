@@ -85,7 +85,7 @@ u32 Block::row_at(u64 position) const {
 
 void Block::set_times(double of_first_item, double of_last_item) {
   seconds_per_row = (of_last_item - of_first_item) / std::max(1u, last_item - first_item);
-  created_at = of_first_item - seconds_per_row * first_item;
+  created_at = of_first_item - double{seconds_per_row} * first_item;
 }
 
 size_t Block::spare_bytes() const {

@@ -21,13 +21,13 @@ struct Jump {
   u64 position;
 };
 
-struct Block {
-  // What a draw reads comes first.
+struct alignas(kLineBytes) Block {
+  // What a draw reads fills the first cache line.
   ByteBuffer rows;
   ByteBuffer heap;
   u32 row_count = 0;
+  float seconds_per_row = 0;
   double created_at = 0;
-  double seconds_per_row = 0;
 
   // Of row 0.
   StreamPlace place{};
@@ -68,7 +68,7 @@ struct Block {
   // No row is left out from this one on.
   u32 last_jump_row() const { return jumps.empty() ? 0 : jumps.back().row; }
 
-  double time_of(u32 row) const { return created_at + seconds_per_row * row; }
+  double time_of(u32 row) const { return created_at + double{seconds_per_row} * row; }
   void set_times(double of_first_item, double of_last_item);
 
   size_t used_bytes() const { return rows.size() + heap.size() + slots.size() + outside_bytes; }

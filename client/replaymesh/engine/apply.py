@@ -42,11 +42,11 @@ def apply(state: ShardState, entry: Any, payload: Payload, now: float) -> Any:
     Returns what the entry's own function does. False means no effect, and nothing to log.
     """
     kind = type(entry)
-    if kind not in _TABLE_CHANGES:
+    if (change := _TABLE_CHANGES.get(kind)) is None:
         return _SHARD_CHANGES[kind](state, entry, payload)
     part = state.parts.get(entry.table) or state.part(entry.table)
     try:
-        return _TABLE_CHANGES[kind](state, part, entry, payload, now)
+        return change(state, part, entry, payload, now)
     finally:
         # A blocked writer's every try trims. Waking samplers for that would have both spin.
         part.changes += kind is not j.Trimmed
@@ -129,7 +129,7 @@ def account_for_write(state: ShardState, part: TablePart, entry: j.Wrote) -> Non
         _uncount(part, count)
     else:
         ledger.inserted += count
-        if entry.origin == "writer":
+        if entry.origin == "writer" and part.settings.samples_per_insert:
             ledger.debt += rate_limiter.debt_for(part, count, peak_size)
     ledger.peak_size = peak_size
     ledger.arrived += count

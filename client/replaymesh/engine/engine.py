@@ -102,7 +102,12 @@ class Engine:
                     self._end_leases(part)
             if state.config.managed and not is_admin:
                 _check_rights(request)
-            result = self._decide(part, request, payload)
+            if (kind := type(request)) in _GRANTED and self.grants.by_key:
+                self.grants.withdraw(request.lane)
+            if decide := _TABLE_DECISIONS.get(kind):
+                result = decide(state, part, request, payload, now)
+            else:
+                result = self._decide(part, request, payload)
             if type(result) is GeneratorType:
                 result = run(state, result, now)
         except InvalidInput as error:
@@ -164,10 +169,6 @@ class Engine:
     def _decide(self, part: TablePart | None, request: Any, payload: m.Payload) -> Any:
         """An answer, one with a payload, a reason to wait, or a Decision that ends in one."""
         state, kind = self.state, type(request)
-        if kind in _GRANTED:
-            self.grants.withdraw(request.lane)
-        if decide := _TABLE_DECISIONS.get(kind):
-            return decide(state, part, request, payload, self._now)
         if decide := _CHUNK_DECISIONS.get(kind):
             return decide(state, request, payload, self._now)
         match request:

@@ -17,13 +17,13 @@ class Grants:
         #: Ids and priority updates come without a grant, and may find the pool used up.
         self._overdraft_bytes = max_bytes // 4
         #: Oldest first: the bytes reserved, and until when. A write's key is its lane.
-        self._by_key: OrderedDict[Hashable, tuple[int, float]] = OrderedDict()
+        self.by_key: OrderedDict[Hashable, tuple[int, float]] = OrderedDict()
 
     def reserve(self, key: Hashable, size_bytes: int, now: float) -> bool:
         self.withdraw(key)
         if size_bytes > self._free_bytes:
             return False
-        self._by_key[key] = (size_bytes, now + _GRANT_SECONDS)
+        self.by_key[key] = (size_bytes, now + _GRANT_SECONDS)
         self._free_bytes -= size_bytes
         return True
 
@@ -31,16 +31,16 @@ class Grants:
         return self._free_bytes < self.max_bytes // 2
 
     def renew(self, key: Hashable, now: float) -> None:
-        if grant := self._by_key.pop(key, None):
-            self._by_key[key] = (grant[0], now + _GRANT_SECONDS)
+        if grant := self.by_key.pop(key, None):
+            self.by_key[key] = (grant[0], now + _GRANT_SECONDS)
 
     def withdraw(self, key: Hashable) -> None:
-        if self._by_key:
-            self._free_bytes += self._by_key.pop(key, (0, 0.0))[0]
+        if self.by_key:
+            self._free_bytes += self.by_key.pop(key, (0, 0.0))[0]
 
     def expire(self, now: float) -> None:
-        while self._by_key:
-            key, (_, until) = next(iter(self._by_key.items()))
+        while self.by_key:
+            key, (_, until) = next(iter(self.by_key.items()))
             if until >= now:
                 return
             self.withdraw(key)

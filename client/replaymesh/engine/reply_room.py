@@ -37,6 +37,11 @@ class ReplyRoom:
         own = unsent[client] + self._kept.by_client[client] + self._promised.by_client[client]
         return held + unsent.total(), own
 
+    def is_spacious(self) -> bool:
+        """Whether a reply surely fits, for whomever it is."""
+        held = self._kept.total + self._promised.total
+        return held + self._outlet.unsent_bytes() < self.max_bytes // 2
+
     def fits_reply(self, client: Hashable) -> bool:
         """Whether to make a large reply for this client now. One that reads slowly waits first."""
         total, own = self._used(client, self.max_bytes // 2)

@@ -38,7 +38,7 @@ from replaymesh.protocol.reasons import Reason
 log = logging.getLogger("replaymesh")
 
 #: Their replies may be large.
-_BULKY = (m.Draw, m.Get, m.Scan, m.ReadChunk)
+_BULKY = frozenset((m.Draw, m.Get, m.Scan, m.ReadChunk))
 #: These concern the connection that they come by, so none may be in an envelope.
 _OF_THE_WAY = frozenset((m.Announce, m.Forward, m.Forwarded, m.Rest))
 _NOT_FOR_ENGINE = _OF_THE_WAY | {m.Failure, m.Survey, m.Copy, m.Credit}
@@ -264,7 +264,7 @@ class Shard:
     def _has_room(self, incoming: Incoming) -> bool:
         if self._volume_reads.pending and self._waits_for_volume(incoming):
             return False
-        return self._room.fits_reply(owner(incoming.ticket.client))
+        return self._room.is_spacious() or self._room.fits_reply(owner(incoming.ticket.client))
 
     def _waits_for_volume(self, incoming: Incoming) -> bool:
         """Whether its table spills, and earlier reads take up the room for that."""

@@ -24,7 +24,8 @@ Meter = Callable[[], int]
 class _Upload:
     meter: Meter
     grant: Hashable
-    received_bytes: int
+    #: None until the first report. Most uploads have ended by then, and reading the meter is slow.
+    received_bytes: int | None
     moved_at: float
 
 
@@ -36,14 +37,16 @@ class Uploads:
         self._report_at = 0.0
 
     def watch(self, client: Hashable, meter: Meter, grant: Hashable, now: float) -> None:
-        self.by_client[client] = _Upload(meter, grant, meter(), now)
+        self.by_client[client] = _Upload(meter, grant, None, now)
 
     def report(self, now: float) -> None:
         if now < self._report_at:
             return
         self._report_at = now + _REPORT_SECONDS
         for client, upload in list(self.by_client.items()):
-            if (count := upload.meter() - upload.received_bytes) > 0:
+            if upload.received_bytes is None:
+                upload.received_bytes = upload.meter()
+            elif (count := upload.meter() - upload.received_bytes) > 0:
                 upload.received_bytes, upload.moved_at = upload.received_bytes + count, now
                 self._grants.renew(upload.grant, now)
                 self._reply(Ticket(client, m.NOTICE, m.Announce), m.Progress(count))

@@ -201,8 +201,9 @@ def doubt_about_ids(ids: NDArray[np.int64]) -> str | None:
 
 
 def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
-    if type(value) is not int:
-        value = plain_number(value)
+    if type(value) is int and lowest <= value <= highest:
+        return value
+    value = plain_number(value)
     if isinstance(value, bool) or not isinstance(value, int):
         raise InvalidInput(f"{name} must be a whole number, got {describe(value)}")
     if not lowest <= value <= highest:
@@ -211,8 +212,9 @@ def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
 
 
 def real_number(name: str, value: Any) -> float:
-    if type(value) is not float:
-        value = plain_number(value)
+    if type(value) is float and 0 <= value <= 1000:
+        return value
+    value = plain_number(value)
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if not is_number or not 0 <= value <= 1000:
         raise InvalidInput(f"{name} must be a number from 0 to 1000, got {describe(value)}")

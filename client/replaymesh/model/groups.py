@@ -20,23 +20,23 @@ _LEFT_OUT = object()
 
 class SharedFields:
     def __init__(self, table: Table) -> None:
-        self._names = {key for key, field in table.fields.items() if field.shared}
+        self.names = {key for key, field in table.fields.items() if field.shared}
         self._fields = table.fields
-        self._prefixes = tuple(f"{name}." for name in self._names)
+        self._prefixes = tuple(f"{name}." for name in self.names)
 
     def spread(
         self, group: Any, count_rows: Callable[[Any], int], is_first: bool
     ) -> tuple[Any, int]:
         """The group with a value of each field for each row, and its number of rows."""
-        own = self._mapped(top_level(group), "", lambda *_: _LEFT_OUT) if self._names else group
-        if self._names and not own:
+        own = self._mapped(top_level(group), "", lambda *_: _LEFT_OUT) if self.names else group
+        if self.names and not own:
             raise InvalidInput(
                 "a group needs a field that is not shared, to give its number of rows: such as"
                 ' "n": np.arange(8)'
             )
         if (rows := count_rows(own)) == 0:
             raise InvalidInput("a group needs at least one row")
-        if not self._names:
+        if not self.names:
             return group, rows
 
         def repeat(name: str, value: Any) -> Any:
@@ -56,9 +56,9 @@ class SharedFields:
         mapped = {}
         for key, value in parts.items():
             name = f"{parent}{key}"
-            if name in self._names or name.startswith(self._prefixes):
+            if name in self.names or name.startswith(self._prefixes):
                 value = change(name, value)
-            elif any(each.startswith(f"{name}.") for each in self._names) and (
+            elif any(each.startswith(f"{name}.") for each in self.names) and (
                 inner := as_mapping(value)
             ):
                 value = self._mapped(inner, f"{name}.", change) or _LEFT_OUT

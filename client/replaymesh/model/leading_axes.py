@@ -25,6 +25,8 @@ def usual_time_length(steps: Any, has_envs: bool) -> int:
     first = next(iter(steps.values()), None) if type(steps) is dict else None
     if type(first) is np.ndarray and first.ndim:
         return len(first)
+    if type(first) is Ragged and not has_envs:
+        return len(first.lengths)
     if has_envs or not (times := _rows_in(first)):
         return 0
     return times if {*map(_rows_in, steps.values())} == {times} else 0

@@ -100,8 +100,11 @@ class Wait(Struct):
 
     @staticmethod
     def begin(now: float, timeout: float | None, why: Why, warns: bool = False) -> Wait:
-        seconds = math.inf if timeout is None else check_timeout(timeout)
-        return Wait(now + seconds, now + _FIRST_LOG_SECONDS, why, warns)
+        if timeout is None:
+            timeout = math.inf
+        elif type(timeout) is not int or timeout < 0:
+            timeout = check_timeout(timeout)
+        return Wait(now + timeout, now + _FIRST_LOG_SECONDS, why, warns)
 
     def time_left(
         self,

@@ -10,6 +10,7 @@ import logging
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from typing import Protocol
 
 from replaymesh.model.budget import MAX_TRANSIT_BYTES
 from replaymesh.model.config import BufferConfig
@@ -39,6 +40,10 @@ _PASSED_OVER_SECONDS = 2.0
 REPLACED = "has been replaced by another process"
 
 
+class ConfigFollower(Protocol):
+    def follow_config(self) -> None: ...
+
+
 class Connections:
     def __init__(self, channel: Channel, config: BufferConfig, max_message_bytes: int) -> None:
         self.channel = channel
@@ -48,12 +53,15 @@ class Connections:
         self.is_closed = False
         #: A shard's own calls carry the operator's credential, and their trouble is not logged.
         self.is_between_shards = False
+        #: Set while calls are made for nobody who waits.
+        self.is_in_background = False
         #: The shards that are answering, those that are leaving included.
         self.reachable: list[int] = []
         #: By table and shard: the latest status, and a time no later than when it arrived.
         self.statuses: defaultdict[str, dict[int, m.TableStatus]] = defaultdict(dict)
         self.status_times: defaultdict[str, dict[int, float]] = defaultdict(dict)
 
+        self.config_followers: weakref.WeakSet[ConfigFollower] = weakref.WeakSet()
         self._restart_hooks: list[weakref.WeakMethod[Callable[[int], None]]] = []
         self._links: list[Link] = []
         self._liveness = Liveness(channel.traffic or Traffic())
@@ -95,6 +103,8 @@ class Connections:
         if config.epoch <= self.config.epoch:
             return
         self.config = config
+        for follower in list(self.config_followers):
+            follower.follow_config()
         self._route()
         self.statuses.clear()
         self.status_times.clear()
@@ -334,19 +344,14 @@ class Connections:
         self, shard: int, number: int, reply: m.Reply, payload: m.Payload, not_before: float
     ) -> None:
         link, answer = self._links[shard], reply.answer
-        if type(answer) is m.Failure and answer.kind == FailureKind.ELSEWHERE.value:
+        failure = answer if type(answer) is m.Failure else None
+        if failure and failure.kind == FailureKind.ELSEWHERE.value:
             self.channel.reconsider()
-            return self._lose(shard, f"is not there: {answer.message}")
+            return self._lose(shard, f"is not there: {failure.message}")
         call = link.calls.pop(number, None)
-        if call is not None:
-            if not m.may_wait(call.request):
-                link.note_delay(not_before - max(link.heard_at, call.posted_at))
-            if number > link.answered_number:
-                link.answered_number, link.answered_posted_at = number, call.posted_at
-        link.note_life(self._received_at)
-        link.moved_at, link.revision, link.answerer = None, reply.revision, reply.incarnation
-        if type(answer) is m.Failure and answer.kind == FailureKind.UNAVAILABLE.value:
-            self._set_trouble(shard, answer.message)
+        link.note_answer(call, reply, not_before, self._received_at)
+        if failure and failure.kind == FailureKind.UNAVAILABLE.value:
+            self._set_trouble(shard, failure.message)
             link.is_silent = False
         elif link.trouble:
             self._take_back(shard)
@@ -358,12 +363,15 @@ class Connections:
             if (status := reply.status) is not None and shard < len(self._links):
                 table: str = call.request.table  # type: ignore[union-attr, assignment]
                 call.status = self.statuses[table][shard] = status
-                self.status_times[table][shard] = max(call.posted_at, not_before)
+                posted_at = call.posted_at
+                self.status_times[table][shard] = (
+                    not_before if not_before > posted_at else posted_at
+                )
                 is_short = status.is_out_of_room or status.evicted_for_room or status.exhausted
                 if is_short or status.lost or status.damaged or status.storage_problem:
                     self.note_shortfall(table, shard)
             self._finish(call, answer, payload)
-        if type(answer) is m.Failure:
+        if failure:
             return None
         if reply.epoch != self.config.epoch:
             self._compare_epochs(shard, reply.epoch)

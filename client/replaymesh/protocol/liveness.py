@@ -15,6 +15,7 @@ from replaymesh.protocol.calls import Call
 from replaymesh.protocol.channel import Counters, Traffic
 from replaymesh.protocol.congestion import Congestion
 from replaymesh.protocol.credit import Credit
+from replaymesh.protocol.messages import CAN_WAIT, Reply, may_wait
 
 #: On a fast link, a shard that owes an answer and is silent this long is skipped.
 PATIENCE_SECONDS = 1.25
@@ -76,8 +77,18 @@ class Link:
     def note_life(self, now: float) -> None:
         self.heard_at, self.excused_seconds, self.excused_bytes = now, 0.0, 0
 
-    def note_delay(self, seconds: float) -> None:
-        self.delay = max(seconds, self.delay * _DELAY_DECAY)
+    def note_answer(self, call: Call | None, reply: Reply, not_before: float, now: float) -> None:
+        """It has arrived between these two times. Without builtins, as it runs for each reply."""
+        if call is not None:
+            posted_at = call.posted_at
+            if type(call.request) not in CAN_WAIT or not may_wait(call.request):
+                seconds = not_before - (self.heard_at if self.heard_at > posted_at else posted_at)
+                decayed = self.delay * _DELAY_DECAY
+                self.delay = seconds if seconds > decayed else decayed
+            if call.number > self.answered_number:
+                self.answered_number, self.answered_posted_at = call.number, posted_at
+        self.heard_at, self.excused_seconds, self.excused_bytes = now, 0.0, 0
+        self.moved_at, self.revision, self.answerer = None, reply.revision, reply.incarnation
 
 
 class Liveness:

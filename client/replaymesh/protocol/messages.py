@@ -183,6 +183,8 @@ class Write(_Message, tag=12):
     highest_version: Version | None = None
     #: Priority updates, applied first.
     updates: bytes = b""
+    #: Whether it is small, and none of the user's threads waits for the answer.
+    is_unhurried: bool = False
 
 
 class Recall(_Message, tag=13):
@@ -475,13 +477,16 @@ Request = (
 PING = Fetch("ping", NO_LIMIT, 0)
 
 
+CAN_WAIT = frozenset((GetStatus, Reserve, Fetch, Copy, Forwarded))
+
+
 def may_wait(request: Request) -> bool:
     """Whether the time until its answer may be a wait on the shard, and not the link's."""
     if type(request) is GetStatus:
         return request.unless_changes is not None
     if type(request) is Reserve or type(request) is Fetch:
         return request.waits
-    return type(request) is Copy or type(request) is Forwarded
+    return type(request) in CAN_WAIT
 
 
 # --- Answers ---

@@ -35,6 +35,7 @@ _MAX_MESSAGE_BYTES = 4 << 20
 _WRITE_SECONDS = 1.0
 _MIN_MESSAGE_BYTES = 256 << 10
 _FIRST_BLOCK_BYTES = 64 << 10
+_UNHURRIED_BYTES = 64 << 10
 _RECALL_SECONDS = 0.25
 #: After this many internal errors with no item stored between them, the outbox fails.
 MAX_INTERNAL_ERRORS = 4
@@ -90,6 +91,9 @@ class Outbox:
         self._rebate = 0.0
         #: From a refusal until it gets room at once, as a large write is costly to waste.
         self._asks_first = False
+        #: The reachable shards, while the one that is open has taken the last write whole.
+        self._steady_among: list[int] | None = None
+        self._block_items = 0
         #: The size of the last write, and of the largest that the link's rate allows for the next.
         self._sent_bytes, self._fitting_bytes = 0, _MIN_MESSAGE_BYTES
         #: By shard: what it said of its storage, until it takes items again.
@@ -132,6 +136,17 @@ class Outbox:
     def held_items(self) -> int:
         """Those that no shard has acknowledged."""
         return self._source.held()[0] + sum(outbox.held_items() for outbox in self._set_aside)
+
+    def unsent_items(self) -> int:
+        """Those that wait for nothing but the next write."""
+        state, held = self._state, self._source.held()[0]
+        return held - state.write.items if type(state) is s.Writing else held * (state is s.IDLE)
+
+    def has_ended(self) -> bool:
+        """Whether it is empty, or has an error."""
+        if self._set_aside:
+            return self.error is not None
+        return type(self._state) is s.Failed or self._source.held()[0] == 0
 
     def is_empty(self) -> bool:
         return self._source.held()[0] == 0 and not self._set_aside
@@ -203,7 +218,9 @@ class Outbox:
         except BaseException:
             self._forget_packed()
             raise
-        return not self.is_empty() and self.error is None
+        if self._set_aside or type(self._state) is s.Failed:
+            return not self.is_empty() and self.error is None
+        return self._source.held()[0] > 0
 
     def _step(self) -> bool:
         """Returns whether a further step may be possible at once."""
@@ -220,6 +237,7 @@ class Outbox:
             return True
         if call.answer is None and not (call.is_overdue and self._chooser.open_shards()):
             return False
+        self._steady_among = None
         self._enter(self._after_answer(state))
         return True
 
@@ -234,15 +252,32 @@ class Outbox:
         return shards
 
     def _start_write(self, state: s.Idle | s.Granted) -> bool:
-        chooser = self._chooser
+        connections = self._connections
         items, held_bytes, _ = self._source.held()
-        shards = self._open_shards() if items and not chooser.is_paused() else None
-        if not shards:
+        if not items:
+            return False
+        # The list is made anew at each change, so there is nothing to choose or to ask.
+        if self._steady_among is connections.reachable and self._packed is None:
+            room_bytes = connections.channel.free_bytes
+            if 2 * held_bytes > room_bytes:
+                room_bytes = self._credit_for(held_bytes)
+            if room_bytes:
+                packed = self._packed = self._pack(m.NO_LIMIT, min(room_bytes, _MAX_MESSAGE_BYTES))
+                if len(packed[0]) <= room_bytes:
+                    return self._send(
+                        packed, self._is_source_complete and packed[1] == items, False
+                    )
+        return self._choose_and_write(state, items, held_bytes)
+
+    def _choose_and_write(self, state: s.Idle | s.Granted, items: int, held_bytes: int) -> bool:
+        chooser, self._steady_among = self._chooser, None
+        if chooser.is_paused() or not (shards := self._open_shards()):
             return False
         if self._table.is_removed():
             error = InvalidInput(f"table {self._table.name!r} has been removed")
             self._enter(s.Failed(error, None))
             return False
+        self._block_items = self._items_in_block()
         if chooser.choose(shards):
             self._forget_packed()
             if type(state) is s.Granted:
@@ -322,9 +357,12 @@ class Outbox:
 
     def _pack(self, max_items: int, max_bytes: int) -> Packed:
         status = self._connections.statuses[self._table.name].get(self._chooser.shard)
-        items = block_items(self._table.settings, self._connections.config.shards, self._streams)
+        items = self._block_items or self._items_in_block()
         block_bytes = _FIRST_BLOCK_BYTES if status is None else status.block_bytes
         return self._source.pack(max_items, max_bytes, items, block_bytes)
+
+    def _items_in_block(self) -> int:
+        return block_items(self._table.settings, self._connections.config.shards, self._streams)
 
     def _forget_packed(self) -> None:
         """The shard does not hold what was last packed, so the next batch must stand alone."""
@@ -339,7 +377,7 @@ class Outbox:
     def _send(self, packed: Packed, closes: bool, only_if_room: bool) -> bool:
         batch, count, provenance = packed
         shard, epoch = self._chooser.shard, self._connections.config.epoch
-        lane, last_number = self._lane(shard)
+        lane, last_number = self._lanes.get(shard) or self._lane(shard)
         write = WriteInFlight(shard, lane, last_number + 1, count, closes, epoch)
         if self._before_write is not None and not self._before_write(write):
             return False
@@ -349,20 +387,12 @@ class Outbox:
             if isinstance(source, PackedItems)
             else (0, None)
         )
+        # By position, which is faster.
         request = m.Write(
-            table=self._table.name,
-            schema=self._layout.fingerprint,
-            lane=lane,
-            number=write.number,
-            origin=self._origin,
-            skip=skip,
-            count=count,
-            closes=closes,
-            only_if_room=only_if_room,
-            epoch=epoch,
-            provenance=provenance,
-            highest_version=version,
-        )
+            self._table.name, self._layout.fingerprint, lane, write.number, self._origin,
+            skip, count, closes, only_if_room, epoch, provenance, version,
+        )  # fmt: skip
+        request.is_unhurried = self._connections.is_in_background and len(batch) < _UNHURRIED_BYTES
         self._lanes[shard], self._packed, self._sent_bytes = (lane, write.number), None, len(batch)
         is_reserved = type(self._state) is s.Granted
         self._enter(s.InDoubt(write))
@@ -437,17 +467,22 @@ class Outbox:
             return s.InDoubt(replace(write, shard=0))
         if write.closes or answer.count < write.items or is_recalled:
             self._forget_packed()
-        if not is_recalled:
+        if not is_recalled and self._sent_bytes > m.FREE_MESSAGE_BYTES:
             seconds = self._connections.now() - state.call.posted_at
             fitting = int(self._sent_bytes * _WRITE_SECONDS / max(seconds, 1e-6))
             self._fitting_bytes = min(max(fitting, _MIN_MESSAGE_BYTES), _MAX_MESSAGE_BYTES)
         if answer.count:
             self._chooser.note_taken(shard, answer.count)
             self._borrow_attempts = self._internal_errors = 0
-            self._storage_problems.pop(shard, None)
-            self._watches.clear()
+            if self._storage_problems or self._watches:
+                self._storage_problems.pop(shard, None)
+                self._watches.clear()
         if answer.count < write.items and not is_recalled:
             self._note_refusal(shard, answer.reason, has_waited=False)
+        elif not (is_recalled or write.closes or self._set_aside):
+            connections = self._connections
+            if connections.config.shards == 1 and write.epoch == connections.config.epoch:
+                self._steady_among = connections.reachable if 0 in connections.reachable else None
         # Last, since after an exception above the answer is handled again.
         self._source.acknowledge(answer.count)
         self.dropped_for_lag += answer.dropped_for_lag

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 
 from replaymesh.model.schema import Schema
-from replaymesh.model.settings.table import Table
+from replaymesh.model.settings.table import draws_distinct, is_ordered
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call
 from replaymesh.protocol.connections import Connections
@@ -14,21 +14,18 @@ from replaymesh.protocol.connections import Connections
 class RemoteTable:
     def __init__(self, connections: Connections, name: str | None, unique: random.Random) -> None:
         self.connections = connections
-        self._config = connections.config
-        self._first_epoch = self._config.epoch
-        self._settings = self._config.table(name)
-        self.name = self._settings.name
+        self._first_epoch = connections.config.epoch
+        self.name = connections.config.table(name).name
         #: For lanes and leases. Unlike the draws' randomness, it must differ between senders.
         self.unique = unique
+        self.follow_config()
+        connections.config_followers.add(self)
 
-    @property
-    def settings(self) -> Table:
-        """Of a table that has been removed, its last."""
-        if self._config is not self.connections.config:
-            self._config = self.connections.config
-            if not self.is_removed():
-                self._settings = self._config.table(self.name)
-        return self._settings
+    def follow_config(self) -> None:
+        """A table that has been removed keeps its last settings."""
+        if not self.is_removed():
+            self.settings = settings = self.connections.config.table(self.name)
+            self.is_ordered, self.draws_distinct = is_ordered(settings), draws_distinct(settings)
 
     def is_removed(self) -> bool:
         """Also if another table has taken its name."""

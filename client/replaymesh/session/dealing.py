@@ -21,6 +21,9 @@ def deal(
 
     The last result says for each row which of these it comes from, and is empty for a lone giver.
     """
+    if len(statuses) == 1:
+        [(shard, status)] = statuses.items()
+        return {shard: size * batches} if status.candidates else {}, [1.0], b""
     givers = [shard for shard, status in statuses.items() if status.candidates]
     if len(givers) <= 1:
         return dict.fromkeys(givers, size * batches), [1.0], b""

@@ -23,6 +23,7 @@ _MAX_ITEMS, _MAX_ENDED = 1 << 20, 1 << 16
 _IDS_PER_MESSAGE = 1 << 17
 #: An entry has, from the top: the number of its batch, the stage, and the number of rows.
 _BATCH_BITS, _STAGE_BITS, _ROW_BITS = 23, 8, 32
+_STAGE_MASK = (1 << _STAGE_BITS) - 1
 _Numbers = NDArray[np.int64]
 
 
@@ -70,8 +71,8 @@ class Holdings:
         entries = rows + ((self._batches << _STAGE_BITS | stage) << _ROW_BITS)
         self._held.update(zip(ids, entries.tolist(), strict=True))
         self._held = _bounded(self._held, _MAX_ITEMS)
-        for id in ids if self._ended else ():
-            self._ended.pop(id, None)
+        for id in self._ended.keys() & ids:
+            del self._ended[id]
         request = m.Lease(self._table, stage, self.holder, seconds, is_new=True)
         for shard, pieces in by_shard(batch.ids).items():
             for piece in pieces:
@@ -103,6 +104,8 @@ class Holdings:
 
     def advance(self) -> bool:
         """Repeat those that were lost."""
+        if not self._taking:
+            return False
         session, now, left = self._session, self._session.now(), []
         for taking in self._taking:
             call = taking.call
@@ -132,10 +135,11 @@ class Holdings:
 
     def end(self, ids: _Numbers, entries: list[int], stage: int | None = None) -> None:
         """Of those that had these entries, at this stage. Another thread may have some anew."""
-        for id, entry, its_stage in zip(ids.tolist(), entries, stages_in(entries), strict=True):
-            if self._held.get(id) == entry and stage in (None, its_stage):
-                self._ended[id] = self._held.pop(id)
-        self._ended = _bounded(self._ended, _MAX_ENDED)
+        held, ended = self._held, self._ended
+        for id, entry in zip(ids.tolist(), entries, strict=True):
+            if held.get(id) == entry and stage in (None, entry >> _ROW_BITS & _STAGE_MASK):
+                ended[id] = held.pop(id)
+        self._ended = _bounded(ended, _MAX_ENDED)
 
     def forget(self, ids: _Numbers) -> None:
         """They are leaving the table. An update of their batch still needs their rows."""
@@ -145,7 +149,7 @@ class Holdings:
 
 def stages_in(entries: list[int]) -> list[int]:
     """Negative where the entry is."""
-    return [-1 if entry < 0 else (entry >> _ROW_BITS) % (1 << _STAGE_BITS) for entry in entries]
+    return [-1 if entry < 0 else entry >> _ROW_BITS & _STAGE_MASK for entry in entries]
 
 
 def _bounded(entries: dict[int, int], most: int) -> dict[int, int]:

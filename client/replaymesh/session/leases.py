@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from replaymesh.model import _store
@@ -35,8 +36,7 @@ _RENEW_SECONDS = 2.5
 MAX_WHOLE_BYTES = 1 << 20
 
 
-@dataclasses.dataclass(slots=True, eq=False)
-class Rows:
+class Rows(Struct, eq=False):
     """One shard's answer to a draw."""
 
     shard: int

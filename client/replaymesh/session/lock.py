@@ -17,7 +17,7 @@ _locks: set[weakref.ref[SessionLock]] = set()
 #: Threads that have released a lock only to sleep, and are still in the middle of a wait.
 _sleepers: set[int] = set()
 #: By signal, so that repeats merge, as they do in Python itself.
-_deferred: dict[int, Callable[[], object]] = {}
+deferred_handlers: dict[int, Callable[[], object]] = {}
 
 
 class SessionLock(_thread.RLock):  # type: ignore[misc]  # the stubs call it final
@@ -33,7 +33,7 @@ class SessionLock(_thread.RLock):  # type: ignore[misc]  # the stubs call it fin
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self.release()
-        if _deferred:
+        if deferred_handlers:
             _run_deferred()
 
     def sleep(self, block: Callable[[float], object], seconds: float) -> None:
@@ -56,7 +56,7 @@ class SessionLock(_thread.RLock):  # type: ignore[misc]  # the stubs call it fin
 
     def run_deferred_handlers(self) -> None:
         """For the holder, at a point where other threads could come in."""
-        if _deferred and _is_main_thread():
+        if deferred_handlers and _is_main_thread():
             self.run_unlocked(_run_deferred)
 
     def run_unlocked(self, users_code: Callable[[], object]) -> None:
@@ -75,7 +75,7 @@ class SessionLock(_thread.RLock):  # type: ignore[misc]  # the stubs call it fin
 
 def run_or_defer(signal_number: int, handler: Callable[[], object]) -> None:
     """Run `handler` on the main thread, as soon as that is outside every session."""
-    _deferred[signal_number] = handler
+    deferred_handlers[signal_number] = handler
     if threading.get_ident() not in _sleepers:
         _run_deferred()
 
@@ -84,7 +84,7 @@ def forget_parent() -> None:
     """For the child of a fork, whose sessions get new locks."""
     # The frames of the parent's other threads can keep an old lock alive, held for ever.
     _locks.difference_update(_held_locks())
-    _deferred.clear()
+    deferred_handlers.clear()
     _sleepers.clear()
 
 
@@ -101,8 +101,8 @@ def _run_deferred() -> None:
     if not _is_main_thread() or _held_locks():
         return
     try:
-        for signal_number in sorted(_deferred):
-            if handler := _deferred.pop(signal_number, None):
+        for signal_number in sorted(deferred_handlers):
+            if handler := deferred_handlers.pop(signal_number, None):
                 handler()
     except BaseException:
         _run_deferred()  # one handler's exception must not keep the others from running

@@ -18,7 +18,7 @@ from replaymesh.session.dealing import seed_for
 from replaymesh.session.table_handle import TableHandle
 
 #: For one shard, so that its disk, its processor and the link all have work.
-_PARTS_AT_ONCE = 3
+_PARTS_AT_ONCE, _PARTS_AT_ONCE_FROM_AFAR = 3, 6
 #: Each request lists the ids so far, which must fit the body of a message.
 MAX_ORDERED_ROWS = 2_000_000
 
@@ -91,7 +91,9 @@ class Parts:
             elif call is first or call.answer != m.Refused(Reason.BUSY):
                 self.stop()
                 return False
-        while share.unasked and len(share.under_way) < (1 if self._is_in_order else _PARTS_AT_ONCE):
+        is_far = share.unasked and session.is_far()
+        at_once = _PARTS_AT_ONCE_FROM_AFAR if is_far else _PARTS_AT_ONCE
+        while share.unasked and len(share.under_way) < (1 if self._is_in_order else at_once):
             count = share.unasked if self._is_in_order else min(share.unasked, rows_in(first))
             self._ask(share, draw, count, len(first.reply_payload))
             share.unasked -= count

@@ -6,9 +6,10 @@ C++ thread. Each `next` takes what is ready and sets more going.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections import deque
+
+from msgspec import Struct
 
 from replaymesh.model import _store
 from replaymesh.model.settings.table import Table, draws_distinct
@@ -34,8 +35,7 @@ def is_safe_to_prefetch(table: Table) -> bool:
     return not draws_distinct(table) and table.max_policy_lag is None and table.priority_decay == 1
 
 
-@dataclasses.dataclass(slots=True)
-class _Pending:
+class _Pending(Struct, eq=False):
     round: Round
     #: Set once the round has been answered.
     replies: _store.Replies | None = None
@@ -83,7 +83,8 @@ class Prefetcher:
         # An exception would now lose this batch, so warnings and timeouts are left to the next.
         wait.warns = False
         try:
-            self._top_up(wait)
+            if self._batches_ahead + self._depth // 2 <= self._depth:
+                self._top_up(wait)
         except TimeoutError:
             pass
         except BaseException:
@@ -154,7 +155,7 @@ class Prefetcher:
 
     def _round_size(self) -> int:
         settings = self._sampler.table.settings
-        if draws_distinct(settings) or settings.samples_per_insert is not None:
+        if self._sampler.table.draws_distinct or settings.samples_per_insert is not None:
             return 1
         # When masses or members change, one shard may be asked for all of the rows.
         fitting = self._session.max_message_bytes // 4 // self._batch_bytes

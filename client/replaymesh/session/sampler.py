@@ -9,14 +9,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 import random
 from collections.abc import Callable
+
+from msgspec import Struct, field
 
 from replaymesh.model import _store
 from replaymesh.model.batch import Batch
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.layout import Projection
-from replaymesh.model.settings.table import draws_distinct, is_ordered, ratio_tolerance
+from replaymesh.model.settings.table import ratio_tolerance
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait
 from replaymesh.protocol.outbox import WriteInFlight
@@ -37,6 +40,7 @@ _OLD_SECONDS = 30.0
 _WATCHED_SHARE = 0.05
 #: A batch is split before its learner's last write is stored, if that is this small for its shard.
 _FOLLOWED_SHARE = 0.01
+_CANDIDATES, _EXCERPT, _SCALE = map(operator.attrgetter, ("candidates", "excerpt", "scale"))
 
 Fields = tuple[str, ...] | None
 #: What a shard in this process offers: see `LocalChannel.draw_in_place`.
@@ -49,8 +53,7 @@ Drawn = tuple[Projection, _store.BatchJob, int, "Taken | Round | None", tuple[in
 _Statuses = dict[int, m.TableStatus]
 
 
-@dataclasses.dataclass(slots=True, eq=False)
-class Round:
+class Round(Struct, eq=False):
     projection: Projection
     batches: int
     #: Those that were asked for rows come first.
@@ -64,7 +67,7 @@ class Round:
     members: int
     seed: int = 0
     #: Shards' assumed masses, and how far one may be off before the round is undone.
-    watched: dict[int, float] = dataclasses.field(default_factory=dict)
+    watched: dict[int, float] = field(default_factory=dict)
     mass_slack: float = math.inf
     #: If they were not fresh: the masses by which it was split, which the answers must confirm.
     old_masses: dict[int, float] | None = None
@@ -77,7 +80,7 @@ class Round:
     #: Whether the user's own lease will take over from the round's, which is then not committed.
     is_for_user: bool = False
     #: For `fifo` on several shards: those of the items that each is asked for.
-    arrivals: Arrivals = dataclasses.field(default_factory=dict)
+    arrivals: Arrivals = field(default_factory=dict)
 
     def is_cut(self) -> bool:
         for call in self.calls:  # noqa: SIM110 - a generator costs time for each batch
@@ -172,7 +175,7 @@ class Sampler:
 
     def finish(self, drawn: Drawn, beta: float) -> Batch:
         projection, job, size, _, missing_shards = drawn
-        batch = projection.finish(job, 0.0 if is_ordered(self.table.settings) else beta, size)
+        batch = projection.finish(job, 0.0 if self.table.is_ordered else beta, size)
         if missing_shards:
             batch.missing_shards = missing_shards
         if batch.lengths is not None:
@@ -192,7 +195,7 @@ class Sampler:
     ) -> Round:
         """Wait until the table can give a batch, and ask for it."""
         settings = self.table.settings
-        if size > settings.capacity and draws_distinct(settings):
+        if size > settings.capacity and self.table.draws_distinct:
             raise InvalidInput(
                 f"table {settings.name!r} gives distinct items,"
                 f" so a batch of {size} is more than its capacity of {settings.capacity}"
@@ -221,7 +224,7 @@ class Sampler:
         if self.table.settings.sampler == "fifo" and len(self._session.config.endpoints) > 1:
             self.table.send_updates()
             arrivals = arrival_order.ask_arrivals(self.table, size, None, wait)
-        statuses = self._fresh_statuses(wait, is_ahead and self._session.is_far())
+        statuses = self._fresh_statuses(wait, is_ahead)
         layout = self.table.layout
         for status in statuses.values():
             if status.schema and (layout is None or layout.fingerprint != status.schema):
@@ -231,22 +234,27 @@ class Sampler:
         projection = None if layout is None else layout.project(fields)
         if projection and self.leases.spare and not is_for_user:
             size -= min(size, self.leases.spare_rows(projection))
-        obstacle = self._find_obstacle(statuses, size)
+        proven = proven_size(self._session.statuses[self.table.name].values())
+        obstacle = self._find_obstacle(statuses, proven, size)
         if obstacle or projection is None:
             return obstacle or Obstacle.TOO_FEW_ITEMS
         if arrivals:
             arrivals = _oldest_offered(arrivals, statuses, size)
         if follows and follows.shard not in statuses:
             return Obstacle.NO_SHARD
-        return self._ask(statuses, projection, size, batches, arrivals, is_for_user, follows)
+        round = Round(projection, batches, [], [], b"", {}, len(self._session.config.endpoints))
+        round.arrivals, round.is_for_user = arrivals, is_for_user
+        self._ask(round, statuses, proven, size, follows)
+        return round
 
-    def _fresh_statuses(self, wait: Wait, takes_old: bool = False) -> _Statuses:
+    def _fresh_statuses(self, wait: Wait, is_ahead: bool = False) -> _Statuses:
         session, name = self._session, self.table.name
         while True:
             known, times = session.statuses[name], session.status_times[name]
             # With one shard there is no split to make, and the shard checks the table's rules.
             if len(session.config.endpoints) == 1 and known and session.reachable:
                 return known
+            takes_old = is_ahead and session.is_far()
             fresh_since = session.now() - (_OLD_SECONDS if takes_old else _FRESH_SECONDS)
             stale = [s for s in session.reachable if times.get(s, fresh_since) <= fresh_since]
             if self._masses_last and stale and self._may_check_masses():
@@ -269,17 +277,13 @@ class Sampler:
         for call in calls:
             call.succeeded()
 
-    def _proven_size(self) -> int:
-        return proven_size(self._session.statuses[self.table.name].values())
-
-    def _find_obstacle(self, statuses: _Statuses, size: int) -> Obstacle | None:
+    def _find_obstacle(self, statuses: _Statuses, proven: int, size: int) -> Obstacle | None:
         settings = self.table.settings
         if not statuses:
             return Obstacle.NO_SHARD
-        if self._proven_size() < settings.min_size:
+        if proven < settings.min_size:
             return Obstacle.MIN_SIZE
-        candidates = sum([status.candidates for status in statuses.values()])
-        if candidates < (size if draws_distinct(settings) else 1):
+        if sum(map(_CANDIDATES, statuses.values())) < (size if self.table.draws_distinct else 1):
             return Obstacle.TOO_FEW_ITEMS
         if settings.samples_per_insert is not None and size and self._creditor(statuses) is None:
             return Obstacle.RATIO
@@ -301,23 +305,24 @@ class Sampler:
 
     def _ask(
         self,
+        round: Round,
         statuses: _Statuses,
-        projection: Projection,
+        proven: int,
         size: int,
-        batches: int,
-        arrivals: Arrivals,
-        is_for_user: bool,
         follows: WriteInFlight | None,
-    ) -> Round:
+    ) -> None:
         session, table, settings = self._session, self.table, self.table.settings
-        seed, self._unused_seed = self._unused_seed or self.draws.getrandbits(62), 0
-        if arrivals:
-            rows, shares, owners = deal_by_age(statuses, arrivals)
+        projection, batches = round.projection, round.batches
+        seed = round.seed = self._unused_seed or self.draws.getrandbits(62)
+        self._unused_seed = 0
+        if round.arrivals:
+            rows, round.shares, round.owners = deal_by_age(statuses, round.arrivals)
         else:
-            rows, shares, owners = deal(statuses, size, batches, seed, draws_distinct(settings))
-        sizes = {shard: status.size for shard, status in statuses.items()}
-        round = Round(projection, batches, [], shares, owners, sizes, len(session.config.endpoints))
-        round.seed, round.arrivals, round.is_for_user = seed, arrivals, is_for_user
+            rows, round.shares, round.owners = deal(
+                statuses, size, batches, seed, table.draws_distinct
+            )
+        for shard, status in statuses.items():
+            round.sizes[shard] = status.size
         if len(statuses) < round.members or settings.max_times_sampled or settings.spill:
             offering = {shard for shard, status in statuses.items() if not status.storage_problem}
             round.missing_shards = tuple(s for s in range(round.members) if s not in offering)
@@ -330,27 +335,18 @@ class Sampler:
         for shard in round.watched:
             rows.setdefault(shard, 0)
 
-        proven, lease = self._proven_size(), table.new_key() if settings.max_times_sampled else 0
+        lease = table.new_key() if settings.max_times_sampled else 0
+        whole_bytes = self.leases.whole_bytes(projection) if lease and not round.is_for_user else 0
         for shard, count in rows.items():
             status = statuses[shard]
             charge = size * batches if shard == creditor else 0
             if charge:
                 self._charged[shard] = (status, self._charged_since(shard, status) + charge)
             draw = m.Draw(
-                table=table.name,
-                schema=projection.fingerprint,
-                count=count,
-                seed=seed_for(shard, seed),
-                columns=projection.columns,
-                assumed_mass=assumed_masses.get(shard, 0.0),
-                charge=charge,
-                proven_size=proven,
-                clears=status.clears,
-                lease=lease and lease + shard,
-                whole_bytes=0 if is_for_user else lease and self.leases.whole_bytes(projection),
-                narrows=True,
-                in_parts=True,
-            )
+                table.name, projection.fingerprint, count, seed_for(shard, seed),
+                projection.columns, assumed_masses.get(shard, 0.0), charge, proven, status.clears,
+                lease and lease + shard, whole_bytes, narrows=True, in_parts=True,
+            )  # fmt: skip
             if follows and follows.shard == shard:
                 draw.follows = (follows.lane, follows.number, follows.items)
             updates = table.updates.take(shard)
@@ -360,15 +356,14 @@ class Sampler:
                 table.note_carrier(call, updates)
         if lease:
             self.leases.keep_alive(round.calls)
-        elif self.draws_in_parts and not draws_distinct(settings):
+        elif self.draws_in_parts and not self.table.draws_distinct:
             self._ask_for_parts(round)
-        return round
 
     def _ask_for_parts(self, round: Round) -> Parts:
         """Have the rest of the rows asked for as answers come, by whichever thread sees them."""
         if round.parts is None:
             settings = self.table.settings
-            is_in_order = draws_distinct(settings) or settings.priority_decay != 1
+            is_in_order = self.table.draws_distinct or settings.priority_decay != 1
             parts = round.parts = Parts(self.table, round.calls, is_in_order)
             self._session.schedule(parts)
             if settings.max_times_sampled:
@@ -401,7 +396,9 @@ class Sampler:
     def _may_check_masses(self) -> bool:
         settings = self.table.settings
         # A draw that decays priorities cannot be undone.
-        checks = self._checks_mass and settings.priority_decay == 1 and not draws_distinct(settings)
+        checks = (
+            self._checks_mass and settings.priority_decay == 1 and not self.table.draws_distinct
+        )
         # On a slow link, drawing again would cost more than masses that are one round old.
         return checks and not self._session.is_link_slow()
 
@@ -435,7 +432,7 @@ class Sampler:
             return None
         round.table_size = sum(round.sizes.values())
         if round.is_for_user or not self.table.settings.max_times_sampled:
-            excerpts, scales = [each.excerpt for each in rows], [each.scale for each in rows]
+            excerpts, scales = list(map(_EXCERPT, rows)), list(map(_SCALE, rows))
             if not is_cut:
                 return _store.Replies(round.projection.store, excerpts, scales, round.owners)
             owners = spread_over_parts(round.owners, [each.count for each in rows])
@@ -456,18 +453,22 @@ class Sampler:
         for place, call in enumerate(round.calls):
             draw: m.Draw = call.request  # type: ignore[assignment]
             status = call.status
-            if not call.succeeded() or type(call.answer) is m.Refused or status is None:
+            is_served = type(call.answer) is m.Drawn or (
+                call.succeeded() and type(call.answer) is not m.Refused
+            )
+            if not is_served or status is None:
                 if draw.count or draw.charge or draw.follows:
                     return None
                 continue
-            if abs(status.mass - round.watched.get(call.shard, status.mass)) > round.mass_slack:
+            watched = round.watched.get(call.shard)
+            if watched is not None and abs(status.mass - watched) > round.mass_slack:
                 return None
             round.sizes[call.shard] = status.size
             if not draw.count:
                 continue
             ages = round.arrivals.get(call.shard)
             for part in round.parts.calls_of(place) if round.parts else (call,):
-                if part.succeeded() and (count := rows_in(part)):
+                if (part is call or part.succeeded()) and (count := rows_in(part)):
                     excerpt, answer = part.reply_payload, part.answer
                     lease: int = part.request.lease  # type: ignore[union-attr]
                     scale = round.shares[place] / answer.mass

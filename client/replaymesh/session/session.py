@@ -19,7 +19,7 @@ from replaymesh.protocol.calls import Call, Wait, Why
 from replaymesh.protocol.channel import Channel
 from replaymesh.protocol.connections import CHECK_SECONDS, Connections
 from replaymesh.session import suspension
-from replaymesh.session.lock import SessionLock
+from replaymesh.session.lock import SessionLock, deferred_handlers
 from replaymesh.session.notices import Cause, Notices
 from replaymesh.session.status_notices import check_status
 
@@ -73,7 +73,8 @@ class Session(Connections):
             self._tasks[task] = None
             if self.on_work is not None:
                 self.on_work()
-            self.notify()
+            if self._is_polling or self._followers or self.listeners:
+                self.notify()
 
     def tasks(self) -> list[Task]:
         return list(self._tasks)
@@ -178,9 +179,9 @@ class Session(Connections):
     def wait(
         self, is_done: Callable[[], object], wait: Wait, grace: float = 0.0, why: Why | None = None
     ) -> None:
-        has_slept = False
+        has_slept = has_polled = False
         try:
-            while not is_done():
+            while has_polled or not is_done():
                 self.advance()
                 if is_done():
                     return
@@ -191,10 +192,11 @@ class Session(Connections):
                 has_slept = True
                 seconds = self.time_left(wait, grace, why)
                 if (suspend := suspension.current.get()) is None:
-                    self._sleep(min(CHECK_SECONDS, seconds))
+                    has_polled = self._sleep(min(CHECK_SECONDS, seconds))
                 else:
                     self.lock.suspend(suspend, is_done, seconds)
-                self.lock.run_deferred_handlers()
+                if deferred_handlers:
+                    self.lock.run_deferred_handlers()
         finally:
             if has_slept and self._tasks and self.on_work is not None:
                 self.on_work()
@@ -205,7 +207,8 @@ class Session(Connections):
 
     def time_left(self, wait: Wait, grace: float = 0.0, why: Why | None = None) -> float:
         """Raises if there is none."""
-        self.check_open()
+        if self.is_closed or self.closer is not None:
+            self.check_open()
         if (now := self.now()) >= wait.log_at and suspension.current.get() is not None:
             # A thousand tasks may wait for the same reason, so they log in turn.
             if now < self._task_logs_at:
@@ -218,14 +221,15 @@ class Session(Connections):
         if self.is_closed or self.closer not in (None, threading.get_ident()):
             raise Closed("the buffer was closed")
 
-    def _sleep(self, seconds: float) -> None:
+    def _sleep(self, seconds: float) -> bool:
+        """Returns whether this thread has polled, so that taking the news is up to it."""
         if self._is_polling:
             follower = threading.Lock()
             follower.acquire()
             self._followers.add(follower)
             self.lock.sleep(lambda timeout: follower.acquire(timeout=timeout), seconds)
             self._followers.discard(follower)
-            return
+            return False
         self._is_polling = True
         try:
             self.lock.sleep(self.channel.block, seconds)
@@ -233,7 +237,9 @@ class Session(Connections):
             self._is_polling = False
             if self.is_closed:
                 self.channel.close()
-            self.notify()
+            if self._followers or self.listeners:
+                self.notify()
+        return True
 
     def have_ended(self, calls: Iterable[Call]) -> bool:
         """Whether each call is answered, lost, or overdue while other shards are answering."""
@@ -244,12 +250,15 @@ class Session(Connections):
 
     def await_answers(self, calls: Iterable[Call], wait: Wait) -> None:
         """Also waits for a later config, if an answer has told of one."""
+        self.wait(
+            lambda: self.have_ended(calls) and not self.awaits_config(),
+            wait,
+            EXCHANGE_GRACE_SECONDS,
+        )
 
-        def is_done() -> bool:
-            asking = self._config_call
-            return self.have_ended(calls) and (not asking or self.have_ended([asking]))
-
-        self.wait(is_done, wait, EXCHANGE_GRACE_SECONDS)
+    def awaits_config(self) -> bool:
+        asking = self._config_call
+        return asking is not None and asking.answer is None and not self.have_ended([asking])
 
     def await_returning_shards(self, wait: Wait) -> None:
         """A session that has been idle gives the shards that were down a moment to answer."""

@@ -13,7 +13,11 @@ from replaymesh.session.notices import Cause, Notices
 
 def proven_size(statuses: Collection[TableStatus]) -> int:
     """The most that the whole buffer is known to have held, which is what minSize asks about."""
-    return max(sum([s.peak_size for s in statuses]), *[s.proven_size for s in statuses], 0)
+    peaks = proven = 0
+    for status in statuses:
+        peaks += status.peak_size
+        proven = status.proven_size if status.proven_size > proven else proven
+    return max(peaks, proven)
 
 
 def items_that_fit(connections: Connections, table: str) -> int | None:

@@ -51,7 +51,7 @@ class TableHandle(RemoteTable):
     def post_write(self, shard: int, write: m.Write, batch: m.Payload, is_reserved: bool) -> Call:
         """The default priority of new items must follow from the updates made before them."""
         session = self.session
-        if not (updates := self.updates.take(shard)):
+        if not self.updates or not (updates := self.updates.take(shard)):
             return session.post_upload(shard, write, batch, is_reserved)
         if len(updates) > m.FREE_MESSAGE_BYTES or not session.revision(shard):
             self._send_to(shard, updates)
@@ -157,11 +157,12 @@ class TableHandle(RemoteTable):
         are_any_left = False
         for shard, carriers in self._carriers.items():
             while carriers and (call := carriers[0][0]).answer is not None:
-                if call.is_lost() and shard in self.session.reachable:
+                has_failed = type(call.answer) is m.Failure
+                if has_failed and call.is_lost() and shard in self.session.reachable:
                     self._send_again(shard, carriers)
                     break
                 updates = carriers.popleft()[1]
-                if type(call.answer) is m.Failure:
+                if has_failed:
                     self._note_dropped(shard, len(updates) // _BYTES_PER_UPDATE)
             if carriers:
                 are_any_left = True
@@ -201,6 +202,8 @@ class TableHandle(RemoteTable):
         return dropped + carried + len(self.updates)
 
     def flush_updates(self, wait: Wait) -> None:
+        if self.has_ended() and not self.session.awaits_config():
+            return
         self.send_updates()
         while True:
             self.session.await_answers(calls := self._last_carriers(), wait)
@@ -216,4 +219,4 @@ class TableHandle(RemoteTable):
     def advance(self) -> bool:
         if self.updates and self.session.now() - self._updates_since >= _UPDATE_DELAY_SECONDS:
             self.send_updates()
-        return not self.has_ended()
+        return self._forget_ended_carriers() or bool(self.updates)

@@ -31,8 +31,9 @@ MAX_HELD_BYTES = 16 << 20
 #: A minute of two cameras at 30 Hz, for a robot whose link has gone.
 MAX_HELD_BYTES_IN_CONTROL_LOOP = 512 << 20
 MAX_HELD_ITEMS = 1 << 18
-#: A busy actor sends from its own thread, after this many more bytes.
-_SEND_BYTES = 256 << 10
+#: A busy actor sends from its own thread, after this many more bytes. Fewer wait for a `flush`,
+#: which then takes one round trip.
+_SEND_BYTES = 17 << 16
 _NO_TIME_AXIS = -1
 _NOT_QUEUED = -1
 _NOTHING_QUEUED = (_NOT_QUEUED, _store.NO_ROOM, _store.IN_DOUBT)
@@ -93,18 +94,17 @@ class Writer:
 
         With `item: group` they are one group, whose shared fields have no time axis.
         """
-        if self._shared is not None:
-            is_first = self._table.layout is None and not self._env_axis
-            steps, times = self._shared.spread(steps, self._time_length, is_first)
-        else:
-            times = usual_time_length(steps, bool(self._env_axis)) or self._time_length(steps)
-        if times == 0:
+        shared, envs = self._shared, self._env_axis
+        times = 0 if shared and shared.names else usual_time_length(steps, bool(envs))
+        if not times and shared:
+            is_first = self._table.layout is None and not envs
+            steps, times = shared.spread(steps, self._time_length, is_first)
+        elif not times and not (times := self._time_length(steps)):
             return self._check_usable()  # the schema cannot be inferred from no steps
-        shape = (times, *self._env_axis)
         if priorities is not None:
-            priorities = one_per_step("priorities", priorities, np.float64, shape)
+            priorities = one_per_step("priorities", priorities, np.float64, (times, *envs))
         if mask is not None:
-            mask = one_per_step("mask", mask, np.bool_, shape)
+            mask = one_per_step("mask", mask, np.bool_, (times, *envs))
         if outcome := self._queue_steps(steps, priorities, mask, times):
             self._attend(outcome, steps, priorities, mask, times)
         self._frames.of_last_call = None
@@ -121,10 +121,12 @@ class Writer:
 
     def flush(self, timeout: float | None = 60) -> None:
         """Return once the shards hold every complete item. This ends no episode."""
+        session = self._session
         self._check_usable()
-        with self._session.lock:
-            self._flush(self._session.begin_wait(timeout, warns=True))
-            self._session.issue_warnings()
+        with session.lock:
+            self._flush(session.begin_wait(timeout, None, True))
+            if session.notices.pending:
+                session.issue_warnings()
 
     def close(self, timeout: float | None = 60) -> None:
         """End the open episodes, or in an episode table drop them with a warning, and flush."""
@@ -185,7 +187,7 @@ class Writer:
 
     def _flush(self, wait: Wait) -> None:
         if self._delivery is not None:
-            self._delivery.wait_until(self._delivery.outbox.is_empty, wait)
+            self._delivery.wait_until(None, wait)
 
     def _catch_up(self, wait: Wait) -> None:
         """Let the caller's next read see its writes, unless they wait for that very read."""
@@ -225,18 +227,10 @@ class Writer:
         if outcome == _NOT_QUEUED:
             self._check_usable()
         with session.lock:
-            # An `add` that raises must have stored nothing, so it warns only before it queues.
-            wait = session.begin_wait(self._timeout, warns=outcome in _NOTHING_QUEUED)
-            if self._delivery is None:
-                outcome = self._queue_first(wait, *steps)
+            if outcome in _NOTHING_QUEUED or session.is_closed or session.closer is not None:
+                self._queue_slowly(outcome, *steps)
             delivery = self._delivery
             assert delivery is not None
-            while outcome in _NOTHING_QUEUED:
-                delivery.doubts.review(delivery.queue)
-                session.issue_warnings()
-                delivery.wait_until(lambda: self._refusal or not delivery.queue.held()[2], wait)
-                self._check_usable()
-                outcome = delivery.add(*steps)
             if delivery.doubts.noted:
                 delivery.doubts.review(delivery.queue)
             session.schedule(delivery)
@@ -248,6 +242,21 @@ class Writer:
             if self._refusal is None:
                 # A pending warning takes the next `add` off the fast path, so that it can issue it.
                 self._queue_steps = _not_queued if session.notices.pending else delivery.add
+
+    def _queue_slowly(self, outcome: int, *steps: Any) -> None:
+        session = self._session
+        # An `add` that raises must have stored nothing, so it warns only before it queues.
+        wait = session.begin_wait(self._timeout, warns=outcome in _NOTHING_QUEUED)
+        if self._delivery is None:
+            outcome = self._queue_first(wait, *steps)
+        delivery = self._delivery
+        assert delivery is not None
+        while outcome in _NOTHING_QUEUED:
+            delivery.doubts.review(delivery.queue)
+            session.issue_warnings()
+            delivery.wait_until(lambda: self._refusal or not delivery.queue.held()[2], wait)
+            self._check_usable()
+            outcome = delivery.add(*steps)
 
     def _queue_first(self, wait: Wait, step: Any, priorities: Any, mask: Any, times: int) -> int:
         table = self._table
@@ -352,18 +361,21 @@ class Delivery:
         return self.queue.remind_after(_SEND_BYTES) or is_busy
 
     def has_ended(self) -> bool:
-        return self.outbox.is_empty() or self.outbox.error is not None
+        return self.outbox.has_ended()
 
     def resume(self) -> None:
         self.outbox.resume()
         if self.outbox.error is None:
             self._limit()
 
-    def wait_until(self, is_done: Callable[[], object], wait: Wait) -> None:
-        """If the outbox has an error, this raises it, and has the outbox try again."""
+    def wait_until(self, is_done: Callable[[], object] | None, wait: Wait) -> None:
+        """By default, until it is empty. An error of the outbox is raised, and it tries again."""
         session, outbox = self._table.session, self.outbox
         session.schedule(self)
-        session.wait(lambda: outbox.error or is_done(), wait, why=outbox.why_waiting)
+        if not session.is_closed:
+            self.advance()  # sent first, so that the rest is done while the write is on its way
+        has_ended = outbox.has_ended if is_done is None else lambda: outbox.error or is_done()
+        session.wait(has_ended, wait, 0.0, outbox.why_waiting)
         if error := outbox.error:
             self.resume()
             raise type(error)(*error.args)

@@ -41,7 +41,6 @@ class WriterGroup:
         self.this_thread = ThisThread()
         self.of_tasks: dict[object, Writer] = {}
         self._idle: list[Writer] = []
-        self.has_had_writers = False
         self._table = table
         self._all: weakref.WeakSet[Writer] = weakref.WeakSet()
         self._of_ended_threads: deque[Writer] = deque()
@@ -49,7 +48,6 @@ class WriterGroup:
     def new(self, num_envs: int | None, shard: int | None, timeout: float | None) -> Writer:
         writer = Writer(self._table, num_envs, shard, timeout)
         self._all.add(writer)
-        self.has_had_writers = True
         return writer
 
     def of_this_thread(self) -> Writer:
@@ -77,6 +75,10 @@ class WriterGroup:
             elif writer and len(self._idle) < _MAX_IDLE_WRITERS:
                 self._idle.append(writer)
 
+    def hold_items(self) -> bool:
+        """Only writers that hold items are tasks."""
+        return Delivery in map(type, self._table.session.tasks())
+
     def catch_up_this_thread(self, wait: Wait) -> None:
         if (writer := task_writer.get() or self.this_thread.writer) is not None:
             writer._catch_up(wait)
@@ -84,10 +86,9 @@ class WriterGroup:
     def flush_threads(self, wait: Wait) -> None:
         if (writer := task_writer.get() or self.this_thread.writer) is not None:
             writer._flush(wait)
-        # Only writers that hold items are tasks.
         for task in self._table.session.tasks():
             if isinstance(task, Delivery) and task.is_implicit:
-                task.wait_until(task.outbox.is_empty, wait)
+                task.wait_until(None, wait)
 
     def finish_all(self, table_remains: bool) -> None:
         for writer in list(self._all):

@@ -23,7 +23,7 @@ from replaymesh.protocol.reasons import Reason
 #: A draw is refused if the mass by which its batch was split is off by more than this factor.
 _MASS_SLACK = 1.1
 _SCRATCH_BYTES_PER_ROW = 80
-_PART_BYTES = 8 << 20
+_PART_BYTES = 4 << 20
 #: Their sidecar must fit into a message.
 MAX_WHOLE_ROWS = 200_000
 #: An item's state, as in docs/formats.md.

@@ -23,7 +23,7 @@ def room(
     state: ShardState, part: TablePart | None, size_bytes: int, origin: m.Origin, only_if_room: bool
 ) -> Decision[tuple[int, str]]:
     """How many items a write may bring, and why no more. With no table, it is for a publish."""
-    if problem := state.storage_problem():
+    if state.journal is not None and (problem := state.journal.problem):
         return 0, Reason.STORAGE.because(problem)
     if part is None:
         return 1, Reason.NONE
@@ -34,7 +34,11 @@ def room(
             refuse_spilling([part.settings], "this shard has none")
         elif problem := state.volume.write_problem:
             return 0, Reason.STORAGE.because(problem)
-    if origin == "writer" and not rate_limiter.may_insert(part):
+    if (
+        part.settings.samples_per_insert
+        and origin == "writer"
+        and not rate_limiter.may_insert(part)
+    ):
         return 0, Reason.RATIO
     blocks = part.settings.when_full == "block"
     if not (blocks or only_if_room):
@@ -73,7 +77,8 @@ def write(
         yield j.Updated(part.name), request.updates
     if part.layout is None:
         return (yield from _turn_away(request, Reason.SCHEMA))
-    part.require_schema(request.schema)
+    if request.schema != part.fingerprint:
+        part.require_schema(request.schema)
     if origin == "move" and not _may_move(state, request.epoch):
         return (yield from _turn_away(request, Reason.EPOCH))
     # A writer that has not heard of a resize cannot know that no other shard has room.
@@ -88,18 +93,11 @@ def write(
 
     journal = state.journal
     before = None if journal is None else replace(part.ledger)
-    place = (request.skip, min(items, request.count), request.closes)
+    count, max_bytes = min(items, request.count), memory.allowance(state, part)
     entry = j.Wrote(
-        part.name,
-        lane,
-        number,
-        origin,
-        *place,
-        memory.allowance(state, part),
-        reason,
-        None,
-        request.provenance,
-    )
+        part.name, lane, number, origin, request.skip, count, request.closes, max_bytes, reason,
+        None, request.provenance,
+    )  # fmt: skip
     if part.settings.spill and state.volume is not None:
         # If other programs fill the disk, the table gives way no faster than it is written.
         least = part.spilled_bytes - len(batch)
