@@ -178,6 +178,8 @@ class Converter:
                 raise InvalidInput(f"a Ragged needs one row for each of the {step_count} steps")
             value._row_ends()  # One that has come through JAX has not been checked.
             rows, lengths = self._to_dtype(value.values), np.asarray(value.lengths, np.int64)
+            if (lengths < 0).any() or lengths.sum() != len(rows):
+                raise InvalidInput(f"its lengths do not add up to its {len(rows)} values")
         elif leading and isinstance(value, list):
             rows, lengths = self._join_rows(_one_per_step(value, leading))
         else:

@@ -20,23 +20,15 @@ from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, FailureKind, unavailable
 from replaymesh.protocol.channel import Channel, Counters, Traffic
 from replaymesh.protocol.credit import Credit
-from replaymesh.protocol.liveness import PATIENCE_SECONDS, Link, Liveness
+from replaymesh.protocol.liveness import Link, Liveness
+from replaymesh.protocol.watchdog import CHECK_SECONDS as CHECK_SECONDS
+from replaymesh.protocol.watchdog import Watchdog
 
 log = logging.getLogger("replaymesh")
 
-#: How often silence is checked for.
-CHECK_SECONDS = 0.05
-#: For a shard's own work on a large message. Ten times that before the call is given up for lost.
+#: For a shard's own work on a large message.
 _SECONDS_PER_BYTE = 1e-8
-_GIVE_UP_SECONDS = 5.0
 _RECONNECT_SECONDS = 3.0
-_PROBE_SECONDS = 0.25
-_NEWS_SECONDS = 1.0
-#: No request waits this long on a shard, so the silence is the shard's or the link's.
-_SUSPICION_SECONDS = m.PARK_SECONDS + 0.1
-#: A witness that is silent this long does not show that the link works.
-_WITNESS_SECONDS = 0.3
-_PASSED_OVER_SECONDS = 2.0
 REPLACED = "has been replaced by another process"
 
 
@@ -63,17 +55,17 @@ class Connections:
 
         self.config_followers: weakref.WeakSet[ConfigFollower] = weakref.WeakSet()
         self._restart_hooks: list[weakref.WeakMethod[Callable[[int], None]]] = []
-        self._links: list[Link] = []
-        self._liveness = Liveness(channel.traffic or Traffic())
+        self.links: list[Link] = []
+        self.liveness = Liveness(channel.traffic or Traffic())
         self._call_numbers = itertools.count(1)
         self._config_call: Call | None = None
-        self._ping: Call | None = None
-        self._received_at = self._checked_at = self.now()
+        self._received_at = self.now()
+        self.watchdog = Watchdog(self._received_at)
         #: Whether someone is blocked in the channel.
         self._is_polling = False
         #: By event loop: what watches the channel's descriptor there, and is called with all news.
         self.listeners: dict[object, Callable[[], None]] = {}
-        self._route()
+        self.route()
 
     def notify(self) -> None:
         """Called when an answer has come, or a shard has gone or returned."""
@@ -91,9 +83,9 @@ class Connections:
     def exchange(self) -> None:
         """Take what has arrived, notice what has not, and send what is left to send."""
         self._receive()
-        if self._received_at - self._checked_at >= CHECK_SECONDS:
-            self._check_links(self._received_at)
-        for link in self._links:
+        if self._received_at - self.watchdog.checked_at >= CHECK_SECONDS:
+            self.watchdog.check(self, self._received_at)
+        for link in self.links:
             if link.has_backlog:
                 self._send_backlog(link)
 
@@ -105,33 +97,33 @@ class Connections:
         self.config = config
         for follower in list(self.config_followers):
             follower.follow_config()
-        self._route()
+        self.route()
         self.statuses.clear()
         self.status_times.clear()
-        for shard, link in enumerate(self._links):
+        for shard, link in enumerate(self.links):
             if link.answerer in config.replaced:
-                self._lose(shard, REPLACED)
+                self.lose(shard, REPLACED)
 
-    def _route(self) -> None:
+    def route(self) -> None:
         channel, count = self.channel, len(self.config.endpoints)
-        for shard in range(count, len(self._links)):
-            self._lose(shard, "has been removed")
-        delay = min((link.delay for link in self._links), default=channel.round_trip_seconds)
-        self._links = self._links[:count] + [Link(delay) for _ in range(len(self._links), count)]
+        for shard in range(count, len(self.links)):
+            self.lose(shard, "has been removed")
+        delay = min((link.delay for link in self.links), default=channel.round_trip_seconds)
+        self.links = self.links[:count] + [Link(delay) for _ in range(len(self.links), count)]
         was_relayed = channel.is_relayed
         channel.route(self.config)
         if channel.is_relayed != was_relayed:
             for shard in range(count):
-                self._disconnect(shard, "is reached another way now")
-                self._set_trouble(shard, None)
+                self.disconnect(shard, "is reached another way now")
+                self.set_trouble(shard, None)
         self._list_reachable()
 
     def _list_reachable(self) -> None:
-        self.reachable = [shard for shard, link in enumerate(self._links) if not link.trouble]
+        self.reachable = [shard for shard, link in enumerate(self.links) if not link.trouble]
 
     def revision(self, shard: int) -> int:
         """As the shard last said, or 0."""
-        return self._links[shard].revision if shard < len(self._links) else 0
+        return self.links[shard].revision if shard < len(self.links) else 0
 
     def _compare_epochs(self, shard: int, epoch: int) -> None:
         pending = self._config_call
@@ -149,34 +141,34 @@ class Connections:
 
     def trouble(self, shard: int) -> str | None:
         """Why a member is being skipped, if it is. A relay may hold a reply of one that left."""
-        return self._links[shard].trouble if shard < len(self._links) else None
+        return self.links[shard].trouble if shard < len(self.links) else None
 
     def describe_trouble(self, shards: Iterable[int] | None = None) -> str:
         """Which of these shards, or of all, are not answering."""
-        members = range(len(self._links))
+        members = range(len(self.links))
         shards = [shard for shard in (members if shards is None else shards) if shard in members]
-        troubled = [shard for shard in shards if self._links[shard].trouble]
+        troubled = [shard for shard in shards if self.links[shard].trouble]
         return "; ".join(
             f"shard {shard} {self.channel.describe_way(self.config.endpoints[shard])} "
-            + (self._links[shard].trouble or self._obstacle(shard) or "has not answered yet")
+            + (self.links[shard].trouble or self.obstacle(shard) or "has not answered yet")
             for shard in (troubled or shards)[:4]
         )
 
-    def _obstacle(self, shard: int) -> str | None:
+    def obstacle(self, shard: int) -> str | None:
         obstacle = self.channel.obstacle(shard)
         return obstacle and f"cannot be reached, as {obstacle}"
 
     def is_link_slow(self) -> bool:
         """Whether messages have lately been a noticeable time on their way."""
-        return self._liveness.is_slow(self.now())
+        return self.liveness.is_slow(self.now())
 
     def is_far(self) -> bool:
         """Whether one more round trip would be felt."""
-        return self.is_link_slow() or min(link.delay for link in self._links) > CHECK_SECONDS
+        return self.is_link_slow() or min(link.delay for link in self.links) > CHECK_SECONDS
 
     def blame_link(self, why: str) -> str:
         """Why something waits, with the link's rate if that is a cause."""
-        return f"{self._liveness.describe()}; {why}" if self.is_link_slow() else why
+        return f"{self.liveness.describe()}; {why}" if self.is_link_slow() else why
 
     # --- Sending ---
 
@@ -186,10 +178,10 @@ class Connections:
         """Send a request without waiting for its answer."""
         extra_seconds = (len(payload) + reply_bytes) * _SECONDS_PER_BYTE
         call = Call(shard, request, payload, extra_seconds, self.now(), next(self._call_numbers))
-        if shard >= len(self._links) or self.is_closed:
+        if shard >= len(self.links) or self.is_closed:
             call.answer = unavailable("has been removed")
             return call
-        link = self._links[shard]
+        link = self.links[shard]
         if not link.has_backlog:
             self._send(link, call)
         link.calls[call.number] = call
@@ -200,7 +192,7 @@ class Connections:
 
     def credit_bytes(self, shard: int) -> int:
         """How large a payload `post_upload` may send now, with no Reserve."""
-        return self._links[shard].credit.free_bytes(self.now())
+        return self.links[shard].credit.free_bytes(self.now())
 
     def post_upload(
         self, shard: int, request: m.Request, payload: m.Payload, is_reserved: bool
@@ -209,7 +201,7 @@ class Connections:
         call, size = self.post(shard, request, payload), len(payload)
         if call.answer is not None:
             return call
-        link = self._links[shard]
+        link = self.links[shard]
         credit, is_large = link.credit, size > self.channel.free_bytes
         if is_large and not is_reserved:
             credit.use(call)
@@ -242,7 +234,7 @@ class Connections:
 
     def is_mid_exchange(self) -> bool:
         """Whether a write is held up by a connection or a grant that is about to come."""
-        calls = (call for link in self._links if not link.trouble for call in link.calls.values())
+        calls = (call for link in self.links if not link.trouble for call in link.calls.values())
         return any(
             not call.was_sent or (isinstance(call.request, m.Reserve) and not call.request.waits)
             for call in calls
@@ -250,7 +242,7 @@ class Connections:
 
     def has_calls(self) -> bool:
         """Whether anything but a wait on the shard's side is unsent or unanswered."""
-        calls = (call for link in self._links if not link.trouble for call in link.calls.values())
+        calls = (call for link in self.links if not link.trouble for call in link.calls.values())
         return any(
             not isinstance(call.request, m.GetStatus | m.Fetch | m.Reserve) for call in calls
         )
@@ -265,7 +257,7 @@ class Connections:
     def withdraw(self, call: Call) -> None:
         """Make sure that a call which has not been sent never is."""
         if not call.was_sent and call.answer is None:
-            del self._links[call.shard].calls[call.number]
+            del self.links[call.shard].calls[call.number]
             self._finish(call, unavailable("was not reached"), b"")
 
     def _finish(self, call: Call, answer: m.Answer, payload: m.Payload) -> None:
@@ -281,16 +273,16 @@ class Connections:
         arrivals = self.channel.receive()
         previous_receive, self._received_at = self._received_at, self.now()
         for shard, number, reply, payload in arrivals:
-            if shard >= len(self._links):
+            if shard >= len(self.links):
                 continue
             if reply is None and self.channel.is_relayed:
                 # That was the relay, and the next connection may find another.
-                self._disconnect(shard, "has closed the connection")
+                self.disconnect(shard, "has closed the connection")
             elif reply is None:
-                self._lose(shard, "has closed the connection")
+                self.lose(shard, "has closed the connection")
             elif reply.incarnation in self.config.replaced:
                 relay = "has a relay that " if self.channel.is_relayed else ""
-                self._lose(shard, relay + REPLACED)
+                self.lose(shard, relay + REPLACED)
             elif number == m.NOTICE or type(reply.answer) is m.Progress:
                 self._take_notice(shard, number, reply.answer)
             elif self.channel.is_relayed:
@@ -301,25 +293,25 @@ class Connections:
             self.notify()
 
     def _take_notice(self, shard: int, number: int, notice: m.Answer) -> None:
-        link = self._links[shard]
+        link = self.links[shard]
         if type(notice) is m.Failure:
-            self._skip(shard, notice.message)
+            self.skip(shard, notice.message)
             link.is_silent = False
             return
         if call := link.calls.get(number):
             call.passed_at = None
-        self._note_progress(shard, notice.bytes if type(notice) is m.Progress else 0)
+        self.note_progress(shard, notice.bytes if type(notice) is m.Progress else 0)
 
-    def _note_progress(self, shard: int, count: int) -> None:
-        link = self._links[shard]
-        self._liveness.note_progress(link, self._links, count, self._received_at)
+    def note_progress(self, shard: int, count: int) -> None:
+        link = self.links[shard]
+        self.liveness.note_progress(link, self.links, count, self._received_at)
         if link.is_silent:
             self._take_back(shard)
 
     def _accept_relayed(
         self, shard: int, number: int, reply: m.Reply, payload: m.Payload, not_before: float
     ) -> None:
-        call, answer = self._links[shard].calls.get(number), reply.answer
+        call, answer = self.links[shard].calls.get(number), reply.answer
         offset = answer.offset if type(answer) is m.Piece else 0
         try:
             if type(answer) is m.Enclosed:
@@ -335,23 +327,23 @@ class Connections:
                     return self._take_notice(shard, number, answer)
                 reply, payload = call.assembly.reply, call.assembly.payload
         except ProtocolError as error:
-            return self._lose(shard, f"cannot be reached, as {error}")
+            return self.lose(shard, f"cannot be reached, as {error}")
         if reply.incarnation in self.config.replaced:
-            return self._lose(shard, REPLACED)
+            return self.lose(shard, REPLACED)
         return self._accept(shard, number, reply, payload, not_before)
 
     def _accept(
         self, shard: int, number: int, reply: m.Reply, payload: m.Payload, not_before: float
     ) -> None:
-        link, answer = self._links[shard], reply.answer
+        link, answer = self.links[shard], reply.answer
         failure = answer if type(answer) is m.Failure else None
         if failure and failure.kind == FailureKind.ELSEWHERE.value:
             self.channel.reconsider()
-            return self._lose(shard, f"is not there: {failure.message}")
+            return self.lose(shard, f"is not there: {failure.message}")
         call = link.calls.pop(number, None)
         link.note_answer(call, reply, not_before, self._received_at)
         if failure and failure.kind == FailureKind.UNAVAILABLE.value:
-            self._set_trouble(shard, failure.message)
+            self.set_trouble(shard, failure.message)
             link.is_silent = False
         elif link.trouble:
             self._take_back(shard)
@@ -360,7 +352,7 @@ class Connections:
             if reply.epoch > self.config.epoch:
                 self.adopt(BufferConfig.from_json(answer.config))
         if call is not None:
-            if (status := reply.status) is not None and shard < len(self._links):
+            if (status := reply.status) is not None and shard < len(self.links):
                 table: str = call.request.table  # type: ignore[union-attr, assignment]
                 call.status = self.statuses[table][shard] = status
                 posted_at = call.posted_at
@@ -383,10 +375,10 @@ class Connections:
                     method(shard)
         return None
 
-    # --- Silence ---
+    # --- Trouble. The watchdog finds that of silence. ---
 
-    def _set_trouble(self, shard: int, trouble: str | None, may_report: bool = True) -> None:
-        link = self._links[shard]
+    def set_trouble(self, shard: int, trouble: str | None, may_report: bool = True) -> None:
+        link = self.links[shard]
         if bool(trouble) != bool(link.trouble):
             link.reconnect_at = self._received_at + _RECONNECT_SECONDS + 4 * link.delay
         if bool(trouble) != link.is_reported and may_report and not self.is_between_shards:
@@ -397,143 +389,37 @@ class Connections:
         self._list_reachable()
         self.notify()
 
-    def _all_silent(self) -> list[int]:
+    def all_silent(self) -> list[int]:
         """The silent shards, if no shard answers."""
-        return [] if self.reachable else [s for s, link in enumerate(self._links) if link.is_silent]
+        return [] if self.reachable else [s for s, link in enumerate(self.links) if link.is_silent]
 
     def _take_back(self, shard: int) -> None:
         """If all were silent, that was probably the link. Using only the first biases draws."""
-        for each in dict.fromkeys([shard, *self._all_silent()]):
-            link = self._links[each]
+        for each in dict.fromkeys([shard, *self.all_silent()]):
+            link = self.links[each]
             link.note_life(self._received_at)
             for call in link.calls.values():
                 call.is_overdue = False
-            self._set_trouble(each, None)
+            self.set_trouble(each, None)
 
-    def _skip(self, shard: int, trouble: str, may_report: bool = True) -> None:
-        for call in self._links[shard].calls.values():
+    def skip(self, shard: int, trouble: str, may_report: bool = True) -> None:
+        for call in self.links[shard].calls.values():
             call.is_overdue = True
-        self._set_trouble(shard, trouble, may_report)
+        self.set_trouble(shard, trouble, may_report)
 
-    def _skip_for_silence(self, shard: int, now: float) -> None:
-        """If the others are silent too, they go with it: then calls wait, and no draw is biased.
+    def lose(self, shard: int, trouble: str) -> None:
+        self.set_trouble(shard, trouble)
+        self.disconnect(shard, trouble)
 
-        That may only be a queue on the way, so it is not reported until the calls are given up.
-        """
-        others = [each for each in self.reachable if each != shard]
-        is_all = all(self._links[each].silence(now) >= _WITNESS_SECONDS for each in others)
-        for each in [shard, *others] if is_all else [shard]:
-            self._skip(each, self._links[each].trouble or "does not answer", not is_all)
-
-    def _lose(self, shard: int, trouble: str) -> None:
-        self._set_trouble(shard, trouble)
-        self._disconnect(shard, trouble)
-
-    def _disconnect(self, shard: int, why: str) -> None:
-        link = self._links[shard]
+    def disconnect(self, shard: int, why: str) -> None:
+        link = self.links[shard]
         self.channel.reset(shard)
         link.reconnect_at = self._received_at + _RECONNECT_SECONDS + 4 * link.delay
         link.revision, link.answerer, link.counters, link.credit = 0, None, Counters(), Credit()
-        self._end_calls(link, why)
+        self.end_calls(link, why)
 
-    def _end_calls(self, link: Link, why: str) -> None:
+    def end_calls(self, link: Link, why: str) -> None:
         calls, link.calls, link.has_backlog = link.calls, {}, False
         link.excused_seconds, link.excused_bytes = 0.0, 0
         for call in calls.values():
             self._finish(call, unavailable(why), b"")
-
-    def _has_been_away(self, now: float) -> bool:
-        return now - self._checked_at > PATIENCE_SECONDS / 2
-
-    def _check_links(self, now: float) -> None:
-        # After a pause of this process, answers may still be on their way up from the kernel.
-        may_judge = self.channel.can_fail and not self._has_been_away(now)
-        checked_at, self._checked_at = self._checked_at, now
-        if self.channel.has_new_route():
-            self._route()
-        self._liveness.note_neighbours(self._links, now)
-        for shard, link in enumerate(self._links):
-            if link.calls or link.heard_at > checked_at:
-                self._read_counters(shard, link)
-        self._liveness.congestion.end_reading(now)
-        for shard, link in enumerate(self._links):
-            if link.calls and may_judge:
-                self._judge(shard, link, now)
-            if link.trouble and not link.calls and now >= link.probe_at:
-                # Anew, the name may lead to another address, and the contact to another relay.
-                if now >= link.reconnect_at and (link.is_silent or self.channel.is_relayed):
-                    self._disconnect(shard, link.trouble)
-                link.probe_at = now + _PROBE_SECONDS
-                self.post(shard, m.Hello())
-        if len(self.reachable) < len(self._links):
-            self._ask_about_members(now)
-
-    def _read_counters(self, shard: int, link: Link) -> None:
-        earlier, later = link.counters, self.channel.counters(shard)
-        count = later.received_bytes - earlier.received_bytes
-        # What a silent connection sends again says nothing of the link: its shard may be cut off.
-        if not count and later.out_of_order == earlier.out_of_order:
-            return
-        link.counters = later
-        if later.received_bytes and not link.trouble:
-            self._liveness.congestion.add(earlier, later)
-        if later.received_bytes and link.calls:
-            self._note_progress(shard, count)
-
-    def _judge(self, shard: int, link: Link, now: float) -> None:
-        if _was_passed_over(link, now):
-            return self._lose(shard, "does not answer")
-        if (silence := link.silence(now)) < _SUSPICION_SECONDS:
-            return None
-        excess = silence - self._liveness.patience(link, self._links, now)
-        calls = link.calls.values()
-        if not (is_connected := next(iter(calls)).was_sent):
-            self.channel.reconsider()
-        if excess < 0:
-            if not link.trouble:
-                self._ask_witnesses(shard, now)
-        elif not is_connected:
-            if trouble := self._obstacle(shard):
-                self.note_obstacle(shard, trouble)
-            # The connection stays, since its handshake may only be slow.
-            self._set_trouble(shard, trouble or "cannot be reached")
-            self._end_calls(link, trouble or "cannot be reached")
-        elif excess > _GIVE_UP_SECONDS + 10 * max(call.extra_seconds for call in calls):
-            # Behind one address, the others' connections are likely to end at the same relay.
-            for each in self._all_silent() if self.channel.is_relayed else ():
-                self._lose(each, "does not answer")
-            self._lose(shard, "does not answer")
-        elif not all(call.is_overdue for call in calls):
-            self._skip_for_silence(shard, now)
-        return None
-
-    def _ask_witnesses(self, suspect: int, now: float) -> None:
-        """How soon another shard answers tells whether the link is to blame."""
-        others = [shard for shard in self.reachable if shard != suspect]
-        if (ping := self._ping) and ping.answer is None and not ping.is_overdue:
-            # The first witness may have failed together with the suspect.
-            for shard in others if now > ping.posted_at + 2 * CHECK_SECONDS else ():
-                if all(m.may_wait(call.request) for call in self._links[shard].calls.values()):
-                    self.post(shard, m.PING)
-        elif others:
-            self._ping = self.post(max(others, key=lambda s: self._links[s].heard_at), m.PING)
-
-    def _ask_about_members(self, now: float) -> None:
-        """A silent shard may have been removed, which only another one can tell."""
-        links = [self._links[shard] for shard in self.reachable]
-        if links and all(not link.calls and link.heard_at < now - _NEWS_SECONDS for link in links):
-            self.post(self.reachable[0], m.Hello())
-
-
-def _was_passed_over(link: Link, now: float) -> bool:
-    """Whether the oldest call was lost on the way.
-
-    A shard reads calls in order, and answers each within PARK_SECONDS. So once it has answered a
-    later call it has read this one, and must answer it before any that is posted long after.
-    """
-    oldest = next(iter(link.calls.values()))
-    if oldest.passed_at is None:
-        if link.answered_number > oldest.number:
-            oldest.passed_at = now
-        return False
-    return link.answered_posted_at > oldest.passed_at + _PASSED_OVER_SECONDS

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from replaymesh.model import _store
 from replaymesh.protocol.messages import TableStatus
 from replaymesh.session.arrival_order import Arrivals, merged
-
-#: A split by old masses stands if no more than this share of its rows belongs to other shards.
-_MISPLACED_SHARE = 0.01
 
 
 def deal(
@@ -47,20 +42,6 @@ def deal_by_age(
     owners = merged(list(arrivals.values())).astype(np.uint8).tobytes() * (len(arrivals) > 1)
     rows = {shard: len(each) for shard, each in arrivals.items()}
     return rows, [statuses[shard].mass / total for shard in rows], owners
-
-
-def masses_in(statuses: dict[int, TableStatus], shards: Iterable[int]) -> dict[int, float]:
-    return {shard: statuses[shard].mass for shard in shards if shard in statuses}
-
-
-def still_hold(masses: dict[int, float], statuses: dict[int, TableStatus]) -> bool:
-    """Whether these masses split a batch about as the statuses would."""
-    present = masses_in(statuses, masses)
-    then, now = sum(masses.values()), sum(present.values())
-    if len(present) < len(masses) or not (then and now):
-        return False
-    moved = sum([abs(mass / then - present[shard] / now) for shard, mass in masses.items()])
-    return moved / 2 <= _MISPLACED_SHARE
 
 
 def seed_for(shard: int, round_seed: int) -> int:

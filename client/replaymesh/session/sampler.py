@@ -8,36 +8,33 @@ the shares were old. If any shard refuses or fails, the whole round is undone an
 from __future__ import annotations
 
 import dataclasses
-import math
 import operator
 import random
 from collections.abc import Callable
 
-from msgspec import Struct, field
-
 from replaymesh.model import _store
 from replaymesh.model.batch import Batch
 from replaymesh.model.errors import InvalidInput
-from replaymesh.model.layout import Projection
 from replaymesh.model.settings.table import ratio_tolerance
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait
 from replaymesh.protocol.outbox import WriteInFlight
 from replaymesh.session import arrival_order
 from replaymesh.session.arrival_order import Arrivals
-from replaymesh.session.dealing import deal, deal_by_age, masses_in, seed_for, still_hold
+from replaymesh.session.dealing import deal, deal_by_age, seed_for
 from replaymesh.session.explanations import Obstacle, check_batch_fits, explain_wait
 from replaymesh.session.leases import Leases, Rows, Taken
+from replaymesh.session.mass_checks import FRESH_SECONDS, MassChecks, masses_in
 from replaymesh.session.parts import Parts, rows_in, spread_over_parts
+from replaymesh.session.round import Drawn as Drawn
+from replaymesh.session.round import Round as Round
 from replaymesh.session.session import EXCHANGE_GRACE_SECONDS
 from replaymesh.session.status_notices import proven_size
 from replaymesh.session.status_watch import StatusWatch
 from replaymesh.session.table_handle import TableHandle
 
-_FRESH_SECONDS = 0.1
 #: On a slow link, a new status would come only after the batches that are on their way.
 _OLD_SECONDS = 30.0
-_WATCHED_SHARE = 0.05
 #: A batch is split before its learner's last write is stored, if that is this small for its shard.
 _FOLLOWED_SHARE = 0.01
 _CANDIDATES, _EXCERPT, _SCALE = map(operator.attrgetter, ("candidates", "excerpt", "scale"))
@@ -47,53 +44,7 @@ Fields = tuple[str, ...] | None
 DrawInPlace = Callable[
     [m.Draw, _store.UpdateQueue, _store.Projection], tuple[_store.BatchJob, int] | None
 ]
-#: A batch that is not yet decoded, with the table's size, what `put_back` needs, and the
-#: shards that it has left out.
-Drawn = tuple[Projection, _store.BatchJob, int, "Taken | Round | None", tuple[int, ...]]
 _Statuses = dict[int, m.TableStatus]
-
-
-class Round(Struct, eq=False):
-    projection: Projection
-    batches: int
-    #: Those that were asked for rows come first.
-    calls: list[Call]
-    #: For each of those: its part of the total mass.
-    shares: list[float]
-    #: For each row: which of those it comes from. Empty if there is only one.
-    owners: bytes
-    #: By shard, as last heard.
-    sizes: dict[int, int]
-    members: int
-    seed: int = 0
-    #: Shards' assumed masses, and how far one may be off before the round is undone.
-    watched: dict[int, float] = field(default_factory=dict)
-    mass_slack: float = math.inf
-    #: If they were not fresh: the masses by which it was split, which the answers must confirm.
-    old_masses: dict[int, float] | None = None
-    #: Known once the shards have answered.
-    table_size: int = 0
-    taken: Taken | None = None
-    missing_shards: tuple[int, ...] = ()
-    #: Set if a shard has sent, or is likely to send, only some of its rows at first.
-    parts: Parts | None = None
-    #: Whether the user's own lease will take over from the round's, which is then not committed.
-    is_for_user: bool = False
-    #: For `fifo` on several shards: those of the items that each is asked for.
-    arrivals: Arrivals = field(default_factory=dict)
-
-    def is_cut(self) -> bool:
-        for call in self.calls:  # noqa: SIM110 - a generator costs time for each batch
-            if type(call.answer) is m.Drawn and call.answer.count:
-                return True
-        return False
-
-    def lacks_parts(self) -> bool:
-        return self.is_cut() if self.parts is None else self.parts.advance()
-
-    def drawn(self, job: _store.BatchJob) -> Drawn:
-        held = self if self.is_for_user else self.taken
-        return self.projection, job, self.table_size, held, self.missing_shards
 
 
 class Sampler:
@@ -116,9 +67,7 @@ class Sampler:
         self._reply_bytes_per_row = 0
         #: Whether the last round came in parts.
         self.draws_in_parts = False
-        self._checks_mass = True
-        #: Whether old masses would have served the last time that there were no fresh ones.
-        self._masses_last = True
+        self._masses = MassChecks(table)
         #: By shard: a status, and the rows charged since, which its balance does not yet show.
         self._charged: dict[int, tuple[m.TableStatus, int]] = {}
 
@@ -159,7 +108,7 @@ class Sampler:
         if status is None or not session.revision(write.shard):
             return None
         if len(session.config.endpoints) > 1 and not (
-            write.items <= status.candidates * _FOLLOWED_SHARE and self._may_check_masses()
+            write.items <= status.candidates * _FOLLOWED_SHARE and self._masses.are_possible()
         ):
             return None
         round = self.try_start(size, 1, fields, wait, follows=write)
@@ -255,15 +204,15 @@ class Sampler:
             if len(session.config.endpoints) == 1 and known and session.reachable:
                 return known
             takes_old = is_ahead and session.is_far()
-            fresh_since = session.now() - (_OLD_SECONDS if takes_old else _FRESH_SECONDS)
+            fresh_since = session.now() - (_OLD_SECONDS if takes_old else FRESH_SECONDS)
             stale = [s for s in session.reachable if times.get(s, fresh_since) <= fresh_since]
-            if self._masses_last and stale and self._may_check_masses():
+            if self._masses.may_be_old and stale and self._masses.are_possible():
                 stale = [shard for shard in stale if shard not in known]
             if stale:
                 masses = masses_in(known, session.reachable)
                 self._ask_statuses(stale, wait)
                 if len(masses) == len(session.reachable):
-                    self._masses_last = still_hold(masses, session.statuses[name])
+                    self._masses.compare(masses, session.statuses[name])
             known = session.statuses[name]
             # A new config clears the statuses, so some may have to be asked for again.
             if all(shard in known for shard in session.reachable):
@@ -329,11 +278,13 @@ class Sampler:
         creditor = self._creditor(statuses) if settings.samples_per_insert and size else None
         if creditor is not None:
             rows.setdefault(creditor, 0)
-        assumed_masses = self._plan_checks(round, statuses, size) if len(statuses) > 1 else {}
-        if follows and follows.shard not in assumed_masses and len(statuses) > 1:
-            round.watched[follows.shard] = statuses[follows.shard].mass
+        assumed_masses = (
+            self._masses.plan(round, statuses, size, follows) if len(statuses) > 1 else {}
+        )
         for shard in round.watched:
             rows.setdefault(shard, 0)
+        if follows:
+            rows.setdefault(follows.shard, 0)
 
         lease = table.new_key() if settings.max_times_sampled else 0
         whole_bytes = self.leases.whole_bytes(projection) if lease and not round.is_for_user else 0
@@ -370,38 +321,6 @@ class Sampler:
                 self.leases.keep_alive(parts.calls, parts.advance)
         return round.parts
 
-    def _plan_checks(self, round: Round, statuses: _Statuses, size: int) -> dict[int, float]:
-        """Decide how the round notices masses that are far off. Returns those that shards check.
-
-        Whether a round stands must not depend on how its rows were dealt, or the draws would be
-        biased. So only a shard that is sure to get rows may refuse. The others are watched from
-        here, if there is a reason to ask them anyway.
-        """
-        table, checks = self.table, self._may_check_masses()
-        total = sum([status.mass for status in statuses.values()])
-        times, now = self._session.status_times[table.name], self._session.now()
-        aging, updated = now - _FRESH_SECONDS / 2, table.updates.shards()
-        is_old = checks and min([times[shard] for shard in statuses]) <= now - _FRESH_SECONDS
-        if is_old:
-            round.old_masses = masses_in(statuses, statuses)
-        assumed = {}
-        for shard, status in statuses.items():
-            if status.mass and status.mass * size >= total:
-                assumed[shard] = status.mass
-            elif is_old or not status.mass or shard in updated or times[shard] < aging:
-                round.watched[shard] = status.mass
-        round.mass_slack = _WATCHED_SHARE * total if checks else math.inf
-        return assumed if checks else {}
-
-    def _may_check_masses(self) -> bool:
-        settings = self.table.settings
-        # A draw that decays priorities cannot be undone.
-        checks = (
-            self._checks_mass and settings.priority_decay == 1 and not self.table.draws_distinct
-        )
-        # On a slow link, drawing again would cost more than masses that are one round old.
-        return checks and not self._session.is_link_slow()
-
     # --- Ending a round ---
 
     def conclude(self, round: Round, size: int, wait: Wait) -> _store.Replies | None:
@@ -423,9 +342,7 @@ class Sampler:
         except BaseException:
             self.undo(round)
             raise
-        # The round after a refused one skips the mass check. Its masses are fresh, and masses that
-        # change quickly would otherwise have every round refused.
-        self._checks_mass = rows is not None
+        self._masses.was_refused = rows is None
         if rows is None:
             self.undo(round)
             self._session.time_left(wait, grace=1.0)
@@ -446,9 +363,7 @@ class Sampler:
     def _rows_of(self, round: Round) -> list[Rows] | None:
         if round.members != len(self._session.config.endpoints):
             return None
-        if round.old_masses:
-            answered = {call.shard: call.status for call in round.calls if call.status}
-            self._masses_last = still_hold(round.old_masses, answered)
+        masses_hold = not (round.watched or round.old_masses) or self._masses.confirm(round)
         rows = []
         for place, call in enumerate(round.calls):
             draw: m.Draw = call.request  # type: ignore[assignment]
@@ -460,9 +375,6 @@ class Sampler:
                 if draw.count or draw.charge or draw.follows:
                     return None
                 continue
-            watched = round.watched.get(call.shard)
-            if watched is not None and abs(status.mass - watched) > round.mass_slack:
-                return None
             round.sizes[call.shard] = status.size
             if not draw.count:
                 continue
@@ -476,9 +388,7 @@ class Sampler:
                     if ages is not None:
                         rows[-1].arrivals, ages = ages[:count], ages[count:]
                     self._reply_bytes_per_row = len(excerpt) // count
-        if round.old_masses and not self._masses_last:
-            return None
-        return None if round.parts and round.parts.has_failed else rows
+        return rows if masses_hold and not (round.parts and round.parts.has_failed) else None
 
     def _refund_charge(self, round: Round, undelivered_rows: int) -> None:
         for call in round.calls:

@@ -262,7 +262,9 @@ class Session(Connections):
 
     def await_returning_shards(self, wait: Wait) -> None:
         """A session that has been idle gives the shards that were down a moment to answer."""
-        if len(self.reachable) < len(self.config.endpoints) and self._has_been_away(self.now()):
+        if len(self.reachable) < len(self.config.endpoints) and self.watchdog.has_been_away(
+            self.now()
+        ):
             until = min(self.now() + _RETURN_SECONDS, wait.deadline)
             self.wait(
                 lambda: len(self.reachable) == len(self.config.endpoints) or self.now() >= until,
