@@ -275,3 +275,14 @@ def test_compression_loses_nothing_and_saves_room(any_buffer, compress):
     batch = buffer.sample(600)
     assert_same_array(batch["obs"], frames[batch["time"]])
     assert (buffer.stats().bytes < frames.nbytes / 5) == bool(compress)
+
+
+@pytest.mark.parametrize("lengths", [[2, 1, 1], [2, 1, 3], [6, -1, 0], [5], [2**62, 2**62, 5]])
+def test_a_ragged_whose_lengths_were_spoilt_is_refused(new_buffer, lengths):
+    buffer = new_buffer(capacity=10, fields={"tokens": {"ragged": True}})
+    tokens = rm.Ragged(np.arange(5), [2, 1, 2])
+    buffer.extend({"x": np.arange(3), "tokens": tokens})
+    tokens = rm.Ragged._unchecked(tokens.values, np.array(lengths))
+    with pytest.raises(rm.InvalidInput, match="tokens"):
+        buffer.extend({"x": np.arange(3), "tokens": tokens})
+    assert len(buffer) == 3

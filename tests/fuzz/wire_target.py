@@ -52,6 +52,7 @@ def seeds():
             (m.Fetch("news", 0, 9, True), b""),
             (m.Clear("steps", 0), b""),
             (m.Renew("queue", 1), b""),
+            (m.Draw("steps", 0, 0, 0, b"", 0.0, 0, 0, 0, 0, follows=(1, 1, 1)), b""),
             (m.Reserve("groups", 1, 1 << 15, stage=1), b""),
             (m.GetStatus("groups", 0, True, 4, 1), b""),
             (m.Lease("queue", None, 1, 0.0), bytes(8)),
