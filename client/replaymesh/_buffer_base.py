@@ -16,6 +16,7 @@ from replaymesh.model.errors import Error
 from replaymesh.model.settings.table import Table
 from replaymesh.protocol.calls import Wait
 from replaymesh.session.claimer import Claimer
+from replaymesh.session.lock import SessionLock
 from replaymesh.session.prefetch import Prefetcher
 from replaymesh.session.sampler import Sampler
 from replaymesh.session.session import Session
@@ -39,7 +40,7 @@ class BufferBase:
 
     def _attach(self, session: Session, table: str | None, draws: random.Random) -> None:
         _interrupts.install()
-        jpeg_decoding.set_threads(os.environ, usable_cores())
+        jpeg_decoding.set_threads(os.environ, usable_cores(), SessionLock)
         self._session = session
         self._local = session.channel if isinstance(session.channel, LocalChannel) else None
         self._table = TableHandle(session, table, random.Random())

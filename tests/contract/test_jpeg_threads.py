@@ -97,6 +97,27 @@ def test_a_batch_is_whole_if_no_thread_can_be_started(monkeypatch):
     assert_same_array(only_batch(buffer)["obs"], all_after_jpeg(IMAGES))
 
 
+@pytest.mark.parametrize("method", ["start", "is_alive"])
+def test_a_signal_handler_does_not_run_inside_the_starting_of_helpers(method):
+    program = f"""
+        real, inside = threading.Thread.{method}, []
+
+        def signalled(thread):
+            threading.Thread.{method} = real
+            inside.append(True)
+            signal.raise_signal(signal.SIGALRM)
+            inside.clear()
+            return real(thread)
+
+        for thread in set(threading.enumerate()) - {{threading.main_thread()}}:
+            thread.join()
+        signal.signal(signal.SIGALRM, lambda *_: print(inside))
+        threading.Thread.{method} = signalled
+        check(buffer.sample(600))
+    """
+    assert run(LEARNER, program, REPLAYMESH_DECODE_THREADS="4") == "[]\n"
+
+
 def test_fork_interrupts_and_exit_while_helpers_are_at_work():
     program = """
         for _ in range(5):

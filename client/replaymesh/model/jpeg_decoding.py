@@ -12,7 +12,7 @@ import queue
 import threading
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from replaymesh.model import _store, jpeg
 from replaymesh.model.errors import Error, InvalidInput, ProtocolError
@@ -25,21 +25,26 @@ _DEFAULT_THREADS = (2, 8)
 #: About a millisecond of work, which is worth starting a thread for.
 _FRAMES_AT_A_TIME = 8
 
+Guard = Callable[[], contextlib.AbstractContextManager[object]]
+
 _threads = 1
+#: Keeps signal handlers out. An exception within `Thread.start` can leave the new thread blocked
+#: for ever, and one within `is_alive` makes Python 3.11 take the main thread for ended.
+_uninterrupted: Guard = contextlib.nullcontext
 #: Oldest first. The references are weak, so that work on a dropped batch stops.
 _unfinished: deque[weakref.ref[Decoding]] = deque()
 
 
-def set_threads(variables: Mapping[str, str], cores: int) -> None:
+def set_threads(variables: Mapping[str, str], cores: int, uninterrupted: Guard) -> None:
     """For the whole process, and counting the thread that wants the batch. Also for copying."""
-    global _threads
+    global _threads, _uninterrupted
     fewest, most = _DEFAULT_THREADS
     text = variables.get(THREADS_VARIABLE, "").strip() or str(max(fewest, min(cores, most)))
     if not (text.isdecimal() and len(text) < 9 and 1 <= int(text) <= MAX_THREADS):
         raise InvalidInput(
             f"{THREADS_VARIABLE} must be a whole number from 1 to {MAX_THREADS}, got {text!r}"
         )
-    _threads = int(text)
+    _threads, _uninterrupted = int(text), uninterrupted
     _store.set_fill_threads(min(_threads, cores))
 
 
@@ -55,7 +60,7 @@ class Decoding:
         #: One for each part.
         self._outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
         # Without a codec or a thread, `finish` does the work or raises the error.
-        with contextlib.suppress(Error, RuntimeError):
+        with _uninterrupted(), contextlib.suppress(Error, RuntimeError):
             if self._part_count > 1 and _threads > 1 and _exit_waits_for_threads():
                 jpeg.codec()  # imported here, as a fork must not find a helper inside an import
                 _unfinished.append(weakref.ref(self))
