@@ -27,6 +27,8 @@ _MAX_TICKS_UNGATHERED = 64
 _QUICK_TICK_SECONDS = 0.003
 _RETRY_SECONDS = 0.25
 _IDLE_SECONDS = 1.0
+#: Exit waits for the thread, so an idle one looks this often whether the program is ending.
+_ENDING_CHECK_SECONDS = 0.05
 #: At exit, what is still on its way gets this long.
 EXIT_SECONDS = 5.0
 
@@ -72,7 +74,7 @@ class Background:
     def _run(self, session: Session) -> None:
         worked_at, pause = time.monotonic(), _TICK_SECONDS
         while True:
-            self._is_needed.wait(_IDLE_SECONDS / 2)
+            self._is_needed.wait(_ENDING_CHECK_SECONDS)
             self._sleep_until(pause)
             if pause == _TICK_SECONDS:
                 self._gather(session)
@@ -95,10 +97,14 @@ class Background:
     def _gather(self, session: Session) -> None:
         if self._ticks_ungathered:
             self._ticks_ungathered -= 1
-        elif before := _unsent_items(session):
+            return
+        with session.lock:
+            before = _unsent_items(session)
+        if before:
             self._sleep_until(_GATHER_SECONDS)
             # An actor that adds nothing more may be waiting for what its steps bring about.
-            has_paid = _unsent_items(session) != before
+            with session.lock:
+                has_paid = _unsent_items(session) != before
             self._ticks_ungathered = 0 if has_paid else self._next_ticks_ungathered
             self._next_ticks_ungathered = min(2 * self._ticks_ungathered + 1, _MAX_TICKS_UNGATHERED)
 
@@ -107,13 +113,15 @@ class Background:
         if session.has_waiters():
             self._is_needed.clear()
             return _TICK_SECONDS
-        session.is_in_background = True
+        unsent, session.is_in_background = _unsent_items(session), True
         has_advanced, session.is_in_background = session.try_to_advance(), False
         if not has_advanced:
             return _RETRY_SECONDS
         if not session.has_work():
             self._is_needed.clear()
-        return _QUICK_TICK_SECONDS if session.is_mid_exchange() else _TICK_SECONDS
+        # A write ends with its shard's turn, and the rest must not be gathered a second time.
+        is_split = 0 < _unsent_items(session) < unsent
+        return _QUICK_TICK_SECONDS if is_split or session.is_mid_exchange() else _TICK_SECONDS
 
     def _finish(self, session: Session, deadline: float) -> None:
         """Deliver what the program leaves behind, and report the rest. Needs the lock."""
@@ -141,8 +149,7 @@ class Background:
 
 
 def _unsent_items(session: Session) -> int:
-    with session.lock:
-        return sum(t.outbox.unsent_items() for t in session.tasks() if isinstance(t, Delivery))
+    return sum(t.outbox.unsent_items() for t in session.tasks() if isinstance(t, Delivery))
 
 
 class _Exit:

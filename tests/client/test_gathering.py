@@ -1,5 +1,6 @@
 """Small writes that nobody waits for are gathered, by the actor and by the shard."""
 
+import threading
 import time
 
 import numpy as np
@@ -35,6 +36,31 @@ def test_steps_that_keep_coming_share_messages_and_leave_within_50_ms(buffer_on,
     assert max(write.count for write, _ in writes) > 1
     left_at = np.repeat([at for _, at in writes], [write.count for write, _ in writes])
     assert np.median(left_at - added_at[: len(left_at)]) < 0.05
+
+
+def test_steps_for_several_shards_are_gathered_only_once(buffer_on):
+    buffer, steps = buffer_on(4, capacity=400_000), {"x": np.zeros(100, np.float32)}
+    writer, added_at, ages = buffer.writer(), [], []
+    writer.extend(steps)
+    for _ in range(400):
+        added_at += [time.monotonic()] * 100
+        writer.extend(steps)
+        time.sleep(0.004)
+        with buffer._session.lock:
+            if 0 < (unsent := writer._delivery.outbox.unsent_items()) <= len(added_at):
+                ages.append(time.monotonic() - added_at[-unsent])
+    assert np.median(ages) < 0.05
+
+
+def test_an_idle_background_thread_does_not_put_the_exit_off(buffer_on):
+    buffer = buffer_on(1, capacity=1000)
+    buffer.add({"x": 0})
+    buffer.flush()
+    time.sleep(0.1)
+    [thread] = [t for t in threading.enumerate() if buffer._session in getattr(t, "_args", ())]
+    buffer.close()
+    thread.join(0.3)
+    assert not thread.is_alive()
 
 
 def test_a_write_that_is_waited_for_says_so(buffer_on, monkeypatch):

@@ -12,7 +12,7 @@ from replaymesh.model.budget import Budget
 from replaymesh.model.settings import resource as spec
 from replaymesh.model.settings import table as settings
 from replaymesh.model.settings.field import MAX_AXES
-from replaymesh.protocol import connections, messages
+from replaymesh.protocol import liveness, messages
 from replaymesh.session import holdings, step_scanner, writer
 from tests.docs import settings_page
 from tests.docs.pages import ROOT, text_of
@@ -75,7 +75,7 @@ LIMITS = {
     "Bytes held back": writer.MAX_HELD_BYTES >> 20,
     "The same, while the buffer has a": writer.MAX_HELD_BYTES_IN_CONTROL_LOOP >> 20,
     "Items held back": writer.MAX_HELD_ITEMS,
-    "A silent shard": connections.PATIENCE_SECONDS,
+    "A silent shard": liveness.PATIENCE_SECONDS,
     "An item of a use-limited": apply.LEASE_SECONDS,
     "`serve` waits": _resize.START_SECONDS,
     "`serve` kills": _supervisor._STOP_SECONDS,

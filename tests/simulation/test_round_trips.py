@@ -247,3 +247,56 @@ def test_a_leased_batch_and_its_acknowledgement_are_two_round_trips():
         assert counted.round_trips == 2
 
     play(script, sampler="fifo", max_times_sampled=1)
+
+
+def test_an_old_status_does_not_tell_a_cleared_shard_that_min_size_was_reached():
+    def script(scene):
+        scene.fill(600, 600)
+        learner, other = scene.connect(), scene.connect("other")
+        learner.sample(64), learner.sample(64)
+        other.clear()
+        scene.world.sleep(0.5)
+        with learner.writer(shard=0) as writer:
+            writer.extend(numbered(0, 100))
+        for client in (learner, other):
+            with pytest.raises(rm.Timeout, match="minSize"):
+                client.sample(64, timeout=1)
+
+    play(script, 2, min_size=1000)
+
+
+def test_updates_that_rode_with_a_write_to_a_shard_of_the_first_release_are_sent_again():
+    def script(scene):
+        client, send, sent = scene.connect(), Channel.send, []
+        client.extend(numbered(0, 1))
+        client.update_priorities(client.sample(1).ids, [7.0])
+        client.extend(numbered(1, 1))
+
+        def as_first_release(channel, shard, call, request, payload):
+            if type(request) is m.Write:
+                sent.append(request.updates)
+                request.updates = b""
+            return send(channel, shard, call, request, payload)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Channel, "send", as_first_release)
+            # Until the answer comes, the client takes the shard for what it was.
+            patch.setattr(client._session, "revision", lambda _: not sent)
+            client.flush()
+        assert sent[0] and next(client.scan()).priorities[0] == 7
+
+    play(script)
+
+
+def test_on_a_slow_link_credit_does_not_make_a_write_longer_than_the_link_allows():
+    def script(scene):
+        client = scene.connect()
+        write(client, 1), write(client, 1)
+        assert client._session.credit_bytes(0) >= MIB
+        with pytest.MonkeyPatch.context() as patch, counting(scene) as counted:
+            patch.setattr(client._session, "is_link_slow", lambda: True)
+            client.extend({"blob": [np.zeros(100_000, np.uint8)] * 9})
+            client.flush()
+        assert counted.requests[0] is m.Reserve and counted.requests.count(m.Write) > 1
+
+    play(script, **BLOBS)

@@ -14,7 +14,7 @@ _GRANT_SECONDS = 10.0
 class Grants:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = self._free_bytes = max_bytes
-        #: Ids and priority updates come without a grant, and may find the pool used up.
+        #: Ids, updates and writes on credit come without a grant, and may find the pool used up.
         self._overdraft_bytes = max_bytes // 4
         #: Oldest first: the bytes reserved, and until when. A write's key is its lane.
         self.by_key: OrderedDict[Hashable, tuple[int, float]] = OrderedDict()

@@ -326,6 +326,8 @@ class Outbox:
     def _credit_for(self, held_bytes: int) -> int:
         """The shard's credit if that covers what there is to send, or else 0."""
         credit = 0 if self._asks_first else self._connections.credit_bytes(self._chooser.shard)
+        if credit > self._fitting_bytes and self._connections.is_link_slow():
+            credit = self._fitting_bytes
         return credit * (credit >= (held_bytes if self._packed is None else len(self._packed[0])))
 
     def _reserve(self, size: int, waits: bool, only_if_room: bool) -> None:

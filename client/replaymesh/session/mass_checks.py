@@ -47,7 +47,12 @@ class MassChecks:
         return not table.session.is_link_slow()
 
     def plan(
-        self, round: Round, statuses: _Statuses, size: int, follows: WriteInFlight | None
+        self,
+        round: Round,
+        statuses: _Statuses,
+        size: int,
+        follows: WriteInFlight | None,
+        is_old: bool,
     ) -> dict[int, float]:
         """Returns the masses that shards check themselves."""
         table, checks = self._table, self.are_possible()
@@ -56,7 +61,6 @@ class MassChecks:
         aging, changed = now - FRESH_SECONDS / 2, table.updates.shards()
         if follows:
             changed.append(follows.shard)
-        is_old = checks and min([times[shard] for shard in statuses]) <= now - FRESH_SECONDS
         if is_old:
             round.old_masses = masses_in(statuses, statuses)
         assumed = {}

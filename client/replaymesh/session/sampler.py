@@ -2,7 +2,8 @@
 
 A round asks each shard for its share of the rows, by the masses last heard. A row's probability is
 that share times the item's part of its shard's mass as it was at the draw, so it is exact even if
-the shares were old. If any shard refuses or fails, the whole round is undone and drawn again.
+the shares were old. If any shard refuses or fails, or the masses prove to be far off, the whole
+round is undone and drawn again.
 """
 
 from __future__ import annotations
@@ -68,6 +69,8 @@ class Sampler:
         #: Whether the last round came in parts.
         self.draws_in_parts = False
         self._masses = MassChecks(table)
+        #: Whether the statuses for the next round were taken without asking, though they were old.
+        self._has_old_statuses = False
         #: By shard: a status, and the rows charged since, which its balance does not yet show.
         self._charged: dict[int, tuple[m.TableStatus, int]] = {}
 
@@ -193,12 +196,14 @@ class Sampler:
             return Obstacle.NO_SHARD
         round = Round(projection, batches, [], [], b"", {}, len(self._session.config.endpoints))
         round.arrivals, round.is_for_user = arrivals, is_for_user
-        self._ask(round, statuses, proven, size, follows)
+        # A shard keeps the size that it is told, and an old one may be from before a `clear`.
+        self._ask(round, statuses, 0 if self._has_old_statuses else proven, size, follows)
         return round
 
     def _fresh_statuses(self, wait: Wait, is_ahead: bool = False) -> _Statuses:
         session, name = self._session, self.table.name
         while True:
+            self._has_old_statuses = False
             known, times = session.statuses[name], session.status_times[name]
             # With one shard there is no split to make, and the shard checks the table's rules.
             if len(session.config.endpoints) == 1 and known and session.reachable:
@@ -207,6 +212,7 @@ class Sampler:
             fresh_since = session.now() - (_OLD_SECONDS if takes_old else FRESH_SECONDS)
             stale = [s for s in session.reachable if times.get(s, fresh_since) <= fresh_since]
             if self._masses.may_be_old and stale and self._masses.are_possible():
+                self._has_old_statuses = any(shard in known for shard in stale)
                 stale = [shard for shard in stale if shard not in known]
             if stale:
                 masses = masses_in(known, session.reachable)
@@ -278,9 +284,10 @@ class Sampler:
         creditor = self._creditor(statuses) if settings.samples_per_insert and size else None
         if creditor is not None:
             rows.setdefault(creditor, 0)
-        assumed_masses = (
-            self._masses.plan(round, statuses, size, follows) if len(statuses) > 1 else {}
-        )
+        assumed_masses = {}
+        if len(statuses) > 1:
+            is_old = self._has_old_statuses
+            assumed_masses = self._masses.plan(round, statuses, size, follows, is_old)
         for shard in round.watched:
             rows.setdefault(shard, 0)
         if follows:

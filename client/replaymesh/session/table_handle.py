@@ -158,7 +158,12 @@ class TableHandle(RemoteTable):
         for shard, carriers in self._carriers.items():
             while carriers and (call := carriers[0][0]).answer is not None:
                 has_failed = type(call.answer) is m.Failure
-                if has_failed and call.is_lost() and shard in self.session.reachable:
+                if shard in self.session.reachable and (
+                    call.is_lost()
+                    if has_failed
+                    # A shard that was rolled back to 0.1.0 meanwhile ignores a write's updates.
+                    else type(call.request) is m.Write and not self.session.revision(shard)
+                ):
                     self._send_again(shard, carriers)
                     break
                 updates = carriers.popleft()[1]
@@ -169,7 +174,7 @@ class TableHandle(RemoteTable):
         return are_any_left
 
     def _send_again(self, shard: int, carriers: deque[tuple[Call, m.Payload]]) -> None:
-        """The first was lost with its relay. The later ones follow it, so that the newest stand."""
+        """The first have not been applied. The later ones follow it, so that the newest stand."""
         for _ in range(len(carriers)):
             updates = carriers.popleft()[1]
             carriers.append((self.session.post(shard, m.Update(self.name), updates), updates))

@@ -202,8 +202,7 @@ class Writer:
         delivery = self._delivery
         if delivery is None or not delivery.queue.held()[0]:
             return None
-        self._session.schedule(delivery)
-        delivery.advance()
+        delivery.send_now()
         return delivery.outbox.final_write()
 
     # --- Off the fast path ---
@@ -360,6 +359,16 @@ class Delivery:
             return True  # as a task, its items are counted when the session ends
         return self.queue.remind_after(_SEND_BYTES) or is_busy
 
+    def send_now(self) -> None:
+        """Writers that had items before this one go first, as in any pass over the tasks."""
+        session = self._table.session
+        session.schedule(self)
+        for task in session.tasks():
+            if type(task) is Delivery:
+                task.advance()
+                if task is self:
+                    return
+
     def has_ended(self) -> bool:
         return self.outbox.has_ended()
 
@@ -371,9 +380,7 @@ class Delivery:
     def wait_until(self, is_done: Callable[[], object] | None, wait: Wait) -> None:
         """By default, until it is empty. An error of the outbox is raised, and it tries again."""
         session, outbox = self._table.session, self.outbox
-        session.schedule(self)
-        if not session.is_closed:
-            self.advance()  # sent first, so that the rest is done while the write is on its way
+        self.send_now()  # first, so that the rest is done while the write is on its way
         has_ended = outbox.has_ended if is_done is None else lambda: outbox.error or is_done()
         session.wait(has_ended, wait, 0.0, outbox.why_waiting)
         if error := outbox.error:

@@ -76,7 +76,7 @@ class WriterGroup:
                 self._idle.append(writer)
 
     def hold_items(self) -> bool:
-        """Only writers that hold items are tasks."""
+        """False only if none does: a writer that holds items is a task."""
         return Delivery in map(type, self._table.session.tasks())
 
     def catch_up_this_thread(self, wait: Wait) -> None:
