@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 
+import numpy as np
 import pytest
 
 import replaymesh as rm
@@ -10,7 +11,7 @@ from replaymesh.protocol import messages as m
 from tests.failures.support import assert_each_number_once, numbered
 from tests.simulation.cluster import BUDGET, Cluster
 from tests.simulation.scenario import Client
-from tests.simulation.world import World
+from tests.simulation.world import Channel, World
 
 
 class Scene:
@@ -167,3 +168,20 @@ def test_a_writer_that_has_missed_a_resize_evicts_nothing_while_there_is_room(sc
     writer.extend(numbered(10, 80))
     writer.flush()
     assert_each_number_once(scene.connect("auditor"), 90)
+
+
+def test_a_publish_gets_to_shards_that_relay_for_each_other_with_room_for_one_value(monkeypatch):
+    scene = Scene(2, budget=dataclasses.replace(BUDGET, transit_bytes=64 << 10))
+    scene.world.has_one_address, send = True, Channel.send
+
+    def through_the_other(channel, shard, *rest):
+        channel._entry = lambda: 1 - shard
+        return send(channel, shard, *rest)
+
+    def script():
+        client = scene.connect()
+        client.publish("policy", np.zeros(6000), 1, timeout=10)
+        assert client.fetch("policy").version == 1
+
+    monkeypatch.setattr(Channel, "send", through_the_other)
+    scene.world.run(script)

@@ -251,9 +251,11 @@ class TopicClient:
         session, refusal, is_taken = self._session, "", False
         while shards:
             calls: list[Call] = []
-            ready = shards
+            # Two shards that relay for each other can each hold the room that the other needs,
+            # so those that have refused are asked in turn.
+            ready, later = (shards[:1], shards[1:]) if refusal else (shards, [])
             if len(value) > m.FREE_MESSAGE_BYTES or refusal:
-                calls = [session.post(s, m.Reserve(None, request.lane, len(value))) for s in shards]
+                calls = [session.post(s, m.Reserve(None, request.lane, len(value))) for s in ready]
                 session.await_answers(calls, wait)
                 ready = [c.shard for c in calls if c.succeeded() and isinstance(c.answer, m.Grant)]
             # The copies share this machine's link, so each may take as long as all of them.
@@ -268,6 +270,7 @@ class TopicClient:
                 refusal = f"shard {shards[0]} cannot take the value yet ({refused[shards[0]]})"
                 wait.why = refusal.__str__
                 session.time_left(wait)
+            shards = later + shards
         return is_taken
 
     def _publish_again(self, shard: int) -> None:
