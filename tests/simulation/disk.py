@@ -16,6 +16,8 @@ _EVERYTHING = (0, 2**63 - 1, 2**62)
 #: Draws change these without a journal entry, so they are exact only after a checkpoint.
 _CHECKPOINTED = {"sampled": 0, "stale_updates": 0, "debt": 0.0, "proven_size": 0}
 
+_PIECE_BYTES = 16 << 10
+
 
 class Crash(BaseException):
     pass
@@ -78,7 +80,7 @@ class Disk:
         del self._records[self._flushed :]
         self.flushes_left, self.is_failing = None, False
 
-    def compact(self, checkpoints):
+    def compact(self, checkpoints, piece_bytes=_PIECE_BYTES):
         """Begin a segment, copy everything into it in small pieces, and drop the earlier ones."""
         start = len(self._records)
         checkpoints.begin_segment()
@@ -89,7 +91,7 @@ class Disk:
                 checkpoints.copy_topic((*key, index))
         for name, part in self.state.parts.items():
             if part.layout is not None:
-                copy_all(checkpoints, name)
+                copy_all(checkpoints, name, piece_bytes)
         if self.flush():
             *earlier, last = self._records[start:]
             self._records = [*(record._replace(expected=None) for record in earlier), last]
@@ -119,10 +121,10 @@ class Disk:
         _assert_same(_leases(replayed, clock), _leases(live, clock), "the end")
 
 
-def copy_all(checkpoints, table):
+def copy_all(checkpoints, table, piece_bytes=_PIECE_BYTES):
     copy = CopyPass(table, 0, 2**63 - 1)
     while copy.streams:
-        checkpoints.copy_items(copy, 16 << 10, 16 << 10)
+        checkpoints.copy_items(copy, piece_bytes, piece_bytes)
 
 
 def _assert_same(replayed, live, where):

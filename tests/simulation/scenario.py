@@ -134,6 +134,9 @@ class Scenario:
         self.is_finishing = True
         self._await("learners", lambda: all(task.dead for task in self.learners), deadline)
         self._await("topics", self._is_topic_everywhere, deadline)
+        if self.table.spill:  # a late fault may last until now, and a scan would raise
+            volumes = [disk.volume for disk in self.cluster.disks.values()]
+            self._await("volumes", lambda: not any(v.fails_reads for v in volumes), deadline)
         self._audit()
 
     def _await(self, what, is_done, deadline):

@@ -13,8 +13,10 @@ from replaymesh.engine.dedup import Receipts
 from replaymesh.model import _store
 from replaymesh.protocol import messages as m
 from replaymesh.session import download, topics
-from tests.simulation.scenario import Scenario
-from tests.simulation.workloads import WORLD_MODEL_WORKLOADS
+from tests.simulation.cluster import BUDGET, Cluster
+from tests.simulation.scenario import Client, Scenario
+from tests.simulation.workloads import WORLD_MODEL_WORKLOADS, episode_numbers, latents
+from tests.simulation.world import World
 
 pytestmark = pytest.mark.filterwarnings("ignore::replaymesh.DataWarning")
 SEEDS = range(*map(int, os.environ.get("REPLAYMESH_SEEDS", "216").split(":")))
@@ -93,12 +95,35 @@ def test_the_simulation_notices_a_change_that_bypasses_the_journal(monkeypatch):
             Scenario(seed).run()
 
 
-@pytest.mark.load
-def test_the_simulation_notices_a_torn_update(monkeypatch):
+def _crash_while_compacting_after_an_update(seed):
+    """Random faults seldom meet this: the last piece of the copy must end within an update."""
+    world, workload = World(seed), WORLD_MODEL_WORKLOADS["latents"]
+    cluster = Cluster(world, workload.table, 1, True, True, BUDGET)
+
+    def script():
+        client = Client(world, "client", cluster)
+        with client.writer(num_envs=1) as writer:
+            for episode in range(20):
+                writer.extend(workload.steps(episode_numbers(1, episode, 1)))
+        batch = next(client.scan(4096))
+        numbers = batch["number"][seed % 4 :: 4]
+        client.update(batch.ids[seed % 4 :: 4], latents(numbers, numbers[:, :1], 1))
+        process, disk = world.processes[0], cluster.disks[0]
+        disk.flushes_left = 1
+        process._step(disk.compact, process._checkpoints, 4000 + 300 * seed)
+        assert world.processes.get(0) is not process
+        assert len(workload.check(next(client.scan(4096)))) == len(batch)
+
+    world.run(script)
+
+
+def test_a_crash_while_compacting_tears_no_update_and_the_simulation_would_notice(monkeypatch):
+    for seed in range(60):
+        _crash_while_compacting_after_an_update(seed)
     monkeypatch.setattr(_store, "take_overwrites_cut_by", lambda *_: (b"", True))
     with pytest.raises(AssertionError, match="a torn update"):
-        for seed in range(0, 2000, 4):
-            Scenario(seed, workloads=WORLD_MODEL_WORKLOADS).run()
+        for seed in range(60):
+            _crash_while_compacting_after_an_update(seed)
 
 
 def _forget_shedding(part):
