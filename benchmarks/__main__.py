@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.isolation import isolate
 from benchmarks.machine import describe_machine
-from benchmarks.plan import NEED_ISOLATION, OURS, WITH_TORCH, Row
+from benchmarks.plan import NEED_ISOLATION, OURS, WITH_TORCH, Row, Setup
 from benchmarks.rows import SUITES, on
 from benchmarks.runner import Suite
 from benchmarks.workloads import WORK_DIRECTORY
@@ -49,6 +49,10 @@ def against_base(row: Row, commit: str) -> Row:
     return Row(row.name, row.probe, on(row.probe, base=True), commit, row.metric, must)
 
 
+def needs_installing(setup: Setup) -> bool:
+    return bool(setup.release) or setup.system not in (*OURS, "pyzmq")
+
+
 def choose_rows(suite: str, arguments: argparse.Namespace) -> list[Row]:
     chosen = []
     for row in SUITES[suite]:
@@ -59,7 +63,7 @@ def choose_rows(suite: str, arguments: argparse.Namespace) -> list[Row]:
             continue
         if arguments.base:
             row = against_base(row, arguments.base)
-        elif arguments.no_peers and row.against and row.against.setup.system not in OURS:
+        elif arguments.no_peers and row.against and needs_installing(row.against.setup):
             row = dataclasses.replace(row, against=None)
         chosen.append(row)
     return chosen

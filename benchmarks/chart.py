@@ -7,8 +7,8 @@ from html import escape
 
 from benchmarks.report import Result, figure, number
 
-WIDTH = 820
-BARS_LEFT = 215
+WIDTH = 900
+BARS_LEFT = 275
 LONGEST_BAR = 380
 BAR_HEIGHT = 17
 ROW_HEIGHT = 50
@@ -47,7 +47,7 @@ def _row(entry: Result, top: int) -> list[str]:
 
 def draw(entries: Sequence[Result]) -> str:
     height = TOP + ROW_HEIGHT * len(entries)
-    title = "Items a second, in one run. Each pair of bars has its own scale."
+    title = "Items or turns a second, in one run. Each pair of bars has its own scale."
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}"'
         f' viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="13" fill="#1f2328">',

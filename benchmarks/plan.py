@@ -16,8 +16,8 @@ NEED_ISOLATION = ("reverb", "transferqueue")
 class Setup:
     """A filled table, held by one contender. Equal setups within a suite are one table."""
 
-    #: "replaymesh" (served), "in-process", "reverb", "cpprb", "valkey", "transferqueue", or one
-    #: of WITH_TORCH.
+    #: "replaymesh" (served), "in-process", "reverb", "cpprb", "valkey", "transferqueue", "pyzmq",
+    #: or one of WITH_TORCH.
     system: str
     workload: str
     #: By default the workload's.
@@ -35,6 +35,8 @@ class Setup:
     purpose: str = ""
     #: Whether to run the commit that is being compared with, and not the working tree.
     base: bool = False
+    #: The commit of a release, to run that.
+    release: str = ""
 
 
 @dataclasses.dataclass(frozen=True)

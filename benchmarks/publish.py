@@ -22,6 +22,18 @@ from benchmarks.sizing import sizing_table
 PUBLISHED = ROOT / "benchmarks" / "results.json"
 CHART = ROOT / "docs" / "performance.svg"
 PAGES = (ROOT / "docs" / "performance.md", ROOT / "README.md")
+HEADLINE = (
+    "vector learn 256, 8 batches under way",
+    "vector add 1",
+    "atari learn 512",
+    "atari add 1",
+    "online turn",
+    "long rollouts, 1 a put",
+    "short rollouts, 1 a put",
+    "cameras 128 raw learn 256",
+    "in-process vector learn 256",
+    "in-process atari learn 512",
+)
 _SECTION = re.compile(r"<!-- bench:([\w-]+) -->.*?<!-- /bench -->", re.DOTALL)
 
 
@@ -37,12 +49,8 @@ def why_unfit(results: Mapping[str, Any]) -> str | None:
 
 
 def headline_rows(entries: list[Result]) -> list[Result]:
-    return [
-        entry
-        for entry in entries
-        if entry["goal"] and entry["metric"] == "rate"
-        if entry["against"]["name"] in ("Reverb", "cpprb")
-    ]
+    by_name = {entry["name"]: entry for entry in entries}
+    return [by_name[name] for name in HEADLINE]
 
 
 def sections(results: Mapping[str, Any]) -> dict[str, str]:
@@ -59,7 +67,7 @@ def sections(results: Mapping[str, Any]) -> dict[str, str]:
         "machine": f"Measured over loopback on {run['cores']} cores ({run['processor']}), which"
         f" clients and servers share, with Python {run['python']}, in {run['rounds']} rounds."
         f" The load average beforehand was {run['load_at_start']:g}.",
-        "headline": markdown(["Benchmark", "Items", "Ratio"], headline),
+        "headline": markdown(["Benchmark", "Rate", "Ratio"], headline),
         "targets": figures_table([entry for entry in entries if entry["must"]]),
         "others": figures_table([entry for entry in entries if not entry["must"]], targets=False),
         "costs": costs_table(entries),

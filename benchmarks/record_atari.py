@@ -1,4 +1,4 @@
-"""Plays three Atari games at random and saves the frames: `python -m benchmarks.record_atari FILE`.
+"""Saves the frames of games played at random: `python -m benchmarks.record_atari FILE GAME...`.
 
 The preprocessing is DQN's: frame skip 4, the brighter of the last two frames, 84x84 grey.
 """
@@ -13,7 +13,6 @@ import numpy as np
 from ale_py import ALEInterface, LoggerMode, roms
 from numpy.typing import NDArray
 
-GAMES = ("pong", "breakout", "seaquest")
 STEPS_PER_GAME = 20_000
 FRAME_SKIP = 4
 
@@ -22,13 +21,13 @@ def shrink(screen: NDArray[np.uint8]) -> NDArray[np.uint8]:
     return np.asarray(cv2.resize(screen, (84, 84), interpolation=cv2.INTER_AREA))
 
 
-def record(path: Path) -> None:
+def record(path: Path, games: list[str]) -> None:
     """Each episode has one frame more than steps: a step's `next_obs` follows its `obs`."""
     random = np.random.default_rng(0)
     ALEInterface.setLoggerMode(LoggerMode.Error)
     frames: list[NDArray[np.uint8]] = []
     steps: list[tuple[int, int, int, bool, bool]] = []
-    for game in GAMES:
+    for game in games:
         ale = ALEInterface()
         ale.setInt("random_seed", 0)
         ale.loadROM(str(roms.get_rom_path(game)))
@@ -63,4 +62,4 @@ def record(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[1]))
+    record(Path(sys.argv[1]), sys.argv[2:])

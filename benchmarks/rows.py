@@ -19,6 +19,10 @@ ADD_1 = Probe(VECTOR, Task("add"))
 ADD_64 = Probe(VECTOR, Task("add", 64))
 ADD_ATARI = Probe(ATARI, Task("add"))
 TWO_ACTORS = replace(LEARN_VECTOR, beside=(Task("add"), Task("add")), stretch=2)
+ONLINE = Probe(replace(VECTOR, purpose="online"), Task("online", 256))
+FLUSHED = Probe(replace(VECTOR, purpose="online"), Task("add", 1, "flushed"))
+CROWD = Probe(replace(ATARI, purpose="crowd"), Task("crowd", 360, pace=35), stretch=3)
+SCROLLING = Setup("replaymesh", "scrolling atari")
 QUIET = Probe(replace(VECTOR, memory="2Gi"), LEARN_VECTOR.task, stretch=4)
 BROADCAST = replace(QUIET, task=Task("learn", 256, "throughout"), beside=(Task("broadcast", 32),))
 # Random removal leaves live items in every segment of the log, so it has to be copied forward.
@@ -43,6 +47,11 @@ def with_reverb(name: str, probe: Probe, **rest: object) -> Row:
     return Row(name, probe, on(probe, system="reverb"), "Reverb", **rest)  # type: ignore[arg-type]
 
 
+def with_pyzmq(name: str, probe: Probe, must: float, goal: float) -> Row:
+    bare = replace(probe, setup=Setup("pyzmq", probe.setup.workload))
+    return Row(name, probe, bare, "bare pyzmq", must=must, goal=goal)
+
+
 def with_cpprb(name: str, probe: Probe, **rest: object) -> Row:
     ours, theirs = on(probe, system="in-process"), on(probe, system="cpprb")
     return Row(f"in-process {name}", ours, theirs, "cpprb", **rest)  # type: ignore[arg-type]
@@ -53,8 +62,10 @@ def with_torchrl(name: str, probe: Probe, must: float | None = None) -> Row:
     return Row(f"in-process {name}, TensorDicts", ours, theirs, "TorchRL", must=must)
 
 
-def with_storage(name: str, probe: Probe, must: float | None = None) -> Row:
-    return Row(f"{name}, storage on", on(probe, storage=True), probe, "off", must=must)
+def with_storage(
+    name: str, probe: Probe, must: float | None = None, goal: float | None = None
+) -> Row:
+    return Row(f"{name}, storage on", on(probe, storage=True), probe, "off", must=must, goal=goal)
 
 
 def with_encryption(name: str, probe: Probe) -> Row:
@@ -172,9 +183,11 @@ def passed_through(workload: str, size: int) -> list[Row]:
     name = f"{workload}, {size} a put"
     ours = Probe(Setup("replaymesh", workload), Task("pass_through", size))
     theirs = on(ours, system="transferqueue")
+    must, goal = {("short", 1): (0.6, 1), ("short", 16): (1, 2)}.get((workload[:5], size), (1, 1.5))
+    lead = {"must": 4, "goal": 7} if name == "long rollouts, 1 a put" else {}
     return [
-        Row(name, ours, on(ours, system="valkey"), "Valkey"),
-        Row(f"{name}, beside TransferQueue", ours, theirs, "TransferQueue"),
+        Row(name, ours, on(ours, system="valkey"), "Valkey", must=must, goal=goal),
+        Row(f"{name}, beside TransferQueue", ours, theirs, "TransferQueue", **lead),
     ]
 
 
@@ -186,7 +199,15 @@ def pipeline(workload: str, size: int) -> Row:
 
 SUITES = {
     "vector": [
-        with_reverb("vector learn 256", LEARN_VECTOR, must=15, goal=30),
+        Row(
+            "vector learn 256, 8 batches under way",
+            how(LEARN_VECTOR, "8 ahead"),
+            on(LEARN_VECTOR, system="reverb"),
+            "Reverb",
+            must=35,
+            goal=50,
+        ),
+        with_reverb("vector learn 256", LEARN_VECTOR),
         with_reverb("vector add 1", ADD_1, must=6, goal=12),
         with_reverb("vector add 64", ADD_64, must=50, goal=100),
         *memory(VECTOR, must=160, goal=130),
@@ -196,7 +217,7 @@ SUITES = {
         with_reverb("vector add 1, those 2 actors", TWO_ACTORS, metric="beside_rate"),
     ],
     "atari": [
-        with_reverb("atari learn 512", LEARN_ATARI, must=6, goal=10),
+        with_reverb("atari learn 512", LEARN_ATARI, must=12, goal=20),
         with_reverb("atari add 1", ADD_ATARI, must=3, goal=6),
         *memory(ATARI, must=700, goal=400),
         with_reverb(
@@ -216,7 +237,44 @@ SUITES = {
         with_encryption("atari learn 512", LEARN_ATARI),
         with_storage("atari add 1", ADD_ATARI, must=0.7),
     ],
-    "small cameras": cameras(128),
+    "scrolling": [
+        with_reverb("scrolling atari learn 512", replace(LEARN_ATARI, setup=SCROLLING)),
+        with_reverb(
+            "scrolling atari wire bytes per item",
+            replace(LEARN_ATARI, setup=SCROLLING),
+            metric="wire",
+        ),
+        with_reverb(
+            "scrolling atari resident bytes per item",
+            Probe(SCROLLING, Task("resident", how="filled")),
+            metric="resident",
+        ),
+    ],
+    "small calls": [
+        with_pyzmq("online turn", ONLINE, must=0.5, goal=0.7),
+        Row("online turn, 4 shards", on(ONLINE, shards=4), ONLINE, "1 shard", must=0.6, goal=0.8),
+        with_pyzmq("add and flush", FLUSHED, must=0.75, goal=0.9),
+    ],
+    "crowd": [
+        Row(
+            "shard's CPU per step, 360 actors at 35 a second",
+            CROWD,
+            on(CROWD, release="8a82d44"),
+            "release 0.1.0",
+            metric="server_cpu",
+            must=0.4,
+            goal=0.2,
+        ),
+    ],
+    "small cameras": [
+        *cameras(128),
+        with_pyzmq(
+            "cameras 128 raw learn 256, beside pyzmq",
+            Probe(Setup("replaymesh", "cameras 128 raw", memory="2Gi"), Task("learn", 256), (), 3),
+            must=0.65,
+            goal=0.9,
+        ),
+    ],
     "large cameras": cameras(224),
     "spilled": spilled(),
     "hindsight": [row for length in EPISODE_LENGTHS for row in hindsight(length)],
@@ -226,8 +284,8 @@ SUITES = {
     ],
     "pipeline": [pipeline(name, size) for name in rollouts.TOKENS for size in (4, 16)],
     "in-process": [
-        with_cpprb("vector learn 256", LEARN_VECTOR, must=5, goal=8),
-        with_cpprb("atari learn 512", LEARN_ATARI, must=1.2, goal=1.6),
+        with_cpprb("vector learn 256", LEARN_VECTOR, must=7, goal=12),
+        with_cpprb("atari learn 512", LEARN_ATARI, must=1.7, goal=2.5),
         with_cpprb("vector add 1", ADD_1),
         with_cpprb("vector add 64", ADD_64),
     ],
@@ -280,7 +338,7 @@ SUITES = {
     ],
     "storage": [
         with_storage("vector add 1", ADD_1, must=0.7),
-        with_storage("vector add 64", ADD_64, must=0.7),
+        with_storage("vector add 64", ADD_64, must=0.75, goal=0.9),
         Row(
             "vector add 64, storage writes",
             on(ADD_64, storage=True),

@@ -28,7 +28,9 @@ class Failed(Exception):
 
 
 def interpreter(setup: Setup) -> Path:
-    if setup.system in OURS and not setup.base:
+    if setup.release:
+        return ROOT / f".venv-release-{setup.release}" / "bin" / "python"
+    if setup.system in (*OURS, "pyzmq") and not setup.base:
         return Path(sys.executable)
     if setup.system in WITH_TORCH:
         return ROOT / ".venv-integrations" / "bin" / "python"

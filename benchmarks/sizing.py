@@ -19,7 +19,8 @@ SHARD_BYTES = 2.5 * 2**30
 
 
 def sizing_table(rows: Mapping[str, Result]) -> str:
-    insert = rows["atari add 1, flushed in twos"]["ours"]["medians"]
+    insert = rows["shard's CPU per step, 360 actors at 35 a second"]["ours"]["medians"]
+    actor = rows["atari add 1, flushed in twos"]["ours"]["medians"]
     sample = rows["atari learn 512"]["ours"]["medians"]
     resident = rows["atari resident bytes per item, in use"]["ours"]["median"]
 
@@ -32,7 +33,7 @@ def sizing_table(rows: Mapping[str, Result]) -> str:
             f"{number(items * resident / 1e9)} GB",
             f"{number(writing / 1e6)} cores",
             f"{number(reading / 1e6)} cores",
-            f"{number(inserts * insert['client_cpu'] / 1e6)} cores",
+            f"{number(inserts * actor['client_cpu'] / 1e6)} cores",
             f"{number(samples * sample['client_cpu'] / 1e6)} cores",
             f"{number(inserts * insert['wire'] / 1e6)} MB/s",
             f"{number(samples * sample['wire'] / 1e6)} MB/s",
@@ -44,7 +45,7 @@ def sizing_table(rows: Mapping[str, Result]) -> str:
         "Memory of all shards": f"{number(resident)} B",
         "Shards' CPU for inserts": f"{number(insert['server_cpu'])} µs",
         "Shards' CPU for samples": f"{number(sample['server_cpu'])} µs",
-        "All actors' CPU for writing": f"{number(insert['client_cpu'])} µs",
+        "All actors' CPU for writing": f"{number(actor['client_cpu'])} µs",
         "Learners' CPU for sampling": f"{number(sample['client_cpu'])} µs",
         "Traffic from actors": f"{number(insert['wire'])} B",
         "Traffic to learners": f"{number(sample['wire'])} B",

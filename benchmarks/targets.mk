@@ -5,7 +5,7 @@
 BENCH_WORK := build/bench
 BENCH_PEERS := $(if $(BASE)$(filter no,$(PEERS)),,.venv-reverb/installed .venv-cpprb/installed \
 	.venv-valkey/installed .venv-valkey/server/installed .venv-transferqueue/installed \
-	.venv-integrations/installed build/torchrl/_torchrl.so)
+	.venv-integrations/installed build/torchrl/_torchrl.so install-release-8a82d44)
 # Reverb's wheel is for this Python at the latest.
 PEER_PYTHON ?= python3.11
 
@@ -25,8 +25,10 @@ PEER_PYTHON ?= python3.11
 		--channel conda-forge --file $<
 	touch $@
 
-$(BENCH_WORK)/atari.npz: benchmarks/record_atari.py | .venv-atari/installed
-	.venv-atari/bin/python -m benchmarks.record_atari $@
+$(BENCH_WORK)/atari.npz: GAMES := pong breakout seaquest
+$(BENCH_WORK)/scrolling.npz: GAMES := riverraid
+$(BENCH_WORK)/atari.npz $(BENCH_WORK)/scrolling.npz: benchmarks/record_atari.py | .venv-atari/installed
+	.venv-atari/bin/python -m benchmarks.record_atari $@ $(GAMES)
 
 $(BENCH_WORK)/cameras/recorded: benchmarks/record_cameras.py | .venv-cameras/installed
 	.venv-cameras/bin/python -m benchmarks.record_cameras $(@D)
@@ -42,8 +44,8 @@ bench-base: $(VENV)/tools
 
 # Unexpanded, so that a regular expression may hold $, quotes and spaces.
 bench bench-links: export BENCH_ONLY := $(value ONLY)
-bench: install $(BENCH_WORK)/atari.npz $(BENCH_WORK)/cameras/recorded $(BENCH_PEERS) \
-		$(if $(BASE),bench-base)
+bench: install $(BENCH_WORK)/atari.npz $(BENCH_WORK)/scrolling.npz \
+		$(BENCH_WORK)/cameras/recorded $(BENCH_PEERS) $(if $(BASE),bench-base)
 	$(BIN)/python -m benchmarks --only "$$BENCH_ONLY" $(if $(filter no,$(PEERS)),--no-peers) \
 		$(if $(BASE),--base "$$BASE") $(if $(ROUNDS),--rounds $(ROUNDS)) \
 		$(if $(ROUND_SECONDS),--seconds $(ROUND_SECONDS))

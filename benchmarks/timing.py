@@ -61,7 +61,7 @@ def run_for(calls: Iterator[object], seconds: float) -> list[float]:
 
 def measure(
     calls: Iterator[object],
-    items_per_call: int,
+    items_per_call: float,
     seconds: float,
     server_pids: Sequence[int],
     finish: Callable[[], object] = lambda: None,

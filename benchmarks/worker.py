@@ -19,6 +19,7 @@ CONTENDERS = {
     "in-process": ("ours", "InProcess"),
     "reverb": ("reverb_peer", "Reverb"),
     "cpprb": ("cpprb_peer", "Cpprb"),
+    "pyzmq": ("pyzmq_peer", "Pyzmq"),
     "torchrl": ("torchrl_pair", "TorchRL"),
     "ours for torchrl": ("torchrl_pair", "Ours"),
 }

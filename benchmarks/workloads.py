@@ -22,7 +22,6 @@ BETA = 0.4
 STACK = 4
 SEQUENCE_LENGTH = 80
 WORK_DIRECTORY = Path(__file__).resolve().parent.parent / "build" / "bench"
-ATARI_RECORDING = WORK_DIRECTORY / "atari.npz"
 CAMERA_RECORDINGS = WORK_DIRECTORY / "cameras"
 CAMERA_SIDES = (128, 224)
 EPISODE_LENGTHS = (50, 1000)
@@ -176,13 +175,14 @@ class Dreamer(Workload):
 
 
 class Atari(Workload):
-    """Real frames. A sampled item has `obs` and `next_obs` as stacks."""
+    """Real frames with still backgrounds. A sampled item has `obs` and `next_obs` as stacks."""
 
+    recording = WORK_DIRECTORY / "atari.npz"
     length = capacity = 60_000
     table: Mapping[str, Any] = {"fields": {"obs": {"stack": STACK}}}
 
     def __init__(self) -> None:
-        with np.load(ATARI_RECORDING) as recording:
+        with np.load(self.recording) as recording:
             self.frames = recording["frames"]
             self.frame = recording["frame"]
             self.episode_start = recording["episode_start"]
@@ -224,6 +224,13 @@ class Atari(Workload):
             "terminated": rows[:, 2] != 0,
             "truncated": rows[:, 3] != 0,
         }
+
+
+class ScrollingAtari(Atari):
+    """River Raid, in which the whole picture moves."""
+
+    recording = WORK_DIRECTORY / "scrolling.npz"
+    length = capacity = 20_000
 
 
 class AtariSequences(Atari):
@@ -359,6 +366,7 @@ WORKLOADS: Mapping[str, Callable[[], Workload]] = {
     **{f"hindsight {length}": partial(Goals, length, True) for length in EPISODE_LENGTHS},
     "dreamer": Dreamer,
     "atari": Atari,
+    "scrolling atari": ScrollingAtari,
     "atari sequences": AtariSequences,
     "tokens": Tokens,
     **{f"cameras {side} raw": partial(Cameras, side) for side in CAMERA_SIDES},

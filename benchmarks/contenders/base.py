@@ -85,7 +85,7 @@ class Contender(abc.ABC):
             self._adders[key] = self.adder(*key)
         calls = self._adders[key]
         if task.pace:
-            calls = _paced(calls, task.size / task.pace)
+            calls = paced(calls, task.size / task.pace)
         run_for(calls, WARM_UP_SECONDS)
         self.flush()
         before = self.inserted()
@@ -131,7 +131,7 @@ class Contender(abc.ABC):
         return {"resident": growth / self.capacity}
 
 
-def _paced(calls: Iterator[object], interval: float) -> Iterator[object]:
+def paced(calls: Iterator[object], interval: float) -> Iterator[object]:
     due = time.perf_counter()
     while True:
         due += interval

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import mmap
 import os
 import random
@@ -20,7 +21,7 @@ from typing import Any
 import numpy as np
 
 import replaymesh as rm
-from benchmarks import page_cache
+from benchmarks import crowd, page_cache
 from benchmarks.contenders.base import WARM_UP_SECONDS, Contender, Drawn
 from benchmarks.plan import Task
 from benchmarks.timing import Reading, disk_bytes, measure, resident_bytes, run_for
@@ -94,14 +95,39 @@ class InProcess(Contender):
         return reading
 
     def learner(self, size: int, how: str, errors: Iterator[Array]) -> Generator[Drawn, None, None]:
-        """`how` is "lock-step" for `sample` in place of `batches`."""
+        """`how` is "lock-step" for `sample` in place of `batches`, or "8 ahead" for that depth."""
         if how == "lock-step":
             batches = (self.buffer.sample(size, beta=BETA) for _ in itertools.count())
         else:
-            batches = self.buffer.batches(size, beta=BETA, timeout=TIMEOUT)
+            prefetch = 8 if how == "8 ahead" else None
+            batches = self.buffer.batches(size, beta=BETA, prefetch=prefetch, timeout=TIMEOUT)
         for batch in batches:
             self.buffer.update_priorities(batch.ids, next(errors))
             yield batch, batch.weights
+
+    @cached_property
+    def _own_steps(self) -> Iterator[object]:
+        return map(self.buffer.add, itertools.cycle(self.workload.steps()))
+
+    def online(self, task: Task, seconds: float) -> Reading:
+        """Turns of `add`, `sample` and `update_priorities`. The rate is of turns."""
+        errors = np.abs(np.random.default_rng(0).standard_normal((61, task.size), np.float32))
+        buffer, latest = self.buffer, None
+
+        def turns() -> Iterator[None]:
+            nonlocal latest
+            for each, _ in zip(itertools.cycle(errors), self._own_steps):
+                latest = buffer.sample(task.size, beta=BETA)
+                yield buffer.update_priorities(latest.ids, each)
+
+        run_for(calls := turns(), WARM_UP_SECONDS)
+        before = self.inserted()
+        reading = measure(calls, 1, seconds, self.server_pids, self.flush)
+        if (arrived := self.inserted() - before) != reading["items"]:
+            raise WrongData(f"{reading['items']} steps were added, and {arrived} arrived")
+        assert latest is not None
+        self.check((latest, latest.weights), task.size)
+        return reading
 
     def dream(self, task: Task, seconds: float) -> Reading:
         """Draws in lock-step. With `how` "write back", it also updates each batch's latents."""
@@ -142,6 +168,8 @@ class InProcess(Contender):
 
 
 class Served(InProcess):
+    _recording: crowd.Recording | None = None
+
     def _open(self) -> Any:
         os.environ.update(self.contact, REPLAYMESH_DECODE_THREADS=str(DECODE_THREADS))
         return rm.connect(direct=False) if self.setup.one_address else rm.connect()
@@ -201,6 +229,28 @@ class Served(InProcess):
             if read < 0.8 * reading["items"] * reading["wire"]:
                 raise WrongData("the values came from a cache, and not from the disk")
         return reading
+
+    def crowd(self, task: Task, seconds: float) -> Reading:
+        """`size` actors add `pace` steps a second each, to a fresh shard."""
+
+        def connect(address: str) -> Any:
+            return rm.connect(address, token=self.contact["REPLAYMESH_TOKEN"])
+
+        if self._recording is None:
+            address, steps = self.contact["REPLAYMESH_ADDRESS"], self.workload.steps()
+            self._recording = crowd.record(connect, address, steps, task.size, task.pace, seconds)
+        recording = self._recording
+        with self._serve(self.capacity, None) as server, self._open() as buffer:
+            buffer.extend(self.workload.written(np.arange(1)))  # This sets the table's fields.
+            buffer.flush()
+            addressee = crowd.addressee_at(connect, server.address)
+            with crowd.playing(recording, server.address, addressee) as calls:
+                before = buffer.stats().inserted
+                steps_a_message = recording.steps / len(recording.requests)
+                reading = measure(calls, steps_a_message, math.inf, self.server_pids)
+            if (arrived := buffer.stats().inserted - before) != recording.steps:
+                raise WrongData(f"{recording.steps} steps were sent, and {arrived} arrived")
+        return reading | {"steps_a_message": steps_a_message}
 
     def disk_reads(self, task: Task, seconds: float) -> Reading:
         """The disk's own limit: direct reads of an item's size from the value files, 8 at once."""

@@ -96,9 +96,9 @@ def test_a_wave_passes_through_the_pipeline_and_a_group_left_over_is_noticed(sho
 @pytest.mark.parametrize(
     ("name", "ours", "theirs", "verdict"),
     [
-        ("vector learn 256", 149, 10, "**missed**"),
-        ("vector learn 256", 150, 10, "reached"),
-        ("vector learn 256", 300, 10, "goal"),
+        ("vector learn 256, 8 batches under way", 349, 10, "**missed**"),
+        ("vector learn 256, 8 batches under way", 350, 10, "reached"),
+        ("vector learn 256, 8 batches under way", 500, 10, "goal"),
         ("learner's CPU per item, 16 shards", 21, 10, "**missed**"),
         ("learner's CPU per item, 16 shards", 12, 10, "goal"),
         ("pipeline's CPU per group, long rollouts, 4 a claim", 51, 100, "**missed**"),

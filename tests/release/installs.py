@@ -77,6 +77,7 @@ def test_the_sdist_builds_a_wheel_that_works_with_no_extras(tmp_path):
     packages = {"replaymesh", "replaymesh_shard", "replaymesh_operator"}
     assert {name.split("/")[0] for name in names} == {about, *packages}
     wanted = {"replaymesh/py.typed", "replaymesh/model/_store.pyi", f"{about}/licenses/LICENSE"}
+    wanted.add("replaymesh/transport/_sockets.pyi")
     assert wanted <= set(names)
     installation.output("pip", "install", wheel)
     installation.check_that_it_works()
