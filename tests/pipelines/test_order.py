@@ -38,11 +38,15 @@ def test_a_queue_of_four_batches_drops_nothing_at_a_lag_of_four(buffer_on, topic
     buffer = buffer_on(shards, **queue, max_policy_lag=4, policy_topic=topic)
     buffer.publish(topic, b"", version=0)
     numbers, total = itertools.count(), 16 * 25
+    # Writers that refilled the queue between a draw and its version would be five behind.
+    training = threading.Lock()
 
     def write():
         with pickle.loads(pickle.dumps(buffer)) as own:
             while (number := next(numbers)) < total:
-                own.add({"x": number, "policy_version": own.version(topic)})
+                with training:
+                    version = own.version(topic)
+                own.add({"x": number, "policy_version": version})
                 own.flush()
 
     writing, trained = [in_thread(write) for _ in range(writers)], []
@@ -51,8 +55,9 @@ def test_a_queue_of_four_batches_drops_nothing_at_a_lag_of_four(buffer_on, topic
         while len(buffer) < min(64, total - len(trained)):
             assert buffer.stats().evicted == 0
             time.sleep(0.002)
-        trained += buffer.sample(16)["x"].tolist()
-        buffer.publish(topic, b"", version=version)
+        with training:
+            trained += buffer.sample(16)["x"].tolist()
+            buffer.publish(topic, b"", version=version)
     assert [each.result() for each in writing] and buffer.stats().evicted == 0
     assert sorted(trained) == list(range(total))
 

@@ -33,6 +33,13 @@ def bytes_read(pid):
         return int(next(line.split()[1] for line in counters if line.startswith("rchar")))
 
 
+def await_steady_size(directory):
+    """After its last write, a table may still give way to the log, and free files."""
+    size = None
+    while size != (size := disk_bytes(directory)):
+        time.sleep(1.2)
+
+
 @pytest.mark.load
 def test_a_table_far_beyond_memory_is_restored_without_reading_its_values(tmp_path):
     with serve(tmp_path) as server, server.connect() as buffer:
@@ -117,6 +124,8 @@ def test_a_real_disk_bounds_it_and_another_program_cannot_empty_it(small_disk): 
         assert held == list(range(4000 - len(held), 4000))
         assert 0.4 * DISK_BYTES < len(held) * 10_000 < 0.75 * DISK_BYTES
         eventually(lambda: disk_bytes(small_disk) < 1.2 * len(held) * 10_000 + MIB)
+        await_steady_size(small_disk)
+        held = numbers_in(buffer)
         fill(small_disk / "other")
         writer = buffer.writer()
         writer.extend(steps(4000, 100))
