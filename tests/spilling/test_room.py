@@ -120,12 +120,11 @@ def test_a_full_volume_blocks_and_says_so(tmp_path):
 def test_a_real_disk_bounds_it_and_another_program_cannot_empty_it(small_disk):  # noqa: F811
     with serve(small_disk) as server, server.connect() as buffer:
         write(buffer, 0, 4000)
+        await_steady_size(small_disk)
         held = numbers_in(buffer)
         assert held == list(range(4000 - len(held), 4000))
         assert 0.4 * DISK_BYTES < len(held) * 10_000 < 0.75 * DISK_BYTES
         eventually(lambda: disk_bytes(small_disk) < 1.2 * len(held) * 10_000 + MIB)
-        await_steady_size(small_disk)
-        held = numbers_in(buffer)
         fill(small_disk / "other")
         writer = buffer.writer()
         writer.extend(steps(4000, 100))
