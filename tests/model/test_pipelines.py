@@ -145,6 +145,7 @@ class Trial:
         self.model.lease(items, client)
         self.batches.append((client, stage, items))
         if lease == _SHORT_LEASE:
+            len(client)  # `sample` does not wait for the shards to begin its lease, and this does
             time.sleep(2 * _SHORT_LEASE)
             self.model.end_leases(items)
 
