@@ -49,7 +49,8 @@ class Pair(contextlib.ExitStack):
         return self.enter_context(Shard(folder, config, ordinal, port=port))
 
     def as_old_sees_it(self, config):
-        return dataclasses.replace(config, endpoints=(self._way_out.address, self.name.address))
+        # A shard that reaches no other calls itself. By its name, it would find its successor.
+        return dataclasses.replace(config, endpoints=(self._way_out.address, self.old))
 
     def replace(self):
         """The name still leads to the old process, which hears nothing of this."""
