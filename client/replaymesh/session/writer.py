@@ -31,9 +31,11 @@ MAX_HELD_BYTES = 16 << 20
 #: A minute of two cameras at 30 Hz, for a robot whose link has gone.
 MAX_HELD_BYTES_IN_CONTROL_LOOP = 512 << 20
 MAX_HELD_ITEMS = 1 << 18
-#: A busy actor sends from its own thread, after this many more bytes. Fewer wait for a `flush`,
+#: A busy actor begins to send from its own thread at this many bytes. Fewer wait for a `flush`,
 #: which then takes one round trip.
-_SEND_BYTES = 17 << 16
+_FIRST_SEND_BYTES = 17 << 16
+#: It goes on after each so many more, while they are still in the processor's cache.
+_NEXT_SEND_BYTES = 256 << 10
 _NO_TIME_AXIS = -1
 _NOT_QUEUED = -1
 _NOTHING_QUEUED = (_NOT_QUEUED, _store.NO_ROOM, _store.IN_DOUBT)
@@ -235,9 +237,10 @@ class Writer:
             session.schedule(delivery)
             # The background thread gathers small amounts into one message. A large amount is sent
             # from here, which saves a thread switch.
-            if delivery.queue.held()[1] >= _SEND_BYTES:
+            if delivery.queue.held()[1] >= delivery.send_bytes:
+                delivery.send_bytes = _NEXT_SEND_BYTES
                 session.try_to_advance()
-            delivery.queue.remind_after(_SEND_BYTES)
+            delivery.queue.remind_after(delivery.send_bytes)
             if self._refusal is None:
                 # A pending warning takes the next `add` off the fast path, so that it can issue it.
                 self._queue_steps = _not_queued if session.notices.pending else delivery.add
@@ -330,6 +333,7 @@ class Delivery:
     ) -> None:
         self.queue, self.outbox, self.is_implicit = queue, outbox, is_implicit
         self.add, self.doubts = queue.add, doubts
+        self.send_bytes = _FIRST_SEND_BYTES
         self._table = table
         self._limited_for: object = None
         self._limit()
@@ -353,11 +357,12 @@ class Delivery:
             or self._holds_more != table.session.serves_control_loop
         ):
             self._limit()
-        is_busy = self.outbox.advance()
-        if not is_busy and self.outbox.error is not None:
-            self.queue.limit(0, 0)  # so that the next `add` comes off the fast path, and raises
-            return True  # as a task, its items are counted when the session ends
-        return self.queue.remind_after(_SEND_BYTES) or is_busy
+        if not (is_busy := self.outbox.advance()):
+            if self.outbox.error is not None:
+                self.queue.limit(0, 0)  # so that the next `add` comes off the fast path, and raises
+                return True  # as a task, its items are counted when the session ends
+            self.send_bytes = _FIRST_SEND_BYTES
+        return self.queue.remind_after(self.send_bytes) or is_busy
 
     def send_now(self) -> None:
         """Writers that had items before this one go first, as in any pass over the tasks."""
