@@ -466,14 +466,16 @@ std::vector<u32> Table::step_counts(Packed<u64> ids) const {
 }
 
 std::vector<ExcerptSource> Table::sources_of(std::span<const Slot> slots) const {
-  // Items are asked of memory two groups ahead, and their blocks one.
+  // Items are asked of memory two groups ahead, and their blocks and masses one.
   constexpr size_t kLookAhead = 16;
   for (Slot slot : slots.first(std::min(2 * kLookAhead, slots.size()))) prefetch(&index_[slot]);
   std::vector<ExcerptSource> sources(slots.size());
   for (size_t index = 0; index < slots.size(); ++index) {
     if (index + 2 * kLookAhead < slots.size()) prefetch(&index_[slots[index + 2 * kLookAhead]]);
-    if (index + kLookAhead < slots.size())
+    if (index + kLookAhead < slots.size()) {
       prefetch(&blocks_[index_[slots[index + kLookAhead]].block]);
+      sampler_->prefetch_entry(slots[index + kLookAhead]);
+    }
     const Slot slot = slots[index];
     const Item& item = index_[slot];
     sources[index] = {{index_.id_of(slot), item.priority, sampler_->weight(slot), 0, item.row},
