@@ -19,7 +19,7 @@ class SumTree {
     double& old = levels_[0][leaf];
     positive_count_ += size_t{mass > 0} - size_t{old > 0};
     old = mass;
-    if (stale_.empty() || stale_.back() != leaf / kWidth) stale_.push_back(leaf / kWidth);
+    if (!ends_with(stale_, leaf / kWidth)) stale_.push_back(leaf / kWidth);
     if (stale_.size() >= kMaxStale) refresh();
   }
   double mass(u32 leaf) const { return leaf < leaf_count_ ? levels_[0][leaf] : 0; }
@@ -39,6 +39,12 @@ class SumTree {
   static constexpr u32 kWidth = 8;
   static constexpr size_t kMaxStale = 4096;
 
+  // Whether it is one of the last two: a full table takes items at one place, and evicts at
+  // another.
+  static bool ends_with(std::span<const u32> nodes, u32 node) {
+    const size_t count = nodes.size();
+    return (count > 0 && nodes[count - 1] == node) || (count > 1 && nodes[count - 2] == node);
+  }
   void grow_to(size_t leaf_count);
   void refresh();
 
