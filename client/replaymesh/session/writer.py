@@ -35,7 +35,7 @@ MAX_HELD_ITEMS = 1 << 18
 #: which then takes one round trip.
 _FIRST_SEND_BYTES = 17 << 16
 #: It goes on after each so many more, while they are still in the processor's cache.
-_NEXT_SEND_BYTES = 256 << 10
+_NEXT_SEND_BYTES = 128 << 10
 _NO_TIME_AXIS = -1
 _NOT_QUEUED = -1
 _NOTHING_QUEUED = (_NOT_QUEUED, _store.NO_ROOM, _store.IN_DOUBT)
