@@ -103,10 +103,12 @@ def main() -> int:
         print(f" {time.monotonic() - start:.0f} s", file=sys.stderr)
     arguments.output.write_text(json.dumps({"run": run, "rows": entries}, indent=1) + "\n")
     print(f"\n{report.figures_table(entries)}\n\n{report.costs_table(entries)}\n")
-    errors = {entry["error"]: entry["name"] for entry in reversed(entries) if "error" in entry}
-    for error, name in errors.items():
-        print(f"{name}: {error}", file=sys.stderr)
-    return 1 if errors else 0
+    for kind, whose in (("base_error", f", at {arguments.base}"), ("error", "")):
+        first_rows = {entry[kind]: entry["name"] for entry in reversed(entries) if kind in entry}
+        for error, name in first_rows.items():
+            print(f"{name}{whose}: {error}", file=sys.stderr)
+    has_failed = any("error" in entry for entry in entries)
+    return int(has_failed or all("base_error" in entry for entry in entries))
 
 
 if __name__ == "__main__":

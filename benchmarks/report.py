@@ -51,12 +51,14 @@ def result(
     entry: Result = {
         key: getattr(row, key) for key in ("name", "metric", "must", "goal", "absolute")
     }
-    if errors := [
-        failures[probe] for probe in (row.probe, row.against) if probe and probe in failures
-    ]:
-        return entry | {"error": errors[0]}
+    if row.probe in failures:
+        return entry | {"error": failures[row.probe]}
+    if row.against and row.against in failures and not row.against.setup.base:
+        return entry | {"error": failures[row.against]}
     entry["ours"] = _summary(readings[row.probe], row.metric)
-    if row.against:
+    if row.against and row.against in failures:
+        entry["base_error"] = failures[row.against]  # usually a feature that came later
+    elif row.against:
         entry["against"] = {"name": row.against_name} | _summary(readings[row.against], row.metric)
         pairs = zip(entry["ours"]["rounds"], entry["against"]["rounds"], strict=False)
         entry["ratio"] = _rounded(statistics.median(ours / theirs for ours, theirs in pairs))
@@ -66,6 +68,8 @@ def result(
 def verdict(entry: Result) -> str:
     if "error" in entry:
         return "**FAILED**"
+    if "base_error" in entry:
+        return "no base"
     if entry["must"] is None or not (entry["absolute"] or "ratio" in entry):
         return ""
     figure = entry["ours"]["median"] if entry["absolute"] else entry["ratio"]

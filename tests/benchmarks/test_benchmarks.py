@@ -7,6 +7,7 @@ import pytest
 
 import replaymesh as rm
 from benchmarks import links_report, publish, report, rollouts, workloads
+from benchmarks.__main__ import against_base
 from benchmarks.contenders.queues.base import ROLES, Part
 from benchmarks.contenders.queues.ours import OurClient, table
 from benchmarks.rows import SUITES
@@ -114,6 +115,13 @@ def test_verdicts(name, ours, theirs, verdict):
     readings = {row.probe: [{row.metric: ours}], row.against: [{row.metric: theirs}]}
     assert report.verdict(report.result(row, readings, {})) == verdict
     assert report.verdict(report.result(row, readings, {row.against: "crash"})) == "**FAILED**"
+
+
+def test_a_row_that_the_compared_commit_cannot_run_keeps_its_figure():
+    row = against_base(ROWS["cameras 128 JPEG add 1"], "8a82d44")
+    entry = report.result(row, {row.probe: [{"rate": 5}]}, {row.against: "no such choice"})
+    assert (report.verdict(entry), entry["ours"]["median"]) == ("no base", 5)
+    assert report.verdict(report.result(row, {}, {row.probe: "crash"})) == "**FAILED**"
 
 
 @pytest.mark.parametrize(
