@@ -6,7 +6,7 @@ CPP_SOURCES := $(shell find cpp -name '*.cpp' -o -name '*.hpp')
 # Without a cache, each of pytest's workers would compile all the tests at every start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install bytecode demo test test-load lint format
+.PHONY: install bytecode demo test test-load test-thorough lint format
 
 $(VENV)/tools: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -28,10 +28,13 @@ demo: install
 
 # More workers than cores, since many tests wait for processes and deadlines.
 test: bytecode
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal -m "not load"
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal -m "not load and not thorough"
 
 test-load: bytecode
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m load
+
+test-thorough: bytecode
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal --timeout 0 -m thorough
 
 lint: install
 	$(BIN)/ruff check .
