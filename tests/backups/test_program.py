@@ -180,3 +180,18 @@ def test_a_shard_that_restarts_empty_meanwhile_fails_the_backup(folder, tmp_path
         taken = program.run(tmp_path / "report", server, "take", "--name=a", "--keep=1", folder)
     assert "shard 1 restarted" in taken["error"]
     assert os.listdir(folder) == []
+
+
+def test_a_backup_begins_again_after_a_resize(source, clone, take, restore, folder, monkeypatch):
+    add, counts = RecordWriter.add, [1, 2]
+
+    def resize(records, head, *payload):
+        if counts and getattr(head, "settings", {}).get("name") == "replay":
+            source.scale(counts.pop(0))
+        add(records, head, *payload)
+
+    monkeypatch.setattr(RecordWriter, "add", resize)
+    taken = take()
+    assert (taken.get("items"), counts) == (301, []), taken
+    assert [*map(str, folder.iterdir())] == [taken["location"]]
+    assert restore(folder) == taken and contents(clone) == contents(source)
