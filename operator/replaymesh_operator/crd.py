@@ -120,6 +120,10 @@ def _table() -> Json:
         "type": "array",
         "maxItems": settings.MAX_STAGES,
         "items": _scalar(settings.STAGE_NAME),
+        # Not a list of type set, whose order would not count when it is compared or merged.
+        "x-kubernetes-validations": [
+            _rule("self.all(a, self.exists_one(b, a == b))", "stages has a name twice")
+        ],
     }
     custom = {"fields": fields, "roles": _roles(), "stages": stages}
     return _object(settings.Table, custom, _rules(settings.TABLE_RULES) + fixed)

@@ -382,6 +382,9 @@ spec:
                         pattern: ^[A-Za-z0-9][A-Za-z0-9._-]*$
                         minLength: 1
                         maxLength: 63
+                      x-kubernetes-validations:
+                      - rule: self.all(a, self.exists_one(b, a == b))
+                        message: stages has a name twice
                     maxAttempts:
                       description: An item is dropped once this many claims of it at one stage have ended
                         with no update. Changes without a restart.
@@ -784,21 +787,32 @@ spec:
                   rule: has(self.url) != has(self.claimName)
                   message: give either url or claimName
                 - &id005
-                  rule: '!has(self.url) || self.url.matches(''^[a-z][a-z0-9+]*://[^/]'')'
-                  message: 'url must look like s3://bucket/folder: for a volume, use claimName'
+                  rule: '!has(self.url) || self.url.matches(''^(s3|gs|az|https?)://[^/]'')'
+                  message: 'url must look like s3://bucket/folder, with s3, gs or az, or for initFrom
+                    also https or http: for a volume, use claimName'
                 - &id006
-                  rule: '!has(self.url) || !self.url.matches(''://[^/]*:[^/]*@|[?]'')'
-                  message: 'url must have no password and no query: put credentials in the Secret of secretName'
+                  rule: '!has(self.url) || !self.url.matches(''://[^/]*(:.*)?@|[?]'')'
+                  message: 'url must have no user, password or query: put credentials in the Secret of
+                    secretName'
                 - &id007
+                  rule: '!has(self.url) || !self.url.matches(''://.*/([.]{0,2}/|[.]{1,2}$)|[\t\r\n]'')'
+                  message: url must have no line break or tab, and no part that is empty, . or ..
+                - &id008
                   rule: '!has(self.path) || has(self.claimName)'
                   message: 'path needs claimName: a url has its path in it'
-                - &id008
+                - &id009
                   rule: '!has(self.path) || !(''/'' + self.path + ''/'').contains(''/../'')'
                   message: path must stay within the claim
-                - rule: self.schedule.matches('^ *(@(yearly|annually|monthly|weekly|daily|midnight|hourly)|([-0-9A-Za-z*?,/]+
-                    +){4}[-0-9A-Za-z*?,/]+) *$')
-                  message: schedule must have cron's five fields, such as 0 * * * *, or be a word such
-                    as @daily
+                - rule: '!has(self.url) || !self.url.startsWith(''http'')'
+                  message: 'a web server takes no backups: url must start with s3://, gs:// or az://'
+                - rule: self.schedule.matches('^ *(@(yearly|annually|monthly|weekly|daily|midnight|hourly)|([*?]|[0-5]?[0-9](-[0-5]?[0-9])?)(/0?[1-9][0-9]{0,8})?(,([*?]|[0-5]?[0-9](-[0-5]?[0-9])?)(/0?[1-9][0-9]{0,8})?)*
+                    +([*?]|([01]?[0-9]|2[0-3])(-([01]?[0-9]|2[0-3]))?)(/0?[1-9][0-9]{0,8})?(,([*?]|([01]?[0-9]|2[0-3])(-([01]?[0-9]|2[0-3]))?)(/0?[1-9][0-9]{0,8})?)*
+                    +([*?]|(0?[1-9]|[12][0-9]|3[01])(-(0?[1-9]|[12][0-9]|3[01]))?)(/0?[1-9][0-9]{0,8})?(,([*?]|(0?[1-9]|[12][0-9]|3[01])(-(0?[1-9]|[12][0-9]|3[01]))?)(/0?[1-9][0-9]{0,8})?)*
+                    +([*?]|(0?[1-9]|1[0-2]|(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec))(-(0?[1-9]|1[0-2]|(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)))?)(/0?[1-9][0-9]{0,8})?(,([*?]|(0?[1-9]|1[0-2]|(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec))(-(0?[1-9]|1[0-2]|(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)))?)(/0?[1-9][0-9]{0,8})?)*
+                    +([*?]|(0?[0-6]|(?i:sun|mon|tue|wed|thu|fri|sat))(-(0?[0-6]|(?i:sun|mon|tue|wed|thu|fri|sat)))?)(/0?[1-9][0-9]{0,8})?(,([*?]|(0?[0-6]|(?i:sun|mon|tue|wed|thu|fri|sat))(-(0?[0-6]|(?i:sun|mon|tue|wed|thu|fri|sat)))?)(/0?[1-9][0-9]{0,8})?)*)
+                    *$')
+                  message: 'schedule must be a word such as @daily, or have cron''s five fields, as in
+                    0 * * * *: minute 0-59, hour 0-23, day 1-31, month 1-12, and weekday 0-6 from Sunday'
               initFrom:
                 description: An archive, or a folder of backups for its newest. It is loaded once, before
                   any client is served.
@@ -837,6 +851,7 @@ spec:
                 - *id006
                 - *id007
                 - *id008
+                - *id009
             x-kubernetes-validations:
             - rule: 'type(self.memory) == int ? self.memory >= 201326592 : !quantity(self.memory).isLessThan(quantity(''192Mi''))'
               message: memory must be at least 192Mi, as a shard's own code takes much of that
@@ -981,7 +996,7 @@ spec:
                       description: When the loss was noticed.
                       type: string
                       format: date-time
-                    process: &id009
+                    process: &id010
                       description: The incarnation of the shard's process.
                       type: string
               lastBackup:
@@ -1065,7 +1080,7 @@ spec:
                       description: Its ordinal.
                       type: integer
                       format: int64
-                    process: *id009
+                    process: *id010
                     claim:
                       description: The UID of its claim.
                       type: string

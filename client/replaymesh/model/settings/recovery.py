@@ -12,12 +12,33 @@ from replaymesh.model.settings.declaration import Rule, check_rules, check_setti
 
 WAIT, START_EMPTY = "Wait", "StartEmpty"
 OBJECT_NAME_PATTERN = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
-_URL_PATTERN = "^[a-z][a-z0-9+]*://[^/]"
-#: A password before the host, or a query, which is where a signed URL has its key.
-_CREDENTIALS_PATTERN = "://[^/]*:[^/]*@|[?]"
+
+# Python and the API server both read these patterns, so they keep to what RE2 has.
+_URL_PATTERN = "^(s3|gs|az|https?)://[^/]"
+#: A user or a password before the host, or a query, which is where a signed URL has its key.
+_CREDENTIALS_PATTERN = "://[^/]*(:.*)?@|[?]"
+_ODD_PART_PATTERN = r"://.*/([.]{0,2}/|[.]{1,2}$)|[\t\r\n]"
+
+_MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+_WEEKDAYS = "sun|mon|tue|wed|thu|fri|sat"
+#: The values of each field, as Kubernetes reads a CronJob's schedule.
+_CRON_VALUES = (
+    "[0-5]?[0-9]",
+    "([01]?[0-9]|2[0-3])",
+    "(0?[1-9]|[12][0-9]|3[01])",
+    f"(0?[1-9]|1[0-2]|(?i:{_MONTHS}))",
+    f"(0?[0-6]|(?i:{_WEEKDAYS}))",
+)
+
+
+def _cron_field(value: str) -> str:
+    entry = f"([*?]|{value}(-{value})?)(/0?[1-9][0-9]{{0,8}})?"
+    return f"{entry}(,{entry})*"
+
+
 _SCHEDULE_PATTERN = (
     "^ *(@(yearly|annually|monthly|weekly|daily|midnight|hourly)"
-    "|([-0-9A-Za-z*?,/]+ +){4}[-0-9A-Za-z*?,/]+) *$"
+    f"|{' +'.join(map(_cron_field, _CRON_VALUES))}) *$"
 )
 
 
@@ -79,6 +100,17 @@ class Backup(Location):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_rules(self, BACKUP_RULES)
+        _check_ranges(self.schedule)
+
+
+def _check_ranges(schedule: str) -> None:
+    """This is no Rule, as a pattern cannot compare numbers."""
+    numbers = {name: n for n, name in enumerate(_MONTHS.split("|"), 1)}
+    numbers |= {name: n for n, name in enumerate(_WEEKDAYS.split("|"))}
+    for text in re.findall(r"\w+-\w+", schedule):
+        first, last = (numbers[e] if e in numbers else int(e) for e in text.lower().split("-"))
+        if first > last:
+            raise InvalidInput(f"schedule has the range {text}, which runs backwards: write two")
 
 
 # No message quotes the URL, since a mistaken one may hold a password.
@@ -89,14 +121,20 @@ LOCATION_RULES = (
         "has(self.url) != has(self.claimName)",
     ),
     Rule(
-        "url must look like s3://bucket/folder: for a volume, use claimName",
+        "url must look like s3://bucket/folder, with s3, gs or az, or for initFrom also https or"
+        " http: for a volume, use claimName",
         lambda place: place.url is None or bool(re.match(_URL_PATTERN, place.url)),
         f"!has(self.url) || self.url.matches('{_URL_PATTERN}')",
     ),
     Rule(
-        "url must have no password and no query: put credentials in the Secret of secretName",
+        "url must have no user, password or query: put credentials in the Secret of secretName",
         lambda place: not re.search(_CREDENTIALS_PATTERN, place.url or ""),
         f"!has(self.url) || !self.url.matches('{_CREDENTIALS_PATTERN}')",
+    ),
+    Rule(
+        "url must have no line break or tab, and no part that is empty, . or ..",
+        lambda place: not re.search(_ODD_PART_PATTERN, place.url or ""),
+        f"!has(self.url) || !self.url.matches('{_ODD_PART_PATTERN}')",
     ),
     Rule(
         "path needs claimName: a url has its path in it",
@@ -111,7 +149,13 @@ LOCATION_RULES = (
 )
 BACKUP_RULES = (
     Rule(
-        "schedule must have cron's five fields, such as 0 * * * *, or be a word such as @daily",
+        "a web server takes no backups: url must start with s3://, gs:// or az://",
+        lambda backup: not (backup.url or "").startswith("http"),
+        "!has(self.url) || !self.url.startsWith('http')",
+    ),
+    Rule(
+        "schedule must be a word such as @daily, or have cron's five fields, as in 0 * * * *:"
+        " minute 0-59, hour 0-23, day 1-31, month 1-12, and weekday 0-6 from Sunday",
         lambda backup: bool(re.fullmatch(_SCHEDULE_PATTERN, backup.schedule)),
         f"self.schedule.matches('{_SCHEDULE_PATTERN}')",
     ),
