@@ -12,7 +12,7 @@ from replaymesh.transport.credentials import ADDRESS_VARIABLE
 from replaymesh_operator import inherited, names
 from replaymesh_operator.membership import address
 from replaymesh_operator.names import Json
-from replaymesh_operator.observed import Observed, dig, missing_image, pod_condition
+from replaymesh_operator.observed import Observed, condition_of, dig, missing_image
 from replaymesh_operator.options import Options
 from replaymesh_operator.pod_template import CONTAINER_SECURITY, GROUP_ID, POD_SECURITY, merged
 from replaymesh_operator.secret_values import FOR_CLIENTS
@@ -116,7 +116,7 @@ def failure(pod: Json, place: Location) -> str | None:
     container, name = _container(pod), pod["metadata"]["name"]
     ended = dig(container, "state", "terminated") or dig(container, "lastState", "terminated")
     waiting = dig(container, "state", "waiting") or {}
-    scheduled = pod_condition(pod, "PodScheduled")
+    scheduled = condition_of(pod, "PodScheduled")
     if image := missing_image(pod):
         return f"pod {name} cannot get the image {image}"
     if waiting.get("reason") in ("CreateContainerConfigError", "CreateContainerError"):

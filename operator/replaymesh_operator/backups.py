@@ -14,12 +14,13 @@ from replaymesh_operator.nodes import is_on_lost_node, lost_node_advice
 from replaymesh_operator.observed import (
     Observed,
     age,
+    condition_of,
+    describing,
     dig,
     digest,
     is_deleted,
     is_owned_by,
     is_ready,
-    pod_condition,
 )
 from replaymesh_operator.options import Options
 from replaymesh_operator.pod_template import merged
@@ -69,7 +70,7 @@ def _pods_of(observed: Observed, job: Json) -> list[Json]:
 
 
 def _has_ended(job: Json) -> bool:
-    return any(pod_condition(job, kind).get("status") == "True" for kind in ("Complete", "Failed"))
+    return any(condition_of(job, kind).get("status") == "True" for kind in ("Complete", "Failed"))
 
 
 def delete_stuck_jobs(api: Api, observed: Observed) -> None:
@@ -117,11 +118,11 @@ def _why_failing(job: Json, pods: list[Json], backup: Backup, now: float) -> str
     causes = (archive_pod.failure(pod, backup) for pod in reversed(pods))
     if cause := next(filter(None, causes), None):
         return cause
-    if (failed := pod_condition(job, "Failed")).get("status") == "True":
+    if (failed := condition_of(job, "Failed")).get("status") == "True":
         return str(failed.get("message"))
     is_stuck = not _has_ended(job) and not any(map(archive_pod.is_working, pods))
     if is_stuck and age(job, now) > (_PENDING_SECONDS if pods else _NO_POD_SECONDS):
-        return f"it has no running pod: see `kubectl describe job {job['metadata']['name']}`"
+        return f"it has no running pod: see `{describing('job', job)}`"
     return None
 
 

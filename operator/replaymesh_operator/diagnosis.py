@@ -12,12 +12,13 @@ from replaymesh_operator.adoption import refused_by_shard
 from replaymesh_operator.names import Child, Json
 from replaymesh_operator.observed import (
     Observed,
+    condition_of,
+    describing,
     dig,
     is_deleted,
     is_ready,
     last_exit,
     missing_image,
-    pod_condition,
     seconds_of,
     shard_container,
     volume_owner,
@@ -71,17 +72,16 @@ def _pod_problem(observed: Observed, ordinal: int, answer: ShardReport | Error |
 
 
 def _placement_problem(name: str, pod: Json, claim: Json | None) -> Problem | None:
-    scheduled = pod_condition(pod, "PodScheduled")
+    scheduled = condition_of(pod, "PodScheduled")
     why = scheduled.get("message", "")
     refused = scheduled.get("reason") == "Unschedulable"
     # A claim also stays pending while its pod lacks a node for some other reason.
     pending = claim is not None and dig(claim, "status", "phase") == "Pending"
     if claim is not None and pending and ("volume" in why.lower() or not refused):
-        claim_name = claim["metadata"]["name"]
         return Problem(
             "VolumePending",
             f"Pod {name} waits for its volume. If that lasts, check storage.storageClassName and"
-            f" storage.size: see `kubectl describe pvc {claim_name}`.",
+            f" storage.size: see `{describing('pvc', claim)}`.",
             passing=not refused,
         )
     if refused:

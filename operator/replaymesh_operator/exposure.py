@@ -64,7 +64,8 @@ def why_no_address(observed: Observed, expose: Expose | None) -> Problem | None:
         return Problem(
             "AddressPending",
             f"Service {name} waits for its load balancer. If that lasts, see `kubectl describe"
-            f" service {name}`. A cluster without load balancers needs type: NodePort.",
+            f" --namespace {observed.namespace} service {name}`. A cluster without load balancers"
+            " needs type: NodePort.",
             passing=True,
         )
     return None

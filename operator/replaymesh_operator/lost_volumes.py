@@ -16,10 +16,10 @@ from replaymesh_operator.nodes import OUT_OF_SERVICE, node_lost
 from replaymesh_operator.observed import (
     Observed,
     age,
+    condition_of,
     dig,
     is_deleted,
     is_running,
-    pod_condition,
     seconds_of,
 )
 from replaymesh_operator.problem import Problem
@@ -59,7 +59,7 @@ def start_empty(api: Api, observed: Observed, ordinal: int) -> None:
 
 
 def _examine(api: Api, pod: Json, claim: Json, now: float) -> Finding | None:
-    phase, scheduled = dig(claim, "status", "phase"), pod_condition(pod, "PodScheduled")
+    phase, scheduled = dig(claim, "status", "phase"), condition_of(pod, "PodScheduled")
     if phase == "Lost":
         return Finding(_lost(pod, claim, "has lost its PersistentVolume"), is_lost=True)
     if phase != "Bound":
@@ -107,12 +107,12 @@ def _examine_nodes(cluster: Api, pod: Json, claim: Json) -> Finding | None:
             )
         return Finding(_lost(pod, claim, why), is_lost=True)
     node = in_service[0]["metadata"]["name"]
-    if all(pod_condition(each, "Ready").get("status") != "True" for each in in_service):
+    if all(condition_of(each, "Ready").get("status") != "True" for each in in_service):
         return Finding(node_lost(pod, node))
     message = (
         f"Pod {pod['metadata']['name']} needs node {node}, which has its volume. Uncordon that"
         " node, make room on it, or lower memory. The scheduler says:"
-        f" {pod_condition(pod, 'PodScheduled').get('message', '')}"
+        f" {condition_of(pod, 'PodScheduled').get('message', '')}"
     )
     return Finding(Problem("Unschedulable", message))
 
@@ -128,7 +128,7 @@ def _pin(term: Json) -> tuple[str, list[str]] | None:
 def _examine_mount(api: Api, pod: Json, claim: Json, now: float) -> Finding | None:
     if age(pod, now) < _SLOW_MOUNT_SECONDS:
         return None
-    if pod_condition(pod, "PodReadyToStartContainers").get("status") == "True":
+    if condition_of(pod, "PodReadyToStartContainers").get("status") == "True":
         return None
     failures = [
         event

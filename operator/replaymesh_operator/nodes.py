@@ -7,7 +7,7 @@ from collections.abc import Set
 from replaymesh_operator import names
 from replaymesh_operator.api import Api
 from replaymesh_operator.names import Json
-from replaymesh_operator.observed import Observed, dig, is_deleted, pod_condition, seconds_of
+from replaymesh_operator.observed import Observed, condition_of, dig, is_deleted, seconds_of
 from replaymesh_operator.problem import Problem
 
 OUT_OF_SERVICE = "node.kubernetes.io/out-of-service"
@@ -19,9 +19,9 @@ def is_on_lost_node(pod: Json, now: float) -> bool:
     if not dig(pod, "spec", "nodeName") or dig(pod, "status", "phase") in ("Succeeded", "Failed"):
         return False
     # The node controller turns Ready off and changes nothing else. A kubelet gives a reason.
-    ready = pod_condition(pod, "Ready")
+    ready = condition_of(pod, "Ready")
     is_marked = ready.get("status") == "False" and ready.get("reason") in (None, "NodeNotReady")
-    were_ready = pod_condition(pod, "ContainersReady").get("status") == "True"
+    were_ready = condition_of(pod, "ContainersReady").get("status") == "True"
     return (is_marked and were_ready) or _has_outlived_grace(pod, now - _OVERDUE_SECONDS)
 
 

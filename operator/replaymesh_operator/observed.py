@@ -152,6 +152,12 @@ def _by_ordinal(objects: list[Json], prefix: str) -> dict[int, Json]:
     return {int(ending): found for ending, found in endings if ending.isdecimal()}
 
 
+def describing(kind: str, found: Json) -> str:
+    """The command that shows an object with its Events."""
+    metadata = found["metadata"]
+    return f"kubectl describe --namespace {metadata['namespace']} {kind} {metadata['name']}"
+
+
 def is_owned_by(found: Json, uid: str) -> bool:
     return any(owner["uid"] == uid for owner in dig(found, "metadata", "ownerReferences") or ())
 
@@ -173,8 +179,8 @@ def shard_container(pod: Json | None) -> Json:
     return next((status for status in statuses if status["name"] == names.CONTAINER), {})
 
 
-def pod_condition(pod: Json | None, kind: str) -> Json:
-    return next((c for c in dig(pod, "status", "conditions") or () if c["type"] == kind), {})
+def condition_of(found: Json | None, kind: str) -> Json:
+    return next((c for c in dig(found, "status", "conditions") or () if c["type"] == kind), {})
 
 
 def is_running(pod: Json | None) -> bool:
@@ -182,7 +188,7 @@ def is_running(pod: Json | None) -> bool:
 
 
 def is_ready(pod: Json | None) -> bool:
-    ready = pod_condition(pod, "Ready").get("status") == "True"
+    ready = condition_of(pod, "Ready").get("status") == "True"
     return pod is not None and ready and not is_deleted(pod)
 
 

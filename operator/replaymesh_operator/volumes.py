@@ -12,7 +12,7 @@ from replaymesh_operator import inherited, names
 from replaymesh_operator.adoption import stamp_of
 from replaymesh_operator.api import Api, ApiError
 from replaymesh_operator.names import VOLUME_CLAIM, Json
-from replaymesh_operator.observed import Observed, dig, is_deleted, is_owned_by
+from replaymesh_operator.observed import Observed, describing, dig, is_deleted, is_owned_by
 from replaymesh_operator.pod_template import merged
 from replaymesh_operator.problem import Problem, worst
 
@@ -54,8 +54,8 @@ def why_not_grown(claim: Json) -> Problem | None:
         why = errors[0] if errors else state
         return Problem("VolumeNotResized", f"Claim {name} cannot grow to {asked}: {why}. {advice}")
     message = (
-        f"Claim {name} has {size} of the {asked} that it asks for. If that lasts, see `kubectl"
-        f" describe pvc {name}`: some storage grows only while the buffer is suspended."
+        f"Claim {name} has {size} of the {asked} that it asks for. If that lasts, see"
+        f" `{describing('pvc', claim)}`: some storage grows only while the buffer is suspended."
     )
     return Problem("VolumeNotResized", message, passing=True)
 

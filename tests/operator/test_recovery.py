@@ -15,7 +15,7 @@ from tests.operator.fake_api import FakeApi
 from tests.operator.objects import observed, report
 
 CLAIM = {
-    "metadata": {"name": "data-pong-0", "uid": "c1"},
+    "metadata": {"name": "data-pong-0", "namespace": "rl", "uid": "c1"},
     "spec": {"volumeName": "disk", "resources": {"requests": {"storage": "2Gi"}}},
     "status": {"phase": "Bound"},
 }
@@ -173,6 +173,7 @@ def test_an_expansion_that_was_accepted_and_then_failed():
 
     assert why_not_grown(claim("2048Mi")) is None
     assert why_not_grown(claim("1Gi")).passing
+    assert "describe --namespace rl pvc data-pong-0`" in why_not_grown(claim("1Gi")).message
     error = {"type": "ControllerResizeError", "status": "True", "message": "no quota for disks"}
     failed = why_not_grown(claim("1Gi", conditions=[error]))
     assert (failed.reason, failed.passing) == ("VolumeNotResized", False)

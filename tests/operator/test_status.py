@@ -11,6 +11,7 @@ from replaymesh_operator.api import ApiError
 from replaymesh_operator.problem import Problem
 from replaymesh_operator.reporting import Reporter
 from replaymesh_operator.status import Verdict
+from replaymesh_operator.verdict import PAUSED
 from tests.operator.fake_api import FakeApi
 from tests.operator.objects import observed, pod, report, spec
 
@@ -80,3 +81,18 @@ def test_a_status_is_written_past_a_strangers_annotation_and_not_past_one_that_c
     assert recorded_after({"example.com/note": "1"}) == {"shards": 2}
     with pytest.raises(ApiError):
         recorded_after({names.PAUSED: "true"})
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "true"),
+    [
+        (None, set()),
+        (Problem("ScalingUp", "", passing=True), {"Reconciling"}),
+        (Problem("ScaleDownRefused", ""), {"Stalled"}),
+        (PAUSED, set()),
+    ],
+)
+def test_reconciling_and_stalled_are_true_as_kstatus_expects(obstacle, true):
+    written = status.conditions(observed(), Verdict(ready=None, settled=obstacle), now=0)
+    found = {each["type"] for each in written["conditions"] if each["status"] == "True"}
+    assert (found & {"Reconciling", "Stalled"}, written["observedGeneration"]) == (true, 1)
