@@ -1,8 +1,11 @@
 """A manifest with `expose`, away from a cluster."""
 
+import re
+
 import pytest
 
 import replaymesh as rm
+from replaymesh._manifest import read_manifest
 from tests.cli.command import manifest, output_of, refusal_of, serving
 
 
@@ -50,6 +53,12 @@ def test_serve_warns_that_it_does_not_check_source_ranges(tmp_path):
         (exposed("{annotations: {a/b/c: x}}"), "a key of annotations must look like"),
     ],
 )
-def test_check_names_the_mistake(tmp_path, text, message):
+def test_a_mistake_is_named(tmp_path, text, message):
     (tmp_path / "pong.yaml").write_text(text)
-    assert message in refusal_of("check", tmp_path / "pong.yaml")
+    with pytest.raises(rm.InvalidInput, match=re.escape(message)):
+        read_manifest(tmp_path / "pong.yaml")
+
+
+def test_check_gives_the_refusal(tmp_path):
+    (tmp_path / "pong.yaml").write_text(manifest("expose: {}"))
+    assert "expose needs encryption: true" in refusal_of("check", tmp_path / "pong.yaml")
