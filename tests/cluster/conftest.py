@@ -9,13 +9,18 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "exclusive: would disturb the others, so runs alone")
     config.addinivalue_line("markers", "node: needs access to the node, as on the test cluster")
     config.addinivalue_line(
-        "markers", "second_cluster: loses nodes or replaces the CRD, so has a cluster of its own"
+        "markers",
+        "second_cluster: loses nodes, the operator or the CRD, so runs on another cluster",
     )
 
 
 def pytest_collection_modifyitems(items):
-    """The nodes that these add stay, and would take CPU from any later test."""
-    items.sort(key=lambda item: item.path.name == "test_nodes.py")
+    """The upgrade begins on an empty cluster, and leaves the operator for the tests after it.
+
+    Nodes that a test adds stay, and would take CPU from any later one.
+    """
+    places = {"test_upgrade.py": -1, "test_nodes.py": 1}
+    items.sort(key=lambda item: places.get(item.path.name, 0))
 
 
 def _namespace():

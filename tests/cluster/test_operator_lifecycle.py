@@ -46,6 +46,7 @@ print(longest)
 """
 
 
+@pytest.mark.second_cluster
 def test_a_resize_resumes_after_the_operator_was_away(namespace):
     buffer = namespace.buffer(shards=2, tables=[{"capacity": 100_000}]).settled()
     doomed = namespace.buffer("doomed", **SUSPENDED).settled()
@@ -68,6 +69,7 @@ def test_a_resize_resumes_after_the_operator_was_away(namespace):
         traffic.lost_nothing()
 
 
+@pytest.mark.second_cluster
 def test_credentials_are_replaced_everywhere_though_the_operator_missed_the_steps(namespace):
     buffer = namespace.buffer(shards=2, encryption=True, storage={"size": "1Gi"}).settled()
     buffer.fill(10)
@@ -99,6 +101,7 @@ def test_actors_and_learners_do_not_notice_that_the_api_server_is_away(namespace
     assert buffer.settled().status()["tables"][0]["capacity"] == 500
 
 
+@pytest.mark.second_cluster
 def test_upgrading_and_uninstalling_the_chart_restart_no_shard(namespace, tmp_path):
     helm("test", RELEASE)
     buffer = namespace.buffer(storage={"size": "1Gi"}).settled()
@@ -154,6 +157,10 @@ def test_upgrading_and_uninstalling_the_chart_restart_no_shard(namespace, tmp_pa
 
 
 def test_200_suspended_buffers_fit_in_200_mb_and_leave_the_operator_idle(namespace):
+    # A new process, whose memory and watches owe nothing to earlier tests.
+    scale_operator(0)
+    scale_operator(1)
+    SYSTEM.kubectl("rollout", "status", f"deployment/{OPERATOR}", "--timeout=120s")
     namespace.apply(
         *(manifest(f"idle-{n}", **SUSPENDED) for n in range(200)), flags=["--server-side"]
     )
