@@ -147,6 +147,35 @@ def test_a_staged_table_is_exported_whole_and_imported_at_its_first_stage(new_bu
         import_(copy, path, skipped=LATER[:2])
 
 
+def test_an_export_says_how_many_stages_each_row_has_finished(any_buffer, path):
+    buffer = any_buffer(**ROLLOUTS)
+    finish(buffer, range(3))
+    submit(buffer, [3, 4, 5])
+    generate(buffer, 2)
+    buffer.claim("score", 1)
+    with told("not through all stages"):
+        export(buffer, path)
+    rows = pq.read_table(path).to_pylist()
+    assert {(row["number"], row["stages"]) for row in rows} == {*stages_by_number(buffer).items()}
+
+    for skipped, stage in [((), 2), (["reward"], 1)]:
+        copy = rm.Buffer(capacity=99, item="group")
+        (warning,) = import_(copy, path, skipped=skipped).warnings
+        unfinished = sum(row["stages"] < stage for row in rows)
+        assert warning.startswith(f"{unfinished} of the 12 steps") and "'stages'" in warning
+        assert "stages" not in only_batch(copy)
+
+
+def test_a_field_named_stages_keeps_its_column(path):
+    buffer = rm.Buffer(capacity=9, stages=["a"], fields={"y": {"dtype": "int8", "stage": "a"}})
+    buffer.extend({"stages": [7, 8]})
+    buffer.update(buffer.claim("a", 1).ids, {"y": [5]})
+    with told("not through all stages"):
+        export(buffer, path)
+    rows = pq.read_table(path, columns=["stages", "y", "stages_"]).to_pylist()
+    assert sorted(tuple(row.values()) for row in rows) == [(7, 5, 1), (8, 0, 0)]
+
+
 def test_staged_steps_stand_alone(path):
     write(path, episode=[0, 0, 0, 0, 1], x=np.arange(5))
     buffer = rm.Buffer(capacity=9, stages=["a"], fields={"y": {"dtype": "int8", "stage": "a"}})

@@ -14,10 +14,11 @@ import simplejpeg
 import replaymesh as rm
 from replaymesh import _parquet
 from replaymesh._parquet import exporting, source
+from replaymesh._parquet.delivery import Delivery
 from replaymesh.model import _store
 from replaymesh.model.settings.field import DTYPES, TEXT_TYPES
 from replaymesh.session.scanner import Scanner
-from tests.contract.helpers import told
+from tests.contract.helpers import column, told
 from tests.model.scenarios import Scenario
 from tests.steps.support import History, episodes_of, items_of, plain, rows_of
 
@@ -529,6 +530,43 @@ def test_a_file_that_is_replaced_between_the_two_readings_is_not_written(path):
             path, buffer._table, _parquet.Choices(), 60, lambda *_: export(other, path)
         )
     assert len(buffer) == 0
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, rm.InvalidInput, rm.Timeout])
+def test_an_import_that_stops_says_what_it_has_stored(path, small_chunks, caplog, failure):
+    pq.write_table(pa.table({"x": np.arange(30)}), path)
+    buffer = rm.Buffer(capacity=100)
+
+    def fail(is_checking, done, total):
+        if not is_checking and done == 14:
+            raise failure("stop")
+
+    with pytest.raises((rm.Error, KeyboardInterrupt)) as caught:
+        _parquet.import_steps(path, buffer._table, _parquet.Choices(), 60, fail)
+    assert caught.type is (rm.Error if failure is rm.InvalidInput else failure)
+    assert "given the first 14 of the 30 items" in f"{caught.value}{caplog.text}"
+    assert column(buffer, "x") == list(range(14))
+
+
+def test_an_interrupted_import_counts_the_write_that_was_under_way(
+    path, small_chunks, buffer_on, caplog, monkeypatch
+):
+    pq.write_table(pa.table({"x": np.arange(30)}), path)
+    buffer, advance = buffer_on(2, capacity=100), Delivery.advance
+
+    def interrupt_once(delivery):
+        is_busy = advance(delivery)
+        if delivery.stored and delivery.unanswered_items():
+            monkeypatch.setattr(Delivery, "advance", advance)
+            raise KeyboardInterrupt
+        return is_busy
+
+    monkeypatch.setattr(Delivery, "advance", interrupt_once)
+    with pytest.raises(KeyboardInterrupt):
+        import_(buffer, path)
+    stored = sorted(column(buffer, "x"))
+    assert 7 < len(stored) <= 14 and stored == list(range(len(stored)))
+    assert f"given the first {len(stored)} of the 30 items" in caplog.text
 
 
 def test_a_damaged_file_is_refused(path, small_chunks):

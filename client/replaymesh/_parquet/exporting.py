@@ -22,9 +22,12 @@ from replaymesh._parquet.format import (
     list_of,
 )
 from replaymesh._places import Place, replacing
+from replaymesh.model import _store
 from replaymesh.model.as_written import TERMINATES, WrittenLayout
-from replaymesh.model.batch import Ragged, StepBatch, map_leaves
+from replaymesh.model.batch import Batch, Ragged, StepBatch, map_leaves
+from replaymesh.model.layout import Projection
 from replaymesh.model.schema import FieldSpec, Schema
+from replaymesh.model.settings.table import MAX_STAGES
 from replaymesh.model.texts import decode_json, json_text
 from replaymesh.session.step_scanner import StepScanner
 from replaymesh.session.table_handle import TableHandle
@@ -32,6 +35,8 @@ from replaymesh.session.table_handle import TableHandle
 #: The size of a row group's values. Parquet's writer needs several times as much for lists.
 GROUP_BYTES = 16 << 20
 _GROUP_ROWS = 1 << 17
+#: No step has this key, since it is not valid Unicode.
+_STAGES = "\udc01"
 
 
 @dataclasses.dataclass
@@ -97,6 +102,16 @@ def _integer_leaves(columns: pa.Schema) -> list[str]:
     return leaves
 
 
+class _WithStages(Projection):
+    """A `StepBatch` has only the fields, so the finished stages go among those."""
+
+    def finish(self, job: _store.BatchJob, beta: float, table_size: int) -> Batch:
+        batch = super().finish(job, beta, table_size)
+        if batch.stages is not None:
+            batch.data[_STAGES] = batch.stages
+        return batch
+
+
 def _row_groups(
     scanner: StepScanner, timeout: float | None, escaped: set[str]
 ) -> Iterator[tuple[StepBatch, list[pa.Array]]]:
@@ -105,9 +120,10 @@ def _row_groups(
         return
     fixed = [field for field in layout.schema.fields if not (field.varies or field.is_jpeg)]
     rows = min(_GROUP_ROWS, 1 + GROUP_BYTES // max(1, sum(field.bytes for field in fixed)))
-    projection = WrittenLayout(layout, hides_terminations(layout)).project(None, decodes=False)
+    written = WrittenLayout(layout, hides_terminations(layout))
+    projection = _WithStages(written, None, None, decodes=False, stage=MAX_STAGES)
     for batch in scanner.projected(projection, rows, timeout, GROUP_BYTES):
-        last = [pa.array(batch.data.pop(TERMINATES))] if TERMINATES in batch else []
+        last = [pa.array(batch.data.pop(key)) for key in (TERMINATES, _STAGES) if key in batch]
         yield batch, _arrays(batch, layout.schema, escaped) + last
 
 

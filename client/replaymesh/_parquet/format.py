@@ -9,7 +9,7 @@ from replaymesh.model.errors import InvalidInput, ProtocolError
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.schema import FieldSpec, Schema
 
-EPISODE, STEP, TERMINATIONS = "episode", "step", "episode_terminated"
+EPISODE, STEP, TERMINATIONS, STAGES = "episode", "step", "episode_terminated", "stages"
 VERSION = 1
 _NOTE_KEY = b"replaymesh"
 #: Types that Parquet or some of its readers lack, as types that hold them exactly. A complex
@@ -29,17 +29,20 @@ class _Note(msgspec.Struct):
     #: For each of the schema's fields.
     columns: list[str] = []
     terminations: str | None = None
+    stages: str | None = None
 
 
 class Exported:
     """What a file's note says of the table that it came from."""
 
-    def __init__(self, schema: Schema, columns: list[str], terminations: str | None) -> None:
+    def __init__(self, schema: Schema, note: _Note) -> None:
         self.schema = schema
         #: The column that is true where an episode terminated, if the flags do not show that.
-        self.terminations = terminations
+        self.terminations = note.terminations
+        #: The column that says how many stages each row had finished, if the table had any.
+        self.stages = note.stages
         #: By column, in the order of the first step.
-        self.fields = {columns[number]: schema.fields[number] for number in schema.order}
+        self.fields = {note.columns[number]: schema.fields[number] for number in schema.order}
 
     def difference_from(self, other: Exported) -> str | None:
         """Why the two files' columns cannot be read alike. Item settings make no difference."""
@@ -92,7 +95,7 @@ def hides_terminations(layout: TableLayout) -> bool:
 
 
 def file_schema(layout: TableLayout | None) -> pa.Schema:
-    """`episode`, `step`, and then the fields in the order of the first step."""
+    """`episode`, `step`, the fields in the order of the first step, and what they do not show."""
     columns = [(EPISODE, pa.int64()), (STEP, pa.int64())]
     if layout is None:
         return pa.schema(columns)
@@ -100,11 +103,18 @@ def file_schema(layout: TableLayout | None) -> pa.Schema:
     columns += [(names[number], _type_of(schema.fields[number])) for number in schema.order]
     note = _Note(VERSION, schema.to_json(), names)
     if hides_terminations(layout):
-        note.terminations = TERMINATIONS
-        while note.terminations in map(str.casefold, names):
-            note.terminations += "_"
+        note.terminations = _unused(TERMINATIONS, names)
         columns.append((note.terminations, pa.bool_()))
+    if layout.roles.table.stages:
+        note.stages = _unused(STAGES, names)
+        columns.append((note.stages, pa.int64()))
     return pa.schema(columns, {_NOTE_KEY: msgspec.json.encode(note)})
+
+
+def _unused(name: str, names: list[str]) -> str:
+    while name in map(str.casefold, names):
+        name += "_"
+    return name
 
 
 def read_note(metadata: dict[bytes, bytes] | None) -> Exported | None:
@@ -123,4 +133,4 @@ def read_note(metadata: dict[bytes, bytes] | None) -> Exported | None:
             raise ProtocolError("it has not one column for each field")
     except (msgspec.DecodeError, UnicodeError, RecursionError, ProtocolError) as error:
         raise InvalidInput(f"its metadata {_NOTE_KEY.decode()!r} is damaged: {error}") from None
-    return Exported(schema, note.columns, note.terminations)
+    return Exported(schema, note)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from replaymesh._archive.loading import evictions
+from replaymesh._parquet.delivery import Delivery
 from replaymesh._parquet.matching import Choices, Matching
 from replaymesh._parquet.order import Order
 from replaymesh._parquet.source import Source
@@ -26,7 +28,6 @@ from replaymesh.model.layout import TableLayout
 from replaymesh.model.roles import END_FLAGS
 from replaymesh.model.settings.table import has_episodes, needs_episode_ends, spans_steps
 from replaymesh.protocol.messages import NO_LIMIT
-from replaymesh.protocol.outbox import Outbox
 from replaymesh.protocol.shortage import cure
 from replaymesh.session import admin
 from replaymesh.session.doubts import Doubts
@@ -38,6 +39,7 @@ Progress = Callable[[bool, int, int], None]
 #: More than a chunk, since each piece repeats the steps that its first item needs.
 _PIECE_BYTES = 64 << 20
 _BLOCK_LIMITS = (1 << 20, 1 << 30)
+_log = logging.getLogger("replaymesh")
 
 
 @dataclasses.dataclass
@@ -85,6 +87,9 @@ class _Importer:
         self._is_one_stream = choices.episode == ""
         #: The rows after which a file ends, and its last episode goes on in the next.
         self._open_ends: set[int] = set()
+        #: The rows that were exported before a stage had written one of their columns.
+        self._unfinished = 0
+        self._delivery: Delivery | None = None
 
     def run(self) -> Import:
         table, session, settings = self._table, self._session, self._table.settings
@@ -103,10 +108,19 @@ class _Importer:
             layout = table.agree_on_layout(self._layout.schema, wait)
         if difference := layout.schema.difference_from(self._layout.schema):
             raise InvalidInput(f"a writer has meanwhile given the table other fields: {difference}")
-        self._deliver(result.items)
-        with session.lock:
-            evicted = evictions(table, self._timeout) - before
+        try:
+            self._deliver(result.items)
+            with session.lock:
+                evicted = evictions(table, self._timeout) - before
+        except Error as error:
+            # InvalidInput would promise that nothing was changed.
+            kind = Error if isinstance(error, InvalidInput) else type(error)
+            raise kind(f"{error}. {self._describe_stored(result.items)}") from None
+        except KeyboardInterrupt:
+            _log.warning("%s", self._describe_stored(result.items))
+            raise
         result.warnings = [
+            *self._explain_unfinished(),
             *self._explain_order(result),
             *self._explain_joins(),
             *self._explain_evictions(evicted),
@@ -137,28 +151,24 @@ class _Importer:
         return result
 
     def _deliver(self, items: int) -> None:
-        session, outbox = self._session, None
-        stored = 0
-        try:
-            for queue in self._queued(is_checking=False):
-                with session.lock:
-                    # As a load, which adds nothing to the debt of samplesPerInsert.
-                    outbox = outbox or Outbox(self._table, self._layout, queue, origin="load")
-                    held = outbox.held_items()
-                    if stored + held == items:
-                        outbox.expect_no_more()
-                    wait = session.begin_wait(self._timeout, outbox.why_waiting)
-                    try:
-                        session.wait(lambda: not outbox.advance(), wait)  # noqa: B023 - called at once
-                    finally:
-                        stored += held - outbox.held_items()
-                if outbox.error is not None:
-                    raise outbox.error
-        except Error as error:
-            # A write that was under way may have been stored too.
-            raise type(error)(
-                f"{error}. The table has been given at least {stored:,} of the {items:,} items"
-            ) from None
+        for queue in self._queued(is_checking=False):
+            with self._session.lock:
+                self._delivery = self._delivery or Delivery(self._table, self._layout, queue, items)
+                self._delivery.send_queued(self._timeout)
+
+    def _describe_stored(self, items: int) -> str:
+        delivery, table = self._delivery, f"Table {self._table.name!r}"
+        with self._session.lock:
+            stored, unsure = (delivery.stored, delivery.unanswered_items()) if delivery else (0, 0)
+        if not (stored or unsure):
+            return f"{table} has been given none of the {items:,} items"
+        given = f"the first {stored:,} of the {items:,} items"
+        if unsure:
+            given = (
+                f"{stored:,} of the {items:,} items, and perhaps {unsure:,} more whose shard has"
+                " not answered"
+            )
+        return f"{table} has been given {given}: importing again would add them a second time"
 
     def _queued(self, is_checking: bool) -> Iterator[_store.WriteQueue]:
         """A new queue, each time that it has been given another chunk of the rows."""
@@ -170,6 +180,8 @@ class _Importer:
             if is_checking and self._matching.shared:
                 self._check_shared(chunk, row, last)
                 last = chunk.slice(chunk.num_rows - 1)
+            if is_checking:
+                self._unfinished += self._matching.count_unfinished(chunk)
             try:
                 self._add(queue, doubts, chunk, row)
             except InvalidInput as error:
@@ -245,6 +257,14 @@ class _Importer:
 
     def _describe(self, place: int) -> str:
         return self._source.describe_row(self._order.row_at(place))
+
+    def _explain_unfinished(self) -> Iterator[str]:
+        if self._unfinished:
+            yield (
+                f"{self._unfinished:,} of the {self._source.rows:,} steps were exported before they"
+                " were through their stages, and have zeros or empty values in the later fields:"
+                f" to leave them out, filter the file by its column {self._matching.stages!r}"
+            )
 
     def _explain_order(self, result: Import) -> Iterator[str]:
         order, matching, settings = self._order, self._matching, self._table.settings

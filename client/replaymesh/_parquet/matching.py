@@ -56,7 +56,9 @@ class Matching:
         self.episode = self._key(choices.episode, EPISODE)
         self.step = self._key(choices.step, STEP)
         self._terminations = None if source.exported is None else source.exported.terminations
-        ours = () if source.exported is None else (EPISODE, STEP, self._terminations)
+        #: The column that says how many stages each row had finished.
+        self.stages = None if source.exported is None else source.exported.stages
+        ours = () if source.exported is None else (EPISODE, STEP, self._terminations, self.stages)
         self._offered = [name for name in source.columns if name not in (*self._skipped, *ours)]
         self._check_columns(live)
 
@@ -82,6 +84,20 @@ class Matching:
                     f"it has no column {column!r} of bools, which it was exported with"
                 )
             self.names.append(column)
+        #: How many stages it took to write all the columns that are imported.
+        self._stages_needed = max(
+            (spec.stage for name, spec in self._exported.items() if name in self.names), default=0
+        )
+        column = None if self.stages in self._skipped else self.stages
+        if column in source.columns and pa.types.is_integer(source.columns[column].type):
+            self.names.append(column)
+        else:
+            self.stages = None
+        self._check_table(choices)
+
+    def _check_table(self, choices: Choices) -> None:
+        """The file must have what the table's settings depend on."""
+        table = self._table
         if table.max_policy_lag is not None and not self.layout.has_policy_version:
             raise InvalidInput(f"it has no policy_version for the maxPolicyLag of {table.name!r}")
         if table.item == "group" and not self.episode and choices.episode is None:
@@ -255,6 +271,12 @@ class Matching:
             with _about(name):
                 values.append(to_values(chunk.column(name), self._source.columns[name], field))
         return values
+
+    def count_unfinished(self, chunk: pa.RecordBatch) -> int:
+        """The rows in which a column only stands in for what a stage was yet to write."""
+        if self.stages is None:
+            return 0
+        return int(np.count_nonzero(np.asarray(chunk.column(self.stages)) < self._stages_needed))
 
     def terminations(self, chunk: pa.RecordBatch) -> NDArray[np.bool_]:
         """The rows that terminate their episodes although their flags may not show it."""
