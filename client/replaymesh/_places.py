@@ -75,7 +75,9 @@ def replacing(place: Place, verb: str, timeout: float | None) -> Iterator[Binary
 @contextlib.contextmanager
 def _replacing_file(path: str, verb: str) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))
-    partial = target.parent / (f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    # A name may have 255 bytes, and on macOS no part of a character.
+    start = os.fsencode(target.name)[:100].decode(errors="ignore")
+    partial = target.parent / f".{start}.{secrets.token_hex(4)}.partial"
     try:
         if target.exists() and not target.is_file():
             raise InvalidInput(f"cannot {verb} to {path}: it is not a file")
@@ -86,10 +88,12 @@ def _replacing_file(path: str, verb: str) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, target)
+            os.replace(partial, target)
         directory = os.open(target.parent, os.O_RDONLY)
-        os.fsync(directory)
-        os.close(directory)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
+from replaymesh._archive.loading import _Loader
 from replaymesh.session import admin
 from replaymesh.session.scanner import Scanner
 from tests.contract.helpers import column, eventually, fill, in_thread, priorities_by
@@ -159,6 +160,26 @@ def test_a_path_that_cannot_be_used_is_named(tmp_path):
             with pytest.raises(rm.Error, match=bad.name):
                 call(bad)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_name_may_be_as_long_as_the_file_system_allows(tmp_path):
+    save_items(path := tmp_path / ("字" * 85), 3)
+    assert rm.Buffer(capacity=9).load(path).loaded == 3
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, rm.Timeout])
+def test_a_load_that_stops_says_that_the_table_has_changed(path, monkeypatch, caplog, failure):
+    def fail(*_):
+        raise failure("stop")
+
+    save_items(path, 3)
+    buffer = rm.Buffer(capacity=9)
+    fill(buffer, [7])
+    monkeypatch.setattr(_Loader, "deliver", fail)
+    with pytest.raises(failure) as caught:
+        buffer.load(path)
+    assert "in place of the earlier items: at least 0 of its 3" in f"{caught.value}{caplog.text}"
+    assert len(buffer) == 0
 
 
 def test_a_save_that_fails_leaves_the_earlier_archive(path):

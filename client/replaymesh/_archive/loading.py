@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import logging
 from collections.abc import Collection, Sequence
 from typing import BinaryIO
 
@@ -15,7 +16,7 @@ from replaymesh._archive.topics import TopicLoader
 from replaymesh._objects import StoreError
 from replaymesh._places import Place, Unfinished, naming, opened
 from replaymesh.model import _store
-from replaymesh.model.errors import InvalidInput
+from replaymesh.model.errors import Error, InvalidInput
 from replaymesh.model.inference import check_declarations
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.settings.declaration import camel_case
@@ -39,6 +40,7 @@ _TURNS, _TURN_ROWS_PER_REPEATED_ROW = 32, 64
 _MAX_VERSION = 2**62
 
 _Timeout = float | None
+_log = logging.getLogger("replaymesh")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +92,7 @@ class Load:
         topics: bool | None = None,
     ) -> None:
         """With `whole`, every table of the archive must find its place among `tables`."""
-        self._reader = RecordReader(file)
+        self._reader, self._append = RecordReader(file), append
         contents = survey(self._reader, min(table.session.max_message_bytes for table in tables))
         saved, self._first_table = contents.tables, contents.first_table
         targets = {table.name: table for table in tables if table.name in saved}
@@ -111,6 +113,7 @@ class Load:
         #: The versions that have been published.
         self.topics: dict[str, int] = {}
         self.warnings: list[str] = []
+        self._has_sent_all = False
         if topics is None and contents.topics:
             self.warnings.append(
                 f"the archive's topics ({_some(contents.topics)}) were not loaded: to publish them"
@@ -119,33 +122,50 @@ class Load:
 
     def run(self, progress: Progress | None = None) -> dict[str, Loaded]:
         """Topics come first, since their versions decide which items are too old."""
-        done, has_begun = 0, False
         try:
             self._topic_loader.run(self.topics.__setitem__)
-            for head, store in unpacked(self._reader.records(self._first_table)):
-                if (loader := self._loaders.get(head.settings.name)) is None:
-                    continue
-                if store is None:
-                    has_begun = True
-                    loader.begin()
-                    continue
-                loader.deliver(store)
-                done += store.measure()[0]
-                if progress is not None:
-                    progress(done, self._total)
-        except (Changed, StoreError, InvalidInput) as error:
-            if has_begun:
-                raise Unfinished(f"{error}, and only a part has been loaded") from None
-            if self.topics:
-                loaded = f"only topics have been loaded ({_some(self.topics)})"
-                raise Unfinished(f"{error}, and {loaded}") from None
-            if isinstance(error, Changed):
-                raise InvalidInput(str(error)) from None
+            self._load_items(progress)
+            return {
+                self._targets[name].name: loader.finish(self.topics)
+                for name, loader in self._loaders.items()
+            }
+        except KeyboardInterrupt:
+            if change := self._describe_change():
+                _log.warning("the load was interrupted, and %s", change)
             raise
-        return {
-            self._targets[name].name: loader.finish(self.topics)
-            for name, loader in self._loaders.items()
-        }
+        except (Error, OSError) as error:
+            if not (change := self._describe_change()):
+                if isinstance(error, Changed):
+                    raise InvalidInput(str(error)) from None
+                raise
+            # InvalidInput would promise that nothing was changed.
+            is_of_archive = isinstance(error, Changed | StoreError | InvalidInput)
+            kind = type(error) if isinstance(error, Error) and not is_of_archive else Unfinished
+            raise kind(f"{error}, and {change}") from None
+
+    def _load_items(self, progress: Progress | None) -> None:
+        done = 0
+        for head, store in unpacked(self._reader.records(self._first_table)):
+            if (loader := self._loaders.get(head.settings.name)) is None:
+                continue
+            if store is None:
+                loader.begin()
+                continue
+            loader.deliver(store)
+            done += store.measure()[0]
+            if progress is not None:
+                progress(done, self._total)
+        self._has_sent_all = True
+
+    def _describe_change(self) -> str | None:
+        """What a load that stops now leaves behind."""
+        if not any(loader.has_begun for loader in self._loaders.values()):
+            return f"only topics have been loaded ({_some(self.topics)})" if self.topics else None
+        sent = sum(loader.sent for loader in self._loaders.values())
+        if self._has_sent_all:
+            return f"{sent:,} of its items have been loaded, of which some may have been evicted"
+        earlier = "beside the earlier items" if self._append else "in place of the earlier items"
+        return f"only a part has been loaded, {earlier}: at least {sent:,} of its {self._total:,}"
 
 
 def _some(names: Collection[str]) -> str:
@@ -210,8 +230,11 @@ class _Loader:
         with session.lock:
             layout = table.find_layout(session.begin_wait(timeout))
             self._held = admin.size(table, session.begin_wait(timeout)) if append else 0
+        #: Whether the table's items may have changed, and how many the shards have acknowledged.
+        self.has_begun, self.sent = False, 0
         #: The oldest are not even sent, if the newer ones would evict them.
-        self._skipped = self._sent = self._stale = self._first_arrival = self._salt = 0
+        self._skipped = 0
+        self._stale = self._first_arrival = self._salt = 0
         self._evicted_before: collections.Counter[str] = collections.Counter()
         if saved.layout is None:
             return
@@ -259,6 +282,7 @@ class _Loader:
             wait = table.session.begin_wait(self._timeout)
             if saved is not None:
                 self._check_meaning(saved, table.agree_on_layout(saved.schema, wait))
+            self.has_begun = True
             if not self._append:
                 admin.clear(table, wait)
             if saved is not None:
@@ -295,14 +319,14 @@ class _Loader:
                 session.wait(lambda: not outbox.advance(), wait)  # noqa: B023 - called at once
             if outbox.error is not None:
                 raise outbox.error
-            self._sent += len(ranks)
+            self.sent += len(ranks)
             self._stale += outbox.dropped_for_lag
 
     def finish(self, topics: dict[str, int]) -> Loaded:
         dropped = collections.Counter(
-            capacity=self._saved.count - self._sent, policy_lag=self._stale
+            capacity=self._saved.count - self.sent, policy_lag=self._stale
         )
-        if self._sent:
+        if self.sent:
             with self._table.session.lock:
                 evicted = evictions(self._table, self._timeout) - self._evicted_before
                 evicted["policy_lag"] = max(0, evicted["policy_lag"] - self._stale)
@@ -318,8 +342,8 @@ class _Loader:
         """How many of the items that were stored are no longer there."""
         if evicted == 0:
             return 0
-        table, begin, stored = self._table, self._first_arrival, self._sent - self._stale
-        end = begin + self._sent * _store.ARRIVAL_STEP
+        table, begin, stored = self._table, self._first_arrival, self.sent - self._stale
+        end = begin + self.sent * _store.ARRIVAL_STEP
         wait = table.session.begin_wait(self._timeout)
         calls = table.session.ask_reachable(counting_scan(table, begin, end), wait)
         counts = [call.answer.held for call in calls.values()]
