@@ -1,7 +1,9 @@
 """The Gymnasium wrappers, against what the environments themselves saw."""
 
+import runpy
 import subprocess
 import sys
+import types
 
 import gymnasium as gym
 import numpy as np
@@ -10,6 +12,8 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import replaymesh as rm
+from replaymesh.collect._episodes import assemble
+from replaymesh.collect._player import Player
 from replaymesh.integrations.gymnasium import RecordSteps, RecordVectorSteps
 
 
@@ -159,6 +163,51 @@ def test_what_cannot_be_recorded_is_refused():
     odd.observation_space = spaces.Dict(words=spaces.Sequence(spaces.Text(2)))
     with pytest.raises(rm.InvalidInput, match=r"obs\.words, a Text space inside a Sequence"):
         RecordSteps(odd, buffer)
+
+
+class Tagged(gym.Wrapper):
+    def __init__(self, *entries):
+        super().__init__(gym.make("CartPole-v1"))
+        self.entries = iter(entries)
+
+    def step(self, action):
+        return *self.env.step(action)[:4], {"tags": next(self.entries)}
+
+
+@pytest.mark.parametrize(
+    ("entries", "fields"),
+    [([["a", "b"], None], {}), ([None, ["a"]], {"info.tags": {"dtype": "str", "ragged": True}})],
+)
+def test_a_list_of_text_is_empty_where_info_lacks_it(entries, fields):
+    buffer = rm.Buffer(capacity=9, fields=fields)
+    with RecordSteps(Tagged(*entries), buffer, info_keys=["tags"]) as env:
+        env.reset()
+        env.step(0)
+        env.step(0)
+    (steps,) = buffer.steps(9)
+    assert [row.tolist() for row in steps["info"]["tags"]] == [each or [] for each in entries]
+
+
+def test_the_collector_leaves_an_absent_list_of_text_empty():
+    policy = types.SimpleNamespace(act=lambda obs: 0)
+    player = Player(lambda seed: (Tagged(None, ["a", "b"], None, None), policy), 0)
+    episodes = assemble([[player.play(2, ("tags",), bool) for _ in range(2)]], 0)
+    assert [row.tolist() for row in episodes["info"]["tags"]] == [[], ["a", "b"], [], []]
+
+
+@pytest.mark.parametrize("entry", [None, {"a": 1}, [1]])
+def test_json_in_info_is_refused_with_the_cure(entry):
+    buffer = rm.Buffer(capacity=9, fields={"info.tags": {"dtype": "json"}})
+    env = RecordSteps(Tagged(entry), buffer, info_keys=["tags"])
+    env.reset()
+    with pytest.raises(rm.InvalidInput, match=r"'info.tags' has dtype: json.*json.dumps"):
+        env.step(0)
+
+
+def test_a_library_that_is_too_old_names_the_extra(monkeypatch):
+    monkeypatch.delattr(gym.vector, "AutoresetMode")
+    with pytest.raises(ImportError, match=r"AutoresetMode.*pip install 'replaymesh\[gymnasium\]'"):
+        runpy.run_path(sys.modules[RecordSteps.__module__].__file__)
 
 
 def test_a_missing_extra_names_the_command_that_installs_it():

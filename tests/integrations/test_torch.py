@@ -246,3 +246,14 @@ def test_leaving_a_queue_early_with_worker_processes_is_told(buffer_on):
 def test_misuse_names_the_cure(buffer, call, cure):
     with pytest.raises(rm.InvalidInput, match=cure):
         call(buffer)
+
+
+def test_steps_become_tensors():
+    buffer = rm.Buffer(capacity=9, fields={"tokens": {"ragged": True}})
+    buffer.extend({"x": np.arange(2.0), "tokens": [[1], [2, 3]], "name": ["a", "b"]})
+    (steps,) = buffer.steps(9)
+    tensors = to_torch(steps)
+    assert tensors["x"].data_ptr() == steps["x"].ctypes.data
+    assert tensors["tokens"].padded().tolist() == [[1, 0], [2, 3]]
+    assert tensors["name"].tolist() == ["a", "b"] and tensors.episodes is steps.episodes
+    assert torch.equal(tensors.indices, torch.arange(2))

@@ -333,3 +333,16 @@ def test_one_thread_can_write_to_a_queue_that_is_full(new_buffer):
     replay = ReplayBuffer(new_buffer(capacity=4, roles=ROLES, **settings), batch_size=4)
     replay.extend(walk(torch.arange(8)))
     assert [replay.sample()["x"].tolist() for _ in range(2)] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_a_directory_means_what_it_would_in_a_shell(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    saved, loaded = (ReplayBuffer(rm.Buffer(capacity=9)) for _ in range(2))
+    saved.extend(TensorDict(x=torch.arange(3), batch_size=[3]))
+    saved.dumps("~/run")
+    loaded.loads("~/run")
+    assert len(loaded) == 3
+    with pytest.raises(rm.InvalidInput, match="is a URL"):
+        saved.dumps("s3://bucket/run")
+    assert [each.name for each in tmp_path.iterdir()] == ["home"]

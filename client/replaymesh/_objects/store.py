@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, NamedTuple
 
+from replaymesh._extras import how_to_install
 from replaymesh._objects.calls import Call, Missing, StoreError
 from replaymesh._objects.url import Url
 
@@ -36,10 +37,7 @@ class Store:
 
     def __init__(self, url: Url, timeout: float | None) -> None:
         if importlib.util.find_spec("obstore") is None:
-            raise StoreError(
-                "URLs need obstore: pip install 'replaymesh[urls]', or pip install '.[urls]' in a"
-                " clone"
-            )
+            raise StoreError(f"URLs need obstore: {how_to_install('urls')}")
         # The child would wait for ever, and take answers that are meant for its parent.
         if _first_process() != os.getpid():
             raise StoreError(

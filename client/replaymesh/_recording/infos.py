@@ -15,6 +15,8 @@ from replaymesh.model.arrays import describe, dtype_named
 from replaymesh.model.batch import map_leaves
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.paths import dotted
+from replaymesh.model.schema import FieldSpec
+from replaymesh.model.settings.field import Field
 
 #: One of `info_keys`, and then the keys of the dicts inside that entry.
 Keys = tuple[Any, ...]
@@ -167,6 +169,7 @@ class InfoFields:
         """The value of the field `info`, for `count` rows."""
         if not self._is_settled:
             self._settle(columns)
+            self._is_settled = True
         given = {dotted(keys): (keys, column) for keys, column in columns.items()}
         info: dict[str, Any] = {}
         for name, (keys, (values, present)) in given.items():
@@ -194,13 +197,12 @@ class InfoFields:
     def _settle(self, columns: Columns) -> None:
         """The first step decides a table's fields, so it needs those that only later ones have."""
         schema = self._destination.schema() if self._destination else None
-        self._is_settled = True
         if schema is not None:
             for spec in schema.fields:
                 keys = spec.path[1:]
                 is_named = spec.path[0] == "info" and all(type(key) is str for key in keys)
                 if is_named and any(_is_under(dotted(keys), key) for key in self.keys):
-                    self._blanks[dotted(keys)] = keys, _blank(spec.dtype, spec.shape, spec.ragged)
+                    self._blanks[dotted(keys)] = keys, _blank_of(keys, spec.dtype, spec)
             self._unseen = {k for k in self.keys if not any(_is_under(n, k) for n in self._blanks)}
             return
         declared = self._destination.buffer.settings.fields if self._destination else {}
@@ -212,22 +214,18 @@ class InfoFields:
                 is_parent = any(other.startswith(f"{path}.") for other in paths) or any(
                     dotted(seen).startswith(f"{dotted(keys)}.") for seen in columns
                 )
-                if (
-                    field.dtype
-                    and not is_parent
-                    and not (key in self._statistics and path == prefix)
-                ):
-                    self._blanks[dotted(keys)] = (
-                        keys,
-                        _blank(field.dtype, field.shape, field.ragged),
-                    )
+                is_parent |= key in self._statistics and path == prefix
+                if field.dtype == "json" or (field.dtype and not is_parent):
+                    self._blanks[dotted(keys)] = keys, _blank_of(keys, field.dtype, field)
             if not any(seen[0] == key for seen in columns):
                 self._unseen |= set() if paths else {key}
                 self._guess(
-                    key, {path[len(prefix) + 1 :] for path in paths} - {""}, declared.get(prefix)
+                    key,
+                    {path[len(prefix) + 1 :] for path in paths} - {""},
+                    declared.get(prefix, Field()),
                 )
 
-    def _guess(self, key: str, inner: set[str], field: Any) -> None:
+    def _guess(self, key: str, inner: set[str], field: Field) -> None:
         if key in self._statistics and inner <= _STATISTICS.keys():
             for name, blank in _STATISTICS.items():
                 self._blanks.setdefault(f"{key}.{name}", ((key, name), blank))
@@ -238,9 +236,8 @@ class InfoFields:
                         f"{key}.{name}", ((key, *name.split(".")), np.float64(0))
                     )
         elif key not in self._blanks:
-            shape, ragged = (field.shape, field.ragged) if field else ((), False)
-            self._blanks[key] = (key,), _blank("float64", shape, ragged)
-            if not shape and not ragged:
+            self._blanks[key] = (key,), _blank_of((key,), "float64", field)
+            if not field.shape and not field.ragged:
                 self._guessed.add(key)
 
 
@@ -259,16 +256,24 @@ def _check_guess(keys: Keys, values: Any, present: NDArray[np.bool_]) -> None:
         )
 
 
-def _blank(dtype: str, shape: tuple[int, ...] | None, ragged: bool) -> Any:
+def _blank_of(keys: Keys, dtype: str, field: Field | FieldSpec) -> Any:
+    if dtype == "json":
+        # Vectors and the collector take an entry's dicts apart, and lose their nulls and types.
+        raise InvalidInput(
+            f"field 'info.{dotted(keys)}' has dtype: json, which info_keys cannot record: have the"
+            " environment give that entry as json.dumps(value), and declare it with dtype: str"
+        )
     if dtype in ("str", "bytes"):
-        return "" if dtype == "str" else b""
-    return np.zeros((0,) * ragged + (shape or ()), dtype_named(dtype))
+        return [] if field.ragged else "" if dtype == "str" else b""
+    return np.zeros((0,) * field.ragged + (field.shape or ()), dtype_named(dtype))
 
 
 def _blank_like(name: str, values: Any, present: NDArray[np.bool_]) -> Any:
     def blank(leaf: Any) -> Any:
         if isinstance(leaf, str | bytes):
             return leaf[:0]
+        if isinstance(leaf, list) and leaf and isinstance(leaf[0], str | bytes):
+            return []
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSUT":
             return np.full_like(leaf, "")
         return (

@@ -80,8 +80,9 @@ def _joined_arrays(parts: list[Any], counts: Sequence[int], path: Path) -> Any:
         like = given[0]
         if len(given) == len(parts):
             return np.concatenate(parts)
-        if _is_info(path):
-            is_text = like.size and isinstance(like.flat[0], str | bytes)
+        is_text = like.size and isinstance(like.flat[0], str | bytes)
+        # A list of text is a ragged field, so an absent one is empty.
+        if _is_info(path) and not (is_text and like.ndim > 1):
             blank = np.full_like(like[:1], like.flat[0][:0] if is_text else 0)
             pairs = zip(parts, counts, strict=True)
             return np.concatenate([blank.repeat(n, 0) if p is None else p for p, n in pairs])

@@ -16,9 +16,7 @@ from replaymesh._recording.destination import Destination
 from replaymesh.integrations import _sb3_hindsight, _sb3_model
 from replaymesh.integrations._sb3_buffer import ReplayBuffer
 from replaymesh.integrations._sb3_hindsight import ACHIEVED, DESIRED, Step
-from replaymesh.integrations._sb3_values import (
-    shaped,
-)
+from replaymesh.integrations._sb3_values import shaped
 from replaymesh.model.arrays import real_number
 
 

@@ -15,7 +15,7 @@ from tensordict.utils import is_non_tensor
 import replaymesh as rm
 from replaymesh.integrations._streams import Piece
 from replaymesh.model.arrays import as_array
-from replaymesh.model.paths import Path
+from replaymesh.model.paths import Path, dotted
 from replaymesh.model.settings.table import spans_steps
 
 #: A field without elements, whose shape records the further batch axes of a nested TensorDict.
@@ -165,10 +165,6 @@ class Steps:
                 parent = parent.setdefault(key, {})
             parent[path[-1]] = array
         return step
-
-
-def dotted(path: Path) -> str:
-    return ".".join(map(str, path))
 
 
 def _one_each(path: Path, array: NDArray[Any]) -> NDArray[Any]:

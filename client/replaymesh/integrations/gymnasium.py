@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import replaymesh as rm
-from replaymesh.integrations._extras import needs_extra
+from replaymesh._extras import needs_extra
 from replaymesh.model.arrays import describe
 
 with needs_extra("gymnasium"):

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import replaymesh as rm
+from replaymesh._extras import needs_extra
 from replaymesh._recording.cautions import Cautions
-from replaymesh.integrations._extras import needs_extra
 from replaymesh.model.arrays import describe, to_host, whole_number
 from replaymesh.model.batch import blank_for
 from replaymesh.model.containers import as_mapping

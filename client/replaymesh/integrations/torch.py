@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 import replaymesh as rm
-from replaymesh.integrations._extras import needs_extra
+from replaymesh._extras import needs_extra
 from replaymesh.model.arrays import FLOAT8_TYPES, describe, real_number, whole_number
 from replaymesh.model.batch import _ByField, blank_for, map_leaves, unless_shared
 from replaymesh.model.layout import field_names
@@ -139,8 +139,12 @@ def to_torch(
 ) -> Any:
     """A `TensorBatch` of a batch. Of a `Message` or its value: the value, with tensors in it.
 
+    A `StepBatch` stays one, with tensors for its fields and `indices`.
     On the CPU the tensors share the arrays' memory.
     """
+    if isinstance(batch, rm.StepBatch):
+        data, indices = to_torch((batch.data, batch.indices), device, non_blocking=non_blocking)
+        return dataclasses.replace(batch, data=data, indices=indices)
     if not isinstance(batch, rm.Batch | TensorBatch):
         value = batch.value if isinstance(batch, rm.Message) else batch
         return _with_tensors(value, lambda each: each.to(device, non_blocking=non_blocking), ())

@@ -13,10 +13,12 @@ from typing import Any, Self
 import numpy as np
 
 import replaymesh as rm
+from replaymesh._extras import needs_extra
+from replaymesh._paths import data_path
 from replaymesh._recording.cautions import Cautions
-from replaymesh.integrations._extras import needs_extra
 from replaymesh.integrations._streams import Streams
 from replaymesh.model.arrays import describe, real_number, whole_number
+from replaymesh.model.paths import dotted
 from replaymesh.model.settings.table import has_episodes, spans_steps
 from replaymesh.protocol.calls import check_timeout
 from replaymesh.protocol.messages import MAX_ROWS
@@ -28,7 +30,7 @@ with needs_extra("torchrl"):
     from torchrl.envs.transforms import Compose
 
     from replaymesh.integrations._torchrl_batches import priorities_in, to_tensordict
-    from replaymesh.integrations._torchrl_steps import TRAJECTORY, Steps, dotted
+    from replaymesh.integrations._torchrl_steps import TRAJECTORY, Steps
 
 __all__ = ["ROLES", "ReplayBuffer"]
 
@@ -334,17 +336,19 @@ class ReplayBuffer:
 
     def dumps(self, path: str | os.PathLike[str]) -> None:
         """Save the items and their priorities in this directory."""
-        Path(path).mkdir(parents=True, exist_ok=True)
-        self.buffer.save(Path(path, _ARCHIVE), self._timeout)
+        folder = Path(data_path(path))
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise rm.Error(f"cannot save to {folder}: {error.strerror}") from None
+        self.buffer.save(folder / _ARCHIVE, self._timeout)
 
     def loads(self, path: str | os.PathLike[str]) -> None:
         """Replace the table's items with those that `dumps` saved."""
-        writing = self._own_writing()
+        archive, writing = Path(data_path(path), _ARCHIVE), self._own_writing()
         with writing.lock:
             writing.streams.end_all()
-            self._set_write_count(
-                self.buffer.load(Path(path, _ARCHIVE), False, self._timeout).loaded
-            )
+            self._set_write_count(self.buffer.load(archive, False, self._timeout).loaded)
 
     def state_dict(self) -> dict[str, Any]:
         """The items, in memory. It holds no address and no token."""
