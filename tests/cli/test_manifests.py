@@ -92,3 +92,10 @@ def test_the_estimate_says_what_it_leaves_out():
     fields = {"tokens": {"dtype": "int32", "shape": [], "ragged": True}, "obs": {"stack": 4}}
     gaps = estimate_item(rm.Table(capacity=1, item="episode", fields=fields)).gaps
     assert "tokens, obs" in gaps[0] and "episode" in gaps[1]
+
+
+def test_the_estimate_takes_settings_that_hold_only_beside_others():
+    image = {"dtype": "uint8", "shape": [64, 64]}
+    fields = {"goal": image | {"future": True}, "next_goal": {}, "done": image | {"mutable": True}}
+    estimate = estimate_item(rm.Table(capacity=1, fields=fields, roles={"done": "over"}))
+    assert (estimate.compressible, estimate.plain // 4096) == (4096, 1)

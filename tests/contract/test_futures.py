@@ -192,7 +192,6 @@ def test_settings_that_cannot_have_futures_are_refused(settings, field):
     [
         ("goal", {"goal": 1}, "shows its next_ value: write that"),
         ("goal", {"goal": 1, "next_goal": [1, 2]}, "next_goal|same type and shape"),
-        ("next_goal", {"goal": 1, "next_goal": 2}, "is a next_ field"),
         ("goal", {"goal": 1, "next_goal": 2, "future_goal": 3}, "'future_goal' is one that"),
         ("goal", {"goal": 1, "next_goal": 2, "future_steps": 3}, "'future_steps' is one that"),
     ],
@@ -201,3 +200,11 @@ def test_steps_that_cannot_have_futures_are_refused(declared, step, cause):
     buffer = rm.Buffer(capacity=9, fields={declared: {"future": True}})
     with pytest.raises(rm.InvalidInput, match=cause):
         buffer.add(step)
+
+
+def test_a_next_field_is_refused_when_declared_or_else_at_the_first_step():
+    with pytest.raises(rm.InvalidInput, match="is a next_ field: declare future: true on 'goal'"):
+        rm.Table(capacity=9, fields={"next_goal": {"future": True}})
+    buffer = rm.Buffer(capacity=9, roles={"next": "next.*"}, fields={"next": {"future": True}})
+    with pytest.raises(rm.InvalidInput, match="is a next_ field"):
+        buffer.add({"goal": 1, "next": {"goal": 2}})

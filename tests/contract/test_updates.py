@@ -229,12 +229,16 @@ def test_a_field_that_cannot_be_overwritten_in_place_is_refused_when_declared(fi
         rm.Table(capacity=9, fields={"state": field | {"mutable": True}})
 
 
-@pytest.mark.parametrize("name", ["note", "terminated", "reward"])
-def test_a_field_that_cannot_be_mutable_for_its_type_or_role_refuses_the_first_step(name):
-    buffer = rm.Buffer(capacity=9, n_step=2, fields={name: {"mutable": True}})
-    step = {"obs": 0, "next_obs": 1, "note": "text", "reward": 1.0, "terminated": True}
+@pytest.mark.parametrize("name", ["policy_version", "terminated", "reward"])
+def test_a_field_that_cannot_be_mutable_for_its_role_is_refused_when_declared(name):
     with pytest.raises(rm.InvalidInput, match=f"'{name}' cannot be mutable"):
-        buffer.add(step)
+        rm.Table(capacity=9, n_step=2, fields={name: {"mutable": True}})
+
+
+def test_a_field_that_cannot_be_mutable_for_its_type_refuses_the_first_step():
+    buffer = rm.Buffer(capacity=9, fields={"note": {"mutable": True}})
+    with pytest.raises(rm.InvalidInput, match="'note' cannot be mutable"):
+        buffer.add({"note": "text"})
 
 
 def test_no_reader_sees_half_an_update(new_buffer):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+from typing import Any
 
 from replaymesh._manifest import read_manifest
 from replaymesh.cli._text import counted, printable, size_text
@@ -199,8 +200,10 @@ def _index_bytes(table: Table) -> int:
 
 
 def _spec_of(table_name: str, key: str, field: Field) -> FieldSpec:
-    """What a writer would make of this declaration."""
-    plain = dataclasses.replace(field, optional=True, at=None, n_step=None, shared=None, stage=None)
+    """What a writer would make of this declaration. Settings that need others are left out."""
+    unset: dict[str, Any] = dict.fromkeys(("at", "n_step", "mutable", "future", "shared", "stage"))
+    compress = False if field.mutable else field.compress
+    plain = dataclasses.replace(field, optional=True, compress=compress, **unset)
     alone = Table(capacity=1, fields={key: plain})
     try:
         return infer_schema(alone, Outline({}, 0)).fields[0]

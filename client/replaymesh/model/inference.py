@@ -15,56 +15,30 @@ from replaymesh.model.errors import InvalidInput
 from replaymesh.model.outline import Outline
 from replaymesh.model.paths import Path, TupleNames, dotted, prefixes, twin_of, with_names
 from replaymesh.model.schema import END_RULE, TEXT_TYPES, FieldSpec, Schema
+from replaymesh.model.settings.combinations import TIME_LIMIT_KEY
 from replaymesh.model.settings.declaration import suggestion
 from replaymesh.model.settings.field import MAX_AXES, Field
-from replaymesh.model.settings.table import Table, next_pattern, table_roles
+from replaymesh.model.settings.table import Table, declarations, next_pattern
 
 #: What NumPy makes of Python's numbers, and what a table makes of them.
 _PYTHON_NUMBERS = {"float64": "float32", "uint64": "int64"}
 _SMALLEST_IMAGE_BYTES = 1024
 _SMALLEST_COMPRESSIBLE_BYTES = 64
-#: One key, despite its dot. Gym before 0.26 puts it into `info`, and only at a time limit.
-_TIME_LIMIT_KEY = "TimeLimit.truncated"
 
 
 # --- Declarations ---
 
 
-def _declarations(table: Table) -> dict[str, Field]:
-    flag = (table.roles or {}).get("truncated", "")
-    implied = {flag: Field(optional=True)} if flag.endswith(_TIME_LIMIT_KEY) else {}
-    return implied | dict(table.fields)
-
-
-def _keys_for(table: Table, path: Path, names: TupleNames) -> tuple[list[str], list[str]]:
-    """The keys of `fields` that apply to `<x>` if this is `next_<x>`, and then the path's own."""
-    twins = [twin_of(each, next_pattern(table)) or () for each in (path, with_names(path, names))]
-    return [key for twin in twins for key in prefixes(twin, {})], prefixes(path, names)
-
-
 def declared(table: Table, path: Path, names: TupleNames) -> Field:
-    """A field's settings. More specific keys count over less specific ones."""
-    declarations = _declarations(table) if table.roles else table.fields
-    settings: dict[str, Any] = {}
-    for keys in _keys_for(table, path, names) if declarations else ():
-        for name in ("n_step", "stage", "shared"):  # `next_<x>` follows `<x>` in all but these
-            settings.pop(name, None)
-        for given in (vars(declarations[key]) for key in keys if key in declarations):
-            settings |= {name: v for name, v in given.items() if v != getattr(Field, name)}
-    if settings.get("compress") == "jpeg":
-        settings.setdefault("dtype", "uint8")
-    else:
-        settings.pop("quality", None)  # that of a parent, whose compress does not count here
-    return Field(**settings) if settings else _UNDECLARED
-
-
-_UNDECLARED = Field()
+    """A field's settings, with those that it inherits."""
+    return declarations(table).field_at(path, names)
 
 
 def holds_json(table: Table) -> Callable[[Path], bool]:
     """Whether what is at a path is one value, whatever containers it has."""
-    has_any = any(field.dtype == "json" for field in table.fields.values())
-    return lambda path: has_any and declared(table, path, {}).dtype == "json"
+    if all(field.dtype != "json" for field in table.fields.values()):
+        return lambda _: False
+    return lambda path: declarations(table).settings_at(path, {}).get("dtype") == "json"
 
 
 def _stage_number(table: Table, field: Field) -> int:
@@ -103,11 +77,10 @@ def check_declarations(table: Table, schema: Schema) -> None:
 def _unused_declarations(
     table: Table, present: list[Path], empty: list[Path], names: TupleNames
 ) -> list[str]:
-    keys = _declarations(table)
-    used = {key for path in present for each in _keys_for(table, path, names) for key in each}
+    given = declarations(table)
+    used = {key for path in present for each in given.keys_for(path, names) for key in each}
     used |= {dotted(each) for path in empty for each in (path, with_names(path, names))}
-    parents = {key[:end] for key in keys for end, mark in enumerate(key) if mark == "."}
-    return [key for key in keys if key not in used and key not in parents]
+    return [key for key in given.by_key if key not in used and key not in given.parents]
 
 
 def _absent_declared_paths(table: Table, outline: Outline) -> list[Path]:
@@ -135,7 +108,7 @@ def _path_of_absent(key: str, others: list[Path], names: TupleNames) -> Path:
                 if key.startswith(start := f"{dotted(spelling[:depth])}."):
                     parent, rest = other[:depth], key[len(start) :]
     siblings = [path[len(parent)] for path in others if path[:-1][: len(parent)] == parent]
-    is_one_key = rest == _TIME_LIMIT_KEY or any(
+    is_one_key = rest == TIME_LIMIT_KEY or any(
         str(sibling).startswith(rest.partition(".")[0] + ".") for sibling in siblings
     )
     return (*parent, rest) if is_one_key else (*parent, *rest.split("."))
@@ -155,8 +128,9 @@ def infer_schema(table: Table, outline: Outline) -> Schema:
 
     specs = {}
     for path, value in values.items():
+        field = declared(table, path, names)
         try:
-            specs[path] = _infer_field(table, path, names, value, outline.leading_axes)
+            specs[path] = _infer_field(table, field, path, names, value, outline.leading_axes)
         except InvalidInput as error:
             raise InvalidInput(f"field {dotted(with_names(path, names))!r}: {error}") from None
     # Sorted, so that the same fields are stored alike whatever order their keys came in.
@@ -174,11 +148,10 @@ def infer_schema(table: Table, outline: Outline) -> Schema:
 
 
 def _infer_field(
-    table: Table, path: Path, names: TupleNames, value: Any, leading_axes: int
+    table: Table, field: Field, path: Path, names: TupleNames, value: Any, leading_axes: int
 ) -> FieldSpec:
-    field = declared(table, path, names)
     reserved = _reserved_dtype(table, path, names, field)
-    is_done = dotted(with_names(path, names)) == table_roles(table).get("done")
+    is_done = dotted(with_names(path, names)) == declarations(table).role_paths.get("done")
     given = [each for each in listed_values(value, leading_axes) if each is not None]
     dtype: str
     shape: tuple[int, ...]
@@ -233,7 +206,7 @@ def about_stage(stage: str) -> str:
 
 def _reserved_dtype(table: Table, path: Path, names: TupleNames, field: Field) -> str | None:
     """What a field's role needs. Any float will do where this says float32."""
-    roles = table_roles(table)
+    roles = declarations(table).role_paths
     own = {dotted(path), dotted(with_names(path, names))}
     if roles.get("terminated") in own or roles.get("truncated") in own:
         return "bool"
@@ -315,8 +288,10 @@ def _frame_shape(value: Any, given: list[Any], leading_axes: int, field: Field) 
 def _to_host_or_advise(value: Any, leading_axes: int) -> Any:
     try:
         return to_host(value)
-    except InvalidInput:
+    except InvalidInput as error:
         rows = listed_values(value, leading_axes)
+        if any(isinstance(each, dict) for each in listed_values(rows[:1], 2)):
+            raise InvalidInput(f"{error}: for a list of dicts, declare dtype: json") from None
         if len({len(row) for row in rows if isinstance(row, Sized) and np.iterable(row)}) > 1:
             raise InvalidInput("its rows differ in length: declare it with ragged: true") from None
         raise

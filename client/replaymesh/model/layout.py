@@ -5,7 +5,6 @@ The stored form of a step follows from the rules here, so changing one changes e
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterable
@@ -46,14 +45,14 @@ def _number_type(field: FieldSpec) -> dict[str, Any]:
 class TableLayout:
     """Raises InvalidInput if the settings need something that the schema lacks."""
 
-    def __init__(self, table: Table, schema: Schema) -> None:
+    def __init__(self, table: Table, schema: Schema, is_whole: bool = True) -> None:
         self.schema = schema
         self.fingerprint = schema.fingerprint()
         self._table = table
         self._numbers = {field.path: number for number, field in enumerate(schema.fields)}
         self._projections: dict[object, Projection] = {}
         self._of_stages: dict[int, TableLayout] = {}
-        self.roles = Roles(table, schema)
+        self.roles = Roles(table, schema, is_whole)
         self._computed = self.roles.computed
         self.mutable_paths = {field.path for field in schema.fields if self._is_mutable(field)}
         twins = {field.path: self._stored_twin(field) for field in schema.fields}
@@ -110,14 +109,11 @@ class TableLayout:
         if not declared(self._table, field.path, self.schema.tuple_names()).mutable:
             return False
         if field.varies or field.compress or field.stack:
-            why = f"it is {field.describe()}, and only plain values of one size can be"
-        elif self.roles.has_role(field, *END_FLAGS, "policy_version"):
-            why = "its role decides which items exist"
-        elif self.roles.n_step[field.path] == "sum":
-            why = "batches show its sum over nStep"
-        else:
-            return True
-        raise InvalidInput(f"field {self.schema.name_of(field.path)!r} cannot be mutable: {why}")
+            raise InvalidInput(
+                f"field {self.schema.name_of(field.path)!r} cannot be mutable: it is"
+                f" {field.describe()}, and only plain values of one size can be"
+            )
+        return True
 
     def _stored_twin(self, field: FieldSpec) -> Path | None:
         """The `<x>` whose following step holds this `next_<x>`, if they can share a cell."""
@@ -224,8 +220,7 @@ class TableLayout:
             if not own:
                 raise InvalidInput(f"table {self._table.name!r} has no field at that stage")
             schema = replace(self.schema, fields=tuple(own), empty=(), order=tuple(range(len(own))))
-            table = dataclasses.replace(self._table, roles=None)
-            layout = self._of_stages[stage] = TableLayout(table, schema)
+            layout = self._of_stages[stage] = TableLayout(self._table, schema, is_whole=False)
         return layout
 
     def project(

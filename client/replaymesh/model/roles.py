@@ -11,7 +11,7 @@ from replaymesh.model.paths import Path, prefixes, twin_of, with_names
 from replaymesh.model.schema import FieldSpec, Schema
 from replaymesh.model.settings.declaration import suggestion
 from replaymesh.model.settings.roles import END_FLAGS as END_FLAGS
-from replaymesh.model.settings.table import Table, next_pattern, table_roles
+from replaymesh.model.settings.table import Table, declarations
 
 #: A column, and the index of one number in its value.
 Element = tuple[int, int]
@@ -20,14 +20,16 @@ Element = tuple[int, int]
 class Roles:
     """Raises InvalidInput if the settings need something that the schema lacks."""
 
-    def __init__(self, table: Table, schema: Schema) -> None:
+    def __init__(self, table: Table, schema: Schema, is_whole: bool = True) -> None:
+        """Unless the schema `is_whole`, the fields that `roles` names may be outside it."""
         self.table, self.schema = table, schema
         self._names = schema.tuple_names()
-        self._pattern = next_pattern(table)
-        self._paths = table_roles(table)
+        given = declarations(table)
+        self._pattern, self._paths = given.next_pattern, given.role_paths
         self._prefixes = {field.path: prefixes(field.path, self._names) for field in schema.fields}
         self._columns = {field.path: number for number, field in enumerate(schema.fields)}
-        self._check_given()
+        if is_whole:
+            self._check_given()
         #: The single fields whose values the store itself reads, by role.
         self.computed = self._computed_fields()
         #: By path: "first", "sum" or "last".
@@ -161,10 +163,6 @@ class Roles:
         given: str | None = declared(self.table, field.path, self._names).n_step
         by_role = "sum" if self.has_role(field, "reward") else None
         by_role = "last" if self.has_role(field, *END_FLAGS) else by_role
-        if by_role and given not in (None, by_role):
-            raise InvalidInput(
-                f"field {name!r} has a role that makes its nStep {by_role}, so it cannot be {given}"
-            )
         rule = by_role or given or ("last" if self.twin(field) else "first")
         is_summable = is_float(field.dtype) and field.bytes and not (field.varies or field.stack)
         if rule == "sum" and not is_summable:

@@ -9,6 +9,7 @@ from typing import Any
 from replaymesh.model.containers import as_mapping, unwrapped
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.paths import dotted_key
+from replaymesh.model.settings.combinations import Declarations
 from replaymesh.model.settings.declaration import (
     Rule,
     Setting,
@@ -18,15 +19,14 @@ from replaymesh.model.settings.declaration import (
     explains_arguments,
     keyword_arguments,
     setting,
-    suggestion,
 )
 from replaymesh.model.settings.field import (
     MAX_NAME_LENGTH,
     NAME_PATTERN,
     Field,
 )
-from replaymesh.model.settings.roles import DEFAULT_NEXT, END_FLAGS, checked_roles, role_paths
 from replaymesh.model.settings.roles import MAX_PATH_LENGTH as MAX_PATH_LENGTH
+from replaymesh.model.settings.roles import checked_roles
 
 MAX_FIELDS = 1024
 MAX_STAGES = 16
@@ -192,7 +192,7 @@ class Table:
             object.__setattr__(self, "roles", checked_roles(self.roles))
             object.__setattr__(self, "stages", _checked_stages(self.stages))
             check_rules(self, TABLE_RULES)
-            _check_pipeline(self)
+            declarations(self).check(self.stages or ())
         except InvalidInput as error:
             raise InvalidInput(f"table {self.name!r}: {error}") from None
 
@@ -287,12 +287,10 @@ TABLE_RULES = (
     ),
 )
 
-_NEED_EPISODES = "need episodes, which a table with item: group or with stages does not have"
-
 LIVE_SETTINGS = tuple(f.name for f in dataclasses.fields(Table) if f.metadata["setting"].live)
 
 
-def _checked_fields(given: object) -> dict[str, Field]:
+def _checked_fields(given: object, camel: bool | None = None) -> dict[str, Field]:
     if (fields := as_mapping(given)) is None or len(fields) > MAX_FIELDS:
         raise InvalidInput(f"fields must map at most {MAX_FIELDS} dotted paths to their settings")
     checked = {}
@@ -307,7 +305,7 @@ def _checked_fields(given: object) -> dict[str, Field]:
         try:
             if not isinstance(field, Field):
                 field = Field(
-                    **keyword_arguments(Field, {} if field is None else field, camel=None)
+                    **keyword_arguments(Field, {} if field is None else field, camel=camel)
                 )
         except InvalidInput as error:
             raise InvalidInput(f"field {path!r}: {error}") from None
@@ -326,35 +324,12 @@ def _checked_stages(given: object) -> tuple[str, ...] | None:
     return stages or None
 
 
-def _check_pipeline(table: Table) -> None:
-    """These are no Rules, as the API server finds them too costly for a thousand fields."""
-    stages, fields = table.stages or (), table.fields
-    for path, field in fields.items():
-        chain = [each for key, each in fields.items() if f"{path}.".startswith(f"{key}.")]
-        if field.stage and field.stage not in stages:
-            cure = suggestion(field.stage, stages) if stages else "the table has no stages"
-            raise InvalidInput(f"field {path!r} has the unknown stage {field.stage!r}: {cure}")
-        is_typed = any(each.dtype or each.compress == "jpeg" for each in chain)
-        is_parent = any(key.startswith(f"{path}.") for key in fields)
-        if any(each.stage for each in chain) and not (is_typed or is_parent):
-            raise InvalidInput(
-                f"field {path!r} is written at a stage, so declare its dtype, and its shape if it"
-                " has one"
-            )
-        if not has_episodes(table) and (field.stack or field.future):
-            raise InvalidInput(f"field {path!r}: stack and future {_NEED_EPISODES}")
-        if field.mutable and (stages or any(each.shared for each in chain)):
-            raise InvalidInput(f"field {path!r}: mutable cannot be used with stages or shared")
-    for stage in set(stages).difference(field.stage for field in fields.values()):
-        raise InvalidInput(f"stage {stage!r} has no field: declare one with stage: {stage}")
-    if not has_episodes(table) and {*END_FLAGS, "next"}.intersection(table.roles or ()):
-        raise InvalidInput(f"the roles of end flags and next {_NEED_EPISODES}")
-
-
 def table_from_manifest(entry: object) -> Table:
     """Build a table from one entry of a manifest's `spec.tables`."""
     try:
         arguments = keyword_arguments(Table, entry, camel=True)
+        if "fields" in arguments:
+            arguments["fields"] = _checked_fields(arguments["fields"], camel=True)
     except InvalidInput as error:
         name = entry.get("name", "replay") if isinstance(entry, Mapping) else "replay"
         raise InvalidInput(f"table {name!r}: {error}") from None
@@ -388,8 +363,12 @@ def ratio_tolerance(table: Table) -> float:
     return max(1024.0, (table.samples_per_insert or 0.0) * max(100.0, table.min_size / 10))
 
 
+def declarations(table: Table) -> Declarations:
+    return Declarations(table.fields, table.roles, bool(table.n_step), has_episodes(table))
+
+
 def next_pattern(table: Table) -> str:
-    return (table.roles or {}).get("next", DEFAULT_NEXT)
+    return declarations(table).next_pattern
 
 
 def spans_steps(table: Table) -> bool:
@@ -405,12 +384,6 @@ def has_episodes(table: Table) -> bool:
 def has_any_length(table: Table) -> bool:
     """Whether a batch has its items' steps end to end."""
     return table.item in ("episode", "group")
-
-
-def table_roles(table: Table) -> dict[str, str]:
-    """Each role's dotted path."""
-    paths = role_paths(table.roles)
-    return {role: paths[role] for role in paths if role not in END_FLAGS or has_episodes(table)}
 
 
 def has_future(table: Table) -> bool:
