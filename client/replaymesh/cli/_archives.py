@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import sys
-from collections.abc import Iterable
 
 from replaymesh import _archive
 from replaymesh._paths import place_to_read, place_to_write
@@ -13,7 +12,7 @@ from replaymesh._places import naming, opened, replacing
 from replaymesh._whole_buffer import all_tables
 from replaymesh.cli import _streams
 from replaymesh.cli._progress import ProgressBar
-from replaymesh.cli._text import counted, printable, size_text
+from replaymesh.cli._text import counted, print_warnings, printable, size_text
 
 
 def save(options: argparse.Namespace) -> None:
@@ -31,7 +30,7 @@ def save(options: argparse.Namespace) -> None:
         f" {printable(str(place or 'standard output'))} ({size_text(saved.bytes)}).",
         file=sys.stderr if place is None else sys.stdout,
     )
-    _warn(_archive.describe_left(table, count) for table, count in saved.left.items())
+    print_warnings(_archive.describe_left(table, count) for table, count in saved.left.items())
 
 
 def load(options: argparse.Namespace) -> None:
@@ -56,9 +55,4 @@ def load(options: argparse.Namespace) -> None:
         f"Loaded {counted(loaded, 'item')}{topics} from {printable(name)}{dropped}.",
         file=sys.stderr if place is None else sys.stdout,
     )
-    _warn([message for _, messages in results for message in messages] + plan.warnings)
-
-
-def _warn(messages: Iterable[str]) -> None:
-    for message in messages:
-        print(printable(f"Warning: {message}."), file=sys.stderr)
+    print_warnings([message for _, messages in results for message in messages] + plan.warnings)

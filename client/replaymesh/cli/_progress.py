@@ -24,7 +24,7 @@ class ProgressBar:
     def __call__(self, done: int, total: int) -> None:
         self.done, self._total = done, max(done, total)
         pause = _REDRAW_SECONDS if self._is_terminal else _LOG_SECONDS
-        if time.monotonic() - self._drawn_at >= pause:
+        if self._total and time.monotonic() - self._drawn_at >= pause:
             self._draw("" if self._is_terminal else "\n")
 
     def _draw(self, end: str) -> None:

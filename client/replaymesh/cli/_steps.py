@@ -5,12 +5,11 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.util
-import sys
 
 import replaymesh as rm
 from replaymesh._paths import place_to_read, place_to_write
 from replaymesh.cli._progress import ProgressBar
-from replaymesh.cli._text import counted, printable, size_text
+from replaymesh.cli._text import counted, print_warnings, printable, size_text
 
 
 def export(options: argparse.Namespace) -> None:
@@ -22,7 +21,7 @@ def export(options: argparse.Namespace) -> None:
         result = _parquet.export(path, buffer._table, options.timeout, bar)
     steps = f"{counted(result.steps, 'step')} of {counted(result.episodes, 'episode')}"
     print(f"Exported {steps} to {printable(str(path))} ({size_text(result.bytes)}).")
-    _print_warnings(result.warnings)
+    print_warnings(result.warnings)
 
 
 def import_(options: argparse.Namespace) -> None:
@@ -50,7 +49,7 @@ def import_(options: argparse.Namespace) -> None:
         f"Imported {steps} from {printable(options.path)} into table {table!r}, as"
         f" {counted(result.items, 'item')}."
     )
-    _print_warnings(result.warnings)
+    print_warnings(result.warnings)
 
 
 def _not_a_stream(path: str) -> str:
@@ -69,8 +68,3 @@ def _require_pyarrow() -> None:
 
 def _connect(options: argparse.Namespace) -> rm.Buffer:
     return rm.connect(options.address, table=options.table, timeout=options.timeout)
-
-
-def _print_warnings(messages: list[str]) -> None:
-    for message in messages:
-        print(printable(f"Warning: {message}."), file=sys.stderr)

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 
 
 def printable(text: str) -> str:
     """On one line, and with nothing that a terminal would obey."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def print_warnings(messages: Iterable[str]) -> None:
+    for message in messages:
+        print(printable(f"Warning: {message}."), file=sys.stderr)
 
 
 def counted(count: int, noun: str) -> str:
