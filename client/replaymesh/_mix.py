@@ -117,9 +117,14 @@ class Mix:
         sources, own = self._split(ids)
         values, flat = read_priorities(priorities), own.reshape(-1)
         # Whatever a table would refuse is refused here, so that none has been changed by then.
-        if not (are_for_steps(self._lead.settings, len(flat), values) and len(values) == len(flat)):
+        if not are_for_steps(self._lead.settings, len(flat), values):
             values = one_for_each(own, len(flat), values)
             _store.UpdateQueue().add(flat, values, True)
+        elif len(values) != len(flat):
+            raise InvalidInput(
+                f"{len(flat)} ids need as many priorities, or [{len(flat)}, length] with one for"
+                f" each step as batch.padded() has them, got {list(values.shape)}"
+            )
         matched = {}
         for place in np.flatnonzero(np.bincount(sources.reshape(-1))).tolist():
             table, rows = self._tables[place], sources.reshape(-1) == place

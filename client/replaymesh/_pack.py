@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaymesh.model.arrays import describe, to_host, whole_number
+from replaymesh.model.batch import Ragged
 from replaymesh.model.errors import InvalidInput
 
 MAX_RANKS = 65_536
@@ -25,7 +26,12 @@ def pack(lengths: Any, ranks: int = 1, budget: int | None = None) -> list[list[N
     are balanced. A microbatch is empty only if its rank has too few rows for one in each.
     """
     ranks = whole_number("ranks", ranks, 1, MAX_RANKS)
-    given = to_host(lengths)
+    if isinstance(lengths, Ragged):
+        raise InvalidInput("lengths: got a Ragged: pass its .lengths")
+    try:
+        given = to_host(lengths)
+    except InvalidInput as error:
+        raise InvalidInput(f"lengths: {error}") from None
     is_whole = given.dtype.kind in "iu" or given.size == 0
     if given.ndim != 1 or not is_whole or (given < 0).any() or (given > _MAX_LENGTH).any():
         raise InvalidInput(

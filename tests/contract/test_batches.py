@@ -6,6 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
+import replaymesh as rm
 from tests.contract.helpers import assert_frequencies, fill, ids_by
 from tests.contract.servers import PLAIN
 
@@ -117,3 +118,16 @@ def test_a_learners_memory_does_not_grow_with_the_batches_it_has_dropped(
         calls[call]()
         resident.append(psutil.Process().memory_info().rss)
     assert resident[-1] - resident[9] < 30 * 2**20
+
+
+def test_a_ragged_of_text_is_made_from_a_list_and_padded_with_empty_text():
+    turns = rm.Ragged(["a", "b", "c"], [2, 1])
+    assert turns.padded().tolist() == [["a", "b"], ["c", ""]]
+    buffer = rm.Buffer(capacity=9, fields={"turns": {"ragged": True}})
+    buffer.extend({"turns": turns})
+    assert [row.tolist() for row in next(buffer.scan())["turns"]] == [["a", "b"], ["c"]]
+
+
+def test_a_ragged_takes_only_a_flat_list_of_rows():
+    with pytest.raises(IndexError, match="flat list of rows"):
+        rm.Ragged([1, 2, 3], [2, 1])[np.array([[0, 1]])]

@@ -286,3 +286,24 @@ def test_a_ragged_whose_lengths_were_spoilt_is_refused(new_buffer, lengths):
     with pytest.raises(rm.InvalidInput, match="tokens"):
         buffer.extend({"x": np.arange(3), "tokens": tokens})
     assert len(buffer) == 3
+
+
+def test_a_list_of_dicts_is_refused_with_its_cure():
+    with pytest.raises(rm.InvalidInput, match="declare dtype: json"):
+        rm.Buffer(capacity=9).add({"chat": [{"role": "user"}]})
+
+
+def test_json_does_not_make_an_integer_of_a_time():
+    buffer = rm.Buffer(capacity=9, fields={"at": {"dtype": "json"}})
+    with pytest.raises(rm.InvalidInput, match="JSON cannot hold"):
+        buffer.add({"at": np.datetime64("2020-01-01", "ns")})
+
+
+def test_a_missing_cell_of_a_table_does_not_become_nan():
+    import pyarrow as pa
+
+    buffer = rm.Buffer(capacity=9)
+    with pytest.raises(rm.InvalidInput, match=r"'x'.*missing values"):
+        buffer.extend({"x": pa.table({"a": [1.0, None], "b": [3.0, 4.0]})})
+    buffer.extend({"x": pa.table({"a": [1.0, 2.0], "b": [3.0, 4.0]})})
+    assert next(buffer.scan())["x"].tolist() == [[1, 3], [2, 4]]

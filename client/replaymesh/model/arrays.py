@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaymesh.model import _store
-from replaymesh.model.containers import plain_number, unwrapped
+from replaymesh.model.containers import has_missing_cells, plain_number, unwrapped
 from replaymesh.model.errors import Error, InvalidInput
 
 #: Only topics hold these.
@@ -91,6 +91,8 @@ def as_array(value: Any) -> NDArray[Any]:
         if str(tensor.dtype) == "torch.bfloat16":
             return np.asarray(tensor.float().numpy(), dtype_named("bfloat16"))
         return np.asarray(tensor.numpy())
+    if hasattr(type(value), "columns") and has_missing_cells(value):
+        raise ValueError("it has missing values, which would become NaN: fill them first")
     try:
         return np.asarray(value)
     except (TypeError, RuntimeError):

@@ -9,7 +9,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from replaymesh.model.arrays import to_host
+from replaymesh.model.arrays import describe, to_host
 from replaymesh.model.errors import InvalidInput
 
 
@@ -25,7 +25,7 @@ class Ragged:
 
     def __init__(self, values: ArrayLike, lengths: ArrayLike) -> None:
         try:
-            self.values: NDArray[Any] = values if type(values) is np.ndarray else to_host(values)
+            self.values: NDArray[Any] = values if type(values) is np.ndarray else _flat(values)
             given = lengths if type(lengths) is np.ndarray else to_host(lengths)
         except InvalidInput as error:
             raise InvalidInput(
@@ -76,9 +76,13 @@ class Ragged:
     def __getitem__(self, rows: slice | list[int] | NDArray[Any]) -> Ragged: ...
     def __getitem__(self, rows: Any) -> NDArray[Any] | Ragged:
         """One row, or for a slice, a list of rows or a mask, a Ragged of those."""
+        if getattr(rows, "ndim", 0) and type(rows) is not np.ndarray:
+            rows = to_host(rows)  # NumPy would take a tensor of one row for that row's number
         ends, lengths = self._row_ends()[rows], np.asarray(self.lengths)[rows]
         if ends.ndim == 0:
             return self.values[ends - lengths : ends]
+        if ends.ndim > 1:
+            raise IndexError(f"a Ragged takes a flat list of rows, got {describe(rows)}")
         if type(rows) is slice and rows.step is None and len(ends):
             return Ragged(self.values[ends[0] - lengths[0] : ends[-1]].copy(), lengths)
         shifts = np.repeat(ends - np.cumsum(lengths), lengths)
@@ -88,12 +92,20 @@ class Ragged:
         return (self[row] for row in range(len(self)))
 
     def padded(self, fill: Any = 0) -> NDArray[Any]:
-        """An array of [rows, longest, ...], with `fill` after each row's end."""
+        """An array of [rows, longest, ...], with `fill` after each row's end, or empty text."""
         self._row_ends()
+        if self.values.dtype == object and type(fill) is int and fill == 0:
+            fill = blank_for(self.values)
         return _pad(self.values, self.lengths, fill)
 
     def __repr__(self) -> str:
         return f"Ragged({len(self)} rows, {len(self.values)} values of {self.values.dtype})"
+
+
+def _flat(values: Any) -> NDArray[Any]:
+    if isinstance(values, list | tuple) and values and isinstance(values[0], str | bytes):
+        return np.fromiter(values, object, len(values))
+    return to_host(values)
 
 
 def _places(lengths: NDArray[np.int64]) -> NDArray[np.bool_]:

@@ -149,6 +149,13 @@ def plain_number(value: Any) -> Any:
         return value
 
 
+def has_missing_cells(table: Any) -> bool:
+    """Of a table of Arrow or Polars. In one of pandas, NaN is itself the mark."""
+    if hasattr(type(table), "column_names"):
+        return any(column.null_count for column in table.columns)
+    return hasattr(type(table), "get_columns") and any(c.null_count() for c in table.get_columns())
+
+
 def _is_arrow(value: Any) -> bool:
     return hasattr(type(value), "to_pylist") and hasattr(type(value), "null_count")
 

@@ -18,6 +18,7 @@ from replaymesh.model.errors import InvalidInput, ProtocolError
 MAX_JSON_DEPTH = 100
 to_utf8 = operator.methodcaller("encode", "utf-8", "surrogatepass")
 _SCALARS = frozenset((str, int, float, bool, type(None)))
+_TIMES = ("m", "M")
 json_text = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 _decode_list = msgspec.msgpack.Decoder(list[bytes]).decode
 
@@ -45,7 +46,8 @@ def _plain(value: Any, depth: int) -> Any:
         return {key: _plain(part, depth + 1) for key, part in parts.items()}
     if isinstance(rows := unwrapped(value), list):
         return [_plain(row, depth + 1) for row in rows]
-    if hasattr(rows, "tolist"):
+    # NumPy's times would become integers in an unstated unit.
+    if hasattr(rows, "tolist") and getattr(getattr(rows, "dtype", None), "kind", "") not in _TIMES:
         return _plain(rows.tolist(), depth + 1)
     if isinstance(rows, str | int | float):
         return rows
