@@ -8,7 +8,7 @@ import os
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from replaymesh.engine.journal import DurableEntry
+from replaymesh.engine.entry import Durable
 from replaymesh.protocol.messages import Payload
 from replaymesh_shard.storage.directory import Directory
 from replaymesh_shard.storage.records import encode_header, encode_record
@@ -82,7 +82,7 @@ class Log:
         self.segments.append(segment)
         self._add(segment, encode_header(self._directory.owner), b"")
 
-    def append(self, entry: DurableEntry, payload: Payload) -> None:
+    def append(self, entry: Durable, payload: Payload) -> None:
         segment = self.segments[-1]
         self._add(segment, encode_record(segment.bytes, entry, payload), payload)
 

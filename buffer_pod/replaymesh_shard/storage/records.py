@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 from xxhash import xxh3_64_intdigest as checksum
 
-from replaymesh.engine.journal import DurableEntry
+from replaymesh.engine.entry import Durable
 from replaymesh.engine.restore import LoggedEntry
 from replaymesh.protocol.messages import Payload
 
@@ -61,7 +61,7 @@ def encode_header(header: Header) -> bytes:
     return data + _CHECK.pack(checksum(data) & _CHECK_MASK)
 
 
-def encode_record(offset: int, entry: DurableEntry, payload: Payload) -> bytes:
+def encode_record(offset: int, entry: Durable, payload: Payload) -> bytes:
     """What goes before the payload.
 
     Its checksum depends on `offset`, so a record inside some user's data is not taken for one.

@@ -34,7 +34,7 @@ class SegmentIndex:
         #: In order of segment.
         self.topics: dict[ValueKey, int] = {}
 
-    def note(self, entry: j.DurableEntry, segment: int) -> None:
+    def note(self, entry: j.Durable, segment: int) -> None:
         if type(entry) is j.Wrote and entry.outcome is not None:
             for first, count in j.ID_RUN.iter_unpack(entry.outcome.added):
                 if first != j.NO_ID:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from replaymesh.engine import restore
 from replaymesh.engine.checkpoints import Checkpoints
-from replaymesh.engine.journal import DurableEntry
+from replaymesh.engine.entry import Durable
 from replaymesh.engine.state import ShardState
 from replaymesh.engine.volume import SLOW_DISK
 from replaymesh.model.budget import Budget
@@ -115,7 +115,7 @@ class Storage:
         self._check_space()
         yield 1.0
 
-    def append(self, entry: DurableEntry, payload: Payload = b"") -> None:
+    def append(self, entry: Durable, payload: Payload = b"") -> None:
         log = self._log
         log.append(entry, payload)
         self._index.note(entry, log.segments[-1].number)

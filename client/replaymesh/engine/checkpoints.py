@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from replaymesh.engine import journal as j
 from replaymesh.engine.apply import apply
+from replaymesh.engine.entry import Journal
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
 from replaymesh.model import _store
@@ -36,7 +37,7 @@ class CopyPass:
 
 
 class Checkpoints:
-    def __init__(self, state: ShardState, journal: j.Journal) -> None:
+    def __init__(self, state: ShardState, journal: Journal) -> None:
         self._state, self._journal = state, journal
         #: By table, as last saved by `save_priorities`.
         self._ledgers: dict[str, j.Ledger] = {}

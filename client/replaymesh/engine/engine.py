@@ -6,26 +6,16 @@ It has no socket and no clock. Its host brings both, one request at a time.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
 from types import GeneratorType
 from typing import Any
 
-from replaymesh.engine.decide import (
-    chunks,
-    draws,
-    overwrites,
-    reads,
-    removals,
-    resizing,
-    settings,
-    stages,
-    writes,
-)
+from replaymesh.engine.decide import chunks, draws, stages, writes
 from replaymesh.engine.decide.spilling import VolumeShares
 from replaymesh.engine.downloads import Downloads
 from replaymesh.engine.grants import Grants
 from replaymesh.engine.machine import run
 from replaymesh.engine.part import TablePart
+from replaymesh.engine.requests import REQUESTS, Trait, requests_that_are
 from replaymesh.engine.state import ShardState
 from replaymesh.engine.status import changes, shard_report, table_status
 from replaymesh.engine.volume import Unread
@@ -38,37 +28,8 @@ from replaymesh.protocol.reasons import Reason
 MAX_WAITERS = 16_384
 _EXPIRY_SECONDS = 0.1
 _DONE = m.Done()
-#: Each ends the room that was reserved for its lane.
-_GRANTED = frozenset((m.Write, m.Recall, m.Publish, m.Overwrite, m.Advance, m.PutChunk))
-
-#: Each takes the state, the table's part, the request, its payload and the time.
-_TABLE_DECISIONS: dict[type, Callable[..., Any]] = {
-    m.ProposeSchema: settings.propose_schema,
-    m.Write: writes.write,
-    m.Borrow: writes.borrow,
-    m.Overwrite: overwrites.overwrite,
-    m.CountSteps: reads.count_steps,
-    m.Update: draws.update,
-    m.Draw: draws.draw,
-    m.Commit: draws.commit,
-    m.Renew: draws.renew,
-    m.Refund: draws.refund,
-    m.Uncount: draws.uncount,
-    m.Lease: stages.lease,
-    m.Advance: stages.advance,
-    m.Acknowledge: stages.acknowledge,
-    m.Get: reads.get,
-    m.Scan: reads.scan,
-    m.Delete: removals.delete,
-    m.Clear: removals.clear,
-}
-#: The same, without a table.
-_CHUNK_DECISIONS: dict[type, Callable[..., Any]] = {
-    m.HoldChunks: chunks.hold,
-    m.PutChunk: chunks.put,
-    m.PinChunks: chunks.pin,
-    m.ReadChunk: chunks.read,
-}
+_GRANTED = requests_that_are(Trait.GRANTED)
+_DECISIONS = {kind: row[0] for kind, row in REQUESTS.items()}
 
 
 class Engine:
@@ -104,10 +65,12 @@ class Engine:
                 _check_rights(request)
             if (kind := type(request)) in _GRANTED and self.grants.by_key:
                 self.grants.withdraw(request.lane)
-            if decide := _TABLE_DECISIONS.get(kind):
-                result = decide(state, part, request, payload, now)
+            if (decide := _DECISIONS.get(kind)) is None:
+                result = self._decide(part, request)
+            elif part is None:
+                result = decide(state, request, payload, now)
             else:
-                result = self._decide(part, request, payload)
+                result = decide(state, part, request, payload, now)
             if type(result) is GeneratorType:
                 result = run(state, result, now)
         except InvalidInput as error:
@@ -166,43 +129,21 @@ class Engine:
         if part.lease_ends_at <= self._now + self.state.clock_offset:
             run(self.state, stages.end_leases(part), self._now)
 
-    def _decide(self, part: TablePart | None, request: Any, payload: m.Payload) -> Any:
-        """An answer, one with a payload, a reason to wait, or a Decision that ends in one."""
-        state, kind = self.state, type(request)
-        if decide := _CHUNK_DECISIONS.get(kind):
-            return decide(state, request, payload, self._now)
+    def _decide(self, part: TablePart | None, request: Any) -> Any:
+        """For the requests that need more than the state."""
+        state = self.state
         match request:
-            case m.GetStatus() if part is not None:
-                if request.arrivals and part.table is not None:
-                    return _DONE, reads.oldest_arrivals(state, part, request)
-                if request.unless_changes != changes(part):
-                    return _DONE
-                return Reason.ITEMS if request.lacks_items else Reason.RATIO
             case m.Reserve():
                 return self._reserve(part, request)
             case m.Fetch():
                 if request.waits and state.topics[request.topic].stamp <= request.after:
                     return Reason.NONE
                 return self._downloads.read(request, self._now)
-            case m.Publish():
-                return settings.publish(state, request, payload)
-            case m.Recall():
-                return writes.recall(state, request)
-            case m.Configure():
-                return settings.configure(state, request)
-            case m.Retire():
-                return resizing.inherit(request, payload)
-            case m.Hello():
-                return m.Welcome(state.ordinal, state.config.to_json(), state.budget.transit_bytes)
             case m.Inspect():
                 for each in state.parts.values():
                     self._end_leases(each)
                 return m.Report(shard_report(state))
-            case m.Summarize():
-                topics = state.topics.latest.items()
-                sizes = {name: (topic.stamp, len(topic.value)) for name, topic in topics}
-                return m.Summary(state.schemas(), sizes, state.config.epoch)
-        raise ProtocolError(f"this shard cannot answer {kind.__name__}")
+        raise ProtocolError(f"this shard cannot answer {type(request).__name__}")
 
     def answer(
         self, ticket: Any, part: TablePart | None, answer: m.Answer, payload: m.Payload = b""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from replaymesh.engine import journal as j
+from replaymesh.engine.entry import Record
 from replaymesh.engine.state import ShardState
 from replaymesh.model.errors import ProtocolError
 from replaymesh.protocol.messages import NO_LIMIT, Count, Origin
 
 
-class Wrote(j.Record, tag=4):
+class Wrote(Record, tag=4):
     """A write that was turned away has no table."""
 
     table: str
@@ -23,7 +24,7 @@ class Wrote(j.Record, tag=4):
     default_priority: float = 1.0
 
 
-class Departed(j.Record, tag=9):
+class Departed(Record, tag=9):
     """With no removals, it repeats a hand-over for a new segment, and a Progressed follows."""
 
     table: str
@@ -34,7 +35,7 @@ class Departed(j.Record, tag=9):
 Entry = Wrote | Departed
 
 
-def upgrade(state: ShardState, entry: Entry) -> j.DurableEntry:
+def upgrade(state: ShardState, entry: Entry) -> j.Durable:
     """The entry as it would be logged today, given the state that it applies to."""
     if isinstance(entry, Departed):
         return _departed(state, entry)
@@ -53,7 +54,7 @@ def upgrade(state: ShardState, entry: Entry) -> j.DurableEntry:
     )
 
 
-def _departed(state: ShardState, entry: Departed) -> j.DurableEntry:
+def _departed(state: ShardState, entry: Departed) -> j.Durable:
     if entry.removed:
         size = max(0, state.part(entry.table).size - entry.count)
         return j.Departed(entry.table, entry.count, b"", j.Outcome(size, removed=entry.removed))

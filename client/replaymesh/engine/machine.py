@@ -6,7 +6,8 @@ from collections.abc import Generator
 from typing import Any, TypeVar
 
 from replaymesh.engine import journal as j
-from replaymesh.engine.apply import adopt_config, apply
+from replaymesh.engine.apply import apply
+from replaymesh.engine.entry import Journal
 from replaymesh.engine.state import ShardState
 from replaymesh.model.budget import Budget
 from replaymesh.model.config import BufferConfig
@@ -26,14 +27,14 @@ def new_state(
     *,
     unix_time: float,
     seed: int,
-    journal: j.Journal | None = None,
+    journal: Journal | None = None,
     now: float = 0.0,
 ) -> ShardState:
     """`now` is the host's clock at `unix_time`."""
     state = ShardState(
         config, ordinal, budget, unix_time=unix_time, seed=seed, journal=journal, now=now
     )
-    adopt_config(state, config)
+    apply(state, j.Booted(), b"", now)
     return state
 
 

@@ -6,7 +6,7 @@ import math
 from collections import OrderedDict
 from typing import NamedTuple
 
-from replaymesh.engine.journal import Ledger
+from replaymesh.engine.ledger import Ledger
 from replaymesh.engine.waiters import TableWaiters
 from replaymesh.model import _store
 from replaymesh.model.errors import InvalidInput

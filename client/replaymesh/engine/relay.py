@@ -18,6 +18,7 @@ from collections.abc import Callable, Hashable
 from replaymesh.engine.grants import Grants
 from replaymesh.engine.reply_gate import Ticket
 from replaymesh.engine.reply_room import ReplyRoom
+from replaymesh.engine.requests import Trait, requests_that_are
 from replaymesh.model.errors import ProtocolError
 from replaymesh.protocol import messages as m
 from replaymesh.protocol import wire
@@ -35,6 +36,7 @@ _NOTICE_SECONDS = m.PARK_SECONDS + 0.1
 _TROUBLED_SECONDS = 0.25
 _KEEPALIVE_SECONDS = 1.0
 _REVIEW_SECONDS = 0.05
+_BULKY = requests_that_are(Trait.BULKY)
 
 Reply = Callable[[Ticket, m.Answer, m.Payload], None]
 
@@ -204,7 +206,7 @@ def _may_bring_much(request: m.Request) -> bool:
     """Room is not set aside for a request that waits, since thousands may."""
     if type(request) is m.Fetch:
         return not request.waits and request.max_bytes > 0
-    return type(request) in (m.Draw, m.Get, m.Scan)
+    return type(request) in _BULKY
 
 
 def _as_loss(call: Call) -> m.Failure:

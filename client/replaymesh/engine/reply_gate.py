@@ -8,15 +8,11 @@ from typing import Protocol
 
 import msgspec
 
-from replaymesh.engine.journal import Journal
+from replaymesh.engine.entry import Journal
+from replaymesh.engine.requests import Trait, requests_that_are
 from replaymesh.protocol import messages as m
 
-#: Their answers promise that a change is in the journal. A Write needs no place here: one that
-#: cannot be flushed is taken back before it is answered.
-_DURABLE = (
-    *(m.Commit, m.Uncount, m.Advance, m.Acknowledge, m.Delete, m.Clear),
-    *(m.Publish, m.Copy, m.PutChunk, m.Retire, m.Configure),
-)
+_DURABLE = requests_that_are(Trait.DURABLE)
 
 
 class Ticket(msgspec.Struct, frozen=True):

@@ -9,11 +9,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
+import operator
+from typing import TYPE_CHECKING
 
 from replaymesh.engine import journal as j
 from replaymesh.engine import log_format_1
-from replaymesh.engine.apply import account_for_write, apply
+from replaymesh.engine.apply import apply, durable_kinds
 from replaymesh.engine.decide import settings
 from replaymesh.engine.machine import Decision, run
 from replaymesh.engine.part import TablePart
@@ -28,19 +31,21 @@ from replaymesh.protocol.messages import Payload
 log = logging.getLogger("replaymesh")
 
 #: An entry as a log of any format has it.
-LoggedEntry = j.DurableEntry | log_format_1.Entry
+if TYPE_CHECKING:
+    LoggedEntry = j.Durable | log_format_1.Entry
+else:  # A decoder needs each kind by name.
+    LoggedEntry = functools.reduce(operator.or_, durable_kinds(), log_format_1.Entry)
 
 
-def upgrade(state: ShardState, entry: LoggedEntry) -> j.DurableEntry:
+def upgrade(state: ShardState, entry: LoggedEntry) -> j.Durable:
     return log_format_1.upgrade(state, entry) if isinstance(entry, log_format_1.Entry) else entry
 
 
-def replay(state: ShardState, entry: j.DurableEntry, payload: Payload, now: float) -> None:
+def replay(state: ShardState, entry: j.Durable, payload: Payload, now: float) -> None:
     """Raises an Error if the entry makes no sense here. `payload` may be overwritten afterwards."""
     if getattr(entry, "outcome", True) is None:
         raise ProtocolError("a logged change lacks its outcome")
-    is_kept = type(entry) in (j.Published, j.StoredChunk)
-    apply(state, entry, bytes(payload) if is_kept else payload, now)
+    apply(state, entry, bytes(payload) if entry.keeps_payload else payload, now)
 
 
 def skip(state: ShardState, entry: LoggedEntry | None) -> None:
@@ -57,7 +62,7 @@ def skip(state: ShardState, entry: LoggedEntry | None) -> None:
                 apply(state, known, b"", 0.0)
             case j.Wrote(outcome=j.Outcome() as outcome):
                 part = state.part(known.table)
-                account_for_write(state, part, known)
+                apply(state, j.SkippedWrite(part.name, known), b"", 0.0)
                 apply(state, j.ClosedBlocks(part.name, known.lane), b"", 0.0)
                 apply(state, j.Deleted(part.name, outcome=_removals_of(outcome)), b"", 0.0)
 

@@ -23,6 +23,7 @@ from replaymesh.engine.peers import Peers
 from replaymesh.engine.relay import Relay, grant_key
 from replaymesh.engine.reply_gate import Outlet, ReplyGate, Ticket
 from replaymesh.engine.reply_room import ReplyRoom
+from replaymesh.engine.requests import Trait, requests_that_are
 from replaymesh.engine.state import ShardState
 from replaymesh.engine.status import restoring_report, shard_report
 from replaymesh.engine.uploads import Meter, Uploads
@@ -37,11 +38,9 @@ from replaymesh.protocol.reasons import Reason
 
 log = logging.getLogger("replaymesh")
 
-#: Their replies may be large.
-_BULKY = frozenset((m.Draw, m.Get, m.Scan, m.ReadChunk))
-#: These concern the connection that they come by, so none may be in an envelope.
-_OF_THE_WAY = frozenset((m.Announce, m.Forward, m.Forwarded, m.Rest))
-_NOT_FOR_ENGINE = _OF_THE_WAY | {m.Failure, m.Survey, m.Copy, m.Credit}
+_BULKY = requests_that_are(Trait.BULKY)
+_OF_THE_WAY = requests_that_are(Trait.OF_THE_WAY)
+_NOT_FOR_ENGINE = requests_that_are(Trait.NOT_FOR_ENGINE) | {m.Failure}
 _COMPLAINT_SECONDS = 10.0
 
 

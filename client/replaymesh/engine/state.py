@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import msgspec
 
-from replaymesh.engine import journal as j
 from replaymesh.engine.chunks import Chunks
 from replaymesh.engine.dedup import Receipts
+from replaymesh.engine.entry import Journal
+from replaymesh.engine.ledger import Accounts
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.topics import Topics
 from replaymesh.engine.volume import Volume
 from replaymesh.model import _store
 from replaymesh.model.budget import Budget
 from replaymesh.model.config import BufferConfig
-from replaymesh.model.errors import ProtocolError
 from replaymesh.protocol.messages import Payload
 
 #: Ids count from the time of the start, faster than any shard inserts, so none is ever used twice.
@@ -44,7 +44,7 @@ class ShardState:
         *,
         unix_time: float,
         seed: int,
-        journal: j.Journal | None = None,
+        journal: Journal | None = None,
         now: float = 0.0,
     ) -> None:
         """The state has no tables yet: `machine.new_state` makes a whole one."""
@@ -82,7 +82,7 @@ class ShardState:
     def accounts(self) -> bytes:
         ledgers = {name: part.ledger for name, part in self.parts.items()}
         receipts = self.receipts
-        return msgspec.json.encode(j.Accounts(receipts.lanes(), receipts.finished(), ledgers))
+        return msgspec.json.encode(Accounts(receipts.lanes(), receipts.finished(), ledgers))
 
     def is_moving(self) -> bool:
         return self.departure is not None or any(part.is_moving for part in self.parts.values())
@@ -95,10 +95,3 @@ class ShardState:
 
     def read_problem(self, table: str) -> str | None:
         return None if self.volume is None else self.volume.read_problem(table)
-
-
-def read_accounts(payload: Payload) -> j.Accounts:
-    try:
-        return msgspec.json.decode(payload, type=j.Accounts)
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise ProtocolError(f"a shard's accounts cannot be read: {error}") from None

@@ -1,19 +1,46 @@
-"""Reading items by id or in order. None of this changes anything."""
+"""Reading items by id or in order, and asking about a table or the shard.
+
+None of this changes anything.
+"""
 
 from __future__ import annotations
 
 from replaymesh.engine.decide.draws import has_wire, most_rows, part_limits, too_large
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
+from replaymesh.engine.status import changes
 from replaymesh.engine.volume import Unread, unread
 from replaymesh.model import _store
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.settings.table import MAX_STAGES
 from replaymesh.protocol import messages as m
+from replaymesh.protocol.reasons import Reason
 
 _EXPORT_BYTES = 4 << 20
 
 _Reply = m.Answer | tuple[m.Answer, m.Payload] | Unread
+
+
+def hello(state: ShardState, *_: object) -> m.Answer:
+    return m.Welcome(state.ordinal, state.config.to_json(), state.budget.transit_bytes)
+
+
+def summarize(state: ShardState, *_: object) -> m.Answer:
+    sizes = {name: (topic.stamp, len(topic.value)) for name, topic in state.topics.latest.items()}
+    return m.Summary(state.schemas(), sizes, state.config.epoch)
+
+
+def get_status(
+    state: ShardState, part: TablePart, request: m.GetStatus, _: m.Payload, __: float
+) -> _Reply | str:
+    """The status comes with every answer. A reason has the request wait."""
+    if request.arrivals and part.table is not None:
+        stage = MAX_STAGES if request.stage is None else request.stage
+        count = min(request.arrivals, most_rows(state))
+        return m.Done(), _store.oldest_arrivals(part.table, stage, count)
+    if request.unless_changes != changes(part):
+        return m.Done()
+    return Reason.ITEMS if request.lacks_items else Reason.RATIO
 
 
 def get(state: ShardState, part: TablePart, request: m.Get, ids: m.Payload, _: float) -> _Reply:
@@ -33,11 +60,6 @@ def get(state: ShardState, part: TablePart, request: m.Get, ids: m.Payload, _: f
             raise too_large(state, taken)
         taken //= 2
     return unread(part, m.Done() if taken == count else m.Drawn(0.0, count=taken), excerpt, holes)
-
-
-def oldest_arrivals(state: ShardState, part: TablePart, request: m.GetStatus) -> bytes:
-    stage = MAX_STAGES if request.stage is None else request.stage
-    return _store.oldest_arrivals(part.store, stage, min(request.arrivals, most_rows(state)))
 
 
 def count_steps(

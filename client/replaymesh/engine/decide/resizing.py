@@ -121,7 +121,7 @@ def stop_shedding(part: TablePart) -> Decision[None]:
         yield j.Changed(part.name, replace(part.ledger, shed_to=part.capacity))
 
 
-def inherit(request: m.Retire, accounts: m.Payload) -> Decision[m.Answer]:
+def inherit(_: ShardState, request: m.Retire, accounts: m.Payload, __: float) -> Decision[m.Answer]:
     yield j.Inherited(request.key), accounts
     return m.Done()
 

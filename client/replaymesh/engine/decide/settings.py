@@ -50,7 +50,7 @@ def fit_memory(state: ShardState) -> Decision[None]:
 # --- The config ---
 
 
-def configure(state: ShardState, request: m.Configure) -> Decision[m.Answer]:
+def configure(state: ShardState, request: m.Configure, *_: object) -> Decision[m.Answer]:
     config, present = BufferConfig.from_json(request.config), state.config
     if config.default_table is None and not present.managed:
         # A client of 0.1.0 drops the key. With no operator, only a new start changes it.
@@ -140,7 +140,9 @@ def fix_schema(state: ShardState, part: TablePart, schema: str) -> Decision[None
 # --- Topics ---
 
 
-def publish(state: ShardState, request: m.Publish, value: m.Payload) -> Decision[m.Answer]:
+def publish(
+    state: ShardState, request: m.Publish, value: m.Payload, _: float
+) -> Decision[m.Answer]:
     if problem := state.storage_problem():
         return m.Refused(Reason.STORAGE.because(problem))
     topic = Topic(request.stamp, request.version, request.highest_version, value)

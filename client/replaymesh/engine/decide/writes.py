@@ -142,7 +142,7 @@ def _take_back(part: TablePart, entry: j.Wrote, before: j.Ledger, reason: str) -
     return j.TookBack(part.name, entry.lane, entry.number, reason, ledger, removed)
 
 
-def recall(state: ShardState, request: m.Recall) -> Decision[m.Answer]:
+def recall(state: ShardState, request: m.Recall, *_: object) -> Decision[m.Answer]:
     earlier = state.receipts.earlier_answer(request.lane, request.number)
     return earlier or (yield from _turn_away(request, Reason.RECALLED))
 
