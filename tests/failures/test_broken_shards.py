@@ -72,33 +72,29 @@ def test_a_queue_is_read_from_the_other_shards_after_a_write_error(tmp_path):
         assert sorted(np.concatenate(delivered)) == list(range(300))
 
 
-#: Runs the shard's module with one method failing on its first calls.
+#: Runs the shard's module with one method of each chore failing on its first calls.
 _SABOTAGE = """
 import itertools, pkgutil, runpy, sys
-owner, name = pkgutil.resolve_name(sys.argv[1]), sys.argv[2]
-method, calls = getattr(owner, name), itertools.count()
-def failing(*arguments):
-    if next(calls) < 5:
-        raise KeyError("a bug")
-    return method(*arguments)
-setattr(owner, name, failing)
-del sys.argv[:5]
+def sabotage(owner, name):
+    owner = pkgutil.resolve_name(owner)
+    method, calls = getattr(owner, name), itertools.count()
+    def failing(*arguments):
+        if next(calls) < 5:
+            raise KeyError("a bug")
+        return method(*arguments)
+    setattr(owner, name, failing)
+sabotage("replaymesh.engine.engine:Engine", "tick")
+sabotage("replaymesh.engine.handover:Handover", "advance")
+sabotage("replaymesh_shard.storage:Storage", "maintain")
+sabotage("replaymesh_shard.server:Server", "_keep_house")
+del sys.argv[:3]
 runpy.run_module(sys.argv[0], run_name="__main__")
 """
 
 
-@pytest.mark.parametrize(
-    "method",
-    [
-        "replaymesh.engine.engine:Engine tick",
-        "replaymesh.engine.handover:Handover advance",
-        "replaymesh_shard.storage:Storage maintain",
-        "replaymesh_shard.server:Server _keep_house",
-    ],
-)
-def test_a_shard_outlives_an_exception_between_requests(tmp_path, method):
+def test_a_shard_outlives_exceptions_between_requests(tmp_path):
     address = f"127.0.0.1:{free_port()}"
-    launcher = (sys.executable, "-c", _SABOTAGE, *method.split())
+    launcher = (sys.executable, "-c", _SABOTAGE)
     config, data = config_for([address]), tmp_path / "data"
     with Shard(tmp_path, config, launcher=launcher, directory=data) as shard:
         eventually(lambda: "a bug" in shard.log_path.read_text())
@@ -107,4 +103,7 @@ def test_a_shard_outlives_an_exception_between_requests(tmp_path, method):
             with pytest.raises(rm.Timeout, match="nothing has been published"):
                 buffer.fetch("policy", timeout=1)
             assert_each_number_once(buffer, 10)
-        assert shard.log_path.read_text().count(" failed") == 1
+        text = shard.log_path.read_text()
+        chores = ("ending waits", "following the other shards", "the log", "housekeeping")
+        assert [text.count(f"{chore} failed") for chore in chores] == [1] * 4
+        assert text.count(" failed") == 4
