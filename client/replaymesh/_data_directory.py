@@ -72,6 +72,14 @@ class DataDirectory:
             except OSError:
                 continue  # The shard says what is wrong with its folder.
 
+    def check_not_a_log(self) -> None:
+        """Or an empty buffer would start beside the data that its user meant to serve."""
+        if any(self.path.glob(f"{'[0-9]' * 12}.log")) and not self.logged_ordinals():
+            raise InvalidInput(
+                f"{self.path} is the log of one shard: as directory, give the folder that has such"
+                " logs under the names shard-0, shard-1, and so on"
+            )
+
     def remove(self, ordinal: int) -> None:
         """Delete the files of a shard that is drained and stopped. A crash may cut this short.
 

@@ -40,8 +40,8 @@ class Start:
     def losses(self, reports: Mapping[int, ShardReport]) -> list[str]:
         """Warnings of the items that the restored shards found missing from their logs."""
         return [
-            f"shard {ordinal} has lost {count:,} items, as part of its log is missing or damaged."
-            f" {_CURE}"
+            f"shard {ordinal} has lost {count:,} items, as some of its files are missing or"
+            f" damaged. {_CURE}"
             for ordinal in self.logged
             if (count := sum(table.lost for table in reports[ordinal].tables.values()))
         ]
@@ -52,6 +52,7 @@ def plan_start(
 ) -> Start:
     """Raises InvalidInput if the directory cannot be served like this."""
     directory.check_unused()
+    directory.check_not_a_log()
     recorded, logged = directory.read_inventories(uid), directory.logged_ordinals()
     replayed: dict[int, Inventory] = {}
 

@@ -78,6 +78,7 @@ def test_other_tables_or_a_directory_in_use_start_no_further_shard(tmp_path):
     assert_refused(tmp_path, "'other' exists, and cannot be removed", shards=2)
     changed = [TABLE, rm.Table(name="other", capacity=10, sampler="fifo")]
     assert_refused(tmp_path, "sampler cannot change", changed, shards=2)
+    assert_refused(tmp_path / "shard-0", "is the log of one shard")
 
 
 def test_a_manifests_count_applies_and_a_resize_that_was_cut_short_goes_on(tmp_path, monkeypatch):
