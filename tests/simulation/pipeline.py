@@ -276,16 +276,13 @@ class PipelineScenario(Scenario):
             return
         lost = sorted(self.stored - self._accounted_for())
         assert len(lost) <= dropped + self.forfeited, f"lost: {lost}"
-        # A shard that is taken back as it retires may keep counts that shard 0 has inherited.
-        is_exact = self.cluster.resizes < 2
-        assert stats.size == 0 and stats.inserted >= len(self.stored)
-        assert stats.inserted == len(self.stored) or not is_exact
+        assert (stats.size, stats.inserted) == (0, len(self.stored))
         assert max(self.deliveries.values(), default=1) == 1, "delivered twice"
         if self.uses_leases:
             assert self.counted_acks <= min(stats.sampled, len(self.trained)), (
                 "an ack counted twice"
             )
-            assert stats.sampled <= len(self.trained) or not is_exact
+            assert stats.sampled <= len(self.trained)
             assert stats.sampled + dropped >= len(self.stored - self.filtered), "an ack is missing"
         # The answer of a shard that has been removed since is not counted.
         shown = Counter(self.author_of.values())

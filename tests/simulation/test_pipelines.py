@@ -67,7 +67,7 @@ def test_the_simulation_notices_chunks_of_another_version(monkeypatch):
         return chunks.put(state, request, first if request.index == 2 else chunk, now)
 
     earlier = {}
-    monkeypatch.setitem(engine._CHUNK_DECISIONS, m.PutChunk, keeps_the_first)
+    monkeypatch.setitem(engine._DECISIONS, m.PutChunk, keeps_the_first)
     with pytest.raises(AssertionError, match="a mixture"):
         for seed in range(20):
             SpreadingScenario(seed).run()

@@ -185,3 +185,27 @@ def test_a_publish_gets_to_shards_that_relay_for_each_other_with_room_for_one_va
 
     monkeypatch.setattr(Channel, "send", through_the_other)
     scene.world.run(script)
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_shard_that_is_taken_back_as_it_retires_keeps_no_count_that_shard_0_has(is_killed):
+    scene = Scene(shards=2)
+
+    def script():
+        scene.fill(10, 20)
+        scene.cluster.scale(1)
+        while scene.part(1).ledger.bequest is None:
+            scene.world.sleep(0.0005)
+        scene.world.cuts.append(("shard 0", "shard 1"))
+        scene.until(lambda: scene.part(0).ledger.inserted == 30)
+        scene.cluster.scale(2)
+        scene.until(lambda: scene.part(1).is_member)
+        scene.fill(0, 5)
+        assert scene.part(1).ledger.inserted == 25
+        if is_killed:
+            scene.world.processes[1].kill()
+        scene.world.cuts.clear()
+        scene.world.sleep(10)
+        assert [scene.part(shard).ledger.inserted for shard in (0, 1)] == [30, 5]
+
+    scene.world.run(script)

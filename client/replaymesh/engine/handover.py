@@ -6,17 +6,16 @@ like any writer's items. Each write is logged before it is sent, so whoever cras
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import random
 
 from replaymesh.engine.decide import resizing
 from replaymesh.engine.machine import run
 from replaymesh.engine.part import TablePart
+from replaymesh.engine.retirement import Retirement
 from replaymesh.engine.state import Departure, ShardState
 from replaymesh.model.settings.table import is_queue_in_order
 from replaymesh.protocol import messages as m
-from replaymesh.protocol.calls import Call
 from replaymesh.protocol.connections import Connections
 from replaymesh.protocol.outbox import Outbox, PackedItems, WriteInFlight
 from replaymesh.protocol.outbox_states import InDoubt
@@ -159,7 +158,7 @@ class Handover:
         self._state, self._connections, self._unique = state, connections, unique
         self._delivery: tuple[Outbox, PackedItems, _Takers] | None = None
         self._sheddings: dict[str, _Shedding] = {}
-        self._retirement: _Retirement | None = None
+        self._retirement = Retirement(state, connections, unique)
         self._retry_at = 0.0
         self._epoch = state.config.epoch
 
@@ -175,14 +174,7 @@ class Handover:
                 self._shed(part, now)
         if state.departure is not None:
             self._deliver(state.departure, now)
-        if state.is_moving():
-            return True
-        if not state.is_leaving() or state.retired_at == state.config.epoch:
-            return False
-        if self._retirement is None or self._retirement.epoch != state.config.epoch:
-            self._retirement = _Retirement(state, self._connections)
-        self._retirement.advance(now)
-        return True
+        return state.is_moving() or self._retirement.advance(now)
 
     def _forget_removed_tables(self) -> None:
         state = self._state
@@ -252,62 +244,3 @@ class Handover:
             before_write=log_first,
         )
         return outbox, items, takers
-
-
-class _Retirement:
-    """The last duty of a shard that has handed its items over, under one config.
-
-    Writers in doubt will ask shard 0 once this shard is gone, so it gets the receipts. And a
-    topic's latest value may have reached only this shard, so shard 0 must first have caught up.
-    Before all that, the members get its chunks of large values.
-    """
-
-    def __init__(self, state: ShardState, connections: Connections) -> None:
-        self.epoch = state.config.epoch
-        self._state, self._connections = state, connections
-        self._stamps = {name: topic.stamp for name, topic in state.topics.latest.items()}
-        self._chunks = [(key, i) for key, each in state.chunks.sets.items() for i in each.chunks]
-        self._refusals = 0
-        self._call: Call | None = None
-        self._retry_at = 0.0
-
-    def _hand_chunks_over(self, now: float) -> None:
-        state, call = self._state, self._call
-        if call is not None and call.answer is None and not call.is_overdue:
-            return
-        self._call = None
-        if call is not None and isinstance(call.answer, m.Done):
-            self._chunks.pop()
-        elif call is not None:
-            self._refusals, self._retry_at = self._refusals + 1, now + _RETRY_SECONDS / 10
-        while self._chunks and now >= self._retry_at:
-            key, index = self._chunks[-1]
-            if key in state.chunks.sets and key[1] >= state.topics[key[0]].stamp:
-                taker = (len(self._chunks) + self._refusals) % state.config.shards
-                put = m.PutChunk(*key, index, 0, is_moved=True)
-                self._call = self._connections.post(
-                    taker, put, state.chunks.sets[key].chunks[index]
-                )
-                return
-            self._chunks.pop()
-
-    def advance(self, now: float) -> None:
-        state, connections, call = self._state, self._connections, self._call
-        if self._chunks:
-            self._hand_chunks_over(now)
-        elif call is None:
-            if 0 in connections.reachable and now >= self._retry_at:
-                self._call = connections.post(0, m.Summarize())
-        elif isinstance(call.answer, m.Summary) and self._has_caught_up(call.answer):
-            key = hashlib.sha256(f"{state.ordinal} {self.epoch}".encode()).digest()[:7]
-            self._call = connections.post(0, m.Retire(int.from_bytes(key)), state.accounts())
-        elif isinstance(call.answer, m.Done):
-            run(state, resizing.retire(state, self.epoch), now)
-        elif call.answer is not None:
-            if error := call.error():
-                log.error("shard 0 does not take over from this shard: %s", error)
-            self._call, self._retry_at = None, now + _RETRY_SECONDS
-
-    def _has_caught_up(self, summary: m.Summary) -> bool:
-        theirs = summary.topics
-        return all(theirs.get(name, (0, 0))[0] >= stamp for name, stamp in self._stamps.items())

@@ -8,6 +8,22 @@ from replaymesh.engine.entry import Record
 from replaymesh.model.errors import ProtocolError
 from replaymesh.protocol.messages import Count, Payload, Version
 
+#: What a retiring shard's ledger adds to shard 0's, beside its debt.
+INHERITED_COUNTS = (
+    *("inserted", "sampled", "stale_updates"),
+    *("evicted_for_capacity", "evicted_for_memory", "evicted_for_lag"),
+    *("evicted_for_volume", "dropped_for_damage", "dropped_for_attempts"),
+)
+
+
+class Bequest(Record):
+    """A part of a ledger that has been offered to shard 0, which may or may not have added it."""
+
+    #: Makes a repeat count once.
+    key: Count
+    counts: dict[str, Count]
+    debt: float
+
 
 class Ledger(Record):
     """The numbers of one shard's part of a table that do not follow from its items."""
@@ -36,6 +52,7 @@ class Ledger(Record):
     evicted_for_volume: Count = 0
     dropped_for_damage: Count = 0
     dropped_for_attempts: Count = 0
+    bequest: Bequest | None = None
 
 
 class Accounts(Record):

@@ -9,7 +9,7 @@ import msgspec
 from replaymesh.engine.chunks import Chunks
 from replaymesh.engine.dedup import Receipts
 from replaymesh.engine.entry import Journal
-from replaymesh.engine.ledger import Accounts
+from replaymesh.engine.ledger import Accounts, Ledger
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.topics import Topics
 from replaymesh.engine.volume import Volume
@@ -79,8 +79,10 @@ class ShardState:
     def schemas(self) -> dict[str, str]:
         return {name: p.layout.schema.to_json() for name, p in self.parts.items() if p.layout}
 
-    def accounts(self) -> bytes:
-        ledgers = {name: part.ledger for name, part in self.parts.items()}
+    def accounts(self, ledgers: dict[str, Ledger] | None = None) -> bytes:
+        """By default with the tables' present ledgers."""
+        if ledgers is None:
+            ledgers = {name: part.ledger for name, part in self.parts.items()}
         receipts = self.receipts
         return msgspec.json.encode(Accounts(receipts.lanes(), receipts.finished(), ledgers))
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from replaymesh.engine import journal as j
 from replaymesh.engine.decide.removals import drop_damaged
 from replaymesh.engine.decide.settings import enforce
+from replaymesh.engine.ledger import INHERITED_COUNTS, Bequest
 from replaymesh.engine.machine import Decision
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
@@ -126,8 +127,40 @@ def inherit(_: ShardState, request: m.Retire, accounts: m.Payload, __: float) ->
     return m.Done()
 
 
+def bequeath(state: ShardState, key: int) -> Decision[None]:
+    """Note what shard 0 is to get. The offer stands until it is taken, whatever the config does."""
+    for part in state.parts.values():
+        ledger = part.ledger
+        counts = {name: getattr(ledger, name) for name in INHERITED_COUNTS}
+        yield j.Changed(part.name, replace(ledger, bequest=Bequest(key, counts, ledger.debt)))
+
+
+def offer(state: ShardState) -> tuple[m.Retire, bytes] | None:
+    """The request that brings shard 0 what has been bequeathed, if anything."""
+    key, ledgers = 0, {}
+    for name, part in state.parts.items():
+        if bequest := part.ledger.bequest:
+            key, ledger = bequest.key, j.Ledger(debt=bequest.debt)
+            counts = {name: bequest.counts.get(name, 0) for name in INHERITED_COUNTS}
+            ledgers[name] = replace(ledger, proven_size=part.ledger.proven_size, **counts)
+    return (m.Retire(key), state.accounts(ledgers)) if ledgers else None
+
+
+def deduct_bequests(state: ShardState) -> Decision[None]:
+    """Shard 0 has added them. A shard that was taken back meanwhile keeps its later counts."""
+    for part in state.parts.values():
+        ledger = part.ledger
+        if bequest := ledger.bequest:
+            left = {
+                name: max(0, getattr(ledger, name) - bequest.counts.get(name, 0))
+                for name in INHERITED_COUNTS
+            }
+            debt = ledger.debt - bequest.debt
+            yield j.Changed(part.name, replace(ledger, bequest=None, debt=debt, **left))
+
+
 def retire(state: ShardState, epoch: int) -> Decision[None]:
-    """Shard 0 has the counters now, also if this shard is taken back."""
+    """If the shard is taken back, its parts begin like new ones."""
     for part in state.parts.values():
         old = part.ledger
         kept = j.Ledger(clears=old.clears, size=old.size, arrived=old.arrived)

@@ -5,20 +5,13 @@ from __future__ import annotations
 from replaymesh.engine.apply import changes_shard, changes_table
 from replaymesh.engine.entries.counting import count_outcome, read_outcome
 from replaymesh.engine.entry import Durable, Entry, Outcome
-from replaymesh.engine.ledger import read_accounts
+from replaymesh.engine.ledger import INHERITED_COUNTS, read_accounts
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import Departure, ShardState
 from replaymesh.model.errors import ProtocolError
 from replaymesh.protocol.messages import (
     Count,
     Payload,
-)
-
-#: What a retiring shard's ledger adds to shard 0's.
-_INHERITED_COUNTERS = (
-    *("inserted", "sampled", "stale_updates", "debt"),
-    *("evicted_for_capacity", "evicted_for_memory", "evicted_for_lag"),
-    *("evicted_for_volume", "dropped_for_damage", "dropped_for_attempts"),
 )
 
 
@@ -98,7 +91,7 @@ def _inherited(state: ShardState, entry: Inherited, accounts: Payload) -> None:
     state.receipts.note_finished(entry.key)
     for name in theirs.ledgers.keys() & state.parts.keys():
         mine, other = state.parts[name].ledger, theirs.ledgers[name]
-        for counter in _INHERITED_COUNTERS:
+        for counter in (*INHERITED_COUNTS, "debt"):
             setattr(mine, counter, getattr(mine, counter) + getattr(other, counter))
         mine.proven_size = max(mine.proven_size, other.proven_size)
 
