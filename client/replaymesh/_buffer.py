@@ -388,6 +388,8 @@ class Buffer(StageMethods, TopicMethods):
     def _close(self, timeout: Seconds, may_raise: bool) -> None:
         # In-process the table itself ends here, so there is nowhere to deliver to.
         delivers = self._remote is not None
+        if timeout is not None:
+            check_timeout(timeout)
         if self._feeds is not None:
             self._feeds.stop()
         closing.close(self._table, self._stop_using, timeout, delivers, may_raise)

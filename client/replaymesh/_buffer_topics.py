@@ -8,6 +8,7 @@ from replaymesh._buffer_base import BufferBase, Seconds
 from replaymesh._subscription import LocalFeed, Subscription
 from replaymesh.model.arrays import whole_number
 from replaymesh.model.values import EncodedValue
+from replaymesh.protocol.messages import MAX_VERSION
 from replaymesh.session.topics import Message, check_topic, message_in, stamp_of
 
 
@@ -19,7 +20,7 @@ class TopicMethods(BufferBase):
         self._check_writable()
         check_topic(topic)
         if version is not None:
-            version = whole_number("version", version, -(2**62), 2**62)
+            version = whole_number("version", version, -MAX_VERSION, MAX_VERSION)
         encoded = EncodedValue(value)
         with self._session.lock:
             return self._topics.publish(topic, encoded, version, self._begin(timeout))

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 import greenlet
 
 from replaymesh.protocol.connections import CHECK_SECONDS
-from replaymesh.session import suspension
+from replaymesh.session import notices, suspension
 from replaymesh.session.session import Session
 
 _Result = TypeVar("_Result")
@@ -23,7 +24,12 @@ _Result = TypeVar("_Result")
 _SUSPENDED_SECONDS, _IN_LINE_SECONDS = 1.0, 60.0
 
 
-async def run(session: Session, call: Callable[[], _Result]) -> _Result:
+def run(session: Session, call: Callable[[], _Result]) -> Coroutine[Any, Any, _Result]:
+    # Now, since `gather` and `wait_for` run the coroutine as a task of its own.
+    return _run(session, call, notices.calling_line())
+
+
+async def _run(session: Session, call: Callable[[], _Result], line: notices.Line) -> _Result:
     # A call that never has to wait must still let other tasks run.
     await asyncio.sleep(0)
     loop, parent = asyncio.get_running_loop(), greenlet.getcurrent()
@@ -41,9 +47,12 @@ async def run(session: Session, call: Callable[[], _Result]) -> _Result:
 
     def begin() -> _Result:
         suspension.current.set(suspend)
+        notices.awaited_from.set(line)
         return call()
 
     child = greenlet.greenlet(begin)
+    # The task's variables are for its `beta` function, and its filters of logs and warnings.
+    child.gr_context = contextvars.copy_context()
     outcome: Any = child.switch()
     while not child.dead:
         try:

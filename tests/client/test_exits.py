@@ -178,12 +178,13 @@ def test_an_iterator_that_outlives_the_programs_own_server_says_nothing():
     assert (learner.returncode, learner.stderr) == (0, "")
 
 
-def test_a_bad_timeout_leaves_the_buffer_open(new_buffer):
+def test_a_bad_timeout_leaves_the_buffer_open(new_buffer, topic):
     buffer = new_buffer(capacity=10)
     buffer.add({"x": 1})
+    subscription = buffer.subscribe(topic)
     with pytest.raises(rm.InvalidInput):
         buffer.close(timeout=-1)
-    assert len(buffer) == 1
+    assert len(buffer) == 1 and subscription.latest is None
 
 
 def test_the_exit_of_a_forked_child_does_not_send_what_its_parent_holds():

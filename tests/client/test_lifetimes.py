@@ -91,13 +91,13 @@ def test_a_writer_and_a_scan_outlive_their_in_process_buffer(no_collector):
 def test_a_dropped_connection_delivers_and_then_releases_its_sockets(buffer_on, no_collector):
     reader = buffer_on(1, capacity=100)
     assert len(reader) == 0
-    descriptors = len(os.listdir("/proc/self/fd"))
+    descriptors = len(os.listdir("/dev/fd"))
     buffer = rm.connect(reader.address, reader.settings.name)
     buffer.extend({"x": np.arange(10)})
     learn(buffer)
     channel = weakref.ref(buffer._session.channel)
     del buffer
-    eventually(lambda: channel() is None and len(os.listdir("/proc/self/fd")) <= descriptors)
+    eventually(lambda: channel() is None and len(os.listdir("/dev/fd")) <= descriptors)
     assert len(reader) == 11
 
 

@@ -55,6 +55,14 @@ def test_the_latest_publish_wins_even_with_a_lower_or_equal_version(any_buffer, 
         assert (message.version, message.value) == (version, value)
 
 
+def test_no_version_follows_the_highest(any_buffer, topic):
+    buffer = any_buffer(capacity=3)
+    buffer.publish(topic, "last", version=2**62)
+    with pytest.raises(rm.InvalidInput, match="highest version"):
+        buffer.publish(topic, "beyond")
+    assert buffer.fetch(topic).value == "last"
+
+
 def test_threads_that_publish_at_once_count_different_versions(any_buffer, topic):
     buffer = any_buffer(capacity=3)
     threads = [in_thread(lambda: [buffer.publish(topic, "") for _ in range(10)]) for _ in range(3)]

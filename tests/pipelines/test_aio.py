@@ -1,6 +1,7 @@
 """`buffer.aio`."""
 
 import asyncio
+import contextvars
 import inspect
 import random
 import threading
@@ -217,6 +218,36 @@ def test_one_buffer_serves_loops_in_turn_and_at_once(any_buffer):
         takers = [in_thread(asyncio.run, take()) for _ in range(4)]
         submit(buffer, range(first, first + 4))
         assert sorted(each.result(30) for each in takers) == [[first + n] for n in range(4)]
+
+
+def test_a_blocking_call_on_the_loops_thread_does_not_wait_for_an_awaited_one(any_buffer, topic):
+    buffer = any_buffer(**ROLLOUTS)
+
+    async def main():
+        claiming = asyncio.ensure_future(buffer.aio.claim("generate"))
+        await asyncio.sleep(0.05)
+        submit(buffer, [0, 1])
+        numbers = checked(buffer.claim("generate", timeout=10)) + checked(await claiming)
+        publishing = asyncio.ensure_future(buffer.aio.publish(topic, "awaited"))
+        for _ in range(2):
+            await asyncio.sleep(0)
+        return numbers, [buffer.publish(topic, "blocking", timeout=10), await publishing]
+
+    assert list(map(sorted, asyncio.run(main()))) == [[0, 1], [1, 2]]
+
+
+def test_a_call_sees_its_tasks_context_and_warns_in_the_users_line():
+    buffer, beta = rm.Buffer(capacity=10), contextvars.ContextVar("beta")
+    buffer.add({"x": 1})
+
+    async def main():
+        beta.set(0.5)
+        assert len(await anext(buffer.aio.batches(2, lambda _: beta.get()))) == 2
+        await asyncio.gather(buffer.aio.delete([3]))
+
+    with pytest.warns(rm.DataWarning, match="name no item") as caught:
+        asyncio.run(main())
+    assert [each.filename for each in caught] == [__file__]
 
 
 def test_closing_ends_the_calls_that_wait(any_buffer):

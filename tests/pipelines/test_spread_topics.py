@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
+from replaymesh.session.gathering import Gathering
 from tests.contract.helpers import in_thread, told
 from tests.failures.support import eventually, frozen
 from tests.pipelines.weights import MIB, version_in, weights
@@ -88,6 +89,20 @@ def test_a_reader_is_told_which_shard_is_missing_and_a_publisher_does_without_it
             if version_in((message := other.fetch("policy")).value) == 1:
                 message = other.fetch("policy", after=message)
             assert version_in(message.value) == 2
+
+
+def test_poll_gives_nothing_if_all_shards_go_while_it_reads(monkeypatch):
+    run = Gathering.run
+
+    def run_without_shards(*arguments):
+        server.close()
+        return run(*arguments)
+
+    with serve(2) as server, server.connect() as buffer:
+        buffer.publish("policy", weights(1, 12))
+        monkeypatch.setattr(Gathering, "run", run_without_shards)
+        with told("poll gives nothing, as .* is spread over the shards"):
+            assert in_thread(buffer.poll, "policy").result(30) is None
 
 
 @pytest.mark.filterwarnings("ignore:.*restarted")

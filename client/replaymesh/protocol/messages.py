@@ -17,7 +17,8 @@ from replaymesh.model.settings.table import MAX_STAGES
 
 Payload = bytes | memoryview
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-Version = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]
+MAX_VERSION = 2**62
+Version = Annotated[int, msgspec.Meta(ge=-MAX_VERSION, le=MAX_VERSION)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e300)]
 #: How many stages an item has finished.
 Stage = Annotated[int, msgspec.Meta(ge=0, le=MAX_STAGES)]

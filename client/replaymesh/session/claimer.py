@@ -19,7 +19,7 @@ from replaymesh.session.explanations import explain_claim
 from replaymesh.session.sampler import Drawn, Fields, Round, Sampler
 from replaymesh.session.session import EXCHANGE_GRACE_SECONDS
 from replaymesh.session.status_watch import StatusWatch
-from replaymesh.session.suspension import Turn
+from replaymesh.session.suspension import Turn, holds_up_any
 
 
 def stage_number(table: Table, name: object) -> int:
@@ -43,6 +43,8 @@ class Claimer:
         """Callers take turns, since at the same time they would all choose the same items."""
         wait.why = lambda: explain_claim(self._table, stage)
         line, turn = self._lines[stage], Turn()
+        if line and holds_up_any(earlier.thread for earlier in line):
+            return self._claim(stage, size, fields, wait)
         try:
             line.append(turn)
             line[0].come()

@@ -10,9 +10,16 @@ import enum
 import sys
 import warnings
 from collections import deque
+from contextvars import ContextVar
 from types import FrameType
+from typing import Any
 
 from replaymesh.model.errors import DataWarning
+
+#: A file, a line's number, and its module's globals.
+Line = tuple[str, int, dict[str, Any]]
+#: Set within a call of `buffer.aio`, whose stack does not lead back to the user's code.
+awaited_from: ContextVar[Line | None] = ContextVar("awaited_from", default=None)
 
 
 class Cause(enum.Enum):
@@ -72,11 +79,16 @@ class Notices:
 
 def warn(message: str) -> None:
     """Issue a `DataWarning` that points at the line which called the library."""
-    level, frame = 1, sys._getframe()
+    file, line, names = awaited_from.get() or calling_line()
+    registry, module = names.setdefault("__warningregistry__", {}), names.get("__name__", file)
+    warnings.warn_explicit(message, DataWarning, file, line, module, registry)
+
+
+def calling_line() -> Line:
+    frame = sys._getframe(1)
     while frame.f_back is not None and _is_ours(frame):
-        level, frame = level + 1, frame.f_back
-    del frame
-    warnings.warn(message, DataWarning, stacklevel=level)
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno, frame.f_globals
 
 
 def _is_ours(frame: FrameType) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 
 #: Returns once the predicate holds, or after so many seconds, or for no reason. It is called
@@ -17,6 +17,7 @@ class Turn:
     """A predicate that says when it comes to hold, so a thousand calls can wait at no cost."""
 
     def __init__(self) -> None:
+        self.thread = threading.get_ident()
         self._has_come = False
         self.on_coming: Callable[[], object] | None = None
 
@@ -30,6 +31,10 @@ class Turn:
                 self.on_coming()
 
 
-def caller() -> Hashable:
-    """Tells apart calls that can be under way at once."""
-    return current.get() or threading.get_ident()
+def holds_up_any(threads: Iterable[int]) -> bool:
+    """Whether a call that is under way on one of these threads stands still until this one returns.
+
+    Then this one must not wait for it. That is so for a signal handler's call, and for a blocking
+    call on an event loop's thread.
+    """
+    return current.get() is None and threading.get_ident() in threads

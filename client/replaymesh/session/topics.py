@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable
+import threading
+from collections.abc import Callable
 from typing import Any
 
 from replaymesh.model.errors import InvalidInput, Timeout
@@ -78,9 +79,9 @@ def _is_worth_repeating(refusal: str, is_taken_elsewhere: bool) -> bool:
 
 @dataclasses.dataclass
 class _Publishing:
-    """One `publish`, and those of the signal handlers that interrupt it."""
+    """One `publish`, and those that cannot wait for it."""
 
-    caller: Hashable
+    thread: int
     requests: list[m.Publish] = dataclasses.field(default_factory=list)
 
 
@@ -138,10 +139,15 @@ class TopicClient:
         self, topic: str, wait: Wait, send: Callable[[], tuple[m.Publish, m.Payload]]
     ) -> tuple[m.Publish, m.Payload, bool]:
         """With whether no later publish of this client's has begun."""
-        # One thread at a time, so that two never count the same version. A signal handler cannot
-        # wait for the call that it has interrupted, so those two take account of each other.
-        mine = _Publishing(suspension.caller())
-        self._session.wait(lambda: self._publishing.get(topic, mine).caller == mine.caller, wait)
+        # One at a time, so that two never count the same version. A call that holds up the earlier
+        # one cannot wait for it, so those two take account of each other.
+        mine, earlier = _Publishing(threading.get_ident()), self._publishing.get(topic)
+        if earlier and not suspension.holds_up_any([earlier.thread]):
+            self._session.wait(
+                lambda: topic not in self._publishing,
+                wait,
+                why=lambda: f"this client is still publishing an earlier value of topic {topic!r}",
+            )
         publishing = self._publishing.setdefault(topic, mine)
         try:
             request, value = send()
@@ -196,6 +202,10 @@ class TopicClient:
         last = max(known, key=lambda each: each.stamp)
         if version is None:
             version = last.version + 1
+        if version > m.MAX_VERSION:
+            raise InvalidInput(
+                f"topic {topic!r} has the highest version there is: give a lower one"
+            )
         # The clock keeps stamps rising even if every shard has forgotten the last one.
         # The low bits tell apart publishers that are at work at the same moment.
         moment = max(last.stamp >> 8, int(self._unix_time() * 1e6)) + 1
@@ -326,10 +336,17 @@ class TopicClient:
         finally:
             mixed += [about.version] * gathering.has_written
         # A shard that has a later value has dropped its chunks of this one.
-        if self._latest(topic, wait).stamp > about.stamp:
+        if self._is_replaced(topic, about, wait):
             self._unreadable[topic] = ""
             self._home += 1
         return None
+
+    def _is_replaced(self, topic: str, about: m.TopicIs, wait: Wait) -> bool:
+        """It waits for no shard to return, since `poll` has no timeout."""
+        session, request = self._session, m.Fetch(topic, m.NO_LIMIT, 0)
+        calls = [session.post(shard, request) for shard in session.reachable]
+        session.await_answers(calls, wait)
+        return any(call.succeeded() and call.answer.stamp > about.stamp for call in calls)
 
     def _read(
         self, download: Download, waits: bool, wait: Wait

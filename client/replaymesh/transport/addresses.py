@@ -86,10 +86,13 @@ class Lookup:
         try:
             self.addresses = [str(ipaddress.ip_address(host))]
         except ValueError:
-            arguments = (host, on_done)
-            threading.Thread(
-                target=self._run, args=arguments, name="replaymesh-dns", daemon=True
-            ).start()
+            thread = threading.Thread(
+                target=self._run, args=(host, on_done), name="replaymesh-dns", daemon=True
+            )
+            try:
+                thread.start()
+            except RuntimeError:  # Python 3.12 starts none at exit, where items are delivered.
+                thread.run()
 
     def _run(self, host: str, on_done: Callable[[], None]) -> None:
         try:

@@ -32,7 +32,7 @@ def is_shortage(error: OSError) -> bool:
 def explain(error: OSError) -> str:
     """Its cause, and for a shortage of descriptors the cure."""
     if error.errno == errno.ENFILE:
-        return "this machine has too many open files: close some, or raise fs.file-max"
+        return "this machine has too many open files: close some, or raise the kernel's limit"
     if error.errno == errno.EMFILE:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         return (
