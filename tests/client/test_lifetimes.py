@@ -19,10 +19,11 @@ QUEUE = {"sampler": "fifo", "max_times_sampled": 1, "when_full": "block"}
 
 @pytest.fixture
 def no_collector():
-    gc.collect()
+    gc.freeze()  # A test's own collection then looks only at what that test has made.
     gc.disable()
     yield
     gc.enable()
+    gc.unfreeze()
 
 
 def leave_items_queued(buffer):
