@@ -47,7 +47,8 @@ class BufferBase:
         self._sampler = Sampler(
             self._table, draws, self._local.draw_in_place if self._local else None
         )
-        self._claimer, self._stage_writer = Claimer(self._sampler), StageWriter(self._table)
+        self._claimer = Claimer(self._table, self._sampler.leases)
+        self._stage_writer = StageWriter(self._table)
         self._topics = TopicClient(session, self._table.new_key, time.time)
         self._writers = WriterGroup(self._table)
         self._this_thread = self._writers.this_thread

@@ -17,7 +17,7 @@ from replaymesh.protocol.calls import Wait
 from replaymesh.session import overwriting, stages
 from replaymesh.session.claimer import stage_number
 from replaymesh.session.holdings import MAX_LEASE_SECONDS
-from replaymesh.session.sampler import Drawn
+from replaymesh.session.round import Drawn
 
 
 def lease_seconds(lease: Any) -> float:
@@ -44,10 +44,8 @@ class StageMethods(BufferBase):
         """
         number, names = stage_number(self.settings, stage), field_names(fields)
         size = whole_number("the batch size", batch_size, 1, m.MAX_ROWS)
-        return self._lease(
-            lambda wait: self._claimer.claim(number, size, names, wait),
-            *(number, lease_seconds(lease), 0.0, timeout),
-        )
+        draw = functools.partial(self._claimer.claim, number, size, names)
+        return self._lease(draw, number, lease_seconds(lease), 0.0, timeout)
 
     def _lease(
         self,

@@ -1,12 +1,44 @@
-"""Which stage of a table a wait is for, in the user's terms."""
+"""Why a write waits, and which stage of a table a wait is for, in the user's terms."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
-from replaymesh.model.settings.table import Table
+from replaymesh.model.settings.table import Table, ratio_tolerance
 from replaymesh.protocol.messages import TableStatus
-from replaymesh.protocol.shortage import cure
+from replaymesh.protocol.reasons import Reason
+from replaymesh.protocol.shortage import cure, scarce
+
+
+def describe_refusal(
+    table: Table, statuses: Collection[TableStatus], shard: int, reason: str
+) -> str | None:
+    """None unless the table's rules, or the shard's lack of room, keep the write out."""
+    name = f"table {table.name!r}"
+    match reason:
+        case Reason.RATIO:
+            return (
+                f"writers to {name} are ahead of the samplers by more than the tolerance of"
+                f" {ratio_tolerance(table):g} that samplesPerInsert allows"
+            )
+        case Reason.FULL:
+            finished = sum(status.candidates for status in statuses)
+            is_for_stage = 2 * finished < sum(status.size for status in statuses)
+            holdup = describe_holdup(table, statuses) if is_for_stage else ""
+            return f"{name} is full, and whenFull: block waits for a sampler to make room{holdup}"
+        case Reason.MEMORY:
+            return (
+                f"{name} has filled the {scarce(statuses)} of shard {shard}, and whenFull: block"
+                f" waits for a sampler to make room; {cure(table, statuses)}"
+                + describe_holdup(table, statuses)
+            )
+        case Reason.BUSY:
+            return f"shard {shard} has no room for more writes on their way"
+    return None
+
+
+def describe_storage_problem(shard: int, details: str) -> str:
+    return f"shard {shard} cannot write to its storage: {details}"
 
 
 def describe_holdup(

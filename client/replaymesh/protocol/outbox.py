@@ -14,18 +14,17 @@ from msgspec.structs import replace
 
 from replaymesh.model.errors import Error, InvalidInput
 from replaymesh.model.layout import TableLayout
-from replaymesh.model.settings.table import block_items, ratio_tolerance
+from replaymesh.model.settings.table import block_items
 from replaymesh.protocol import messages as m
 from replaymesh.protocol import outbox_states as s
 from replaymesh.protocol import reasons
 from replaymesh.protocol.calls import Call, FailureKind
 from replaymesh.protocol.connections import Connections
-from replaymesh.protocol.holdups import describe_holdup
+from replaymesh.protocol.holdups import describe_refusal, describe_storage_problem
 from replaymesh.protocol.outbox_states import WriteInFlight as WriteInFlight
 from replaymesh.protocol.reasons import Reason
 from replaymesh.protocol.remote_table import RemoteTable
 from replaymesh.protocol.shard_chooser import SHARDS_TRIED, ShardChooser
-from replaymesh.protocol.shortage import cure, scarce
 from replaymesh.protocol.sources import Packed, Source
 from replaymesh.protocol.sources import PackedItems as PackedItems
 
@@ -176,36 +175,13 @@ class Outbox:
             return f"the writer is pinned to shard {self._pinned}, which has left the buffer"
         if not self._chooser.open_shards():
             return connections.describe_trouble(None if self._pinned is None else [self._pinned])
-        table = f"table {self._table.name!r}"
-        match self._chooser.reason:
-            case Reason.RATIO:
-                return (
-                    f"writers to {table} are ahead of the samplers by more than the tolerance of"
-                    f" {ratio_tolerance(self._table.settings):g} that samplesPerInsert allows"
-                )
-            case Reason.FULL:
-                statuses = connections.statuses[self._table.name].values()
-                finished = sum(status.candidates for status in statuses)
-                is_for_stage = 2 * finished < sum(status.size for status in statuses)
-                holdup = describe_holdup(self._table.settings, statuses) * is_for_stage
-                return (
-                    f"{table} is full, and whenFull: block waits for a sampler to make room{holdup}"
-                )
-            case Reason.MEMORY:
-                statuses = connections.statuses[self._table.name].values()
-                return (
-                    f"{table} has filled the {scarce(statuses)} of shard {shard}, and whenFull:"
-                    " block waits for a sampler to make room;"
-                    f" {cure(self._table.settings, statuses)}"
-                    + describe_holdup(self._table.settings, statuses)
-                )
-            case Reason.BUSY:
-                return f"shard {shard} has no room for more writes on their way"
-        return self._describe_shard(shard)
+        statuses = connections.statuses[self._table.name].values()
+        refusal = describe_refusal(self._table.settings, statuses, shard, self._chooser.reason)
+        return refusal or self._describe_shard(shard)
 
     def _describe_shard(self, shard: int) -> str:
         if shard in self._storage_problems and shard in self._connections.reachable:
-            return f"shard {shard} cannot write to its storage: {self._storage_problems[shard]}"
+            return describe_storage_problem(shard, self._storage_problems[shard])
         return self._connections.describe_trouble([shard])
 
     def advance(self) -> bool:

@@ -13,12 +13,11 @@ from replaymesh.model import _store
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.layout import Projection
 from replaymesh.protocol import messages as m
-from replaymesh.protocol.calls import Call, Wait
+from replaymesh.protocol.calls import Wait
+from replaymesh.session.ids import IDS_PER_MESSAGE, shards_of
 from replaymesh.session.leases import Leases
 from replaymesh.session.sampler import Fields
 from replaymesh.session.table_handle import TableHandle
-
-_IDS_PER_MESSAGE = 1 << 17
 
 
 class StageStats(NamedTuple):
@@ -83,10 +82,6 @@ def stats(table: TableHandle, wait: Wait) -> Stats:
     return Stats(**totals, per_shard=per_shard, stages=stages, evictions=dict(evictions))
 
 
-def _owners(ids: NDArray[np.int64]) -> NDArray[np.int64]:
-    return ids >> _store.ID_COUNTER_BITS
-
-
 def get(
     table: TableHandle, ids: NDArray[np.int64], fields: Fields, wait: Wait
 ) -> tuple[Projection, _store.Replies, int]:
@@ -99,7 +94,7 @@ def get(
     if layout is None:
         raise refuse(0) if len(ids) else InvalidInput(f"table {table.name!r} has no fields yet")
     projection = layout.project(fields)
-    shards, places = np.unique(_owners(ids), return_inverse=True)
+    shards, places = np.unique(shards_of(ids), return_inverse=True)
     request = m.Get(table.name, layout.fingerprint, projection.columns, narrows=True, in_parts=True)
     #: By shard: the positions of the ids whose items have not come.
     left = {int(shard): np.flatnonzero(places == place) for place, shard in enumerate(shards)}
@@ -132,17 +127,12 @@ def size_and_scale(table: TableHandle, wait: Wait) -> tuple[int, float]:
 def delete(table: TableHandle, ids: NDArray[np.int64], wait: Wait) -> int:
     table.send_updates()
     deleted = 0
-    for start in range(0, len(ids), _IDS_PER_MESSAGE):
-        piece = ids[start : start + _IDS_PER_MESSAGE]
-        owners, request = _owners(piece), m.Delete(table.name)
+    for start in range(0, len(ids), IDS_PER_MESSAGE):
+        piece = ids[start : start + IDS_PER_MESSAGE]
+        owners, request = shards_of(piece), m.Delete(table.name)
         asked = {int(s): (request, piece[owners == s].tobytes()) for s in np.unique(owners)}
         deleted += sum(call.answer.count for call in table.session.ask_each(asked, wait).values())
     return deleted
-
-
-def ask_all(table: TableHandle, request: m.Request, wait: Wait) -> dict[int, Call]:
-    members = range(len(table.session.config.endpoints))
-    return table.session.ask_each(dict.fromkeys(members, (request, b"")), wait)
 
 
 def await_steady(table: TableHandle, wait: Wait) -> dict[int, m.TableStatus]:
@@ -155,7 +145,7 @@ def await_steady(table: TableHandle, wait: Wait) -> dict[int, m.TableStatus]:
     while True:
         epoch = session.config.epoch
         session.ask_reachable(m.Hello(), wait)
-        calls = ask_all(table, m.GetStatus(table.name), wait)
+        calls = session.ask_all(m.GetStatus(table.name), wait)
         statuses = {shard: call.status for shard, call in calls.items() if call.status}
         if epoch == session.config.epoch and not any(s.is_moving for s in statuses.values()):
             return statuses

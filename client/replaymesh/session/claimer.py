@@ -16,10 +16,13 @@ from replaymesh.protocol.calls import Wait
 from replaymesh.session import arrival_order
 from replaymesh.session.arrival_order import Arrivals
 from replaymesh.session.explanations import explain_claim
-from replaymesh.session.sampler import Drawn, Fields, Round, Sampler
+from replaymesh.session.leases import Leases
+from replaymesh.session.round import Drawn, Round
+from replaymesh.session.sampler import Fields
 from replaymesh.session.session import EXCHANGE_GRACE_SECONDS
 from replaymesh.session.status_watch import StatusWatch
 from replaymesh.session.suspension import Turn, holds_up_any
+from replaymesh.session.table_handle import TableHandle
 
 
 def stage_number(table: Table, name: object) -> int:
@@ -33,8 +36,8 @@ def stage_number(table: Table, name: object) -> int:
 class Claimer:
     """All methods need the session's lock."""
 
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler, self._table, self._session = sampler, sampler.table, sampler.table.session
+    def __init__(self, table: TableHandle, leases: Leases) -> None:
+        self._table, self._session, self._leases = table, table.session, leases
         stages = range(len(self._table.settings.stages or ()))
         self._watches = [StatusWatch(self._table, stage) for stage in stages]
         self._lines: list[deque[Turn]] = [deque() for _ in stages]
@@ -114,17 +117,16 @@ class Claimer:
                 how = (projection.columns, 0.0, 0, 0, clears, table.new_key())
                 draw = m.Draw(table.name, projection.fingerprint, count, 0, *how, stage=stage)
                 round.calls.append(session.post(shard, draw))
-            self._sampler.leases.keep_alive(round.calls)
+            self._leases.keep_alive(round.calls)
             session.await_answers(round.calls, wait)
             given = [c for c in round.calls if c.succeeded() and type(c.answer) is m.Drawn]
             session.issue_warnings()
         except BaseException:
-            self._sampler.undo(round)
+            round.undo(session)
             raise
         # The answers of shards that are overdue may still come.
-        self._sampler.undo(
-            Round(projection, 1, [c for c in round.calls if c not in given], [], b"", {}, members)
-        )
+        if others := [call for call in round.calls if call not in given]:
+            Round(projection, 1, others, [], b"", {}, members).undo(session)
         if not given:
             return None
         round.calls, round.is_for_user = given, True

@@ -9,38 +9,20 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from replaymesh.model import _store
-from replaymesh.model.arrays import FEW_IDS
 from replaymesh.model.batch import Batch
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait
 from replaymesh.session import suspension
+from replaymesh.session.ids import by_shard
 from replaymesh.session.session import EXCHANGE_GRACE_SECONDS, Session
 
 MAX_LEASE_SECONDS = 30 * 24 * 3600
 #: The oldest are forgotten, and then count as another client's.
 _MAX_ITEMS, _MAX_ENDED = 1 << 20, 1 << 16
-_IDS_PER_MESSAGE = 1 << 17
 #: An entry has, from the top: the number of its batch, the stage, and the number of rows.
 _BATCH_BITS, _STAGE_BITS, _ROW_BITS = 23, 8, 32
 _STAGE_MASK = (1 << _STAGE_BITS) - 1
 _Numbers = NDArray[np.int64]
-
-
-def by_shard(ids: _Numbers) -> dict[int, list[bytes]]:
-    """In pieces that suit a message."""
-    if 0 < len(ids) <= FEW_IDS:
-        listed = ids.tolist()
-        if (shard := min(listed) >> _store.ID_COUNTER_BITS) == max(
-            listed
-        ) >> _store.ID_COUNTER_BITS:
-            return {shard: [ids.tobytes()]}
-    owners, pieces = ids >> _store.ID_COUNTER_BITS, {}
-    for shard in np.unique(owners).tolist():
-        own = ids[owners == shard]
-        starts = range(0, len(own), _IDS_PER_MESSAGE)
-        pieces[shard] = [own[start : start + _IDS_PER_MESSAGE].tobytes() for start in starts]
-    return pieces
 
 
 @dataclasses.dataclass(slots=True, eq=False)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaymesh.model import _store
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.overwrites import Overwrite
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Wait
+from replaymesh.session.ids import shards_of
 from replaymesh.session.table_handle import TableHandle
 from replaymesh.session.uploads import Piece, piece_bytes, upload
 
@@ -34,7 +34,7 @@ def update(
     # A writer's items are smaller, so only steps that an item which has left never had are so many.
     if len(ids) and overwrite.sizes.max() > (limit := session.max_message_bytes * 7 // 8):
         raise InvalidInput(f"an item's values take more than the limit of {limit} bytes")
-    owners, request = ids >> _store.ID_COUNTER_BITS, m.Overwrite(table.name, layout.fingerprint, 0)
+    owners, request = shards_of(ids), m.Overwrite(table.name, layout.fingerprint, 0)
 
     def pieces(shard: int) -> Iterator[Piece]:
         places = np.flatnonzero(owners == shard)

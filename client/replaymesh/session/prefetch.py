@@ -14,7 +14,8 @@ from msgspec import Struct
 from replaymesh.model import _store
 from replaymesh.model.settings.table import Table, draws_distinct
 from replaymesh.protocol.calls import Wait
-from replaymesh.session.sampler import Drawn, Fields, Round, Sampler
+from replaymesh.session.round import Drawn, Round
+from replaymesh.session.sampler import Fields, Sampler
 
 #: In batches. Prefetched batches miss the priority updates made meanwhile, so the depth grows only
 #: while the learner is kept waiting, and never past a small part of the table.
@@ -98,7 +99,7 @@ class Prefetcher:
     def discard(self) -> None:
         """Give back everything that has not been handed over."""
         for pending in self._pending:
-            self._sampler.undo(pending.round, pending.delivered)
+            pending.round.undo(self._session, pending.delivered)
         self._pending.clear()
         self._next_job = None
         self._batches_ahead = 0

@@ -1,7 +1,8 @@
-"""One round of draws: what the shards were asked for, and what is known of their answers."""
+"""One round of draws: what the shards were asked for, what they answered, and how to undo it."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from msgspec import Struct, field
@@ -12,7 +13,8 @@ from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call
 from replaymesh.session.arrival_order import Arrivals
 from replaymesh.session.leases import Taken
-from replaymesh.session.parts import Parts
+from replaymesh.session.parts import Parts, rows_in
+from replaymesh.session.session import Session
 
 #: A batch that is not yet decoded, with the table's size, what `put_back` needs, and the
 #: shards that it has left out.
@@ -60,3 +62,45 @@ class Round(Struct, eq=False):
     def drawn(self, job: _store.BatchJob) -> Drawn:
         held = self if self.is_for_user else self.taken
         return self.projection, job, self.table_size, held, self.missing_shards
+
+    def refund_charge(self, session: Session, undelivered_rows: int) -> None:
+        for call in self.calls:
+            if isinstance(call.request, m.Draw) and call.request.charge:
+                charge = min(call.request.charge, undelivered_rows)
+                session.post(call.shard, m.Refund(call.request.table, 0, charge, 0))
+
+    def undo(self, session: Session, batches_used: int = 0) -> None:
+        """Give back what the round took, now or when its answers come."""
+        unused = self.batches - batches_used
+        unused_owners = self.owners[len(self.owners) // self.batches * batches_used :]
+
+        def refund(call: Call) -> None:
+            draw: m.Draw = call.request  # type: ignore[assignment]
+            if type(call.answer) is m.Drawn:
+                # Once a batch has been used all parts are there, and the first stands for them.
+                if not batches_used:
+                    count = rows_in(call) if draw.stage is None else 0
+                elif self.owners:
+                    count = unused_owners.count(self.calls.index(call))
+                else:
+                    count = draw.count // self.batches * unused
+                charge = draw.charge // self.batches * unused
+                session.post(call.shard, m.Refund(draw.table, count, charge, draw.lease))
+
+        calls = self.calls
+        if self.parts is not None:
+            self.parts.stop()
+            calls = calls if batches_used else calls + self.parts.later_calls()
+        for call in calls:
+            session.when_ended(call, refund)
+        session.schedule(_Unanswered(calls))
+
+
+@dataclasses.dataclass(eq=False)
+class _Unanswered:
+    """Keeps the session going until these calls have ended, so that their refunds are sent."""
+
+    calls: list[Call]
+
+    def advance(self) -> bool:
+        return any(call.answer is None for call in self.calls)

@@ -8,7 +8,6 @@ round is undone and drawn again.
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 import random
 from collections.abc import Callable
@@ -16,19 +15,19 @@ from collections.abc import Callable
 from replaymesh.model import _store
 from replaymesh.model.batch import Batch
 from replaymesh.model.errors import InvalidInput
-from replaymesh.model.settings.table import ratio_tolerance
 from replaymesh.protocol import messages as m
-from replaymesh.protocol.calls import Call, Wait
+from replaymesh.protocol.calls import Wait
 from replaymesh.protocol.outbox import WriteInFlight
 from replaymesh.session import arrival_order
 from replaymesh.session.arrival_order import Arrivals
+from replaymesh.session.charges import Charges
 from replaymesh.session.dealing import deal, deal_by_age, seed_for
 from replaymesh.session.explanations import Obstacle, check_batch_fits, explain_wait
 from replaymesh.session.leases import Leases, Rows, Taken
 from replaymesh.session.mass_checks import FRESH_SECONDS, MassChecks, masses_in
 from replaymesh.session.parts import Parts, rows_in, spread_over_parts
 from replaymesh.session.round import Drawn as Drawn
-from replaymesh.session.round import Round as Round
+from replaymesh.session.round import Round
 from replaymesh.session.session import EXCHANGE_GRACE_SECONDS
 from replaymesh.session.status_notices import proven_size
 from replaymesh.session.status_watch import StatusWatch
@@ -71,8 +70,7 @@ class Sampler:
         self._masses = MassChecks(table)
         #: Whether the statuses for the next round were taken without asking, though they were old.
         self._has_old_statuses = False
-        #: By shard: a status, and the rows charged since, which its balance does not yet show.
-        self._charged: dict[int, tuple[m.TableStatus, int]] = {}
+        self._charges = Charges(table)
 
     def draw_in_place(self, size: int, fields: Fields) -> Drawn | None:
         """Have a shard in this process draw, with no round and no encoding. None if it cannot."""
@@ -138,7 +136,10 @@ class Sampler:
         """For a batch that an exception has kept from the learner."""
         if taken is not None:
             with self._session.lock:
-                self.undo(taken) if isinstance(taken, Round) else self.leases.put_back(taken)
+                if isinstance(taken, Round):
+                    taken.undo(self._session)
+                else:
+                    self.leases.put_back(taken)
 
     # --- Starting a round ---
 
@@ -240,23 +241,9 @@ class Sampler:
             return Obstacle.MIN_SIZE
         if sum(map(_CANDIDATES, statuses.values())) < (size if self.table.draws_distinct else 1):
             return Obstacle.TOO_FEW_ITEMS
-        if settings.samples_per_insert is not None and size and self._creditor(statuses) is None:
+        if settings.samples_per_insert and size and self._charges.creditor(statuses) is None:
             return Obstacle.RATIO
         return None
-
-    def _creditor(self, statuses: _Statuses) -> int | None:
-        """The shard whose replay debt a batch pays off: the one that has most."""
-        lowest = -ratio_tolerance(self.table.settings) / self._session.config.shards
-        willing = []
-        for shard, status in statuses.items():
-            balance = status.balance - self._charged_since(shard, status)
-            if status.schema and (balance >= lowest or status.blocks_writers):
-                willing.append((balance, shard))
-        return max(willing)[1] if willing else None
-
-    def _charged_since(self, shard: int, status: m.TableStatus) -> int:
-        since, rows = self._charged.get(shard, (None, 0))
-        return rows if since is status else 0
 
     def _ask(
         self,
@@ -281,9 +268,12 @@ class Sampler:
         if len(statuses) < round.members or settings.max_times_sampled or settings.spill:
             offering = {shard for shard, status in statuses.items() if not status.storage_problem}
             round.missing_shards = tuple(s for s in range(round.members) if s not in offering)
-        creditor = self._creditor(statuses) if settings.samples_per_insert and size else None
+        creditor = (
+            self._charges.creditor(statuses) if settings.samples_per_insert and size else None
+        )
         if creditor is not None:
             rows.setdefault(creditor, 0)
+            self._charges.note(creditor, statuses[creditor], size * batches)
         assumed_masses = {}
         if len(statuses) > 1:
             is_old = self._has_old_statuses
@@ -298,8 +288,6 @@ class Sampler:
         for shard, count in rows.items():
             status = statuses[shard]
             charge = size * batches if shard == creditor else 0
-            if charge:
-                self._charged[shard] = (status, self._charged_since(shard, status) + charge)
             draw = m.Draw(
                 table.name, projection.fingerprint, count, seed_for(shard, seed),
                 projection.columns, assumed_masses.get(shard, 0.0), charge, proven, status.clears,
@@ -347,11 +335,11 @@ class Sampler:
                 self._session.issue_warnings()
             rows = self._rows_of(round)
         except BaseException:
-            self.undo(round)
+            round.undo(self._session)
             raise
         self._masses.was_refused = rows is None
         if rows is None:
-            self.undo(round)
+            round.undo(self._session)
             self._session.time_left(wait, grace=1.0)
             return None
         round.table_size = sum(round.sizes.values())
@@ -363,7 +351,7 @@ class Sampler:
             return _store.Replies(round.projection.store, excerpts, scales, owners, True)
         round.taken = self.leases.commit(rows, round.projection, size, self.draws)
         if round.taken is None:
-            self._refund_charge(round, size - self.leases.spare_rows(round.projection))
+            round.refund_charge(self._session, size - self.leases.spare_rows(round.projection))
             return None
         return round.taken.replies
 
@@ -397,38 +385,6 @@ class Sampler:
                     self._reply_bytes_per_row = len(excerpt) // count
         return rows if masses_hold and not (round.parts and round.parts.has_failed) else None
 
-    def _refund_charge(self, round: Round, undelivered_rows: int) -> None:
-        for call in round.calls:
-            if isinstance(call.request, m.Draw) and call.request.charge:
-                charge = min(call.request.charge, undelivered_rows)
-                self._session.post(call.shard, m.Refund(self.table.name, 0, charge, 0))
-
-    def undo(self, round: Round, batches_used: int = 0) -> None:
-        """Give back what the round took, now or when its answers come."""
-        unused = round.batches - batches_used
-        unused_owners = round.owners[len(round.owners) // round.batches * batches_used :]
-
-        def refund(call: Call) -> None:
-            draw: m.Draw = call.request  # type: ignore[assignment]
-            if type(call.answer) is m.Drawn:
-                # Once a batch has been used all parts are there, and the first stands for them.
-                if not batches_used:
-                    count = rows_in(call) if draw.stage is None else 0
-                elif round.owners:
-                    count = unused_owners.count(round.calls.index(call))
-                else:
-                    count = draw.count // round.batches * unused
-                charge = draw.charge // round.batches * unused
-                self._session.post(call.shard, m.Refund(draw.table, count, charge, draw.lease))
-
-        calls = round.calls
-        if round.parts is not None:
-            round.parts.stop()
-            calls = calls if batches_used else calls + round.parts.later_calls()
-        for call in calls:
-            self._session.when_ended(call, refund)
-        self._session.schedule(_Unanswered(calls))
-
     # --- Waiting ---
 
     def _await_change(self, obstacle: Obstacle, size: int, wait: Wait) -> None:
@@ -450,13 +406,3 @@ def _oldest_offered(arrivals: Arrivals, statuses: _Statuses, size: int) -> Arriv
     if any(len(arrivals.get(shard, ())) < count for shard, count in offered.items()):
         return {}
     return arrival_order.oldest({s: arrivals[s][:n] for s, n in offered.items() if n}, size)
-
-
-@dataclasses.dataclass(eq=False)
-class _Unanswered:
-    """Keeps the session going until these calls have ended, so that their refunds are sent."""
-
-    calls: list[Call]
-
-    def advance(self) -> bool:
-        return any(call.answer is None for call in self.calls)

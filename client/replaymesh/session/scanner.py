@@ -11,7 +11,7 @@ from replaymesh.model.errors import Error
 from replaymesh.model.layout import TableLayout
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait
-from replaymesh.session.admin import ask_all, await_steady, size_and_scale
+from replaymesh.session.admin import await_steady, size_and_scale
 from replaymesh.session.sampler import Fields
 from replaymesh.session.table_handle import TableHandle
 
@@ -40,7 +40,7 @@ class Scanner:
         #: By shard: the ages, and for pieces the stream places, that are left.
         self._ranges: dict[int, tuple[int, int]] = {}
         self._streams: dict[int, bytes] = {}
-        calls = ask_all(table, counting_scan(table, 0, 0), wait) if self.layout else {}
+        calls = self._session.ask_all(counting_scan(table, 0, 0), wait) if self.layout else {}
         for shard, call in calls.items():
             if call.answer.count:
                 self._ranges[shard] = (0, call.answer.end)
@@ -152,7 +152,7 @@ class Scanner:
         return False
 
     def _count_moves(self, wait: Wait) -> dict[int, tuple[int, int]]:
-        calls = ask_all(self._table, m.Inspect(), wait).items()
+        calls = self._session.ask_all(m.Inspect(), wait).items()
         parts = {shard: call.answer.report.tables.get(self._table.name) for shard, call in calls}
         return {
             shard: (part.moved_in, part.moved_out)

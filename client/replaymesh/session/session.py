@@ -286,6 +286,11 @@ class Session(Connections):
             if answered and is_whole and self.config.endpoints == members:
                 return answered
 
+    def ask_all(self, request: m.Request, wait: Wait) -> dict[int, Call]:
+        """Ask every member, waiting for those that are down."""
+        members = range(len(self.config.endpoints))
+        return self.ask_each(dict.fromkeys(members, (request, b"")), wait)
+
     def ask_each(
         self, requests: Mapping[int, tuple[m.Request, m.Payload]], wait: Wait
     ) -> dict[int, Call]:

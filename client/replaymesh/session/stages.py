@@ -21,7 +21,8 @@ from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Wait
 from replaymesh.protocol.reasons import Reason
 from replaymesh.session.doubts import Doubts
-from replaymesh.session.holdings import by_shard, stages_in
+from replaymesh.session.holdings import stages_in
+from replaymesh.session.ids import by_shard, shards_of
 from replaymesh.session.notices import Cause
 from replaymesh.session.payload_pool import PayloadPool
 from replaymesh.session.table_handle import TableHandle
@@ -45,7 +46,7 @@ class StageWriter:
         if len(ids) and not rows.any():
             return 0
         rows = given.count_rows(rows)
-        owners = ids >> _store.ID_COUNTER_BITS
+        owners = shards_of(ids)
         request = m.Advance(table.name, 0, 0, layout.fingerprint, given.stage, 0)
         pieces = {}
         for shard in sorted(set(owners.tolist())):

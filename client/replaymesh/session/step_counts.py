@@ -7,18 +7,17 @@ from collections import deque
 import numpy as np
 from numpy.typing import NDArray
 
-from replaymesh.model import _store
 from replaymesh.model.batch import Batch
 from replaymesh.model.settings.table import Table, has_fixed_length
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Wait
+from replaymesh.session.ids import IDS_PER_MESSAGE, shards_of
 from replaymesh.session.session import Session
 
 #: For an item whose shard is down.
 UNKNOWN = -1
 #: Those of so many batches are kept, and so cost no round trip.
 _KEPT_BATCHES = 64
-_IDS_PER_MESSAGE = 1 << 17
 _Numbers = NDArray[np.int64]
 
 
@@ -46,13 +45,13 @@ class StepCounts:
             if (counts != UNKNOWN).all():
                 break
         lacking = np.flatnonzero(counts == UNKNOWN)
-        for start in range(0, len(lacking), _IDS_PER_MESSAGE):
-            places = lacking[start : start + _IDS_PER_MESSAGE]
+        for start in range(0, len(lacking), IDS_PER_MESSAGE):
+            places = lacking[start : start + IDS_PER_MESSAGE]
             counts[places] = self._ask(ids[places], wait, skips_shards)
         return counts
 
     def _ask(self, ids: _Numbers, wait: Wait, skips_shards: bool) -> _Numbers:
-        session, owners = self._session, ids >> _store.ID_COUNTER_BITS
+        session, owners = self._session, shards_of(ids)
         request = m.CountSteps(self._settings.name)
         asked = {s: (request, ids[owners == s].tobytes()) for s in np.unique(owners).tolist()}
         if skips_shards:

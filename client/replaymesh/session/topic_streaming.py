@@ -9,7 +9,7 @@ from typing import Protocol
 from replaymesh.model.errors import Error
 from replaymesh.model.values import manifest_in
 from replaymesh.protocol import messages as m
-from replaymesh.protocol.calls import Call, Wait
+from replaymesh.protocol.calls import Wait
 from replaymesh.session.download import Download
 from replaymesh.session.gathering import Gathering, Unavailable
 from replaymesh.session.session import EXCHANGE_GRACE_SECONDS, Session
@@ -29,14 +29,8 @@ class Sink(Protocol):
 
 
 def topic_names(session: Session, wait: Wait) -> list[str]:
-    calls = _ask_all(session, m.Inspect(), wait).values()
+    calls = session.ask_all(m.Inspect(), wait).values()
     return sorted({name for call in calls for name in call.answer.report.topics})
-
-
-def _ask_all(session: Session, request: m.Request, wait: Wait) -> dict[int, Call]:
-    """Any shard may be the only one that has the latest value."""
-    members = range(len(session.config.endpoints))
-    return session.ask_each(dict.fromkeys(members, (request, b"")), wait)
 
 
 class TopicStream:
@@ -65,7 +59,8 @@ class TopicStream:
 
     def _try(self, reader: int, wait: Wait) -> None:
         session, topic = self._session, self._topic
-        calls = _ask_all(session, m.Fetch(topic, m.NO_LIMIT, 0), wait)
+        # Any shard may be the only one that has the latest value.
+        calls = session.ask_all(m.Fetch(topic, m.NO_LIMIT, 0), wait)
         shard = max(calls, key=lambda each: calls[each].answer.stamp)
         if not calls[shard].answer.stamp:
             raise Error(f"the shards have lost topic {topic!r} meanwhile: start again")

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from replaymesh.protocol import messages as m
 from replaymesh.protocol import reasons
 from replaymesh.protocol.calls import Call, Wait
+from replaymesh.protocol.holdups import describe_storage_problem
 from replaymesh.protocol.reasons import Reason
 from replaymesh.protocol.shortage import cure
 from replaymesh.session.session import EXCHANGE_GRACE_SECONDS
@@ -119,7 +120,7 @@ class _Upload:
         if not reason or self.shard not in self._session.reachable:
             return None
         if reason is Reason.STORAGE:
-            return f"shard {self.shard} cannot write to its storage: {details}"
+            return describe_storage_problem(self.shard, details)
         if reason is not Reason.MEMORY:
             return f"shard {self.shard} has no room for more writes on their way"
         return (
