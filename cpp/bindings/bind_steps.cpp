@@ -1,6 +1,6 @@
 // Reading a table's steps back, as they were written.
 
-#include "bindings/python.hpp"
+#include "bindings/excerpts.hpp"
 #include "store/step_merge.hpp"
 
 namespace replaymesh::bindings {
@@ -17,10 +17,7 @@ void bind_steps(py::module_& module) {
       .def("end", &StepMerge::end)
       .def("take",
            [](StepMerge& self, py::handle columns) {
-             const Borrowed bytes(columns);
-             std::vector<u32> numbers(bytes.as<u32>().size());
-             for (size_t at = 0; at < numbers.size(); ++at) numbers[at] = bytes.as<u32>()[at];
-             MergedSteps steps = self.take(numbers);
+             MergedSteps steps = self.take(columns_in(columns));
              const auto count = static_cast<py::ssize_t>(steps.episodes.size());
              return py::make_tuple(to_memoryview(std::move(steps.excerpt)),
                                    py::array_t<i64>(count, steps.episodes.data()),

@@ -1,7 +1,6 @@
 // A Table has no lock of its own: its engine is used by one thread at a time.
 
 #include "bindings/excerpts.hpp"
-#include "store/batch_chain.hpp"
 
 namespace replaymesh::bindings {
 
@@ -12,14 +11,6 @@ using namespace py::literals;
 Selection selection_named(const std::string& name) {
   return enum_named<Selection>(name,
                                {"prioritized", "uniform", "fifo", "lifo", "highest", "lowest"});
-}
-
-std::vector<u32> columns_in(py::handle buffer) {
-  const Borrowed bytes(buffer);
-  const auto packed = bytes.as<u32>();
-  std::vector<u32> columns(packed.size());
-  for (size_t index = 0; index < columns.size(); ++index) columns[index] = packed[index];
-  return columns;
 }
 
 std::vector<Slot> slots_of(const Table& table, py::handle ids) {
@@ -277,30 +268,6 @@ void bind_exporting(py::module_& module, py::class_<Table>& table) {
           "as_held"_a = false)
       .def("stripes",
            [](const Table& self, u64 rows) { return to_bytes(self.exporter().stripes(rows)); });
-  py::class_<BatchChain>(module, "BatchChain")
-      .def(py::init<std::shared_ptr<Layout>>())
-      .def("link", [](BatchChain& self, py::handle batch, py::handle provenance) {
-        PackedBatch linked = self.link(Borrowed(batch).bytes(), Borrowed(provenance).bytes());
-        return py::make_tuple(to_memoryview(std::move(linked.batch)), to_bytes(linked.provenance));
-      });
-  module.def("batch_from_excerpt", [](const Layout& layout, py::handle excerpt, py::handle sidecar,
-                                      size_t skip, u32 max_times_sampled) {
-    GivenBack given =
-        batch_from_excerpt(layout, Borrowed(excerpt).bytes(), Borrowed(sidecar).as<DrawnItem>(),
-                           skip, max_times_sampled);
-    return py::make_tuple(to_memoryview(std::move(given.used_up.batch)),
-                          to_bytes(given.used_up.provenance), given.used_up.item_count,
-                          to_bytes(given.other_ids));
-  });
-  module.def("relabel", [](py::handle packed, u64 salt, py::handle arrivals) {
-    Provenance provenance = Provenance::parse(Borrowed(packed).bytes());
-    for (StreamPlace& place : provenance.places) place.key = mixed(salt, place.key);
-    const Borrowed bytes(arrivals);
-    const auto given = bytes.as<u64>();
-    provenance.arrivals.resize(given.size());
-    for (size_t index = 0; index < given.size(); ++index) provenance.arrivals[index] = given[index];
-    return to_bytes(provenance.packed());
-  });
 }
 
 }  // namespace

@@ -10,6 +10,10 @@ struct HoleList {
   Holes holes;
 };
 
+inline std::vector<u32> columns_in(py::handle packed) {
+  return Borrowed(packed).as<u32>().unpacked();
+}
+
 // A memoryview, or None if it would be larger than `max_bytes`.
 inline py::object excerpt_of(const Table& table, std::span<const Slot> slots,
                              std::span<const u32> columns, size_t max_bytes, ExcerptForm form,

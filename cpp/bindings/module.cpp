@@ -26,6 +26,8 @@ PYBIND11_MODULE(_store, module) {
   bind_write_queue(module);
   bind_table(module);
   bind_batches(module);
+  bind_updates(module);
+  bind_write_batches(module);
   bind_spilling(module);
   bind_steps(module);
   bind_overwrites(module);

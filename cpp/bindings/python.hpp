@@ -17,6 +17,8 @@ void bind_layout(py::module_& module);
 void bind_write_queue(py::module_& module);
 void bind_table(py::module_& module);
 void bind_batches(py::module_& module);
+void bind_updates(py::module_& module);
+void bind_write_batches(py::module_& module);
 void bind_spilling(py::module_& module);
 void bind_steps(py::module_& module);
 void bind_overwrites(py::module_& module);

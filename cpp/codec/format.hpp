@@ -8,9 +8,8 @@
 //   masks   For each set bit, a little-endian uint16 with one bit for each word of the group,
 //           lowest bit first. It is set if the word differs, and never for a word past the frame.
 //   ends    For each set bit of the masks, one bit, lowest first, padded with zeros to a whole
-//   byte.
-//           The words that differ form runs of equal value, whatever lies between them, and the bit
-//           is set for the last word of a run.
+//           byte. The words that differ form runs of equal value, whatever lies between them, and
+//           the bit is set for the last word of a run.
 //   values  For each run, its 4 bytes. A short word is padded with zeros.
 //
 // Nothing follows the values. The frame's size, its row size and the kind of encoding are not

@@ -39,11 +39,11 @@ struct VersionRange {
   i64 lowest = INT64_MAX;
   i64 highest = INT64_MIN;
 
+  bool contains(i64 version) const { return version >= lowest && version <= highest; }
   bool is_within(const VersionRange& other) const {
     return lowest >= other.lowest && highest <= other.highest;
   }
   void include(i64 version) { *this = {std::min(lowest, version), std::max(highest, version)}; }
-  bool operator==(const VersionRange&) const = default;
 };
 
 // What a writer will say when it continues a block, in its own numbering of rows and blobs.
@@ -177,13 +177,15 @@ class BlockStore {
   // Waste and spare room below this are not worth any work.
   static constexpr size_t kNegligibleBytes = 128 << 10;
 
-  // block_store.cpp
+  // block_appending.cpp
   u32 find_open(Lane lane, const Run& run) const;
   size_t check_values(const Run& run, u32 block) const;
   u32 allocate();
   u32 open(Lane lane, u32 stream);
   void extend(u32 block, const Run& run, size_t heap_bytes);
   void widen_versions(u32 block, u32 first_row);
+
+  // block_store.cpp
   void account_for_removal(u32 block, u32 row);
   void note_closed(u32 block);
   size_t allowed_spare_bytes() const { return std::max(bytes() / 16, kNegligibleBytes); }

@@ -107,6 +107,11 @@ class Packed {
   }
   size_t size() const { return bytes_.size() / sizeof(T); }
   T operator[](size_t index) const { return load<T>(bytes_.data() + index * sizeof(T)); }
+  std::vector<T> unpacked() const {
+    std::vector<T> values(size());
+    copy_bytes(reinterpret_cast<u8*>(values.data()), bytes_.data(), bytes_.size());
+    return values;
+  }
 
  private:
   Bytes bytes_;

@@ -54,6 +54,8 @@ struct Cell {
   int next_column = -1;
 
   bool in_heap() const { return storage != Storage::kFlag && storage != Storage::kInline; }
+  // A value in the heap has its BlobRef there.
+  u32 bytes_in_row() const { return in_heap() ? 4 : storage == Storage::kInline ? bytes : 0; }
   bool is_paired() const { return next_column >= 0; }
 };
 
@@ -159,7 +161,7 @@ struct Layout {
       cell.offset = row_bytes;
       if (cell.in_heap()) heap_cells.push_back(index);
       if (cell.is_paired()) paired_cells.push_back(index);
-      row_bytes += cell.in_heap() ? 4 : cell.storage == Storage::kInline ? cell.bytes : 0;
+      row_bytes += cell.bytes_in_row();
       has_variable_cells |= cell.storage == Storage::kVariable;
       has_unpaired_blobs |= cell.in_heap() && !cell.is_paired();
       if (cell.storage == Storage::kCompressed) key_frame_rows = kRowsPerKeyFrame;

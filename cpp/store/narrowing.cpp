@@ -2,14 +2,6 @@
 
 namespace replaymesh {
 
-namespace {
-
-u32 bytes_in_row(const Cell& cell) {
-  return cell.in_heap() ? sizeof(BlobRef) : cell.storage == Storage::kInline ? cell.bytes : 0;
-}
-
-}  // namespace
-
 Narrowing::Narrowing(const Layout& layout, std::span<const u32> columns)
     : layout_(layout),
       column_bits_((layout.columns.size() + 7) / 8),
@@ -58,7 +50,7 @@ void Narrowing::add_column(const Column& column, std::vector<CellReading>& readi
 
 void Narrowing::add_cell(u32 index, const std::vector<Reading>& readings) {
   const Cell& cell = layout_.cells[index];
-  const u32 bytes = bytes_in_row(cell);
+  const u32 bytes = cell.bytes_in_row();
   if (bytes == 0) return;
   cells_.push_back(index);
   Piece* last = pieces_.empty() ? nullptr : &pieces_.back();
@@ -77,7 +69,7 @@ Layout Narrowing::narrow_layout() const {
   for (Cell& cell : narrow.cells) cell.offset = 0;
   for (u32 index : cells_) {
     narrow.cells[index].offset = narrow.row_bytes;
-    narrow.row_bytes += bytes_in_row(narrow.cells[index]);
+    narrow.row_bytes += narrow.cells[index].bytes_in_row();
   }
   return narrow;
 }

@@ -124,7 +124,7 @@ class Table {
   double note_drawn(std::span<const Slot> slots, double now);
   void end_lease(Packed<u64> ids, bool delivered);
 
-  // table_stages.cpp. Drawing an unfinished item hides it too. A user's lease then takes over.
+  // Drawing an unfinished item hides it too. A user's lease then takes over.
   Selector& selector_at(u32 stage) const {
     return stage < layout_->stage_count ? stages_.queue(stage) : *sampler_;
   }

@@ -77,15 +77,10 @@ class Merger {
 }  // namespace
 
 void Table::enter_stage(Slot slot) {
-  constexpr size_t kBytesPerBlock = 512;
+  constexpr size_t kBytesBesideRows = 512;
   const StoredBlock& block = blocks_[index_[slot].block];
   stages_.enter(slot, stage_at(*layout_, block.view(*layout_), index_[slot].row),
-                block.used_bytes() + kBytesPerBlock);
-}
-
-void Table::hide(Slot slot) {
-  index_[slot].is_leased = true;
-  selector_at(stages_.stage_of(slot)).erase(slot);
+                block.used_bytes() + kBytesBesideRows);
 }
 
 std::vector<u64> Table::oldest_arrivals(u32 stage, size_t count) {

@@ -19,16 +19,11 @@ Provenance Provenance::parse(Bytes bytes) {
   Provenance result;
   if (bytes.empty()) return result;
   Reader reader(bytes);
-  const auto read = [&]<class T>(std::vector<T>& values, u32 count) {
-    const Bytes packed = reader.take(count, sizeof(T));
-    values.resize(count);
-    copy_bytes(reinterpret_cast<u8*>(values.data()), packed.data(), packed.size());
-  };
   const auto head = reader.one<ProvenanceHead>();
-  read(result.places, head.place_count);
-  read(result.starts, head.start_count);
-  read(result.jumps, head.jump_count);
-  read(result.arrivals, head.arrival_count);
+  result.places = reader.many<StreamPlace>(head.place_count).unpacked();
+  result.starts = reader.many<RunStart>(head.start_count).unpacked();
+  result.jumps = reader.many<RunJump>(head.jump_count).unpacked();
+  result.arrivals = reader.many<u64>(head.arrival_count).unpacked();
   require_format(reader.rest().empty(), "a provenance is longer than it claims");
   return result;
 }

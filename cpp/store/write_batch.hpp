@@ -7,8 +7,7 @@
 // belongs, so that a table can join runs up and steps know their episodes, and when the items first
 // reached a table.
 //
-//   ProvenanceHead | StreamPlace for each run | RunStart... | RunJump... | u64 arrival for each
-//   item
+//   ProvenanceHead | StreamPlace for each run | RunStart... | RunJump... | u64 arrivals
 #pragma once
 
 #include "store/priority.hpp"
