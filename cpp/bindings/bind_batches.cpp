@@ -130,7 +130,7 @@ class BatchJob {
       const ReleaseGilFor copying(filling && filling->is_ready() ? 0 : bytes_);
       filling ? filling->finish() : assembly_.fill(outputs_);
     }
-    if (decoding_) decoding_.attr("finish")();
+    if (decoding_) call_python(decoding_.attr("finish"));
     const auto& items = assembly_.items();
     const auto count = static_cast<py::ssize_t>(items.size());
     py::array_t<i64> ids(count);
@@ -180,7 +180,7 @@ class BatchJob {
     if (frame_outputs_.empty() || decoding_) return;
     JpegFrames frames(FrameList(replies_->row_layout(), assembly_, frame_outputs_), replies_,
                       py::tuple(arrays_));
-    decoding_ = projection_->make_decoding(std::move(frames));
+    decoding_ = call_python(projection_->make_decoding, std::move(frames));
   }
 
   void allocate_columns() {

@@ -15,7 +15,7 @@ std::vector<int> read_ranges(const std::vector<std::string>& paths, py::handle p
   const Borrowed bytes(packed);
   const auto given = bytes.as<FileRange>();
   const auto room = static_cast<u64>(out.size * out.itemsize);
-  const py::gil_scoped_release reading;
+  const ReleaseGilFor reading(ReleaseGilFor::kAnyWait);
   std::vector<FileRange> ranges;
   for (size_t index = 0; index < given.size(); ++index) {
     const FileRange& range = ranges.emplace_back(given[index]);

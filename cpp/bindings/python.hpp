@@ -4,6 +4,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <unistd.h>
 
 #include <optional>
 
@@ -45,17 +46,43 @@ class Borrowed {
   Py_buffer view_;
 };
 
+// Runs a call of Python's C API that may wait for the GIL. At its exit, Python before 3.14 ends a
+// daemon thread there by unwinding it. That aborts the process in a destructor, and elsewhere frees
+// objects without the GIL. So the thread sleeps instead, as it does in later releases.
+template <class Call>
+auto or_sleep_at_exit(Call call) {
+  try {
+    return call();
+  } catch (...) {
+    while (true) pause();
+  }
+}
+
+template <class... Arguments>
+py::object call_python(py::handle function, Arguments&&... given) {
+  const py::tuple arguments = py::make_tuple(std::forward<Arguments>(given)...);
+  PyObject* result =
+      or_sleep_at_exit([&] { return PyObject_Call(function.ptr(), arguments.ptr(), nullptr); });
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 // Getting the GIL back can take milliseconds if another thread is busy, so it is let go only for
 // work of at least that order.
 class ReleaseGilFor {
  public:
-  explicit ReleaseGilFor(size_t bytes) {
-    if (bytes >= kWorthwhileBytes) release_.emplace();
+  static constexpr size_t kAnyWait = SIZE_MAX;
+
+  explicit ReleaseGilFor(size_t bytes)
+      : thread_(bytes >= kWorthwhileBytes ? PyEval_SaveThread() : nullptr) {}
+  ReleaseGilFor(const ReleaseGilFor&) = delete;
+  ~ReleaseGilFor() {
+    if (thread_) or_sleep_at_exit([&] { PyEval_RestoreThread(thread_); });
   }
 
  private:
   static constexpr size_t kWorthwhileBytes = 512 << 10;
-  std::optional<py::gil_scoped_release> release_;
+  PyThreadState* thread_;
 };
 
 // Without a copy.

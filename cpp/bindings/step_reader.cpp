@@ -191,7 +191,7 @@ void StepReader::encode_frames(LeadingAxes leading, py::handle mask, size_t step
                                ReadStep& step) const {
   py::list values;
   for (u32 column : jpeg_columns_) values.append(step.owners[column]);
-  const py::list encoded = encode_(values, lengths_of(leading), mask);
+  const py::list encoded = call_python(encode_, values, lengths_of(leading), mask);
   for (size_t index = 0; index < jpeg_columns_.size(); ++index) {
     const u32 column = jpeg_columns_[index];
     step.owners[column] = encoded[index];
@@ -207,7 +207,7 @@ ReadStep StepReader::read(py::handle step, LeadingAxes leading, py::handle mask,
                   std::pmr::vector<py::object>(count, &memory),
                   std::pmr::vector<std::array<i64, 2>>(count, &memory)};
   if (!collect(root_, step.ptr(), result.owners)) {
-    const auto values = flatten_(step, leading.count).cast<std::vector<py::object>>();
+    const auto values = call_python(flatten_, step, leading.count).cast<std::vector<py::object>>();
     result.owners.assign(values.begin(), values.end());
   }
   size_t step_count = 1;
@@ -226,7 +226,7 @@ ReadStep StepReader::read(py::handle step, LeadingAxes leading, py::handle mask,
       result.bytes += input.offsets[step_count];
       continue;
     }
-    value = convert_(column, value, lengths_of(leading));
+    value = call_python(convert_, column, value, lengths_of(leading));
     if (leaf.dtype && !leaf.is_ragged) {
       py::object array = value;
       if (PyTuple_Check(value.ptr())) {

@@ -196,6 +196,7 @@ std::optional<ByteBuffer> write_narrow_excerpt(const Narrowing& narrowing,
 
 ExcerptReader read_narrowed(const Narrowing& narrowing, Bytes excerpt) {
   require_format(!narrowing.shows_future(), "a shard sent no future steps");
+  require_format(narrowing.layout().stage_count == 0, "a shard sent no stages");
   return is_narrow(excerpt) ? read_narrow(narrowing, excerpt) : read_wide(narrowing, excerpt);
 }
 

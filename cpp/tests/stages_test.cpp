@@ -1,5 +1,6 @@
 // Items keep their ids, places and values from stage to stage, and leases hide them meanwhile.
 
+#include "store/narrow_excerpt.hpp"
 #include "tests/actor.hpp"
 #include "tests/pipeline.hpp"
 
@@ -214,4 +215,13 @@ TEST(a_logged_copy_replaces_an_item_only_if_it_is_at_a_later_stage) {
   }
   CHECK_EQ(replayed.table.size(), 2);
   line.check(replayed.table);
+}
+
+TEST(a_narrow_excerpt_is_refused_as_it_has_no_room_for_a_stage) {
+  Pipeline line;
+  line.add(2);
+  const Narrowing narrowing(line.table.layout(), std::vector<u32>{0});
+  std::vector<ExcerptSource> sources = line.table.sources_of(line.table.by_age({}));
+  const ByteBuffer excerpt = write_narrow_excerpt(narrowing, sources, SIZE_MAX).value();
+  CHECK_THROWS(Malformed, read_narrowed(narrowing, excerpt.bytes()));
 }
