@@ -44,9 +44,7 @@ class SharedWriteQueue {
     LeadingAxes leading;
     if (times >= 0) leading.lengths[leading.count++] = times;
     if (num_envs_) leading.lengths[leading.count++] = *num_envs_;
-    // On the stack for up to 40 fields, which spares each step three allocations.
-    alignas(std::max_align_t) std::byte space[2048];
-    std::pmr::monotonic_buffer_resource memory(space, sizeof space);
+    CallMemory memory;
     const ReadStep read = reader_.read(step, leading, mask, memory);
     if (watches_context_) note_change_of_context();
     if (!doubts_.empty()) return kInDoubt;

@@ -160,7 +160,7 @@ bool StepReader::read_as_is(const Leaf& leaf, PyObject* value, LeadingAxes leadi
 }
 
 bool StepReader::read_ragged(const Leaf& leaf, py::object& value, size_t step_count,
-                             std::pmr::memory_resource& memory, ColumnInput& input) const {
+                             CallMemory& memory, ColumnInput& input) const {
   using Lengths = py::array_t<i64, py::array::c_style>;
   if (!leaf.is_ragged || !py::type::handle_of(value).is(ragged_type_)) return false;
   const py::object given_values = value.attr(values_name_),
@@ -172,7 +172,7 @@ bool StepReader::read_ragged(const Leaf& leaf, py::object& value, size_t step_co
   const u8* data = exact_array(leaf, values.ptr(), {{values.shape(0)}, 1});
   if (!data || static_cast<size_t>(lengths.size()) != step_count) return false;
 
-  i64* offsets = std::pmr::polymorphic_allocator<i64>(&memory).allocate(step_count + 1);
+  i64* offsets = memory.take<i64>(step_count + 1);
   i64 left = values.shape(0);
   offsets[0] = 0;
   for (size_t step = 0; step < step_count; ++step) {
@@ -201,11 +201,10 @@ void StepReader::encode_frames(LeadingAxes leading, py::handle mask, size_t step
 }
 
 ReadStep StepReader::read(py::handle step, LeadingAxes leading, py::handle mask,
-                          std::pmr::memory_resource& memory) const {
+                          CallMemory& memory) const {
   const size_t count = leaves_.size();
-  ReadStep result{std::pmr::vector<ColumnInput>(count, &memory),
-                  std::pmr::vector<py::object>(count, &memory),
-                  std::pmr::vector<std::array<i64, 2>>(count, &memory)};
+  ReadStep result{CallVector<ColumnInput>(count, memory), CallVector<py::object>(count, memory),
+                  CallVector<std::array<i64, 2>>(count, memory)};
   if (!collect(root_, step.ptr(), result.owners)) {
     const auto values = call_python(flatten_, step, leading.count).cast<std::vector<py::object>>();
     result.owners.assign(values.begin(), values.end());

@@ -2,8 +2,7 @@
 // structure and type; the rest goes to two Python functions, which convert it or say what is wrong.
 #pragma once
 
-#include <memory_resource>
-
+#include "bindings/call_memory.hpp"
 #include "bindings/python.hpp"
 #include "store/write_queue.hpp"
 
@@ -17,10 +16,10 @@ struct LeadingAxes {
 
 // Pointers into one step, and what keeps them valid.
 struct ReadStep {
-  std::pmr::vector<ColumnInput> columns;
-  std::pmr::vector<py::object> owners;
+  CallVector<ColumnInput> columns;
+  CallVector<py::object> owners;
   // For each column: a scalar's bytes, or where one ragged value starts and ends.
-  std::pmr::vector<std::array<i64, 2>> scratch;
+  CallVector<std::array<i64, 2>> scratch;
   size_t bytes = 0;
 };
 
@@ -33,8 +32,7 @@ class StepReader {
   StepReader(py::handle tree, const py::list& leaves, py::object flatten, py::object convert,
              std::vector<u32> jpeg_columns, py::object encode);
 
-  ReadStep read(py::handle step, LeadingAxes leading, py::handle mask,
-                std::pmr::memory_resource& memory) const;
+  ReadStep read(py::handle step, LeadingAxes leading, py::handle mask, CallMemory& memory) const;
   // From now on, large numbers are rounded without `convert`.
   void allow_rounding();
 
@@ -68,8 +66,8 @@ class StepReader {
                   ColumnInput& input) const;
   static bool plain_scalar(const Leaf& leaf, PyObject* value, u8* to);
   // An `rm.Ragged` with a row for each step.
-  bool read_ragged(const Leaf& leaf, py::object& value, size_t step_count,
-                   std::pmr::memory_resource& memory, ColumnInput& input) const;
+  bool read_ragged(const Leaf& leaf, py::object& value, size_t step_count, CallMemory& memory,
+                   ColumnInput& input) const;
   void encode_frames(LeadingAxes leading, py::handle mask, size_t step_count, ReadStep& step) const;
 
   Node root_;
