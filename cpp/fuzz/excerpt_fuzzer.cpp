@@ -1,14 +1,58 @@
-// A shard's reply into a learner's arrays. It is assembled or refused, within its own bytes.
+// What a shard gives out, into a client: a learner's arrays, items that it returns, an archive and
+// a table's steps. Each is taken or refused, within its own bytes.
 
 #include "fuzz/samples.hpp"
+#include "store/batch_chain.hpp"
 #include "store/narrow_excerpt.hpp"
+#include "store/step_merge.hpp"
 
 namespace replaymesh::fuzz {
 
 namespace {
 
-void run(Choices choices) {
-  const auto layout = choose_layout(choices);
+void fill(Table& table, const std::shared_ptr<Layout>& layout, Choices& choices) {
+  WriteQueue queue(layout, kStreams, SIZE_MAX, 0);
+  const PackedBatch written = write_batch(*layout, queue, choices);
+  table.insert(written.batch.bytes(), {.provenance = written.provenance.bytes()});
+}
+
+void give_back(const std::shared_ptr<Layout>& layout, Choices& choices) {
+  Table table(layout, {.max_times_sampled = 1}, std::make_shared<IdCounter>(), 0);
+  fill(table, layout, choices);
+  const std::vector<Slot> slots = table.by_age({});
+  const auto whole = table.excerpt(slots, all_columns(*layout), SIZE_MAX, ExcerptForm::kWhole);
+  const std::vector<u8> excerpt = corrupt(whole->bytes(), choices);
+  const std::vector<u8> sidecar = corrupt(bytes_of(table.describe(slots)), choices);
+  const GivenBack given =
+      batch_from_excerpt(*layout, excerpt, Packed<DrawnItem>(sidecar), choices.ConsumeBool(), 1);
+  table.insert(given.used_up.batch.bytes(),
+               {.closes = true, .provenance = given.used_up.provenance.bytes()});
+}
+
+void read_pieces(const std::shared_ptr<Layout>& layout, Choices& choices) {
+  Table table(layout, {}, std::make_shared<IdCounter>(), 0);
+  fill(table, layout, choices);
+  BatchChain chain(layout);
+  StepMerge merge(layout, 1);
+  const Layout of_steps = as_written(*layout);
+  const bool links = choices.ConsumeBool();
+  for (std::vector<StreamRange> rest{kAllStreams}; !rest.empty();) {
+    Export piece =
+        table.exporter().streams(Packed<StreamRange>(bytes_of(rest)), {}, {.max_items = 2});
+    rest = std::move(piece.rest);
+    const std::vector<u8> batch = corrupt(piece.batch.bytes(), choices);
+    const std::vector<u8> provenance = corrupt(piece.provenance.bytes(), choices);
+    if (links) {
+      chain.link(batch, provenance);
+      continue;
+    }
+    merge.feed(0, batch, provenance);
+    merge.gather(SIZE_MAX, SIZE_MAX);
+    assemble(of_steps, merge.take(all_columns(of_steps)).excerpt.bytes());
+  }
+}
+
+void read_excerpt(const std::shared_ptr<Layout>& layout, Choices& choices) {
   const std::vector<u32> columns = choose_columns(*layout, choices);
   const Narrowing narrowing(*layout, columns);
   const Layout narrow_layout = narrowing.narrow_layout();
@@ -25,8 +69,7 @@ void run(Choices choices) {
     excerpt = choices.ConsumeRemainingBytes<u8>();
   } else {
     Table table(layout, {}, std::make_shared<IdCounter>(), 0);
-    WriteQueue queue(layout, kStreams, SIZE_MAX, 0);
-    table.insert(write_batch(*layout, queue, choices).batch.bytes(), {});
+    fill(table, layout, choices);
     const auto valid = table.excerpt(table.by_age({}), columns, SIZE_MAX, sent_as);
     const auto wide = table.excerpt(table.by_age({}), all_columns(*layout), SIZE_MAX);
     expect(assemble_as(read_as, valid->bytes()) == assemble_as(ExcerptForm::kWide, wide->bytes()),
@@ -35,6 +78,16 @@ void run(Choices choices) {
   }
   try {
     assemble_as(read_as, excerpt);
+  } catch (const Malformed&) {
+    // A refusal is a right answer.
+  }
+}
+
+void run(Choices choices) {
+  const auto layout = choose_layout(choices);
+  if (choices.ConsumeBool()) return read_excerpt(layout, choices);
+  try {
+    choices.ConsumeBool() ? give_back(layout, choices) : read_pieces(layout, choices);
   } catch (const Malformed&) {
     // A refusal is a right answer.
   }

@@ -7,6 +7,7 @@
 #include <cstdio>
 
 #include "store/assembly.hpp"
+#include "store/frame_list.hpp"
 #include "store/table.hpp"
 #include "store/write_queue.hpp"
 
@@ -21,8 +22,8 @@ inline void expect(bool holds, const char* what) {
   std::abort();
 }
 
-// Every kind of cell, under any kind of item.
-inline std::shared_ptr<Layout> choose_layout(Choices& choices) {
+// Every kind of cell, under any kind of item. Large values are those that a table would spill.
+inline std::shared_ptr<Layout> choose_layout(Choices& choices, bool has_large_values = false) {
   enum : u32 { kDone, kReward, kValue, kVersion, kFrame, kBlob, kText };
   constexpr NumberType kFloat{NumberKind::kFloat, 4};
   std::vector<Cell> cells{{.storage = Storage::kFlag, .bytes = 1, .flag = kTerminated},
@@ -32,6 +33,7 @@ inline std::shared_ptr<Layout> choose_layout(Choices& choices) {
                           {.storage = Storage::kCompressed, .bytes = 130, .image_row_bytes = 13},
                           {.storage = Storage::kBlob, .bytes = 5},
                           {.storage = Storage::kVariable, .bytes = 2}};
+  if (has_large_values) cells[kFrame].bytes = cells[kBlob].bytes = 390;
   cells[kValue].is_mutable = cells[kBlob].is_mutable = choices.ConsumeBool();
   std::vector<Column> columns(cells.size());
   for (u32 index = 0; index < columns.size(); ++index) columns[index].cell = index;
@@ -74,6 +76,10 @@ inline PackedBatch write_batch(const Layout& layout, WriteQueue& queue, Choices&
     const i64 offsets[kStreams + 1]{0, choice % 3 * 2, 8};
     frames = next_frames;
     next_frames[choice] = choice;
+    if (choice % 7 == 6) {
+      std::ranges::generate(next_frames,
+                            [noise = Random(choice)]() mutable { return noise.next(); });
+    }
     std::vector<ColumnInput> inputs;
     for (const Column& column : layout.columns) {
       if (!column.is_written()) continue;
@@ -122,6 +128,14 @@ inline std::vector<u32> choose_columns(const Layout& layout, Choices& choices) {
   return columns;
 }
 
+// As if the column's values were JPEG frames of one pixel.
+inline void list_frames(const Layout& layout, const Assembly& assembly, u32 column) {
+  std::vector<u8> pixels(3 * assembly.row_count(column));
+  const FrameList list(layout, assembly, {{column, pixels.data(), 3, true, true}});
+  for (size_t frame = 0; frame < list.frames().size(); ++frame) list.spread(frame);
+  list.zero_blanks();
+}
+
 // Does what a learner does, into arrays of exactly the promised size. May throw Malformed.
 inline std::deque<std::vector<u8>> assemble(const Layout& layout, ExcerptReader reader,
                                             std::span<const u32> columns) {
@@ -134,6 +148,7 @@ inline std::deque<std::vector<u8>> assemble(const Layout& layout, ExcerptReader 
   for (u32 index : columns) {
     const Column& column = layout.columns[index];
     const Cell& cell = layout.cell_of(index);
+    if (cell.storage == Storage::kVariable) list_frames(layout, assembly, index);
     const size_t rows = assembly.row_count(index);
     const size_t values = cell.storage == Storage::kVariable ? assembly.variable_elements(index)
                                                              : rows * column.stack;
