@@ -1,10 +1,9 @@
-"""Runs one Python target under atheris: `python -m tests.fuzz TARGET EXTENSION CORPUS [FLAG...]`.
+"""Runs one Python target under atheris: `python -m tests.fuzz TARGET BUILD CORPUS [FLAG...]`.
 
-EXTENSION is a build of the store with sanitizers. Given a file in place of CORPUS, it repeats that
-one input. `make fuzz` sets all this up.
+The folder BUILD has the extensions, built with sanitizers. Given a file in place of CORPUS, it
+repeats that one input. `make fuzz` sets all this up.
 """
 
-import functools
 import gc
 import importlib
 import importlib.util
@@ -15,30 +14,16 @@ from pathlib import Path
 import atheris
 
 
-def _remember_parsed_configs():
-    """Most inputs leave these texts alone, and checking them again would take most of the time."""
-    from replaymesh.model.config import BufferConfig
-    from replaymesh.model.schema import Schema
-
-    for kind in (BufferConfig, Schema):
-        kind.from_json = staticmethod(functools.lru_cache(64)(kind.from_json))
-    # By identity, as a config has dicts and so no hash. The config is kept, and with it its id.
-    to_json, texts = BufferConfig.to_json, {}
-
-    def remembered_json(config):
-        if len(texts) > 64:
-            texts.clear()
-        if id(config) not in texts:
-            texts[id(config)] = (config, to_json(config))
-        return texts[id(config)][1]
-
-    BufferConfig.to_json = remembered_json
+def _load(name, path):
+    spec = importlib.util.spec_from_file_location(name, path)
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
 
 
-def main(name, extension, corpus, *flags):
-    spec = importlib.util.spec_from_file_location("replaymesh.model._store", extension)
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[spec.name])
+def main(name, build, corpus, *flags):
+    _load("replaymesh.model._store", Path(build, "_store.so"))
+    _load("replaymesh.transport._sockets", Path(build, "_sockets.so"))
+    samples = importlib.import_module("tests.fuzz.samples")
     target = importlib.import_module(f"tests.fuzz.{name}_target")
     if not Path(corpus).is_file():
         Path(corpus).mkdir(parents=True, exist_ok=True)
@@ -48,9 +33,9 @@ def main(name, extension, corpus, *flags):
     for found in gc.get_objects():
         if type(found) is types.FunctionType and "/replaymesh" in found.__code__.co_filename:
             atheris.instrument_func(found)
-    _remember_parsed_configs()
     atheris.Setup([sys.argv[0], corpus, *flags], target.check)
-    atheris.Fuzz()
+    with samples.remembering_configs():
+        atheris.Fuzz()
 
 
 main(*sys.argv[1:])

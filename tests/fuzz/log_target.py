@@ -4,11 +4,7 @@ The directory is refused as it stands, or the shard starts, and a second start f
 """
 
 import contextlib
-import logging
-import os
 import struct
-import tempfile
-from pathlib import Path
 
 import msgspec
 from xxhash import xxh3_64_intdigest as checksum
@@ -22,9 +18,8 @@ from replaymesh_shard.storage.records import Header, encode_header
 from tests.fuzz import samples
 from tests.fuzz.wire_target import MemoryJournal, decode_entry, new_shard
 
+FIRST_SEGMENT = "000000000001.log"
 _HEADER = encode_header(Header(samples.CONFIG.uid, 0))
-#: Syncing to a real disk would take most of the time.
-_SCRATCH = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
 
 def seeds():
@@ -40,13 +35,25 @@ def seeds():
         checkpoints.begin_segment()
         checkpoints.copy_items(CopyPass(table.name, 0, 2**62), 400, 400)
         run(state, _rare_changes(state, part), 0.0)
+        _keep_acknowledged(journal, part)
         journal.append(log_format_1.Wrote(table.name, 1, 2))
         journal.append(log_format_1.Departed(table.name, 1))
         yield samples.join(journal.records)
-    yield _sealed(journal.records)
+    yield sealed(journal.records)
+
+
+def _keep_acknowledged(journal, part):
+    states = part.store.states_of(part.store.ids_by_age(0, 2**63, 1))
+    journal.append(j.StillAcknowledged(part.name), states)
 
 
 def _rare_changes(state, part):
+    states = part.store.states_of(part.store.ids_by_age(0, 2**63, 1))
+    yield j.Uncounted(part.name, 1, 1), states
+    yield j.TurnedAway(1, 2, "full")
+    for stamp in (1, 2):
+        yield j.StoredChunk("model", stamp, 0), b"chunk"
+    yield j.DroppedChunks("model", 1)
     batch, provenance, ids, _ = part.store.export_items(part.store.ids_by_age(0, 2**63, 1), 400)
     yield j.Departed(part.name, 1, ids, provenance=provenance), batch
     yield j.Progressed(0, (1, 2, 3))
@@ -57,10 +64,10 @@ def _rare_changes(state, part):
     yield j.Cleared("steps" if part.name == "queue" else "queue", j.Ledger(clears=1))
 
 
-def _sealed(records):
+def sealed(records):
     """A segment with checksums that hold, as docs/formats.md describes it."""
     file = bytearray(_HEADER)
-    for entry, payload in records:
+    for entry, payload in map(_honest, records):
         sums = (len(entry), checksum(entry) % 2**32, len(payload), checksum(payload))
         head = struct.pack("<4sIIQQ", b"\xf7RM\xe9", *sums)
         file += head + struct.pack("<I", checksum(head, len(file)) % 2**32) + entry + payload
@@ -78,20 +85,14 @@ def _honest(record):
 
 
 def check(data):
-    segment = data if data.startswith(_HEADER[:2]) else _sealed(map(_honest, samples.split(data)))
-    logging.disable()
-    try:
-        with tempfile.TemporaryDirectory(dir=_SCRATCH) as directory:
-            path = Path(directory, "000000000001.log")
-            path.write_bytes(segment)
-            try:
-                items = _start_and_stop(path.parent)
-            except UnusableDirectory:
-                assert path.read_bytes() == segment
-            else:
-                assert _start_and_stop(path.parent) == items
-    finally:
-        logging.disable(logging.NOTSET)
+    segment = data if data.startswith(_HEADER[:2]) else sealed(samples.split(data))
+    with samples.scratch_file(FIRST_SEGMENT, segment) as path, samples.no_logging():
+        try:
+            items = _start_and_stop(path.parent)
+        except UnusableDirectory:
+            assert path.read_bytes() == segment
+        else:
+            assert _start_and_stop(path.parent) == items
 
 
 def _start_and_stop(directory):

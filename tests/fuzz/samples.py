@@ -1,10 +1,20 @@
 """Small tables of every kind, and real traffic for them, which the targets take as seeds."""
 
+import contextlib
+import functools
+import logging
+import os
+import tempfile
+from pathlib import Path
+from unittest import mock
+
 import numpy as np
 
 import replaymesh as rm
 from replaymesh.model import _store
 from replaymesh.model.budget import Budget
+from replaymesh.model.config import BufferConfig
+from replaymesh.model.schema import Schema
 from tests.storage.embedded import clients_of, config_of
 
 BUDGET = Budget(store_bytes=4 << 20, transit_bytes=1 << 20)
@@ -12,6 +22,8 @@ BUDGET = Budget(store_bytes=4 << 20, transit_bytes=1 << 20)
 UNIX_TIME = 1_800_000_000
 #: An input is a list of parts, each a head and a payload. Lengths would not survive mutation.
 _BETWEEN_PARTS, _BEFORE_PAYLOAD = b"<part>", b"<load>"
+#: Syncing to a real disk would take most of the time.
+_SCRATCH = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
 TABLES = (
     rm.Table(name="steps", capacity=6, n_step=2, fields={"obs": {"stack": 2, "compress": True}}),
@@ -54,6 +66,34 @@ def join(parts):
 
 def split(data):
     return [part.partition(_BEFORE_PAYLOAD)[::2] for part in data.split(_BETWEEN_PARTS)]
+
+
+@contextlib.contextmanager
+def remembering_configs():
+    """Most inputs leave these texts alone, and checking them again would take most of the time."""
+    with contextlib.ExitStack() as patches:
+        for kind in (BufferConfig, Schema):
+            remembering = staticmethod(functools.lru_cache(64)(kind.from_json))
+            patches.enter_context(mock.patch.object(kind, "from_json", remembering))
+        yield
+
+
+@contextlib.contextmanager
+def scratch_file(name, content):
+    """In a directory of its own."""
+    with tempfile.TemporaryDirectory(dir=_SCRATCH) as directory:
+        path = Path(directory, name)
+        path.write_bytes(content)
+        yield path
+
+
+@contextlib.contextmanager
+def no_logging():
+    logging.disable()
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def seeded_clients_of(state, *after_request):

@@ -56,6 +56,13 @@ def seeds():
             (m.Reserve("groups", 1, 1 << 15, stage=1), b""),
             (m.GetStatus("groups", 0, True, 4, 1), b""),
             (m.Lease("queue", None, 1, 0.0), bytes(8)),
+            (m.Uncount("queue", 1), bytes(8)),
+            (m.Update("steps"), bytes(16)),
+            (m.HoldChunks("model", 5, 100), b""),
+            (m.PutChunk("model", 5, 0, 1), b"chunk"),
+            (m.PinChunks("model", 5, 1), b""),
+            (m.ReadChunk("model", 5, 0, 1, 3), b""),
+            (m.HoldChunks("model", 5, 0), b""),
         ),
     )
     yield samples.join((msgspec.msgpack.encode(request), load) for request, load in others)
