@@ -25,7 +25,12 @@ u32 BlockStore::find_open(Lane lane, const Run& run) const {
 // Draws rely on these checks. Returns the bytes that the run will add to its block's heap.
 size_t BlockStore::check_values(const Run& run, u32 block) const {
   size_t sent_units = 0, kept_units = 0;
-  if (layout_.is_lean) for_each_blob(run.rows.heap, [](BlobRef, const Blob&) {});
+  if (layout_.is_lean) {
+    for_each_blob(run.rows.heap, [](BlobRef, const Blob& blob) {
+      // So that this file's addresses, and those of the files after it, fit 64 bits.
+      require_format(!blob.is_spilled() || blob.stub().file <= INT32_MAX, "a stub names no file");
+    });
+  }
   for (size_t index = 0; index < layout_.heap_cells.size(); ++index) {
     const Cell& cell = layout_.cells[layout_.heap_cells[index]];
     const auto check_earlier = [&](BlobRef ref, bool is_key) {
