@@ -20,9 +20,13 @@ from tests.simulation.world import World
 
 pytestmark = pytest.mark.filterwarnings("ignore::replaymesh.DataWarning")
 SEEDS = range(*map(int, os.environ.get("REPLAYMESH_SEEDS", "216").split(":")))
+#: The first ones between them have each workload, and are part of `make test`.
+QUICK_SEEDS = 24
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "seed", [pytest.param(s, marks=[pytest.mark.thorough] * (s >= QUICK_SEEDS)) for s in SEEDS]
+)
 def test_the_promises_hold(seed):
     Scenario(seed).run()
 
@@ -34,25 +38,25 @@ def values_count_as_large(monkeypatch):
     monkeypatch.setattr(download, "_RANGE_BYTES", 20_000)
 
 
-@pytest.mark.load
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_promises_hold_through_one_address(seed, values_count_as_large):
     Scenario(seed, has_one_address=True).run()
 
 
-@pytest.mark.load
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_promises_hold_for_tables_that_spill(seed):
     Scenario(seed, has_one_address=seed % 3 == 0, spills=True).run()
 
 
-@pytest.mark.load
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_promises_hold_with_updates_and_futures(seed):
     Scenario(seed, seed % 5 == 0, seed % 3 == 0, WORLD_MODEL_WORKLOADS).run()
 
 
-@pytest.mark.load
+@pytest.mark.thorough
 def test_the_seeds_reach_the_paths_of_a_volume():
     seen = Counter()
     for seed in range(100):
@@ -131,7 +135,7 @@ def _forget_shedding(part):
     return ()
 
 
-@pytest.mark.load
+@pytest.mark.thorough
 def test_the_seeds_reach_the_rare_paths():
     seen, retractions = Counter(), 0
     for seed in range(0, 1000, 5):
