@@ -31,6 +31,9 @@ with quick_start.importing():
 
 log = logging.getLogger("replaymesh")
 
+#: macOS has no hard limit, but refuses a soft one above this.
+_MOST_DESCRIPTORS = 10_240
+
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m replaymesh_shard")
@@ -93,10 +96,10 @@ def main() -> int:
     arguments = _parse_arguments()
     log_as_json(arguments.log_level, arguments.ordinal)
     # Each client takes a descriptor.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = _MOST_DESCRIPTORS if hard_limit == resource.RLIM_INFINITY else hard_limit
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
-        )
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard_limit))
     try:
         _run(arguments)
     except Error as error:
