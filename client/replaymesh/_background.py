@@ -180,14 +180,26 @@ def _report(message: str) -> None:
     print(f"replaymesh: {message}", file=sys.stderr, flush=True)
 
 
-def _report_at_end(writer: object, describe_loss: Callable[[], str | None]) -> Callable[[], None]:
-    def report() -> None:
-        if loss := describe_loss():
-            _report(f"a writer that was never closed {loss}")
+def _report_unclosed(describe_loss: Callable[[], str | None]) -> None:
+    if loss := describe_loss():
+        _report(f"a writer that was never closed {loss}")
 
+
+def report_if_outlived(
+    buffer: weakref.ref[object], writer: object, describe_loss: Callable[[], str | None]
+) -> Callable[[], object]:
+    """For an in-process buffer. Steps are not missed by a table that ends with their writer."""
+    finalizer = weakref.finalize(
+        writer, lambda: None if buffer() is None else _report_unclosed(describe_loss)
+    )
+    finalizer.atexit = False
+    return finalizer.detach
+
+
+def _report_at_end(writer: object, describe_loss: Callable[[], str | None]) -> Callable[[], object]:
     # Unlike `weakref.finalize`, this runs at the exit of a child of `multiprocessing` too, and
     # not in a forked child for what its parent holds.
-    return Finalize(writer, report, exitpriority=0).cancel
+    return Finalize(writer, _report_unclosed, (describe_loss,), exitpriority=0).cancel
 
 
 def _is_program_ending() -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
 import random
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from replaymesh import _archive, _fork
-from replaymesh._background import Background
+from replaymesh._background import Background, report_if_outlived
 from replaymesh._buffer_base import FORKED, Seconds
 from replaymesh._buffer_sampling import SamplingMethods
 from replaymesh._buffer_topics import TopicMethods
@@ -68,7 +69,9 @@ class Buffer(SamplingMethods, TopicMethods):
         config = BufferConfig(uid="local", epoch=1, shards=1, endpoints=("",), tables=(table,))
         draws = _random(seed)
         channel = LocalChannel(config, seed=draws.getrandbits(62))
-        self._attach(Session(channel, config, m.NO_LIMIT), table.name, draws)
+        session = Session(channel, config, m.NO_LIMIT)
+        session.report_at_end = functools.partial(report_if_outlived, weakref.ref(self))
+        self._attach(session, table.name, draws)
 
     def _attach(self, session: Session, table: str | None, draws: random.Random) -> None:
         super()._attach(session, table, draws)

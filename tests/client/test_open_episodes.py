@@ -93,3 +93,12 @@ def test_a_table_that_ends_with_its_buffer_has_nothing_to_warn_of():
         with rm.Buffer(capacity=10, item="episode") as buffer:
             buffer.add({"terminated": False})
     assert caught == []
+
+
+def test_a_dropped_writer_is_reported_only_if_its_in_process_buffer_lives_on(capsys):
+    buffer = rm.Buffer(capacity=10, item="episode")
+    buffer.add({"terminated": False})
+    buffer.writer().extend({"terminated": np.zeros(3, bool)})
+    assert "never closed dropped the last 3 steps" in capsys.readouterr().err
+    del buffer
+    assert capsys.readouterr().err == ""

@@ -41,7 +41,7 @@ class Session(Connections):
     def __init__(self, channel: Channel, config: BufferConfig, max_message_bytes: int) -> None:
         #: Has a loss reported once its owner is freed or the program exits, unless called off.
         self.report_at_end: (
-            Callable[[object, Callable[[], str | None]], Callable[[], None]] | None
+            Callable[[object, Callable[[], str | None]], Callable[[], object]] | None
         ) = None
         #: Called when tasks may be left with no driver.
         self.on_work: Callable[[], None] | None = None

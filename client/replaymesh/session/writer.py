@@ -80,7 +80,7 @@ class Writer:
         #: Whether it serves `Buffer.add`, so that `Buffer.flush` waits for it.
         self._is_implicit = self._is_tasks_own = False
         #: Calls off the report of a writer that ends without `close`.
-        self._cancel_report: Callable[[], None] = lambda: None
+        self._cancel_report: Callable[[], object] = lambda: None
 
     def add(self, step: Any, priority: Any = None, mask: Any = None) -> None:
         """Store a copy of one step, or with `num_envs` one for each environment."""
