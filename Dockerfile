@@ -9,7 +9,7 @@ file = tomllib.load(open('pyproject.toml', 'rb')); extras = file['project']['opt
 name = lambda line: re.match(r'[\w-]*', line)[0].lower().replace('_', '-'); \
 pinned = {name(line): line for line in open('requirements-dev.txt').read().splitlines()}; \
 write = lambda path, lines: open(path, 'w').write('\n'.join(pinned.get(name(l), l) for l in lines)); \
-write('/run.txt', file['project']['dependencies'] + extras['operator'] + extras['urls'] + extras['gymnasium']); \
+write('/run.txt', file['project']['dependencies'] + sum((extras[name] for name in ('operator', 'urls', 'aio', 'gymnasium')), [])); \
 write('/build.txt', file['build-system']['requires'] + ['cmake', 'ninja'])"
 
 FROM ${BASE_IMAGE} AS build

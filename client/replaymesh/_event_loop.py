@@ -13,11 +13,16 @@ import os
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-import greenlet
-
+from replaymesh.model.errors import Error
+from replaymesh.model.extras import how_to_install
 from replaymesh.protocol.connections import CHECK_SECONDS
 from replaymesh.session import notices, suspension
 from replaymesh.session.session import Session
+
+try:
+    import greenlet
+except ModuleNotFoundError:
+    raise Error(f"buffer.aio needs greenlet: {how_to_install('aio')}") from None
 
 _Result = TypeVar("_Result")
 #: A suspended call looks about at least this often.

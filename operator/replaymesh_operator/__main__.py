@@ -9,11 +9,13 @@ import sys
 
 import prometheus_client
 
+from replaymesh.model.extras import how_to_install
+
 try:
     import kopf
     import kubernetes
 except ModuleNotFoundError as missing:
-    sys.exit(f"The operator needs {missing.name}: pip install 'replaymesh[operator]'")
+    sys.exit(f"The operator needs {missing.name}: {how_to_install('operator')}")
 
 from replaymesh_operator import metrics, names, watches
 from replaymesh_operator.api import Api, ApiError

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tarfile
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -11,7 +12,8 @@ import replaymesh as rm
 from tests.cli.command import environment, manifest
 
 ROOT = Path(__file__).parents[2]
-OPTIONAL = {"kopf", "kubernetes", "torch", "gymnasium", "stable-baselines3", "ml-dtypes"}
+#: All that the base install brings, as it has since the first release.
+BASE = {"replaymesh", "numpy", "pyzmq", "msgspec", "prometheus-client", "pyyaml", "xxhash"}
 NEEDS_EXTRA = {
     "operator": "import runpy; runpy.run_module('replaymesh_operator', run_name='__main__')",
     "gymnasium": "import replaymesh.integrations.gymnasium",
@@ -21,6 +23,11 @@ NEEDS_EXTRA = {
     "jax": "import replaymesh.integrations.jax",
     "bfloat16": "import replaymesh as rm;"
     " rm.Buffer(capacity=1, fields={'x': {'dtype': 'bfloat16'}}).add({'x': 1.0})",
+    "aio": "import replaymesh as rm; rm.Buffer(capacity=1).aio",
+    "jpeg": "import numpy, replaymesh as rm; frame = numpy.zeros((8, 8, 3), 'uint8');"
+    " rm.Buffer(capacity=1, fields={'x': {'compress': 'jpeg'}}).add({'x': frame})",
+    "urls": "import replaymesh as rm; rm.Buffer(capacity=1).save('s3://bucket/archive')",
+    "parquet": "from replaymesh.cli import main; main(['export', '127.0.0.1:1', 'steps.parquet'])",
 }
 # Processor time, which other work on the machine does not add to.
 TIME_IMPORT = (
@@ -84,8 +91,10 @@ def test_the_sdist_builds_a_wheel_that_works_with_no_extras(tmp_path):
 
     frozen = installation.output("pip", "list", "--format=freeze").lower().replace("_", "-")
     installed = {line.split("==")[0] for line in frozen.split()}
-    assert "numpy" in installed and not installed & OPTIONAL
+    assert installed - {"pip", "setuptools"} == BASE
     assert min(float(installation.output("python", "-c", TIME_IMPORT)) for _ in range(3)) < 0.5
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert NEEDS_EXTRA.keys() == extras["optional-dependencies"].keys()
     for extra, code in NEEDS_EXTRA.items():
         assert f"pip install 'replaymesh[{extra}]'" in installation.run("python", "-c", code).stderr
 

@@ -31,12 +31,16 @@ def test_importing_loads_nothing_optional_and_starts_no_thread():
     code = "import replaymesh, sys, threading; print(threading.active_count(), *sys.modules)"
     threads, *modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     unneeded = {
+        "asyncio",
+        "greenlet",
         "kopf",
         "kubernetes",
         "torch",
         "gymnasium",
         "ml_dtypes",
         "obstore",
+        "pyarrow",
+        "simplejpeg",
         "yaml",
         "prometheus_client",
     }

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, NamedTuple
 
-from replaymesh._extras import how_to_install
 from replaymesh._objects.calls import Call, Missing, StoreError
 from replaymesh._objects.url import Url
+from replaymesh.model.extras import how_to_install
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta

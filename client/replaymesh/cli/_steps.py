@@ -10,6 +10,7 @@ import replaymesh as rm
 from replaymesh._paths import place_to_read, place_to_write
 from replaymesh.cli._progress import ProgressBar
 from replaymesh.cli._text import counted, print_warnings, printable, size_text
+from replaymesh.model.extras import how_to_install
 
 
 def export(options: argparse.Namespace) -> None:
@@ -60,10 +61,7 @@ def _not_a_stream(path: str) -> str:
 
 def _require_pyarrow() -> None:
     if not all(map(importlib.util.find_spec, ("pyarrow", "PIL"))):
-        raise rm.Error(
-            "Parquet needs pyarrow and Pillow: pip install 'replaymesh[parquet]', or pip install"
-            " '.[parquet]' in a clone"
-        )
+        raise rm.Error(f"Parquet needs pyarrow and Pillow: {how_to_install('parquet')}")
 
 
 def _connect(options: argparse.Namespace) -> rm.Buffer:

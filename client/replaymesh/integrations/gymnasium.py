@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 import replaymesh as rm
-from replaymesh._extras import needs_extra
 from replaymesh.model.arrays import describe
+from replaymesh.model.extras import needs_extra
 
 with needs_extra("gymnasium"):
     import gymnasium as gym

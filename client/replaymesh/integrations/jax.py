@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import replaymesh as rm
-from replaymesh._extras import needs_extra
 from replaymesh._recording.cautions import Cautions
 from replaymesh.model.arrays import describe, to_host, whole_number
 from replaymesh.model.batch import blank_for
 from replaymesh.model.containers import as_mapping
+from replaymesh.model.extras import needs_extra
 from replaymesh.model.paths import dotted_key
 
 with needs_extra("jax"):

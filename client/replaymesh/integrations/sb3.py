@@ -1,6 +1,6 @@
 """Classes to pass as `replay_buffer_class` to Stable-Baselines3's off-policy algorithms."""
 
-from replaymesh._extras import needs_extra
+from replaymesh.model.extras import needs_extra
 
 with needs_extra("sb3"):
     from replaymesh.integrations._sb3_buffer import ReplayBuffer

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 import replaymesh as rm
-from replaymesh._extras import needs_extra
 from replaymesh.model.arrays import FLOAT8_TYPES, describe, real_number, whole_number
 from replaymesh.model.batch import _ByField, blank_for, map_leaves, unless_shared
+from replaymesh.model.extras import needs_extra
 from replaymesh.model.layout import field_names
 from replaymesh.model.schema import MAX_DEPTH
 from replaymesh.model.tensors import ITEM_BYTES

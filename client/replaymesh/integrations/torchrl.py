@@ -13,11 +13,11 @@ from typing import Any, Self
 import numpy as np
 
 import replaymesh as rm
-from replaymesh._extras import needs_extra
 from replaymesh._paths import data_path
 from replaymesh._recording.cautions import Cautions
 from replaymesh.integrations._streams import Streams
 from replaymesh.model.arrays import describe, real_number, whole_number
+from replaymesh.model.extras import needs_extra
 from replaymesh.model.paths import dotted
 from replaymesh.model.settings.table import has_episodes, spans_steps
 from replaymesh.protocol.calls import check_timeout

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from replaymesh.model import _store
 from replaymesh.model.containers import has_missing_cells, plain_number, unwrapped
 from replaymesh.model.errors import Error, InvalidInput
+from replaymesh.model.extras import how_to_install
 
 #: Only topics hold these.
 FLOAT8_TYPES = tuple(
@@ -33,7 +34,7 @@ def dtype_named(name: str) -> np.dtype[Any]:
     try:
         import ml_dtypes
     except ImportError:
-        raise Error(f"{name} needs ml_dtypes: pip install 'replaymesh[bfloat16]'") from None
+        raise Error(f"{name} needs ml_dtypes: {how_to_install('bfloat16')}") from None
     if not hasattr(ml_dtypes, name):
         raise Error(f"{name} needs a later ml_dtypes: pip install --upgrade ml_dtypes")
     dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))

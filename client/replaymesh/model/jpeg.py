@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaymesh.model.errors import Error, InvalidInput
+from replaymesh.model.extras import how_to_install
 
 #: A frame of one of these types is JPEG already.
 ENCODED_TYPES = (bytes, bytearray, memoryview)
@@ -26,10 +27,8 @@ def codec() -> Any:
     try:
         import simplejpeg
     except ImportError:
-        raise Error(
-            "a field with compress: jpeg needs simplejpeg: pip install 'replaymesh[jpeg]', or"
-            " pip install '.[jpeg]' in a clone"
-        ) from None
+        cure = how_to_install("jpeg")
+        raise Error(f"a field with compress: jpeg needs simplejpeg: {cure}") from None
     return simplejpeg
 
 
