@@ -22,7 +22,7 @@ from replaymesh.session.admin import StageStats, Stats
 from replaymesh.session.topics import Message
 from replaymesh.session.writer import Writer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batch",

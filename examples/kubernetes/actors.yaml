@@ -17,7 +17,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: actor
-          image: replaymesh:0.1.0
+          image: replaymesh:0.2.0
           command: [python, /opt/examples/apex_cartpole.py, --role, actor]
           envFrom:
             - secretRef: {name: cartpole-connection}

@@ -14,7 +14,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: learner
-          image: replaymesh:0.1.0
+          image: replaymesh:0.2.0
           command: [python, /opt/examples/apex_cartpole.py, --role, learner]
           envFrom:
             - secretRef: {name: cartpole-connection}

@@ -12,10 +12,13 @@ import msgspec
 
 import replaymesh as rm
 from replaymesh import cli
+from replaymesh.protocol import messages as m
 from replaymesh.protocol import wire
 from replaymesh.transport.routes import ClientChannel
 from replaymesh.transport.zeromq import ZmqChannel
-from tests.release import sample
+from tests.failures.support import ask
+from tests.release import sample, sample_0_2
+from tests.release.layouts import layouts
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -61,12 +64,47 @@ def write(folder, scratch):
     (folder / "messages.json").write_text(json.dumps(messages, indent=1) + "\n")
 
 
+def write_since_0_2(folder, scratch):
+    tables = sample_0_2.TABLES
+    folder.mkdir()
+    with rm.serve(tables, directory=scratch) as server:
+        for table in tables:
+            with server.connect(table.name) as buffer:
+                sample_0_2.fill(buffer)
+            if not table.stages:
+                path = str(folder / f"{table.name}.parquet")
+                assert cli.main(["export", server.address, path, "--table", table.name]) == 0
+        with server.connect("rollouts") as buffer:
+            buffer._session.max_message_bytes = 8192  # so that a small value is spread
+            buffer.publish(sample_0_2.TOPIC, sample_0_2.VALUE, sample_0_2.VERSION)
+            assert ask(server.address, m.Inspect()).report.chunk_bytes
+        assert cli.main(["save", server.address, str(folder / "archive"), "--topics"]) == 0
+    shutil.copytree(scratch, folder / "log", ignore=shutil.ignore_patterns("lock"))
+
+    buffers = [rm.Buffer(sample_0_2.in_memory(table)) for table in tables]
+    for buffer in buffers:
+        sample_0_2.fill(buffer)
+    objects = {
+        "tables": tables,
+        "buffers": buffers,
+        "batch": next(buffers[-1].scan()),
+        "steps": next(buffers[-1].steps()),
+        "stats": buffers[-1].stats(),
+        "loaded": rm.Buffer(tables[-1]).load(folder / "archive", topics=False),
+    }
+    (folder / "objects.pickle").write_bytes(pickle.dumps(objects))
+    lines = [f" {json.dumps(kind)}: {json.dumps(fields)}" for kind, fields in layouts().items()]
+    (folder / "layouts.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def named(value):
     """A message with its fields' names, which on the wire are only positions."""
     if isinstance(value, dict):
         return {key: named(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(named, value))
     if not isinstance(value, msgspec.Struct):
-        return value
+        return value.hex() if isinstance(value, bytes) else value
     fields = {name: named(getattr(value, name)) for name in value.__struct_fields__}
     return {"type": type(value).__name__, **fields}
 
@@ -96,3 +134,5 @@ if __name__ == "__main__":
     target.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as directory:
         write(target, directory)
+    with tempfile.TemporaryDirectory() as directory:
+        write_since_0_2(target / "since-0.2", directory)

@@ -24,7 +24,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: trainer
-          image: replaymesh:0.1.0
+          image: replaymesh:0.2.0
           command: [python, /opt/examples/async_grpo.py]
           args: [--role, trainer, --checkpoint, /state/checkpoint]
           envFrom:

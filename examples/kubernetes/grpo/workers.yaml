@@ -18,7 +18,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: driver
-          image: replaymesh:0.1.0
+          image: replaymesh:0.2.0
           command: [python, /opt/examples/async_grpo.py]
           args: [--role, driver]
           envFrom:
@@ -48,7 +48,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: generator
-          image: replaymesh:0.1.0
+          image: replaymesh:0.2.0
           command: [python, /opt/examples/async_grpo.py]
           args: [--role, generator]
           envFrom:
@@ -78,7 +78,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: scorer
-          image: replaymesh:0.1.0
+          image: replaymesh:0.2.0
           command: [python, /opt/examples/async_grpo.py]
           args: [--role, scorer]
           envFrom:
