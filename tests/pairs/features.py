@@ -88,6 +88,27 @@ REFUSED = _pairs(
     spill: stages maxAttempts
     """
 )
+#: Settings of one field, each with what the table needs for it.
+OF_A_FIELD = {
+    "jpeg": (KINDS["jpeg"], {}),
+    "json": (KINDS["json"], {}),
+    "ragged": ({"ragged": True}, {}),
+    "stack": ({"stack": 2}, {}),
+    "sum": ({"nStep": "sum"}, {"n_step": 2}),
+    "mutable": ({"mutable": True}, {}),
+    "future": ({"future": True}, {}),
+    "shared": ({"shared": True}, {"item": "group"}),
+}
+#: A table may have both of these, but no one field of it.
+REFUSED_IN_A_FIELD = _pairs(
+    """
+    jpeg: ragged sum mutable
+    json: ragged stack sum mutable
+    ragged: stack sum mutable
+    stack: sum mutable future
+    mutable: sum future shared
+    """
+)
 WORKING = [
     pair
     for pair in itertools.combinations(FEATURES, 2)

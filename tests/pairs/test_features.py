@@ -5,7 +5,16 @@ import itertools
 import pytest
 
 import replaymesh as rm
-from tests.pairs.features import CROWDED, EXCLUSIVE, FEATURES, REFUSED, WORKING, settings_of
+from tests.pairs.features import (
+    CROWDED,
+    EXCLUSIVE,
+    FEATURES,
+    OF_A_FIELD,
+    REFUSED,
+    REFUSED_IN_A_FIELD,
+    WORKING,
+    settings_of,
+)
 from tests.pairs.ledger import Ledger
 from tests.pairs.rig import naming
 
@@ -31,6 +40,29 @@ def test_exactly_the_listed_pairs_are_refused_and_by_both_names():
             assert all(SETTINGS.get(name, name) in str(error) for name in pair), (pair, error)
             refused.add(frozenset(pair))
     assert refused == REFUSED and not REFUSED & EXCLUSIVE
+
+
+@pytest.mark.parametrize("other_key", ["obs.part", "obs"], ids=["one-entry", "inherited"])
+def test_exactly_the_listed_pairs_are_refused_in_one_field(other_key):
+    refused = set()
+    for pair in itertools.permutations(OF_A_FIELD, 2):
+        (one, needs), (other, other_needs) = (OF_A_FIELD[name] for name in pair)
+        as_features = frozenset(name.replace("sum", "nStep") for name in pair)
+        # A json value has no fields under it to inherit anything.
+        if one.keys() & other.keys() or as_features in REFUSED or pair[1] == "json":
+            continue
+        fields = {"obs.part": one}
+        fields[other_key] = fields.get(other_key, {}) | other
+        try:
+            rm.Table(capacity=9, fields=fields, **needs, **other_needs)
+        except rm.InvalidInput as error:
+            assert "obs.part" in str(error)
+            refused.add(pair)
+    both_ways = {pair for each in REFUSED_IN_A_FIELD for pair in itertools.permutations(each)}
+    if other_key == "obs":
+        # Release 0.1.0 could store such a table, so it is refused only at its first step.
+        both_ways -= {("stack", "ragged"), ("ragged", "stack")}
+    assert refused == {pair for pair in both_ways if pair[1] != "json"}
 
 
 def test_the_crowded_tables_have_every_working_pair():
