@@ -49,7 +49,7 @@ def test_served_tables_keep_every_value(tmp_path):
 def test_other_served_tables_keep_every_value_beside_a_spread_topic(tmp_path):
     with Rig(OTHERS, tmp_path / "data", shards=2) as rig:
         operate(rig, tmp_path)
-        for seed, event in enumerate((kill, compact, grow, back_up, shrink, restart)):
+        for seed, event in enumerate((kill, grow, back_up, shrink, restart, compact)):
             # Above the message limit, so that no shard has all of it.
             weights = np.random.default_rng(seed).integers(0, 2**62, 2_400_000)
             version = rig.buffer(rig.ledgers[0]).publish("weights", weights)

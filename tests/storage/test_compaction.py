@@ -185,3 +185,14 @@ def test_the_segment_index_agrees_with_a_plain_dict():
         spans = index.spans["t"]
         for id_, place in model.items():
             assert [span.segment for span in spans if span.begin <= id_ < span.end] == [place]
+
+
+def test_the_log_is_still_cut_after_a_start_that_read_a_replaced_spread_value(tmp_path):
+    shard = Shard(tmp_path, config_of(rm.Table(capacity=10)), BUDGET)
+    shard.storage.append(j.StoredChunk("weights", 1, 0), b"replaced")
+    shard.storage.append(j.DroppedChunks("weights", 1))
+    shard.storage.flush()
+    first = segments(tmp_path)[0]
+
+    shard.after_kill().finish_maintenance()
+    assert not first.exists()

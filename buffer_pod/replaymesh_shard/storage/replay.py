@@ -129,8 +129,7 @@ class Replay:
         except (InvalidInput, ProtocolError) as error:
             restore.skip(self._state, found.entry)
             return str(error)
-        if found.payload or type(entry) is j.Published:
-            self._index.note(entry, segment.number)
+        self._index.note(entry, segment.number)
         return None
 
     def _check_owner(self, began: j.Began) -> None:
