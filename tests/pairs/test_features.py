@@ -79,3 +79,12 @@ def test_each_working_pair_alone_shows_what_was_written():
                 ledger.write(buffer)
                 ledger.check_table(buffer)
                 ledger.drawn(buffer.sample(3))
+
+
+def test_a_stage_writes_its_field_although_the_driver_gave_the_next_twin():
+    fields = {"token": {"stage": "make", "dtype": "int32"}}
+    buffer = rm.Buffer(capacity=9, stages=["make"], fields=fields)
+    buffer.add({"next_token": 3})
+    assert buffer.update(buffer.claim("make").ids, {"token": [2]}) == 1
+    batch = buffer.sample(1)
+    assert (batch["token"].tolist(), batch["next_token"].tolist()) == ([2], [3])

@@ -78,7 +78,13 @@ def _unused_declarations(
     table: Table, present: list[Path], empty: list[Path], names: TupleNames
 ) -> list[str]:
     given = declarations(table)
-    used = {key for path in present for each in given.keys_for(path, names) for key in each}
+    used: set[str] = set()
+    for path in present:
+        of_twin, own = given.keys_for(path, names)
+        used.update(own)
+        # A stage does not pass to `next_<x>`, so that is no sign of `<x>`.
+        if not any(given.by_key[key].stage for key in of_twin if key in given.by_key):
+            used.update(of_twin)
     used |= {dotted(each) for path in empty for each in (path, with_names(path, names))}
     return [key for key in given.by_key if key not in used and key not in given.parents]
 
