@@ -18,7 +18,7 @@ from tests.simulation.world import Channel, World
 
 pytestmark = pytest.mark.filterwarnings("ignore::replaymesh.DataWarning")
 SEEDS = [
-    pytest.param(seed, marks=[pytest.mark.load] * (seed >= 8))
+    pytest.param(seed, marks=[pytest.mark.thorough] * (seed >= 8))
     for seed in range(*map(int, os.environ.get("REPLAYMESH_SEEDS", "32").split(":")))
 ]
 
@@ -33,7 +33,7 @@ def test_no_reader_of_a_spread_topic_sees_a_mixture(seed):
     SpreadingScenario(seed).run()
 
 
-@pytest.mark.load
+@pytest.mark.thorough
 def test_the_seeds_reach_the_rare_paths_of_a_pipeline():
     seen = Counter()
     for seed in range(100):
@@ -43,7 +43,7 @@ def test_the_seeds_reach_the_rare_paths_of_a_pipeline():
     pytest.fail(f"the answers were {seen}")
 
 
-@pytest.mark.load
+@pytest.mark.thorough
 def test_the_simulation_notices_an_update_that_brings_another_items_fields(monkeypatch):
     advance = _store.advance
 
@@ -60,7 +60,7 @@ def test_the_simulation_notices_an_update_that_brings_another_items_fields(monke
             PipelineScenario(seed).run()
 
 
-@pytest.mark.load
+@pytest.mark.thorough
 def test_the_simulation_notices_chunks_of_another_version(monkeypatch):
     def keeps_the_first(state, request, chunk, now):
         first = earlier.setdefault((state.ordinal, request.index, len(chunk)), bytes(chunk))
