@@ -27,7 +27,6 @@ ROUNDS = {
 }
 #: By target: a bug that it finds, and that is not yet mended.
 OPEN_BUGS = {
-    "log": "a restore does not note dropped chunks, so compaction raises KeyError",
     "relay": "a topic's value in answer to Summarize fails an assertion",
     "values": "a shape of floats raises TypeError in Unpacking.begin",
 }
