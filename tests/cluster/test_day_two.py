@@ -250,7 +250,7 @@ def test_a_sweeps_buffer_keeps_its_autoscalers_count_and_goes_with_its_job(names
     spec = {"ttlSecondsAfterFinished": 0, "suspend": True, "template": {"spec": pod}}
     job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "run-17"}, "spec": spec}
     namespace.apply(job)
-    (script,) = blocks("shared-clusters", "sh")
+    (script,) = (block for block in blocks("kubernetes", "sh") if "ownerReferences" in block)
     where = f"kubectl --context {CONTEXT} --namespace {namespace.name}"
     run("bash", "-ec", script.replace("kubectl", where))
     namespace.patch("job", "run-17", {"spec": {"suspend": False}})

@@ -54,7 +54,7 @@ def test_the_manuals_commands_give_a_client_its_variables(namespace, tmp_path):
     buffer = namespace.buffer("pong", expose={"type": "NodePort"}, encryption=True).settled()
     manual = (ROOT / "docs" / "kubernetes.md").read_text()
     blocks = re.findall(r"```sh\n(.*?)```", manual, re.S)
-    (fetch,) = (block for block in blocks if "go-template" in block)
+    (fetch,) = (block for block in blocks if "pong.env" in block)
     (use,) = (block for block in blocks if "externalAddress" in block)
     script = 'kubectl() { command kubectl --context "$C" --namespace "$N" "$@"; }\n' + fetch + use
     shell = ("env", "--chdir", tmp_path, f"C={CONTEXT}", f"N={namespace.name}", "bash", "-ec")
