@@ -10,7 +10,6 @@ from pathlib import Path
 import msgspec
 
 from replaymesh.model.config import BufferConfig
-from replaymesh.model.errors import InvalidInput
 from replaymesh.model.inventory import Inventory
 
 log = logging.getLogger("replaymesh")
@@ -31,7 +30,7 @@ class InventoryFile:
             owner = (BufferConfig.from_json(found.config).uid, found.ordinal)
         except FileNotFoundError:
             return None
-        except (OSError, msgspec.DecodeError, InvalidInput) as error:
+        except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
             log.warning("%s cannot be read, so a loss could go unnoticed: %s", self._path, error)
             return None
         return found if owner == (uid, ordinal) else None

@@ -44,7 +44,7 @@ class DataDirectory:
         """Leaves out those that are damaged or of another buffer."""
         found = {}
         for ordinal in _ordinals_in(self.path / "inventory", ".json"):
-            with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+            with contextlib.suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
                 text = self.inventory_path(ordinal).read_bytes()
                 inventory = msgspec.json.decode(text, type=Inventory)
                 if BufferConfig.from_json(inventory.config).uid == uid:

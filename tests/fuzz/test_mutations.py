@@ -25,11 +25,6 @@ ROUNDS = {
     "values": (150, 3000),
     "documents": (15, 300),
 }
-#: By target: a bug that it finds, and that is not yet mended.
-OPEN_BUGS = {
-    "relay": "a topic's value in answer to Summarize fails an assertion",
-    "values": "a shape of floats raises TypeError in Unpacking.begin",
-}
 #: Inputs that once broke a target, each named after it.
 FOUND = sorted(Path(__file__).with_name("found").glob("*"))
 _EXTREMES = (b"\0", b"\1", b"\x7f", b"\xff", b"9", b"\0" * 4, b"\xff" * 4, b"\xff" * 7 + b"\x7f")
@@ -74,9 +69,7 @@ def mutated(data, draws):
 
 @pytest.mark.parametrize("name", ROUNDS)
 @pytest.mark.parametrize("depth", ["quick", pytest.param("thorough", marks=pytest.mark.thorough)])
-def test_mutated_input_is_refused_or_taken_whole(name, depth, request):
-    if name in OPEN_BUGS:
-        request.applymarker(pytest.mark.xfail(reason=OPEN_BUGS[name], strict=False))
+def test_mutated_input_is_refused_or_taken_whole(name, depth):
     target, draws = target_named(name), random.Random(f"{name} {depth}")
     for seed in target.seeds():
         target.check(seed)

@@ -76,8 +76,11 @@ class Peers:
         for call in answered:
             if isinstance(call.answer, m.Summary):
                 self._compare(call.shard, call.answer)
-            elif isinstance(call.answer, m.TopicIs) and call.reply_payload:
-                assert isinstance(call.request, m.Fetch)
+            elif (
+                isinstance(call.answer, m.TopicIs)
+                and isinstance(call.request, m.Fetch)
+                and call.reply_payload
+            ):
                 self._take_topic(call.request.topic, call.answer, call.reply_payload)
         self._fetch_wanted()
 

@@ -38,8 +38,8 @@ def _leaves(outline: Any, path: _Path | None, texts: Reader | None) -> Iterator[
                 texts.take(size)
             yield _Leaf(None, "", (), size)
         case ["array" | "scalar" as kind, str(name), list(shape)] if name in ITEM_BYTES:
-            if min(shape, default=0) < 0:
-                raise ValueError("an array has a negative length")
+            if not all(type(length) is int and length >= 0 for length in shape):
+                raise ValueError("an array's shape is not valid")
             size = math.prod(map(int, shape)) * ITEM_BYTES[name]
             yield _Leaf(path if kind == "array" else None, name, tuple(shape), size)
         case ["dict", *parts]:
