@@ -45,7 +45,7 @@ def test_served_tables_keep_every_value(tmp_path):
         go_through(rig, tmp_path, shrink, restart, compact, back_up, grow)
 
 
-@pytest.mark.thorough
+@pytest.mark.load
 def test_other_served_tables_keep_every_value_beside_a_spread_topic(tmp_path):
     with Rig(OTHERS, tmp_path / "data", shards=2) as rig:
         operate(rig, tmp_path)
@@ -70,7 +70,7 @@ def test_a_table_in_process_keeps_every_value(features, tmp_path):
             ledger.check_table(buffer)
 
 
-@pytest.mark.thorough
+@pytest.mark.load
 def test_each_feature_alone_with_spill_outlives_a_resize_and_a_restart(tmp_path):
     with Rig([pair for pair in WORKING if "spill" in pair], tmp_path / "data", shards=2) as rig:
         rig.each(lambda ledger, _: rig.refill(ledger))

@@ -118,7 +118,7 @@ class Schema(msgspec.Struct, frozen=True):
             if sorted(schema.order) != list(range(len(schema.fields))):
                 raise InvalidInput("its order does not list its fields")
             schema.tree()
-        except (ValueError, IndexError, RecursionError) as error:
+        except (ValueError, IndexError, RecursionError, msgspec.DecodeError) as error:
             raise ProtocolError(f"not a table's schema: {error}") from None
         return schema
 
