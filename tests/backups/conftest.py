@@ -12,6 +12,8 @@ def source():
             buffer.publish("policy", b"weights", version=7)
             buffer.publish("notes", {"run": "a"})
             step = {"x": list(range(300)), "policy_version": [5, 7, 9] * 100}
+            # So that an archive is larger than the buffer of a file that is being read.
+            step["padding"] = [number.to_bytes(1000) for number in range(300)]
             buffer.extend(step, list(range(1, 301)))
         with server.connect("demos") as buffer:
             buffer.add({"x": -1}, priority=0.5)
