@@ -63,6 +63,9 @@ class Replay:
         self._index = index
         self._torn_at: int | None = None
         self._has_borrowed_schemas = False
+        #: The config that came with borrowed schemas, and the epoch that the replay has reached.
+        self._later_config: BufferConfig | None = None
+        self._epoch = 0
 
     def run(self) -> Iterator[float]:
         """Yields the fraction that is done, every so often. It changes no file."""
@@ -119,9 +122,13 @@ class Replay:
             self._borrow_schemas()
             restore.skip(self._state, None)
             return f"{found.length} bytes make no record"
+        if self._is_of_removed_table(found):
+            return None
         try:
             if type(found.entry) is j.Began:
                 self._check_owner(found.entry)
+            if isinstance(found.entry, j.Began | j.Configured):
+                self._epoch = BufferConfig.from_json(found.entry.config).epoch
             if found.payload is None:
                 raise ProtocolError("a checksum is wrong")
             entry = restore.upgrade(self._state, found.entry)
@@ -131,6 +138,11 @@ class Replay:
             return str(error)
         self._index.note(entry, segment.number)
         return None
+
+    def _is_of_removed_table(self, record: Record) -> bool:
+        """A later table of its name would take its items, and read them by its own fields."""
+        removed = self._later_config.removed_since(self._epoch) if self._later_config else ()
+        return getattr(record.entry, "table", None) in removed
 
     def _check_owner(self, began: j.Began) -> None:
         """A file whose header is damaged has not been checked yet."""
@@ -151,4 +163,5 @@ class Replay:
                 if isinstance(first, Record) and isinstance(first.entry, j.Began):
                     self._check_owner(first.entry)
                     restore.replay(self._state, first.entry, b"", 0.0)
+                    self._later_config = BufferConfig.from_json(first.entry.config)
                     return
