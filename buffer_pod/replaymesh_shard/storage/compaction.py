@@ -6,8 +6,10 @@ Only the oldest may go, because a segment's removals concern the items of those 
 from __future__ import annotations
 
 import dataclasses
+import weakref
 
 from replaymesh.engine.checkpoints import Checkpoints, CopyPass, ValueKey
+from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
 from replaymesh_shard.storage.log import Log
 from replaymesh_shard.storage.segment_index import SegmentIndex, Span
@@ -26,7 +28,8 @@ class _CopyCost:
     """What a table's recent copies took. Each repeats steps, so it can be more than in memory."""
 
     bytes: float = 0.0
-    items: float = 0.0
+    #: Of the same items. A cost for each item would be far off once the items' size has changed.
+    bytes_in_memory: float = 0.0
 
 
 class Compactor:
@@ -47,17 +50,17 @@ class Compactor:
         self._index = index
         self._segment_bytes = segment_bytes
         self._max_slice_bytes = max(_SLICE_BYTES, min(segment_bytes, state.budget.transit_bytes))
-        self._costs: dict[str, _CopyCost] = {}
+        self._costs: weakref.WeakKeyDictionary[TablePart, _CopyCost] = weakref.WeakKeyDictionary()
         self._pass: CopyPass | None = None
         self._seen_position = 0
 
     def live_bytes(self) -> float:
         """About what the log would take if it were written anew."""
         total = float(self._state.topics.bytes + self._state.chunks.bytes)
-        for name, part in self._state.parts.items():
-            cost = self._costs.get(name)
-            copied = part.size * cost.bytes / cost.items if cost and cost.items else 0.0
-            total += max(part.bytes if part.size else 0, copied)
+        for part in self._state.parts.values():
+            cost = self._costs.get(part)
+            factor = cost.bytes / cost.bytes_in_memory if cost and cost.bytes_in_memory else 1.0
+            total += part.bytes * max(1.0, factor) if part.size else 0
         return total
 
     def step(self, room_bytes: int) -> bool:
@@ -105,8 +108,10 @@ class Compactor:
         max_bytes = min(self._max_slice_bytes, room_bytes)
         items, size = self._checkpoints.copy_items(copy, max(_SLICE_BYTES, wanted_bytes), max_bytes)
         self._pass = copy if copy.streams else None
-        cost = self._costs.setdefault(table, _CopyCost())
-        cost.bytes, cost.items = 0.98 * cost.bytes + size, 0.98 * cost.items + items
+        part = self._state.parts[table]
+        cost = self._costs.setdefault(part, _CopyCost())
+        cost.bytes = 0.98 * cost.bytes + size
+        cost.bytes_in_memory = 0.98 * cost.bytes_in_memory + items * part.bytes / max(1, part.size)
 
     def _copy_topics(self, names: list[ValueKey]) -> None:
         until = self._log.appended + _SLICE_BYTES
