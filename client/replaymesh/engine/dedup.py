@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import OrderedDict
 
 from replaymesh.protocol.messages import Written
@@ -54,3 +55,10 @@ class Receipts:
                 self.note_write(lane, number, Written(count))
         for key in finished:
             self.note_finished(key)
+
+    def inherit(self, lanes: list[tuple[int, int, int]], finished: list[int]) -> None:
+        """Of another shard's keys and this one's, the latest stay where not all fit."""
+        self.merge(lanes, [])
+        in_turn = itertools.chain(*itertools.zip_longest(finished[::-1], reversed(self._finished)))
+        latest = [key for key in dict.fromkeys(in_turn) if key is not None][:_MAX_FINISHED]
+        self._finished = OrderedDict.fromkeys(reversed(latest))

@@ -84,11 +84,10 @@ class Inherited(Durable, tag=11):
 @changes_shard(Inherited)
 def _inherited(state: ShardState, entry: Inherited, accounts: Payload) -> None:
     """The receipts may grow between repeats, but the counters are added only once."""
-    theirs = read_accounts(accounts)
-    state.receipts.merge(theirs.lanes, theirs.finished)
-    if state.receipts.has_finished(entry.key):
+    theirs, is_repeat = read_accounts(accounts), state.receipts.has_finished(entry.key)
+    state.receipts.inherit(theirs.lanes, [*theirs.finished, entry.key])
+    if is_repeat:
         return
-    state.receipts.note_finished(entry.key)
     for name in theirs.ledgers.keys() & state.parts.keys():
         mine, other = state.parts[name].ledger, theirs.ledgers[name]
         for counter in (*INHERITED_COUNTS, "debt"):
