@@ -209,3 +209,23 @@ def test_a_shard_that_is_taken_back_as_it_retires_keeps_no_count_that_shard_0_ha
         assert [scene.part(shard).ledger.inserted for shard in (0, 1)] == [30, 5]
 
     scene.world.run(script)
+
+
+@arranged(shards=2, samples_per_insert=1, tolerance=1000)
+def test_imported_items_that_were_in_doubt_add_no_debt(scene):
+    scene.fill(1, 1)
+    client, debts = scene.connect(), [scene.part(shard).ledger.debt for shard in (0, 1)]
+    writer = client.writer()
+    writer.extend(numbered(2, 1))
+    writer._delivery.outbox._origin = "load"  # as an import's has
+    writer.flush()
+    chosen = writer._delivery.outbox._chooser.shard
+    scene.cut("client", f"shard {chosen}")
+    writer.extend(numbered(3, 5))
+    with pytest.raises(rm.Timeout):
+        writer.flush(timeout=10)
+    assert writer._delivery.outbox._set_aside
+    scene.world.cuts.clear()
+    writer.flush()
+    assert_each_number_once(client, 8)
+    assert [scene.part(shard).ledger.debt for shard in (0, 1)] == debts

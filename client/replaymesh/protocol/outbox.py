@@ -403,7 +403,11 @@ class Outbox:
         self._forget_packed()
         batch = PackedItems(*self._pack(write.items, m.NO_LIMIT))
         self._forget_packed()
-        outbox = Outbox(self._table, self._layout, batch, pinned=self._pinned, in_doubt=state)
+        outbox = Outbox(
+            self._table, self._layout, batch,
+            origin=self._origin, pinned=self._pinned, in_doubt=state,
+            before_write=self._before_write,
+        )  # fmt: skip
         outbox._storage_problems = self._storage_problems
         self._set_aside.append(outbox)
         self._source.acknowledge(batch.count)
