@@ -34,7 +34,8 @@ MAX_HELD_ITEMS = 1 << 18
 #: A busy actor begins to send from its own thread at this many bytes. Fewer wait for a `flush`,
 #: which then takes one round trip.
 _FIRST_SEND_BYTES = 17 << 16
-#: It goes on after each so many more, while they are still in the processor's cache.
+#: Once steps have left with no `flush`, it sends after each so many more. They are then still in
+#: the processor's cache, and no one write holds up the shard's learners for long.
 _NEXT_SEND_BYTES = 128 << 10
 _NO_TIME_AXIS = -1
 _NOT_QUEUED = -1
@@ -357,16 +358,17 @@ class Delivery:
             or self._holds_more != table.session.serves_control_loop
         ):
             self._limit()
-        if not (is_busy := self.outbox.advance()):
-            if self.outbox.error is not None:
-                self.queue.limit(0, 0)  # so that the next `add` comes off the fast path, and raises
-                return True  # as a task, its items are counted when the session ends
-            self.send_bytes = _FIRST_SEND_BYTES
+        if table.session.is_in_background:
+            self.send_bytes = _NEXT_SEND_BYTES
+        is_busy = self.outbox.advance()
+        if not is_busy and self.outbox.error is not None:
+            self.queue.limit(0, 0)  # so that the next `add` comes off the fast path, and raises
+            return True  # as a task, its items are counted when the session ends
         return self.queue.remind_after(self.send_bytes) or is_busy
 
     def send_now(self) -> None:
         """Writers that had items before this one go first, as in any pass over the tasks."""
-        session = self._table.session
+        session, self.send_bytes = self._table.session, _FIRST_SEND_BYTES
         session.schedule(self)
         for task in session.tasks():
             if type(task) is Delivery:
