@@ -3,12 +3,13 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
 import urllib.request
 from pathlib import Path
+
+from tests.failures.support import free_port
 
 COMMAND = str(Path(sys.executable).with_name("replaymesh"))
 
@@ -70,11 +71,7 @@ def serving(*arguments, **variables):
 
 
 def free_ports(count):
-    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in listeners]
-    for listener in listeners:
-        listener.close()
-    return ports
+    return [free_port() for _ in range(count)]
 
 
 def eventually(check, seconds=60):

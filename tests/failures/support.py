@@ -30,7 +30,10 @@ def eventually(check, seconds=20):
 
 
 def free_port():
+    """It is left in TIME_WAIT, so for a minute the system gives it only to whoever names it."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()):
+            listener.accept()[0].close()
         return listener.getsockname()[1]
 
 

@@ -5,7 +5,6 @@ import dataclasses
 import json
 import os
 import secrets
-import socket
 import subprocess
 import tempfile
 import time
@@ -14,6 +13,8 @@ from pathlib import Path
 
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
+
+from tests.failures.support import free_port
 
 WEED = Path(__file__).parents[2] / "build/seaweedfs/bin/weed"
 _START_SECONDS = 60
@@ -118,11 +119,7 @@ def seaweedfs(ip="127.0.0.1", bucket="backups"):
 
 
 def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        listeners = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [listener.getsockname()[1] for listener in listeners]
+    return [free_port() for _ in range(count)]
 
 
 def _make_bucket(server, log):
