@@ -85,7 +85,7 @@ def seaweedfs(ip="127.0.0.1", bucket="backups"):
         "actions": ["Read", "Write", "List", "Tagging"],
     }
     names = [f"{service}.port{kind}" for service in _SERVICES for kind in ("", ".grpc")]
-    ports = dict(zip(names, _free_ports(len(names)), strict=True))
+    ports = {name: free_port() for name in names}
     with tempfile.TemporaryDirectory(prefix="seaweedfs-") as folder:
         Path(folder, "s3.json").write_text(json.dumps({"identities": [identity]}))
         command = [
@@ -116,10 +116,6 @@ def seaweedfs(ip="127.0.0.1", bucket="backups"):
                 for service in _SERVICES:  # No flag moves these.
                     name = f"seaweedfs-{service}-grpc-{ports[f'{service}.port.grpc']}.sock"
                     Path("/tmp", name).unlink(missing_ok=True)
-
-
-def _free_ports(count):
-    return [free_port() for _ in range(count)]
 
 
 def _make_bucket(server, log):
