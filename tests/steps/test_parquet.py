@@ -14,7 +14,7 @@ import simplejpeg
 import replaymesh as rm
 from replaymesh import _parquet
 from replaymesh._parquet import exporting, source
-from replaymesh._parquet.delivery import Delivery
+from replaymesh._parquet.outbox import ImportOutbox
 from replaymesh.model import _store
 from replaymesh.model.settings.field import DTYPES, TEXT_TYPES
 from replaymesh.session.scanner import Scanner
@@ -552,16 +552,16 @@ def test_an_interrupted_import_counts_the_write_that_was_under_way(
     path, small_chunks, buffer_on, caplog, monkeypatch
 ):
     pq.write_table(pa.table({"x": np.arange(30)}), path)
-    buffer, advance = buffer_on(2, capacity=100), Delivery.advance
+    buffer, advance = buffer_on(2, capacity=100), ImportOutbox.advance
 
     def interrupt_once(delivery):
         is_busy = advance(delivery)
         if delivery.stored and delivery.unanswered_items():
-            monkeypatch.setattr(Delivery, "advance", advance)
+            monkeypatch.setattr(ImportOutbox, "advance", advance)
             raise KeyboardInterrupt
         return is_busy
 
-    monkeypatch.setattr(Delivery, "advance", interrupt_once)
+    monkeypatch.setattr(ImportOutbox, "advance", interrupt_once)
     with pytest.raises(KeyboardInterrupt):
         import_(buffer, path)
     stored = sorted(column(buffer, "x"))

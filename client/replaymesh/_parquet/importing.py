@@ -16,9 +16,9 @@ import numpy as np
 import pyarrow as pa
 
 from replaymesh._archive.loading import evictions
-from replaymesh._parquet.delivery import Delivery
 from replaymesh._parquet.matching import Choices, Matching
 from replaymesh._parquet.order import Order
+from replaymesh._parquet.outbox import ImportOutbox
 from replaymesh._parquet.source import Source
 from replaymesh._places import Place
 from replaymesh.model import _store
@@ -89,7 +89,7 @@ class _Importer:
         self._open_ends: set[int] = set()
         #: The rows that were exported before a stage had written one of their columns.
         self._unfinished = 0
-        self._delivery: Delivery | None = None
+        self._outbox: ImportOutbox | None = None
 
     def run(self) -> Import:
         table, session, settings = self._table, self._session, self._table.settings
@@ -153,11 +153,11 @@ class _Importer:
     def _deliver(self, items: int) -> None:
         for queue in self._queued(is_checking=False):
             with self._session.lock:
-                self._delivery = self._delivery or Delivery(self._table, self._layout, queue, items)
-                self._delivery.send_queued(self._timeout)
+                self._outbox = self._outbox or ImportOutbox(self._table, self._layout, queue, items)
+                self._outbox.send_queued(self._timeout)
 
     def _describe_stored(self, items: int) -> str:
-        delivery, table = self._delivery, f"Table {self._table.name!r}"
+        delivery, table = self._outbox, f"Table {self._table.name!r}"
         with self._session.lock:
             stored, unsure = (delivery.stored, delivery.unanswered_items()) if delivery else (0, 0)
         if not (stored or unsure):

@@ -16,7 +16,7 @@ from replaymesh.session.table_handle import TableHandle
 _ANSWER_SECONDS = 3.0
 
 
-class Delivery(Outbox):
+class ImportOutbox(Outbox):
     """Of a queue that will be given `total` items. All methods need the session's lock."""
 
     def __init__(
