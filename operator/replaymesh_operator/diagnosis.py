@@ -106,7 +106,9 @@ def _container_problem(observed: Observed, name: str, pod: Json) -> Problem | No
     if ended or waiting.get("reason") in ("CreateContainerConfigError", "CreateContainerError"):
         how = f"exited with code {ended['exitCode']}" if ended else "cannot start"
         said = (ended or waiting).get("message", "").strip()
-        advice = f"see `kubectl logs --namespace {observed.namespace} --previous {name}`"
+        # Without --previous, which fails after a second exit: the kubelet keeps one dead container.
+        logs = f"kubectl logs --namespace {observed.namespace} {name}"
+        advice = f"see `{logs}`, with --previous if it is running again"
         return Problem("Crashing", f"The shard in pod {name} {how}: {advice}. {said}".strip())
     return None
 

@@ -10,6 +10,11 @@ def shard_container(**settings):
     return {"spec": {"containers": [{"name": "shard", **settings}]}}
 
 
+def has_exited(buffer, restarts):
+    (container,) = buffer.owned("pods")[0]["status"]["containerStatuses"]
+    return container["restartCount"] >= restarts and "running" not in container["state"]
+
+
 def test_an_unschedulable_buffer_starts_once_it_is_made_smaller(namespace):
     buffer = namespace.buffer(memory="100Ti", shards=3)
     message = buffer.warned("Ready", "Unschedulable")
@@ -44,8 +49,12 @@ def test_oom_killed(namespace):
 def test_a_crashing_shards_log_names_the_cause(namespace):
     buffer = namespace.buffer(podTemplate=shard_container(args=["--mistake"]))
     message = buffer.warned("Ready", "Crashing")
-    eventually(lambda: buffer.owned("pods")[0]["status"]["containerStatuses"][0]["lastState"], "it")
-    assert "usage: python -m replaymesh_shard" in follow(message, "logs")
+    # After a second exit, the kubelet has removed the log of the first.
+    for restarts in (0, 1):
+        eventually(lambda n=restarts: has_exited(buffer, restarts=n), "the shard to exit")
+        eventually(
+            lambda: "usage: python -m replaymesh_shard" in follow(message, "logs"), "the log", 10
+        )
     buffer.edit(podTemplate=None)
     buffer.settled()
 
