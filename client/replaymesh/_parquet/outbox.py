@@ -8,7 +8,6 @@ import threading
 from replaymesh.model import _store
 from replaymesh.model.errors import Error
 from replaymesh.model.layout import TableLayout
-from replaymesh.protocol import outbox_states as s
 from replaymesh.protocol.outbox import Outbox
 from replaymesh.session.table_handle import TableHandle
 
@@ -49,9 +48,3 @@ class ImportOutbox(Outbox):
             self.stored = queued - self.held_items()
         if self.error is not None:
             raise self.error
-
-    def unanswered_items(self) -> int:
-        """Those that a shard may or may not have stored."""
-        state = self._state.resumes_as if isinstance(self._state, s.Failed) else self._state
-        own = state.write.items if isinstance(state, s.Writing | s.InDoubt | s.Recalling) else 0
-        return own + sum(outbox.held_items() for outbox in self._set_aside)

@@ -141,6 +141,12 @@ class Outbox:
         state, held = self._state, self._source.held()[0]
         return held - state.write.items if type(state) is s.Writing else held * (state is s.IDLE)
 
+    def unanswered_items(self) -> int:
+        """Those that a shard may or may not have stored."""
+        state = self._state.resumes_as if isinstance(self._state, s.Failed) else self._state
+        own = state.write.items if isinstance(state, s.Writing | s.InDoubt | s.Recalling) else 0
+        return own + sum(outbox.held_items() for outbox in self._set_aside)
+
     def has_ended(self) -> bool:
         """Whether it is empty, or has an error."""
         if self._set_aside:
