@@ -15,14 +15,16 @@ SMALL_BUDGET = Budget(store_bytes=2 << 20, transit_bytes=1 << 20)
 
 
 class Shard:
-    def __init__(self, directory, config, budget=SMALL_BUDGET, ordinal=0, unix_time=None):
+    def __init__(
+        self, directory, config, budget=SMALL_BUDGET, ordinal=0, unix_time=None, last=None
+    ):
         self.directory, self.config, self.budget = directory, config, budget
         self.storage = Storage(
             directory, config.uid, ordinal, budget, volume_bytes=config.volume_bytes
         )
         try:
             self.state = new_state(config, budget, self.storage, ordinal, unix_time)
-            self.fractions = list(self.storage.restore(self.state, config))
+            self.fractions = list(self.storage.restore(self.state, config, last))
         except BaseException:
             self.storage.close()
             raise

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import replaymesh as rm
+from replaymesh.engine import status
 from replaymesh.engine.decide import settings
 from replaymesh.engine.machine import run
 from tests.storage.embedded import clients_of, config_of
@@ -62,4 +63,16 @@ def test_the_log_stays_short_when_the_new_items_are_far_smaller(tmp_path):
     write(shard, REMADE, np.arange(1000))
     turn_over(100)
     assert disk_bytes(tmp_path) < 1 << 20
+    shard.kill()
+
+
+def test_an_inventory_of_the_old_table_shows_no_loss_in_the_new(tmp_path):
+    shard = Shard(tmp_path, config_of(REMADE, KEPT))
+    write(shard, REMADE, np.arange(30))
+    before = status.inventory(shard.state)  # It stays after a kill, or on a full disk.
+    remake(shard)
+    write(shard, REMADE, np.arange(2))
+    shard.kill()
+    shard = Shard(tmp_path, shard.config, last=before)
+    assert (shard.state.parts["remade"].size, shard.state.parts["remade"].lost) == (2, 0)
     shard.kill()

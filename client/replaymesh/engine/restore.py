@@ -88,10 +88,12 @@ def count_losses(state: ShardState, last: Inventory | None) -> None:
     The count shows items whose entries are missing. The inventory shows a missing end of the
     journal, or that there is none.
     """
+    # What the inventory says of a table that has been removed since is not about its namesake.
+    removed = state.config.removed_since(BufferConfig.from_json(last.config).epoch) if last else ()
     for name, part in state.parts.items():
         missing = max(0, part.ledger.size - part.size)
         earlier = 0
-        if last is not None and (known := last.tables.get(name)):
+        if last is not None and name not in removed and (known := last.tables.get(name)):
             if (unlogged := known.arrived - part.ledger.arrived) > 0:
                 missing = min(missing + unlogged, known.size)
             earlier = known.lost
