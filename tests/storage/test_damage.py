@@ -3,6 +3,7 @@
 import itertools
 import random
 import struct
+import time
 import tracemalloc
 
 import pytest
@@ -249,3 +250,25 @@ def test_tables_that_contradict_the_log_are_refused(new_shard, tmp_path, table, 
     with pytest.raises(UnusableDirectory, match=message):
         shard.start_again(tables=(table,), epoch=epoch)
     assert files_in(tmp_path) == before
+
+
+def test_a_damaged_file_may_be_deleted_before_it_is_set_aside(new_shard, tmp_path):
+    shard = new_shard()
+    for number in range(3):
+        write(shard, [number])
+    shard.kill()
+    (path,) = segments(tmp_path)
+    flip(path, records_of(path)[1].offset + 6)
+    shard = shard.start_again()
+    path.unlink()
+
+    deadline = time.monotonic() + 10
+    while shard.storage._log.segments[0].is_damaged or shard.storage._log.is_deleting:
+        assert time.monotonic() < deadline, shard.storage.problem
+        shard.maintain(after_seconds=1.0)
+        time.sleep(0.001)
+    shard.finish_maintenance()
+    assert shard.storage.problem is None
+    shard = shard.after_kill()
+    assert shard.state.parts["replay"].size == 2
+    shard.kill()

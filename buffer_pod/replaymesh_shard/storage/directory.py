@@ -101,8 +101,10 @@ class Directory:
         return self.path / f"{number:012}.log"
 
     def set_aside(self, number: int) -> None:
-        """Take a damaged segment out of the log, and keep it."""
+        """Take a damaged segment out of the log, and keep it unless it has been deleted."""
         source = self.segment(number)
+        if not source.exists():
+            return
         names = (source.with_suffix(f".damaged-{copy}") for copy in itertools.count(1))
         target = source.rename(next(name for name in names if not name.exists()))
         _logger.warning("%s is set aside, and may be deleted: the log no longer needs it", target)
