@@ -29,3 +29,12 @@ def test_a_lower_memory_waits_for_the_items_to_fit(memory, shard, report, annota
     wish = spec(memory=memory, storage=STORAGE)
     acted_on, problem = with_safe_memory(seen, wish, {0: report} if report else {})
     assert (acted_on.memory, problem and problem.reason) == ("1Gi" if reason else memory, reason)
+
+
+@pytest.mark.parametrize("report", [LARGE, None])
+def test_undoing_a_rise_does_not_wait_for_shards_that_never_had_it(report):
+    container = {"name": names.CONTAINER, "resources": {"limits": {"memory": "192Mi"}}}
+    pods = {0: pod() | {"spec": {"containers": [container]}}, 1: WAITING}
+    seen = observed(children=children(storage=STORAGE), pods=pods)
+    wish = spec(memory="192Mi", storage=STORAGE)
+    assert with_safe_memory(seen, wish, {0: report} if report else {}) == (wish, None)
