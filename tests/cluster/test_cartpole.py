@@ -23,7 +23,7 @@ def test_cartpole_learns_in_pods_that_know_only_the_secret(namespace):
     job = eventually(ended, "the learner to end", 360)
     log = namespace.kubectl("logs", "job/cartpole-learner")
     assert job.get("succeeded") and "Learnt:" in log, log
-    assert buffer.status()["tables"][0]["size"] >= 2000
+    eventually(lambda: buffer.status()["tables"][0]["size"] >= 2000, "the next count", 30)
 
     assert len(buffer.owned(f"{CHILD_KINDS},pods")) == 9
     namespace.kubectl("delete", "rb/cartpole")

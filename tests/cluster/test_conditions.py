@@ -3,7 +3,7 @@
 import subprocess
 import time
 
-from tests.cluster.cluster import IMAGE, eventually, follow, run
+from tests.cluster.cluster import IMAGE, Refused, eventually, follow, run
 
 
 def shard_container(**settings):
@@ -129,7 +129,10 @@ def test_a_shard_that_starts_without_its_data_is_reported_and_one_that_keeps_it_
 
     # The same claim, as when a local disk is replaced.
     emptied = "import os, shutil, signal; shutil.rmtree('/data', True); os.kill(1, signal.SIGTERM)"
-    namespace.kubectl("exec", "stored-0", "--", "python", "-c", emptied)
+    try:
+        namespace.kubectl("exec", "stored-0", "--", "python", "-c", emptied)
+    except Refused as error:  # The command is killed with the container if the shard exits first.
+        assert "exit code 137" in str(error)
     assert stored.warned("Degraded", "DataLost").startswith("300 items were lost")
     assert [loss["items"] for loss in stored.status()["dataLoss"]] == [300]
 

@@ -1,5 +1,7 @@
 """A quota, a LimitRange or Pod Security refuses the shards' pods."""
 
+from tests.cluster.cluster import eventually
+
 
 def policy(kind, **spec):
     return {"apiVersion": "v1", "kind": kind, "metadata": {"name": "policy"}, "spec": spec}
@@ -10,6 +12,8 @@ def test_pods_that_are_refused_start_once_the_cause_is_gone(namespace):
     namespace.apply(
         policy("LimitRange", limits=[{"type": "Container", "max": {"memory": "200Mi"}}])
     )
+    # A quota refuses nothing until its controller has filled in its status.
+    eventually(lambda: namespace.get("resourcequota", "policy")["status"].get("used"), "the quota")
     buffer = namespace.buffer(storage={"size": "1Gi"})
     assert "exceeded quota: policy" in buffer.warned("Ready", "Rejected")
     namespace.kubectl("delete", "resourcequota", "policy")
