@@ -111,6 +111,7 @@ def _shard_metrics(snapshot: Snapshot) -> Iterator[Metric]:
         ("log_healthy", "0 while the log takes no writes.", report.storage_problem is None),
         ("spill_budget_bytes", "What spilled values may take.", report.spill_budget_bytes or 0),
         ("volume_healthy", "0 while spilled values cannot be used.", report.volume_problem is None),
+        ("background_healthy", "0 while background work fails.", report.background_problem is None),
         ("restore_progress_ratio", "How much of the log has been read back.", restored),
     ):
         yield _Gauge(f"replaymesh_{name}", description, value=float(value))

@@ -90,9 +90,9 @@ def schema() -> Json:
     properties = {
         "conditions": _keyed_list(
             "Ready: every shard serves. Settled: all of the spec is in effect."
-            " Degraded: data was lost, a backup has failed, or a shard was OOM-killed or cannot"
-            " write. Reconciling: a change is under way. Stalled: one needs a person. Flowing: no"
-            " client waits on a table that stands still.",
+            " Degraded: data was lost, a backup has failed, or a shard was OOM-killed or reports"
+            " a problem. Reconciling: a change is under way. Stalled: one needs a person. Flowing:"
+            " no client waits on a table that stands still.",
             "type",
             type=_value("string", "The condition's name."),
             status=_value("string", "True or False."),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 
 from replaymesh.model.config import DATA_PORT, BufferConfig
@@ -46,11 +47,27 @@ def why_not_ready(
     found: Mapping[int, Problem] | None = None,
 ) -> Problem | None:
     """`found` has the causes that took more requests to find."""
-    return worst(
-        (found or {}).get(ordinal) or _pod_problem(observed, ordinal, answers.get(ordinal))
-        for ordinal in ordinals
-        if not is_ready(observed.pods.get(ordinal))
-    )
+    problems = []
+    for ordinal in ordinals:
+        if is_ready(pod := observed.pods.get(ordinal)):
+            continue
+        cause = (found or {}).get(ordinal) or _pod_problem(observed, ordinal, answers.get(ordinal))
+        if _is_unschedulable_since_edit(observed, pod):
+            advice = (
+                f"Pod {observed.name}-{ordinal} was made after an edit, and has found no node. If"
+                " the shard ran before, undo the edit to bring it back."
+            )
+            cause = dataclasses.replace(cause, message=f"{advice} {cause.message}")
+        problems.append(cause)
+    return worst(problems)
+
+
+def _is_unschedulable_since_edit(observed: Observed, pod: Json | None) -> bool:
+    """A StatefulSet's two revisions differ until all of its pods run the latest template."""
+    revisions = dig(observed.children.get(names.SHARDS), "status") or {}
+    own = dig(pod, "metadata", "labels", "controller-revision-hash")
+    is_refused = condition_of(pod, "PodScheduled").get("reason") == "Unschedulable"
+    return is_refused and own == revisions.get("updateRevision") != revisions.get("currentRevision")
 
 
 def _pod_problem(observed: Observed, ordinal: int, answer: ShardReport | Error | None) -> Problem:
@@ -125,15 +142,33 @@ def why_degraded(observed: Observed, answers: Answers, now: float) -> Problem | 
     """Trouble in a buffer that may well be serving."""
     for ordinal, pod in sorted(observed.pods.items()):
         name, answer, ended = pod["metadata"]["name"], answers.get(ordinal), last_exit(pod)
-        if isinstance(answer, ShardReport) and answer.storage_problem:
-            return Problem(
-                "StorageFailing",
-                f"Pod {name} cannot write to its volume, so writers wait. If it is full, raise"
-                f" storage.size. The shard says: {answer.storage_problem}",
-            )
+        if isinstance(answer, ShardReport) and (problem := _reported(observed, name, answer)):
+            return problem
         killed_at = ended.get("reason") == "OOMKilled" and ended.get("finishedAt")
         if killed_at and now - seconds_of(killed_at) < OOM_MEMORY_SECONDS:
             return _oom_killed(name)
+    return None
+
+
+def _reported(observed: Observed, name: str, report: ShardReport) -> Problem | None:
+    if report.storage_problem:
+        return Problem(
+            "StorageFailing",
+            f"Pod {name} cannot write to its volume, so writers wait. If it is full, raise"
+            f" storage.size. The shard says: {report.storage_problem}",
+        )
+    if report.volume_problem:
+        return Problem(
+            "StorageFailing",
+            f"Pod {name} cannot write or read spilled values, so their tables' clients wait. If its"
+            f" volume is full, raise storage.size. The shard says: {report.volume_problem}",
+        )
+    if report.background_problem:
+        return Problem(
+            "BackgroundWorkFailing",
+            f"Pod {name} serves, but its background work fails: see `kubectl logs --namespace"
+            f" {observed.namespace} {name}`. The shard says: {report.background_problem}",
+        )
     return None
 
 

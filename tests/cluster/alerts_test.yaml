@@ -8,6 +8,7 @@ tests:
       - {series: 'up{job="replaymesh-shard", pod="a-0"}', values: 1x10 0x2 1x30}
       - {series: 'up{job="replaymesh-operator"}', values: 1x40}
       - {series: 'replaymesh_log_healthy{pod="a-0"}', values: 1x40}
+      - {series: 'replaymesh_background_healthy{pod="a-0"}', values: 1x10 0x2 1x28}
       - {series: 'replaymesh_evicted_items_total{buffer="a", cause="capacity"}', values: 0+9x40}
       - {series: 'replaymesh_evicted_items_total{buffer="a", cause="memory"}', values: 0x40}
       - {series: 'replaymesh_waiting_clients{buffer="a", reason="writer_ratio"}', values: 3x40}
@@ -40,6 +41,7 @@ tests:
       - {series: 'up{job="replaymesh-shard", pod="a-0"}', values: 0x40}
       - {series: 'up{job="replaymesh-operator"}', values: 0x40}
       - {series: 'replaymesh_log_healthy{pod="a-0"}', values: 0x40}
+      - {series: 'replaymesh_background_healthy{pod="a-0"}', values: 0x40}
       - {series: 'replaymesh_evicted_items_total{buffer="a", cause="memory"}', values: 0+9x40}
       - {series: 'replaymesh_evicted_items_total{buffer="a", cause="volume"}', values: 0+9x40}
       - {series: 'replaymesh_evicted_items_total{buffer="a", cause="damage"}', values: 0x9 2x30}
@@ -63,6 +65,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="ReplayMeshShardDown"}', value: 1}
           - {labels: '{alertname="ReplayMeshLogFailing"}', value: 1}
+          - {labels: '{alertname="ReplayMeshBackgroundWorkFailing"}', value: 1}
           - {labels: '{alertname="ReplayMeshEvictingForMemory"}', value: 1}
           - {labels: '{alertname="ReplayMeshEvictingForVolume"}', value: 1}
           - {labels: '{alertname="ReplayMeshVolumeFailing"}', value: 2}

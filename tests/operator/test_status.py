@@ -1,6 +1,7 @@
 """Conditions and Events for states that a test cluster cannot easily be put in."""
 
 import copy
+import types
 
 import pytest
 
@@ -8,6 +9,7 @@ import replaymesh as rm
 from replaymesh.model.membership import Membership
 from replaymesh_operator import diagnosis, names, status
 from replaymesh_operator.api import ApiError
+from replaymesh_operator.pods import PodKeeper
 from replaymesh_operator.problem import Problem
 from replaymesh_operator.reporting import Reporter
 from replaymesh_operator.status import Verdict
@@ -96,3 +98,41 @@ def test_reconciling_and_stalled_are_true_as_kstatus_expects(obstacle, true):
     written = status.conditions(observed(), Verdict(ready=None, settled=obstacle), now=0)
     found = {each["type"] for each in written["conditions"] if each["status"] == "True"}
     assert (found & {"Reconciling", "Stalled"}, written["observedGeneration"]) == (true, 1)
+
+
+@pytest.mark.parametrize(
+    ("field", "reason"),
+    [("volume_problem", "StorageFailing"), ("background_problem", "BackgroundWorkFailing")],
+)
+def test_a_shards_other_problems_degrade_the_buffer(field, reason):
+    seen = observed(pods={0: pod(ready=True)})
+    problem = diagnosis.why_degraded(seen, {0: report(**{field: "the cause"})}, now=0)
+    assert problem.reason == reason and "pong-0" in problem.message
+    assert problem.message.endswith("The shard says: the cause")
+    assert diagnosis.why_degraded(seen, {0: report()}, now=0) is None
+
+
+@pytest.mark.parametrize("found", [{}, {0: Problem("VolumeLost", "Its node does not take it.")}])
+def test_an_edit_that_no_node_takes_is_named_and_undoing_it_replaces_the_pod(found):
+    refusal = {"type": "PodScheduled", "reason": "Unschedulable", "message": "Insufficient memory"}
+    pods = {0: pod() | {"status": {"conditions": [refusal]}}, 1: pod(ready=True)}
+    for each, revision in zip(pods.values(), ("new", "old"), strict=True):
+        each["metadata"]["labels"] = {"controller-revision-hash": revision}
+
+    def seen(current, update):
+        revisions = {"observedGeneration": 2, "currentRevision": current, "updateRevision": update}
+        shard_set = {"metadata": {"generation": 2}, "status": revisions}
+        return observed(pods=pods, children={names.SHARDS: shard_set})
+
+    def advises_undoing(state):
+        return "undo the edit" in diagnosis.why_not_ready(state, range(2), {}, found).message
+
+    assert advises_undoing(seen("old", "new"))
+    assert not advises_undoing(seen("new", "new")) and not advises_undoing(seen("old", "old"))
+
+    deleted = []
+    keeper = PodKeeper(types.SimpleNamespace(delete=lambda _, doomed: deleted.append(doomed)))
+    keeper.tend(seen("old", "new"), spec(), {1})
+    assert deleted == []
+    keeper.tend(seen("old", "old"), spec(), {1})
+    assert deleted == [pods[0]]

@@ -170,10 +170,10 @@ class Storage:
         if now >= self._save_overwrites_at:
             self._save_overwrites(state, now)
         if now >= self._compact_at:
+            # Set first, so that a step that raises is not tried again after every request.
+            self._compact_at = now + _IDLE_SECONDS
             if compactor.step(self._room_for_copies()):
-                has_more = True
-            else:
-                self._compact_at = now + _IDLE_SECONDS
+                has_more, self._compact_at = True, 0.0
         return self.flush() and has_more
 
     def close(self) -> None:

@@ -82,6 +82,8 @@ class ShardReport(msgspec.Struct, kw_only=True):
     spill_budget_bytes: int | None = None
     #: Why spilled values cannot be written or read.
     volume_problem: str | None = None
+    #: What background work, such as compacting the log, has lately failed. Nobody waits for this.
+    background_problem: str | None = None
     #: Of `bytes`, those of topic values that are spread over the shards.
     chunk_bytes: int = 0
     #: Stays for as long as the shard's log does. Empty without storage, None from release 0.1.0.

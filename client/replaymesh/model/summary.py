@@ -128,7 +128,7 @@ def _shard(ordinal: int, reading: Reading) -> ShardSummary:
     if report is None:
         return ShardSummary(ordinal, endpoint, "unreachable")
     state = "moving" if report.moving else "ready"
-    problem = report.storage_problem or report.volume_problem
+    problem = report.storage_problem or report.volume_problem or report.background_problem
     if report.restoring is not None:
         state, problem = "restoring", f"has read {report.restoring:.0%} of its log"
     elif ordinal >= reading.config.shards:

@@ -13,6 +13,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Shard {{ $labels.namespace }}/{{ $labels.pod }} cannot write to its volume, so writers wait. If it is full, raise storage.size."
+      - alert: ReplayMeshBackgroundWorkFailing
+        expr: replaymesh_background_healthy == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Background work of shard {{ $labels.namespace }}/{{ $labels.pod }}, such as compacting its log, keeps failing. Its log says why."
       - alert: ReplayMeshEvictingForMemory
         expr: sum by (namespace, buffer, table) (rate(replaymesh_evicted_items_total{cause="memory"}[5m])) > 0
         for: 15m

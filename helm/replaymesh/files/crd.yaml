@@ -881,9 +881,9 @@ spec:
             properties:
               conditions:
                 description: 'Ready: every shard serves. Settled: all of the spec is in effect. Degraded:
-                  data was lost, a backup has failed, or a shard was OOM-killed or cannot write. Reconciling:
-                  a change is under way. Stalled: one needs a person. Flowing: no client waits on a table
-                  that stands still.'
+                  data was lost, a backup has failed, or a shard was OOM-killed or reports a problem.
+                  Reconciling: a change is under way. Stalled: one needs a person. Flowing: no client
+                  waits on a table that stands still.'
                 type: array
                 items:
                   type: object
