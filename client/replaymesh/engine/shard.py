@@ -41,7 +41,6 @@ log = logging.getLogger("replaymesh")
 _BULKY = requests_that_are(Trait.BULKY)
 _OF_THE_WAY = requests_that_are(Trait.OF_THE_WAY)
 _NOT_FOR_ENGINE = requests_that_are(Trait.NOT_FOR_ENGINE) | {m.Failure}
-_COMPLAINT_SECONDS = 10.0
 
 
 class Incoming(msgspec.Struct):
@@ -85,8 +84,6 @@ class Shard:
         #: Reads that wait for earlier replies to leave, with when their clients were last told.
         self._deferred: deque[tuple[Incoming, float]] = deque()
         self._surveys: list[_Survey] = []
-        #: By chore: when its failure was last logged.
-        self._complained_at: dict[str, float] = {}
 
     def answer_while_restoring(self, incoming: Incoming, fraction: float) -> None:
         request = incoming.request
@@ -209,19 +206,18 @@ class Shard:
         self.do_chore("copying a topic", self._copies.advance, now)
         self.do_chore("watching uploads", self._uploads.report, now)
         self._enclosures.expire(now)
+        self.state.chore_failures.expire(now)
         self.do_chore("ending waits", self._engine.tick, now)
         self.hear_volume(now)
         self.do_chore("surveying the shards", self._end_surveys, now)
         return is_busy or bool(self._deferred or self._surveys)
 
     def do_chore(self, name: str, chore: Callable[[float], bool | None], now: float) -> bool:
-        """Run background work. A failure is logged: ending the process could cost all its data."""
+        """Run background work. A failure is only reported, as an exit could cost all its data."""
         try:
             return bool(chore(now))
-        except Exception:
-            if now >= self._complained_at.get(name, now - _COMPLAINT_SECONDS) + _COMPLAINT_SECONDS:
-                self._complained_at[name] = now
-                log.exception("%s failed", name)
+        except Exception as error:
+            self.state.chore_failures.note(name, error, now)
             return False
 
     def _handle(

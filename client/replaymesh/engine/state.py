@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from replaymesh.engine.chores import ChoreFailures
 from replaymesh.engine.chunks import Chunks
 from replaymesh.engine.dedup import Receipts
 from replaymesh.engine.entry import Journal
@@ -56,6 +57,8 @@ class ShardState:
         #: A host with storage sets these two.
         self.volume: Volume | None = None
         self.volume_id = ""
+        #: `Shard` keeps these. They are only reported, so no entry changes them.
+        self.chore_failures = ChoreFailures()
         #: Turns the host's `now` into Unix time, by which items on different shards compare in age.
         self.clock_offset = unix_time - now
         self.parts: dict[str, TablePart] = {}

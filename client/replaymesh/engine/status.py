@@ -118,6 +118,7 @@ def shard_report(state: ShardState) -> ShardReport:
         storage_problem=state.storage_problem(),
         spill_budget_bytes=memory.spill_budget(state) if spills else None,
         volume_problem=_volume_problem(state),
+        background_problem=state.chore_failures.problem(),
         chunk_bytes=state.chunks.bytes,
         volume_id=state.volume_id,
     )
