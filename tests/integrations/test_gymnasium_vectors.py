@@ -343,3 +343,58 @@ def test_one_environment_that_resets_itself_is_recorded(any_buffer, real, given)
 def test_a_step_after_the_end_without_a_reset_is_told():
     with pytest.warns(rm.DataWarning, match=r"without reset\(\).*autoreset_mode"):
         run_one(RecordSteps(Restarting(Walker(), "NextStep"), rm.Buffer(capacity=100)))
+
+
+class Interrupted(Walker):
+    """The longest is interrupted once, in its first episode's second step."""
+
+    is_due = True
+
+    def step(self, action):
+        if self.count == 5011 and self.is_due:
+            self.is_due = False
+            raise KeyboardInterrupt
+        return super().step(action)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_a_step_after_ctrl_c_is_not_stored_with_a_stale_observation(mode):
+    buffer, inner = rm.Buffer(capacity=100), walkers(mode, kind=Interrupted)
+    envs, action = RecordVectorSteps(inner, buffer), np.zeros(3, int)
+    envs.reset()
+    envs.step(action)
+    with pytest.raises(KeyboardInterrupt):
+        envs.step(action)
+    with pytest.warns(rm.DataWarning, match="interrupted.*not stored"):
+        envs.step(action)
+    for _ in range(6):
+        envs.step(action)
+    envs.close()
+    # The interrupted step, which the first two took, and the one after it. A next-step vector that
+    # is interrupted forgets to reset the first.
+    left_out = {2011, 3011} | {2020 if mode == "SameStep" else 2012, 3012, 5011}
+    assert stored_in(buffer) == [step for step in seen_by(inner) if step[0] not in left_out]
+
+
+def test_a_reset_after_ctrl_c_loses_no_further_step():
+    buffer, walker = rm.Buffer(capacity=100), Interrupted(5)
+    env = RecordSteps(walker, buffer)
+    env.reset()
+    env.step(0)
+    with pytest.raises(KeyboardInterrupt):
+        env.step(0)
+    env.reset()
+    env.step(0)
+    env.close()
+    assert stored_in(buffer) == walker.seen
+
+
+def test_a_list_of_annotated_arrays_may_be_reused():
+    buffer, state = rm.Buffer(capacity=100), [np.zeros(2), np.zeros(2)]
+    env = RecordSteps(Walker(), buffer)
+    env.reset()
+    env.annotate(state=state)
+    state[0] += 1
+    env.step(0)
+    env.close()
+    assert not everything(buffer)["state"].any()

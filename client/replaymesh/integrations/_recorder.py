@@ -56,6 +56,8 @@ class Recorder:
         self._all = np.ones(self._count, bool)
         #: The environments whose episodes have ended, and that have not been reset since.
         self._ended = ~self._all
+        #: The environments that may have moved on from `_obs` unseen, or None if none has.
+        self._lost: Mask | None = None
         self._steps = 0
         #: The entries of `info` that resets have given, and those that ordinary steps have.
         self._reset_entries: set[infos.Keys] = set()
@@ -75,8 +77,13 @@ class Recorder:
         self._info.report_unseen(self._cautions)
         self._cautions.issue()
 
-    def reset(self, result: Any, mask: Mask) -> None:
-        """`mask` says which environments were asked to reset."""
+    def reset(self, reset_environment: Callable[[], Result], mask: Mask) -> Result:
+        """`mask` says which environments are asked to reset."""
+        try:
+            result = reset_environment()
+        except BaseException:
+            self._lose_track(mask)
+            raise
         before, self._obs = self._obs, None
         try:
             shown, info = results.reset_result(result)
@@ -88,6 +95,8 @@ class Recorder:
             raise
         self._end_episodes(mask)
         self._obs, self._ended = obs, self._ended & ~mask
+        if self._lost is not None:
+            self._lost = lost if (lost := self._lost & ~mask).any() else None
         if self._info.keys:
             # A reset's entries are never stored, so they need not be fit for it.
             with contextlib.suppress(rm.InvalidInput):
@@ -95,6 +104,7 @@ class Recorder:
                     infos.read_columns(self._of_all(info), self._info.keys, mask)
                 )
         self._cautions.issue()
+        return result
 
     def step(self, step_environment: Callable[[Any], Result], action: Any) -> Result:
         if self._obs is None:
@@ -103,7 +113,11 @@ class Recorder:
             )
         # First, as an environment may clip in place.
         taken = self._read(self._action_space, action, "action")
-        result = step_environment(action)
+        try:
+            result = step_environment(action)
+        except BaseException:
+            self._lose_track(self._all)
+            raise
         try:
             self._record(taken, result)
         except BaseException:
@@ -116,6 +130,13 @@ class Recorder:
             self._info.report_unseen(self._cautions)
         self._cautions.issue()
         return result
+
+    def _lose_track(self, mask: Mask) -> None:
+        """A call that raised, as for Ctrl-C, may have moved any of these environments."""
+        self._lost = mask if self._lost is None else self._lost | mask
+        self._ended = self._ended & ~mask
+        with contextlib.suppress(rm.Error):
+            self._end_episodes(mask)
 
     def _record(self, action: Any, result: Any) -> None:
         obs, self._obs = self._obs, None
@@ -131,6 +152,13 @@ class Recorder:
         stored, restarted, cut = self._all, None, None
         if was_ended.any():
             stored = self._real_steps(was_ended, ended, reward.reshape(self._count, -1))
+        if self._lost is not None:
+            stored, self._lost = stored & ~self._lost, None
+            self._cautions.add(
+                "lost",
+                "the environment raised an error or was interrupted, and may have moved on unseen,"
+                " so its episode was truncated and the step after that is not stored",
+            )
         if ended.any() and self._restarts_at_once(info, ended):
             restarted, self._ended = ended, ~self._all
             next_obs, unknown = self._true_next_obs(obs, info, ended)
@@ -360,4 +388,6 @@ def _copied(leaf: Any) -> Any:
     """Agents reuse their arrays, and an environment may change an action in place."""
     if hasattr(leaf, "detach"):
         return leaf.detach().clone()
-    return leaf.copy() if isinstance(leaf, np.ndarray | list) else leaf
+    if isinstance(leaf, list):
+        return [map_leaves(_copied, each) for each in leaf]
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

@@ -73,9 +73,8 @@ class RecordSteps(gym.Wrapper[Any, Any, Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        result = self.env.reset(seed=seed, options=options)
-        self._recorder.reset(result, np.ones(1, bool))
-        return result
+        mask = np.ones(1, bool)
+        return self._recorder.reset(lambda: self.env.reset(seed=seed, options=options), mask)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         return self._recorder.step(self.env.step, action)
@@ -128,9 +127,7 @@ class RecordVectorSteps(gym.vector.VectorWrapper):
     ) -> tuple[Any, dict[str, Any]]:
         # Read first, because Gymnasium takes it out of the options.
         mask = reset_mask(options, self.num_envs)
-        result = self.env.reset(seed=seed, options=options)
-        self._recorder.reset(result, mask)
-        return result
+        return self._recorder.reset(lambda: self.env.reset(seed=seed, options=options), mask)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         return self._recorder.step(self.env.step, actions)
