@@ -127,3 +127,17 @@ def test_steps_go_where_the_tables_roles_say(queue, new_buffer):
     assert batch["rew"].tolist() == [3, 2, 6, 5, 3]
     assert batch["obs_next"].tolist() == [2, 2, 3, 3, 3]
     assert batch["end"]["now"].all() and np.array_equal(batch["age"], [0] * 5)
+
+
+def test_sequences_that_cross_episodes_also_cross_collections(queue, new_buffer):
+    buffer = new_buffer(capacity=100, item="sequence", length=6, boundary="cross")
+    collect(queue, "plain", "plain", buffer=buffer)
+    windows = [(BEFORE * 2)[start : start + 6] for start in range(5)]
+    assert sorted(only_batch(buffer)["obs"].tolist()) == sorted(windows)
+
+
+def test_episodes_are_indexed_by_field(queue):
+    episodes = collect(queue, "plain")
+    assert "obs" in episodes and "observation" not in episodes
+    with pytest.raises(KeyError, match=r"no field 0, only .*'obs'.*list\(episodes\)"):
+        episodes[0]

@@ -70,8 +70,8 @@ def flags(name: str, value: Any, count: int | None) -> NDArray[np.bool_]:
     if count is None:
         if array.size != 1:
             raise InvalidInput(
-                f"{name} must be one flag, got {describe(value)}: this takes one environment, and"
-                " RecordVectorSteps a vector of them"
+                f"{name} must be one flag, got {describe(value)}: RecordSteps and each of a"
+                " collector's workers take one environment, and RecordVectorSteps a vector of them"
             )
     elif array.ndim == 0:
         array = np.full(count, array)

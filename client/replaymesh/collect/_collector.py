@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from typing import Any, Self
@@ -81,6 +82,8 @@ class Collector:
         self._lock, self._closed = threading.RLock(), threading.Event()
         self._local: LocalProcesses | None = None
         self._dispatcher: Dispatcher | None = None
+        #: For `boundary: cross`, whose sequences run on from one collection into the next.
+        self._lasting_writer: rm.Writer | None = None
 
     def start(self) -> None:
         """Start the workers now, rather than at the first collection. Harmless if repeated."""
@@ -96,6 +99,9 @@ class Collector:
         with self._lock:
             if self._local is not None:
                 self._local.close()
+            writer, self._lasting_writer = self._lasting_writer, None
+        if writer is not None:
+            writer.close()
 
     def __enter__(self) -> Self:
         self.start()
@@ -162,9 +168,21 @@ class Collector:
         if self._info_keys:
             played.data["info"] = self._completed_info(played, destination)
         if destination is not None:
-            _store(played, destination, timeout)
+            self._store(_as_steps(played, destination), destination.buffer, timeout)
         self._cautions.issue()
         return played
+
+    def _store(self, steps: dict[str, Any], buffer: rm.Buffer, timeout: float | None) -> None:
+        # The caller writes, not the workers, so an episode that was played twice is stored once.
+        with contextlib.ExitStack() as stack:
+            if buffer.settings.boundary == "cross":
+                with self._lock:
+                    writer = self._lasting_writer = self._lasting_writer or buffer.writer()
+                writer._timeout = timeout
+            else:
+                writer = stack.enter_context(buffer.writer(timeout=timeout))
+            writer.extend(steps)
+            writer.flush(timeout=timeout)
 
     def _completed_info(self, played: Episodes, destination: Destination | None) -> dict[str, Any]:
         """With zeros for the entries that no step of this collection has."""
@@ -220,8 +238,8 @@ class Collector:
         return [Input(f"{name}/{index}", encode_value(value)) for index, value in enumerate(values)]
 
 
-def _store(episodes: Episodes, destination: Destination, timeout: float | None) -> None:
-    # The caller writes, not the workers, so an episode that was played twice is stored once.
+def _as_steps(episodes: Episodes, destination: Destination) -> dict[str, Any]:
+    """As the table takes them. A new table gets its fields from them."""
     steps, table = episodes.data, destination.buffer.settings
     is_named = "policy_version" in table.fields or "policy_version" in (table.roles or {})
     if table.max_policy_lag is not None or is_named:
@@ -230,6 +248,4 @@ def _store(episodes: Episodes, destination: Destination, timeout: float | None) 
             steps = {"policy_version": versions, **steps}
     steps = destination.renamed(steps)
     destination.declare(steps, ragged_paths(steps), lambda trial: trial.writer().extend(steps))
-    with destination.buffer.writer(timeout=timeout) as writer:
-        writer.extend(steps)
-        writer.flush(timeout=timeout)
+    return steps

@@ -30,7 +30,15 @@ class Episodes:
         return len(self.lengths)
 
     def __getitem__(self, field: str) -> Any:
+        if field not in self.data:
+            raise KeyError(
+                f"the episodes have no field {field!r}, only {list(self.data)}. For single"
+                " episodes, use list(episodes)"
+            )
         return self.data[field]
+
+    def __contains__(self, field: object) -> bool:
+        return field in self.data
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Each episode's part of `data`, as views."""
