@@ -210,3 +210,8 @@ def test_quantities(quantity, count):
 def test_bad_quantities(quantity):
     with pytest.raises(rm.InvalidInput, match="memory must be"):
         parse_bytes(quantity)
+
+
+def test_a_manifests_text_is_not_taken_for_its_path():
+    with pytest.raises(rm.InvalidInput, match="manifest's text: save it in a file"):
+        rm.serve(CLEAN)

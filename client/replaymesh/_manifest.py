@@ -50,6 +50,10 @@ def read_manifest(path: object, *, for_cluster: bool = True) -> Manifest:
     """
     from replaymesh._yaml import YamlFile  # PyYAML is slow to import.
 
+    if isinstance(path, str) and "\n" in path and KIND in path:
+        raise InvalidInput(
+            "this is a manifest's text: save it in a file, and give that file's path"
+        )
     path = path_to_read(path)
     try:
         file = YamlFile(_read_text(path))

@@ -257,3 +257,8 @@ def test_steps_become_tensors():
     assert tensors["tokens"].padded().tolist() == [[1, 0], [2, 3]]
     assert tensors["name"].tolist() == ["a", "b"] and tensors.episodes is steps.episodes
     assert torch.equal(tensors.indices, torch.arange(2))
+
+
+def test_a_loader_that_is_given_a_buffer_names_the_dataset():
+    with pytest.raises(rm.InvalidInput, match=r"ReplayDataset\(buffer"):
+        ReplayLoader(rm.Buffer(capacity=1))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict, lazy_stack
+from torchrl.data import RandomSampler
 from torchrl.data.postprocs import MultiStep
 from torchrl.data.replay_buffers.scheduler import LinearScheduler
 from torchrl.envs.transforms import ExcludeTransform, RewardScaling
@@ -346,3 +347,10 @@ def test_a_directory_means_what_it_would_in_a_shell(tmp_path, monkeypatch):
     with pytest.raises(rm.InvalidInput, match="is a URL"):
         saved.dumps("s3://bucket/run")
     assert [each.name for each in tmp_path.iterdir()] == ["home"]
+
+
+def test_habits_from_torchrls_own_buffers_are_refused_with_the_cure():
+    with pytest.raises(rm.InvalidInput, match=r"RandomSampler is for TorchRL.*sampler='uniform'"):
+        ReplayBuffer(capacity=10, sampler=RandomSampler())
+    with pytest.raises(rm.InvalidInput, match=r"no positions, so there is no \[-1\]"):
+        ReplayBuffer(capacity=10)[-1]

@@ -42,7 +42,8 @@ class Steps:
             self.fields.pop(path, None)
         if table.n_step and ("steps_to_next_obs",) in self.fields:
             raise rm.InvalidInput(
-                "these steps have been through MultiStep, and the table has nStep: use only one"
+                "these steps have n-step returns already, from MultiStep or a table with nStep, and"
+                " this table's nStep would sum them again: leave one of the two out"
             )
         self._trajectories = self._find_trajectories(data)
         self._drop_padding()

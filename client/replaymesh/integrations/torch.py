@@ -346,6 +346,10 @@ class ReplayLoader(DataLoader):  # type: ignore[misc]
         group: dist.ProcessGroup | None = None,
         **options: Any,
     ) -> None:
+        if isinstance(dataset, rm.Buffer | rm.Mix):
+            raise rm.InvalidInput(
+                "a ReplayLoader takes a dataset: give it ReplayDataset(buffer, batch_size)"
+            )
         if options.setdefault("batch_size", None) is not None:
             raise rm.InvalidInput("the ReplayDataset makes the batches: give batch_size to it")
         for name in ("shuffle", "sampler", "batch_sampler", "drop_last"):

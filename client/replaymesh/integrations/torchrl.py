@@ -27,6 +27,7 @@ with needs_extra("torchrl"):
     import torch
     from tensordict import TensorDict, is_tensor_collection, unravel_key
     from torchrl.data import RandomSampler, SliceSampler
+    from torchrl.data.replay_buffers import Sampler
     from torchrl.envs.transforms import Compose
 
     from replaymesh.integrations._torchrl_batches import priorities_in, to_tensordict
@@ -114,7 +115,10 @@ class ReplayBuffer:
         **settings: Any,
     ) -> None:
         if buffer is None:
-            if theirs := sorted(settings.keys() & {"storage", "writer", "eps", "prefetch"}):
+            theirs = sorted(settings.keys() & {"storage", "writer", "eps", "prefetch"})
+            if isinstance(settings.get("sampler"), Sampler):
+                theirs.append(type(settings["sampler"]).__name__)
+            if theirs:
                 raise rm.InvalidInput(
                     f"{theirs[0]} is for TorchRL's own buffers: give a table's settings, such as"
                     " capacity=1_000_000, epsilon=1e-8 or sampler='uniform'"
@@ -244,6 +248,11 @@ class ReplayBuffer:
             if not (ids := [batch.ids for batch in found]):
                 return TensorDict(batch_size=[0], device=self.storage.device)
             index = np.concatenate(ids)
+        elif isinstance(index, int) and index < 0:
+            raise rm.InvalidInput(
+                f"items have ids and no positions, so there is no [{index}]: use the entry 'index'"
+                " of a batch, or [:] for all items"
+            )
         return self._drawn(self.buffer.get(index, timeout=self._timeout), is_draw=False)
 
     def _items_in(self, batch_size: Any) -> int:
