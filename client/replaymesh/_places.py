@@ -76,7 +76,7 @@ def replacing(place: Place, verb: str, timeout: float | None) -> Iterator[Binary
 def _replacing_file(path: str, verb: str) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))
     # A name may have 255 bytes, and on macOS no part of a character.
-    start = os.fsencode(target.name)[:100].decode(errors="ignore")
+    start = os.fsencode(target.name)[:200].decode(errors="ignore")
     partial = target.parent / f".{start}.{secrets.token_hex(4)}.partial"
     try:
         if target.exists() and not target.is_file():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -13,6 +14,7 @@ from replaymesh import _places
 from replaymesh._archive.file import RecordWriter
 from replaymesh._archive.loading import _Loader
 from replaymesh._backup import report
+from replaymesh._backup.folder import Backup, Owner
 from replaymesh.session import admin
 from tests.backups import program
 from tests.backups.program import rows
@@ -76,6 +78,35 @@ def test_only_this_buffers_complete_backups_are_counted_and_pruned(take, folder)
     taken = take(keep=2)
     assert {*os.listdir(folder)} == kept | {old(4), old(5), Path(taken["location"]).name}
     assert f"{old(4)} is no complete backup" in taken["warning"]
+
+
+def test_namesakes_in_other_namespaces_and_clusters_keep_their_backups(
+    take, restore, clone, folder, tmp_path, monkeypatch
+):
+    def take_in(cluster, namespace):
+        monkeypatch.setenv("REPLAYMESH_CLUSTER", cluster)
+        taken = take(f"--namespace={namespace}", keep=1)
+        path = Path(taken["location"])
+        return path.rename(folder / re.sub(r"-\d{8}T", "-20000101T", path.name)), taken["warning"]
+
+    (first, none), (second, warning) = take_in("east", "rl"), take_in("east", "rl-2")
+    third, _ = take_in("west", "rl")
+    assert len({first, second, third}) == 3 and {*folder.iterdir()} == {first, second, third}
+    assert not none and f"{first.name} are from another namespace or cluster" in warning
+    assert "several buffers (pong in rl-" in restore(folder)["error"]
+    assert restore(second)["items"] == 301
+
+    # Another buffer, with a uid of its own, stands for one that was deleted and made again.
+    flags = ("--name=pong", "--namespace=rl", "--keep=1")
+    again = program.run(tmp_path / "report", clone, "take", *flags, folder)
+    assert {*folder.iterdir()} == {first, second, Path(again["location"])}
+
+
+def test_the_partial_file_of_the_longest_name_says_whose_it_is(tmp_path):
+    backup = Backup.now(Owner.of("a" * 63, "b" * 63, "east"))
+    with _places.replacing(str(tmp_path / backup.file_name), "save", None):
+        (partial,) = os.listdir(tmp_path)
+    assert Backup.named(_places.PARTIAL_NAME.fullmatch(partial)[1]) == backup
 
 
 def test_a_clock_that_is_behind_does_not_prune_the_new_backup(take, folder):
@@ -151,7 +182,9 @@ def test_items_that_vanish_during_a_restore_fail_it(take, restore, monkeypatch):
     assert "has 0 items after 300 were loaded" in restore(path)["error"]
 
 
-@pytest.mark.parametrize("flag", ["--keep=0", "--keep=x", "--name=../pong", "--timeout=0", "--odd"])
+@pytest.mark.parametrize(
+    "flag", ["--keep=0", "--keep=x", "--name=../pong", "--namespace=../a", "--timeout=0", "--odd"]
+)
 def test_bad_arguments_are_reported(take, folder, flag):
     assert flag.partition("=")[0] in take(flag)["error"]
     assert not folder.exists()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import traceback
 import warnings
@@ -10,12 +11,15 @@ from pathlib import Path
 from typing import NoReturn
 
 from replaymesh._backup import report
-from replaymesh._backup.folder import BUFFER_NAME
+from replaymesh._backup.folder import OBJECT_NAME, Owner
 from replaymesh._backup.restoring import restore
 from replaymesh._backup.taking import take
 from replaymesh._interrupts import interrupt_on_signals
 from replaymesh._paths import place_to_read, place_to_write
 from replaymesh.model.errors import DataWarning, Error, InvalidInput
+
+#: Any text that differs between clusters. The operator gives the certificate of the cluster's CA.
+CLUSTER_VARIABLE = "REPLAYMESH_CLUSTER"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,6 +30,7 @@ class _Parser(argparse.ArgumentParser):
 def _run(parser: _Parser, arguments: list[str]) -> report.Outcome:
     parser.add_argument("command", choices=["take", "restore"])
     parser.add_argument("--name", default="")
+    parser.add_argument("--namespace")
     parser.add_argument("--keep", type=int, default=0)
     # For each answer of a shard, and for each request to the object store.
     parser.add_argument("--timeout", type=float, default=60.0)
@@ -35,9 +40,12 @@ def _run(parser: _Parser, arguments: list[str]) -> report.Outcome:
         raise InvalidInput("--timeout must be above 0, and at most 1000000")
     if options.command == "restore":
         return restore(place_to_read(options.location), options.timeout)
-    if not BUFFER_NAME.fullmatch(options.name) or options.keep < 1:
+    if not OBJECT_NAME.fullmatch(options.name) or options.keep < 1:
         raise InvalidInput("take needs the buffer's --name, and a --keep of at least 1")
-    return take(place_to_write(options.location), options.name, options.keep, options.timeout)
+    if options.namespace is not None and not OBJECT_NAME.fullmatch(options.namespace):
+        raise InvalidInput(f"--namespace needs a namespace's name, got {options.namespace!r}")
+    owner = Owner.of(options.name, options.namespace, os.environ.get(CLUSTER_VARIABLE, ""))
+    return take(place_to_write(options.location), owner, options.keep, options.timeout)
 
 
 def _describe(error: BaseException) -> str:

@@ -56,10 +56,10 @@ def _newest_in(folder: Folder) -> Place:
             "there is no archive there, and no backup with a name like"
             " pong-20260131T210000Z.archive in a folder of that name"
         )
-    if len(buffers := sorted({backup.buffer for backup in backups})) > 1:
+    if len(owners := sorted({backup.owner for backup in backups})) > 1:
         raise InvalidInput(
-            f"it has backups of several buffers ({', '.join(buffers)}): name one archive, such as"
-            f" {folder.place_of(backups[-1])}"
+            f"it has backups of several buffers ({', '.join(map(str, owners))}): name one archive,"
+            f" such as {folder.place_of(backups[-1])}"
         )
     return folder.place_of(backups[-1])
 

@@ -7,7 +7,7 @@ import time
 
 from replaymesh import _archive
 from replaymesh._archive.saving import Saved
-from replaymesh._backup.folder import Backup, Folder
+from replaymesh._backup.folder import Backup, Folder, Owner
 from replaymesh._backup.report import Outcome
 from replaymesh._places import Place, naming, replacing
 from replaymesh._whole_buffer import all_tables
@@ -23,12 +23,13 @@ _TRIES = 30
 _Moves = dict[int, tuple[int, int]]
 
 
-def take(place: Place, buffer: str, keep: int, timeout: float) -> Outcome:
+def take(place: Place, owner: Owner, keep: int, timeout: float) -> Outcome:
     folder = Folder(place, timeout)
     with naming(f"back up to {place}"):
-        folder.prepare(buffer)
-        earlier = [backup for backup in folder.backups() if backup.buffer == buffer]
-    while (backup := Backup.now(buffer)) in earlier:
+        folder.prepare(owner)
+        found = folder.backups()
+    earlier = [backup for backup in found if backup.owner == owner]
+    while (backup := Backup.now(owner)) in earlier:
         time.sleep(0.1)
     target = folder.place_of(backup)
     with all_tables(None, timeout) as tables:
@@ -38,6 +39,11 @@ def take(place: Place, buffer: str, keep: int, timeout: float) -> Outcome:
     if later := [each for each in earlier if each > backup]:
         warnings.append(
             f"a restore would take {later[-1].file_name}, whose time is later: check the clocks"
+        )
+    if namesakes := [b for b in found if b.owner.name == owner.name and b.owner != owner]:
+        warnings.append(
+            f"backups such as {namesakes[-1].file_name} are from another namespace or cluster, so"
+            " they are not counted or pruned: give each buffer its own folder, or delete them"
         )
     try:
         with naming(f"prune {place}"):
