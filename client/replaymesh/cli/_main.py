@@ -14,6 +14,7 @@ from typing import NoReturn
 import replaymesh as rm
 from replaymesh._interrupts import interrupt_on_signals
 from replaymesh.cli import _archives, _check, _serve, _status, _steps, _worker
+from replaymesh.cli._swapped import refuse_if_swapped
 from replaymesh.cli._text import printable
 from replaymesh.collect._protocol import DEFAULT_QUEUE
 from replaymesh.transport import descriptors
@@ -172,6 +173,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale lacks
     interrupt_on_signals()
     try:
+        if "path" in options:
+            refuse_if_swapped(options.address, options.path, options.command in ("load", "import"))
         options.run(options)
         sys.stdout.flush()
     except KeyboardInterrupt:
