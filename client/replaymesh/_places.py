@@ -13,6 +13,7 @@ from typing import BinaryIO, cast
 
 from replaymesh._objects import Download, Missing, Store, StoreError, Url, uploading
 from replaymesh.model.errors import Error, InvalidInput
+from replaymesh.session.notices import warn
 from replaymesh.transport import descriptors
 
 #: A path on this machine, or a URL.
@@ -81,7 +82,12 @@ def _replacing_file(path: str, verb: str) -> Iterator[BinaryIO]:
     try:
         if target.exists() and not target.is_file():
             raise InvalidInput(f"cannot {verb} to {path}: it is not a file")
+        if os.fspath(path).endswith("/"):
+            warn(f"the path {path!r} ends with /, and is written as the file {target}: add a name")
         with open(partial, "xb") as file:
+            # A private file stays private. There may be none yet, or no modes on its file system.
+            with contextlib.suppress(OSError):
+                os.fchmod(file.fileno(), target.stat().st_mode & 0o777)
             # The lock tells `is_being_written`. Not every file system has locks.
             with contextlib.suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
