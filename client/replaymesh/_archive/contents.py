@@ -37,6 +37,8 @@ class SavedTable:
     #: The bytes of an item that is too large to be sent, or 0.
     oversize_bytes: int = 0
     highest_version: int | None = None
+    #: In a table with stages: the memory of the items that are through them all.
+    finished_bytes: int = 0
 
     @property
     def count(self) -> int:
@@ -130,6 +132,8 @@ def _take_note(saved: SavedTable, store: _store.Table, max_bytes: int) -> None:
     if (version := store.highest_version()) is not None:
         known = version if saved.highest_version is None else saved.highest_version
         saved.highest_version = max(known, version)
+    if saved.settings.stages:
+        saved.finished_bytes += _store.stage_counts(store)[0][-1][3]
     streams = _store.ALL_STREAMS if store.measure()[3] > max_bytes // 2 else b""
     while streams:
         batch, _, _, streams = store.export_streams(streams, NO_LIMIT, NO_LIMIT, max_bytes // 4)

@@ -12,6 +12,7 @@ import numpy as np
 
 from replaymesh._archive.contents import SavedTable, survey, unpacked
 from replaymesh._archive.file import Changed, Progress, RecordReader
+from replaymesh._archive.room import RoomToGrow
 from replaymesh._archive.topics import TopicLoader
 from replaymesh._objects import StoreError
 from replaymesh._places import Place, Unfinished, naming, opened
@@ -54,7 +55,7 @@ class LoadResult:
     topics: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
-#: A table's result, and a sentence for each cause in it.
+#: A table's result, and its warnings, with one for each cause in it.
 Loaded = tuple[LoadResult, list[str]]
 
 
@@ -293,6 +294,7 @@ class _Loader:
                 self._first_arrival = latest | (_store.ARRIVAL_STEP - 1)
                 self._salt = table.new_key()
                 self._evicted_before = evictions(table, self._timeout)
+                self._room = RoomToGrow(table, self._timeout)
 
     def deliver(self, store: _store.Table) -> None:
         table, session, ages = self._table, self._table.session, self._saved.ages()[self._skipped :]
@@ -326,6 +328,7 @@ class _Loader:
         dropped = collections.Counter(
             capacity=self._saved.count - self.sent, policy_lag=self._stale
         )
+        warnings = []
         if self.sent:
             with self._table.session.lock:
                 evicted = evictions(self._table, self._timeout) - self._evicted_before
@@ -335,8 +338,9 @@ class _Loader:
                 for cause in ("memory", "volume", "capacity", "policy_lag"):
                     count = min(gone, evicted[cause])
                     dropped[cause], gone = dropped[cause] + count, gone - count
+                warnings = self._room.warnings(self._saved.finished_bytes)
         result = LoadResult(self._saved.count - dropped.total(), dict(+dropped), topics)
-        return result, [self._explain(cause, count) for cause, count in result.dropped.items()]
+        return result, [*(self._explain(*each) for each in result.dropped.items()), *warnings]
 
     def _gone(self, evicted: int) -> int:
         """How many of the items that were stored are no longer there."""

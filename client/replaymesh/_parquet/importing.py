@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from replaymesh._archive.loading import evictions
+from replaymesh._archive.room import RoomToGrow
 from replaymesh._parquet.matching import Choices, Matching
 from replaymesh._parquet.order import Order
 from replaymesh._parquet.outbox import ImportOutbox
@@ -104,7 +105,7 @@ class _Importer:
                         f"its steps make {result.items:,} items, table {table.name!r} has room for"
                         f" {room:,}, and whenFull is block"
                     )
-            before = evictions(table, self._timeout)
+            before, to_grow = evictions(table, self._timeout), RoomToGrow(table, self._timeout)
             layout = table.agree_on_layout(self._layout.schema, wait)
         if difference := layout.schema.difference_from(self._layout.schema):
             raise InvalidInput(f"a writer has meanwhile given the table other fields: {difference}")
@@ -112,6 +113,7 @@ class _Importer:
             self._deliver(result.items)
             with session.lock:
                 evicted = evictions(table, self._timeout) - before
+                crowding = to_grow.warnings()
         except Error as error:
             # InvalidInput would promise that nothing was changed.
             kind = Error if isinstance(error, InvalidInput) else type(error)
@@ -124,6 +126,7 @@ class _Importer:
             *self._explain_order(result),
             *self._explain_joins(),
             *self._explain_evictions(evicted),
+            *crowding,
         ]
         return result
 
