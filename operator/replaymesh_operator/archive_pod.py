@@ -21,6 +21,13 @@ CONTAINER = "archive"
 _MOUNT = "/archives"
 #: What lets the shards run in their namespace and on their nodes lets this pod run too.
 _AS_THE_SHARDS = ("imagePullSecrets", "nodeSelector", "securityContext", "tolerations")
+#: Tells a namesake's backups from another cluster apart. Every namespace has this ConfigMap.
+_CLUSTER = {
+    "name": "REPLAYMESH_CLUSTER",
+    "valueFrom": {
+        "configMapKeyRef": {"name": "kube-root-ca.crt", "key": "ca.crt", "optional": True}
+    },
+}
 
 
 def template(
@@ -52,6 +59,8 @@ def template(
         },
         "securityContext": CONTAINER_SECURITY,
     }
+    if component == names.BACKUP:
+        container["env"].append(_CLUSTER)
     pod: Json = {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,

@@ -36,7 +36,8 @@ def cron_job_spec(
     observed: Observed, spec: BufferSpec, backup: Backup, options: Options, is_open: bool
 ) -> Json:
     """`is_open` says whether initFrom, if any, has been loaded."""
-    arguments = ["take", f"--name={observed.name}", f"--keep={backup.keep}"]
+    owner = (f"--name={observed.name}", f"--namespace={observed.namespace}")
+    arguments = ["take", *owner, f"--keep={backup.keep}"]
     pod = archive_pod.template(observed, spec, options, backup, names.BACKUP, arguments)
     pod["spec"]["restartPolicy"] = "Never"
     own = {

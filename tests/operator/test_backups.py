@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from replaymesh._backup.__main__ import CLUSTER_VARIABLE
 from replaymesh_operator import backups, names
 from replaymesh_operator.observed import timestamp
 from replaymesh_operator.options import Options
@@ -28,6 +29,15 @@ def test_the_schedule_begins_once_clients_are_served(is_ready, has_begun, is_ope
     children = {names.BACKUPS: {"spec": {"suspend": not has_begun}}}
     seen = observed(pods={0: pod(is_ready)}, children=children)
     assert backups.cron_job_spec(seen, wanted, wanted.backup, OPTIONS, is_open)["suspend"] != runs
+
+
+def test_a_backup_is_told_its_namespace_and_cluster():
+    wanted = spec(backup=BACKUP)
+    cron_job = backups.cron_job_spec(observed(), wanted, wanted.backup, OPTIONS, True)
+    (container,) = cron_job["jobTemplate"]["spec"]["template"]["spec"]["containers"]
+    sources = {each["name"]: each.get("valueFrom") for each in container["env"]}
+    assert "--namespace=rl" in container["args"]
+    assert sources[CLUSTER_VARIABLE]["configMapKeyRef"]["name"] == "kube-root-ca.crt"
 
 
 def job(began):
