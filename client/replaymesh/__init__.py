@@ -1,5 +1,7 @@
 """Experience replay for reinforcement learning. The names below are the public API."""
 
+import typing as _typing
+
 from replaymesh._archive import LoadResult
 from replaymesh._buffer import Buffer, connect
 from replaymesh._mix import Mix
@@ -22,9 +24,29 @@ from replaymesh.session.admin import StageStats, Stats
 from replaymesh.session.topics import Message
 from replaymesh.session.writer import Writer
 
+if _typing.TYPE_CHECKING:
+    from replaymesh._aio import AsyncBuffer, AsyncWriter
+else:
+
+    def __getattr__(name: str) -> type:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from replaymesh import _aio
+
+        return getattr(_aio, name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_LAZY]
+
+
+#: These need asyncio, which takes long to import.
+_LAZY = ("AsyncBuffer", "AsyncWriter")
+
 __version__ = "0.2.0"
 
 __all__ = [
+    "AsyncBuffer",
+    "AsyncWriter",
     "Batch",
     "Buffer",
     "Closed",
@@ -52,6 +74,6 @@ __all__ = [
 ]
 
 # Pickles and tracebacks then use these names, and not those of private modules that may move.
-for _name in __all__:
+for _name in set(__all__).difference(_LAZY):
     globals()[_name].__module__ = __name__
 del _name

@@ -14,8 +14,6 @@ from replaymesh.model.settings.table import has_episodes
 from replaymesh.session import writer_group
 from replaymesh.session.writer import Writer
 
-__all__ = ["AsyncBuffer", "AsyncWriter"]
-
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _Awaitable = Coroutine[Any, Any, _Result]
@@ -81,6 +79,7 @@ class AsyncBuffer:
     """Each method is that of `Buffer`, to be awaited. Each task writes a stream of its own."""
 
     def __init__(self, buffer: Buffer) -> None:
+        _event_loop.require_greenlet()
         self._blocking = buffer
 
     def _run(self, call: Callable[[], _Result]) -> _Awaitable[_Result]:
@@ -167,6 +166,9 @@ class AsyncBuffer:
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await self._run(lambda: self._blocking.__exit__(_as_interrupt(kind)))
+
+
+AsyncBuffer.__module__ = AsyncWriter.__module__ = "replaymesh"
 
 
 def _current_task() -> asyncio.Task[Any] | None:

@@ -19,14 +19,17 @@ from replaymesh.protocol.connections import CHECK_SECONDS
 from replaymesh.session import notices, suspension
 from replaymesh.session.session import Session
 
-try:
-    import greenlet
-except ModuleNotFoundError:
-    raise Error(f"buffer.aio needs greenlet: {how_to_install('aio')}") from None
-
 _Result = TypeVar("_Result")
 #: A suspended call looks about at least this often.
 _SUSPENDED_SECONDS, _IN_LINE_SECONDS = 1.0, 60.0
+
+
+def require_greenlet() -> None:
+    """Not on import, since annotations name the classes of `buffer.aio` without using it."""
+    try:
+        import greenlet  # noqa: F401
+    except ModuleNotFoundError:
+        raise Error(f"buffer.aio needs greenlet: {how_to_install('aio')}") from None
 
 
 def run(session: Session, call: Callable[[], _Result]) -> Coroutine[Any, Any, _Result]:
@@ -35,6 +38,8 @@ def run(session: Session, call: Callable[[], _Result]) -> Coroutine[Any, Any, _R
 
 
 async def _run(session: Session, call: Callable[[], _Result], line: notices.Line) -> _Result:
+    import greenlet
+
     # A call that never has to wait must still let other tasks run.
     await asyncio.sleep(0)
     loop, parent = asyncio.get_running_loop(), greenlet.getcurrent()

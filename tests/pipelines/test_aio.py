@@ -4,6 +4,8 @@ import asyncio
 import contextvars
 import inspect
 import random
+import subprocess
+import sys
 import threading
 import time
 
@@ -34,6 +36,19 @@ def test_every_call_with_a_timeout_has_a_twin_with_its_arguments():
     for name, method in inspect.getmembers(rm.Buffer, inspect.isfunction):
         if name[0] != "_" and "timeout" in (names := inspect.signature(method).parameters):
             assert list(inspect.signature(getattr(aio, name)).parameters) == list(names)[1:]
+
+
+def test_the_types_have_public_names_that_need_no_greenlet_and_cost_nothing_until_used():
+    aio = rm.Buffer(capacity=1).aio
+    assert (type(aio), type(aio.writer())) == (rm.AsyncBuffer, rm.AsyncWriter)
+    assert rm.AsyncWriter.__module__ == "replaymesh" and set(rm.__all__) <= set(dir(rm))
+    program = (
+        "import sys; sys.modules['greenlet'] = None; import replaymesh as rm;"
+        "assert 'asyncio' not in sys.modules; from replaymesh import *;"
+        "print(AsyncBuffer.__name__); Buffer(capacity=1).aio"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout == "AsyncBuffer\n" and "buffer.aio needs greenlet" in result.stderr
 
 
 @pytest.mark.load

@@ -35,8 +35,9 @@ def statements(module):
     path = ROOT / "client" / module.replace(".", "/")
     file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
     body = ast.parse(file.read_text()).body if file.exists() else []
-    # The integrations import under `with needs_extra`.
-    return [each for node in body for each in (node.body if isinstance(node, ast.With) else [node])]
+    # The integrations import under `with needs_extra`, and lazy names are under `if TYPE_CHECKING`.
+    blocks = ast.With | ast.If
+    return [each for node in body for each in (node.body if isinstance(node, blocks) else [node])]
 
 
 def assigned(node):
@@ -110,8 +111,6 @@ def python_lines():
     integrations = [f"replaymesh.integrations.{path.stem}" for path in folder.glob("[!_]*.py")]
     for module in ("replaymesh", "replaymesh.collect", *integrations):
         yield from module_lines(module)
-    for line in module_lines("replaymesh._aio"):
-        yield line.replace("_aio.", "Buffer.aio: ")
 
 
 # --- The command line ---
