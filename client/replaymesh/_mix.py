@@ -242,7 +242,7 @@ class Mix:
     def _sample(
         self, size: int, beta: float, fields: Fields, timeout: _Timeout, ahead: _Prefetchers
     ) -> _Mixed:
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        deadline = time.monotonic() + (math.inf if timeout is None else float(timeout))
         self._learn_fields(deadline)
         self._check_fields(fields)
         counts: list[int] = []

@@ -91,3 +91,23 @@ def test_a_list_of_text_may_be_declared_and_takes_arrays():
 def test_lists_of_lists_are_pointed_to_json():
     with pytest.raises(rm.InvalidInput, match="dtype: json"):
         rm.Buffer(capacity=9).add({"turns": [["a"], ["b"]]})
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda _: rm.Table(capacity=1, fields=JSON | {"chat.a": {"dtype": "int8"}}),
+        lambda _: rm.Table(capacity=1, fields=JSON | {"chat.a.b": {"optional": True}}),
+        lambda _: rm.Table(capacity=1, fields=JSON, roles={"reward": "chat.a"}),
+        lambda _: rm.Buffer(capacity=1, fields=JSON).add({"chat.a": 1}),
+        lambda buffer: buffer.add({"chat.a": 1}),
+        lambda buffer: buffer.sample(1, fields=["chat.a"]),
+    ],
+)
+def test_a_key_inside_json_is_no_field(mistake):
+    buffer = rm.Buffer(capacity=1, fields=JSON)
+    buffer.add({"chat": {"a": 1}})
+    with pytest.raises(
+        rm.InvalidInput, match=r"'chat.a.*' is inside 'chat', which has dtype: json"
+    ):
+        mistake(buffer)

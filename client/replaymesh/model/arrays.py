@@ -21,6 +21,8 @@ FLOAT8_TYPES = tuple(
 _FLOAT_KINDS = "fV"  # NumPy files bfloat16 under "V"
 #: NumPy's limit on axes.
 _MAX_NESTING = 64
+#: Python refuses to print very long integers.
+_PRINTED_BITS = 2048
 _ID_CURE = (
     "ids need 64 bits, and JAX cuts arrays to 32 unless jax_enable_x64 is set. Keep batch.ids"
     " out of jax.jit and jax.device_put, or import replaymesh.integrations.jax and give them the"
@@ -47,6 +49,8 @@ def is_float(dtype_name: str) -> bool:
 
 def describe(value: Any) -> str:
     """A few words on a value, for an error message."""
+    if isinstance(value, int) and value.bit_length() > _PRINTED_BITS:
+        return f"an integer of {value.bit_length()} bits"
     if isinstance(value, np.ndarray) and value.ndim:
         return f"{value.dtype.name}{list(value.shape)}"
     if isinstance(value, np.ndarray | np.generic):
@@ -210,7 +214,8 @@ def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise InvalidInput(f"{name} must be a whole number, got {describe(value)}")
     if not lowest <= value <= highest:
-        raise InvalidInput(f"{name} must be from {lowest} to {highest}, got {value}")
+        got = describe(value) if value.bit_length() > _PRINTED_BITS else value
+        raise InvalidInput(f"{name} must be from {lowest} to {highest}, got {got}")
     return int(value)
 
 

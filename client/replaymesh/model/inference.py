@@ -95,7 +95,11 @@ def _absent_declared_paths(table: Table, outline: Outline) -> list[Path]:
     for key in _unused_declarations(table, present, empty, names):
         path = _path_of_absent(key, present + empty, names)
         if not ((field := declared(table, path, names)).optional or field.stage):
-            known = suggestion(key, (dotted(with_names(path, names)) for path in present))
+            spelled = [dotted(with_names(path, names)) for path in present]
+            for name in spelled:
+                if name.startswith(f"{key}."):
+                    declarations(table).refuse_inside_json(name)
+            known = suggestion(key, spelled)
             raise InvalidInput(
                 f"fields names {key!r}, which the step lacks: {known}. If only some steps have it,"
                 " declare it with optional: true"

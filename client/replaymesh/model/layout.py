@@ -27,7 +27,13 @@ from replaymesh.model.paths import Path, dotted, dotted_key, prefixes, twin_of
 from replaymesh.model.roles import END_FLAGS, Roles
 from replaymesh.model.schema import TEXT_TYPES, FieldSpec, Schema
 from replaymesh.model.settings.declaration import suggestion
-from replaymesh.model.settings.table import MAX_STAGES, Table, has_episodes, next_pattern
+from replaymesh.model.settings.table import (
+    MAX_STAGES,
+    Table,
+    declarations,
+    has_episodes,
+    next_pattern,
+)
 
 #: A larger value is kept outside its row, so that a draw copies it only if it is wanted.
 MAX_INLINE_BYTES = 256
@@ -274,6 +280,7 @@ class Projection:
         known = sorted({name for path in paths for name in prefixes(path, tuple_names)})
         for name in names or ():
             if name not in known:
+                declarations(table).refuse_inside_json(name)
                 raise InvalidInput(f"the table has no field {name!r}: {suggestion(name, known)}")
 
         order = [*layout.schema.order, *range(len(layout.schema.fields), len(layout.outputs))]

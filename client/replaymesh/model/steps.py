@@ -21,6 +21,7 @@ from replaymesh.model.layout import TableLayout
 from replaymesh.model.outline import check_depth, key_names, top_level
 from replaymesh.model.paths import Path, dotted
 from replaymesh.model.schema import TEXT_TYPES, FieldSpec, Schema
+from replaymesh.model.settings.combinations import about_inside_json
 
 
 class Flattener:
@@ -97,6 +98,9 @@ class Flattener:
         if path in self._parents:
             return f"field {name!r}: expected nested fields, got {describe(value)}"
         known = [self._schema.name_of(field.path) for field in self._schema.fields]
+        for field, key in zip(self._schema.fields, known, strict=True):
+            if field.dtype == "json" and name.startswith(f"{key}."):
+                return about_inside_json(name, key)
         nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
         declaration = "optional: true"
         try:

@@ -26,6 +26,13 @@ _NEED_EPISODES = "need episodes, which a table with item: group or with stages d
 _UNDECLARED = Field()
 
 
+def about_inside_json(name: str, key: str) -> str:
+    return (
+        f"{name!r} is inside {key!r}, which has dtype: json and so is one value, with no fields of"
+        f" its own. Use {key!r} whole, or make that part a field beside it"
+    )
+
+
 @dataclasses.dataclass
 class Declarations:
     """A table's `fields`. A key holds for everything under its path, and for its `next_` twin."""
@@ -53,6 +60,12 @@ class Declarations:
     def parents(self) -> set[str]:
         """The dotted paths that have a key under them."""
         return {key[:end] for key in self.by_key for end, mark in enumerate(key) if mark == "."}
+
+    def refuse_inside_json(self, name: str) -> None:
+        """For a dotted path that is meant as a field."""
+        for key, field in self.by_key.items():
+            if field.dtype == "json" and name.startswith(f"{key}."):
+                raise InvalidInput(about_inside_json(name, key))
 
     def keys_for(self, path: Path, names: TupleNames) -> tuple[list[str], list[str]]:
         """The keys that would apply to `<x>` if this is `next_<x>`, and then the path's own."""
@@ -105,6 +118,9 @@ class Declarations:
 
     def check(self, stages: tuple[str, ...]) -> None:
         """Refuse what no step could satisfy."""
+        if any(field.dtype == "json" for field in self.by_key.values()):
+            for name in (*self.by_key, *(self.roles or {}).values()):
+                self.refuse_inside_json(name)
         for key, own in self.by_key.items():
             settings = self.settings_at(path := tuple(key.split(".")), {})
             if own.stage and own.stage not in stages:
