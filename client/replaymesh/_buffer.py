@@ -170,7 +170,7 @@ class Buffer(SamplingMethods, TopicMethods):
         """Remove these items, and return how many were still there."""
         flat = flat_ids(list(ids) if isinstance(ids, set | frozenset) else ids)
         with self._changing(timeout) as wait:
-            self._table.doubt_ids(flat)
+            self._doubt_ids(flat)
             self._table.holdings.forget(flat)
             return admin.delete(self._table, flat, wait)
 

@@ -7,6 +7,9 @@ import random
 import time
 import weakref
 
+import numpy as np
+from numpy.typing import NDArray
+
 from replaymesh import _interrupts
 from replaymesh._cores import usable_cores
 from replaymesh._remote import Remote
@@ -18,6 +21,7 @@ from replaymesh.protocol.calls import Wait
 from replaymesh.session.claimer import Claimer
 from replaymesh.session.lock import SessionLock
 from replaymesh.session.prefetch import Prefetcher
+from replaymesh.session.rounded_ids import RoundedIds
 from replaymesh.session.sampler import Sampler
 from replaymesh.session.session import Session
 from replaymesh.session.stages import StageWriter
@@ -49,6 +53,7 @@ class BufferBase:
         )
         self._claimer = Claimer(self._table, self._sampler.leases)
         self._stage_writer = StageWriter(self._table)
+        self._ids_of_priorities, self._other_ids = RoundedIds(self._table), RoundedIds(self._table)
         self._topics = TopicClient(session, self._table.new_key, time.time)
         self._writers = WriterGroup(self._table)
         self._this_thread = self._writers.this_thread
@@ -75,6 +80,11 @@ class BufferBase:
             session.advance()
         self._writers.catch_up_this_thread(wait)
         return wait
+
+    def _doubt_ids(self, ids: NDArray[np.int64]) -> None:
+        self._table.doubt_ids(ids)
+        if self._other_ids.calls_left:
+            self._other_ids.check(ids)
 
     def _check_writable(self) -> None:
         if self._is_inherited:

@@ -163,4 +163,6 @@ class SamplingMethods(StageMethods):
             if session.is_closed or (session.has_work() and self._writers.hold_items()):
                 with contextlib.suppress(TimeoutError):
                     self._begin(2 if session.reachable else 0)
+            if self._ids_of_priorities.calls_left:
+                self._ids_of_priorities.check(ids)
             self._table.queue_updates(ids, priorities)

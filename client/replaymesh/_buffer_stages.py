@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from replaymesh._buffer_base import BufferBase, Seconds
-from replaymesh.model.arrays import flat_ids, whole_number
+from replaymesh.model.arrays import describe, flat_ids, whole_number
 from replaymesh.model.batch import Batch
 from replaymesh.model.errors import InvalidInput
 from replaymesh.model.layout import field_names
@@ -24,7 +24,7 @@ def lease_seconds(lease: Any) -> float:
     is_number = isinstance(lease, numbers.Real) and not isinstance(lease, bool)
     if not (is_number and 0 < lease <= MAX_LEASE_SECONDS):
         raise InvalidInput(
-            f"lease must be a number of seconds above 0, and at most 30 days, got {lease!r}"
+            f"lease must be a number of seconds above 0, and at most 30 days, got {describe(lease)}"
         )
     return float(lease)
 
@@ -112,5 +112,5 @@ class StageMethods(BufferBase):
         flat = flat_ids(list(ids) if isinstance(ids, set | frozenset) else ids)
         self._check_writable()
         with self._session.lock:
-            self._table.doubt_ids(flat)
+            self._doubt_ids(flat)
             return call(flat, self._begin(timeout, warns=True))
