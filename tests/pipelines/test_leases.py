@@ -1,5 +1,6 @@
 """Leases, their ends, and acknowledgements."""
 
+import asyncio
 import os
 import pickle
 import signal
@@ -138,9 +139,17 @@ def test_a_late_update_leaves_the_same_clients_next_claim_its_own(buffer):
 def test_a_claim_counts_even_if_its_worker_dies_the_moment_that_it_returns(buffer_on):
     buffer = buffer_on(1, **ROLLOUTS, max_attempts=1)
     submit(buffer, range(30))
-    for _ in range(30):
+    aio = buffer.aio
+
+    async def claim_and_die():
+        await aio.claim("generate", lease=0.01)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    for is_awaited in [False, True] * 15:
         if not (worker := os.fork()):
             try:
+                if is_awaited:
+                    asyncio.run(claim_and_die())
                 buffer.claim("generate", lease=0.01)
             finally:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -149,7 +158,7 @@ def test_a_claim_counts_even_if_its_worker_dies_the_moment_that_it_returns(buffe
 
 
 def test_an_interrupt_while_a_lease_is_confirmed_gives_the_items_back(buffer_on, monkeypatch):
-    buffer = buffer_on(1, **ROLLOUTS)
+    buffer = buffer_on(1, **ROLLOUTS, max_attempts=1)
     submit(buffer, [0])
     holdings, take = buffer._table.holdings, buffer._table.holdings.take
 
@@ -161,6 +170,31 @@ def test_an_interrupt_while_a_lease_is_confirmed_gives_the_items_back(buffer_on,
         patch.setattr(holdings, "take", lambda *given: (take(*given), patch.setattr(*wait)))
         buffer.claim("generate", lease=600)
     assert checked(buffer.claim("generate", timeout=5)) == [0]
+
+
+def test_a_cancellation_while_a_lease_is_confirmed_uses_up_no_attempt(buffer_on, monkeypatch):
+    buffer = buffer_on(1, **ROLLOUTS, max_attempts=2)
+    submit(buffer, [0])
+    holdings, take = buffer._table.holdings, buffer._table.holdings.take
+    session, have_ended, taken = buffer._session, buffer._session.have_ended, []
+
+    def take_and_cancel(*given):
+        taken.append(take(*given))
+        asyncio.current_task().cancel()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(holdings, "take", take_and_cancel)
+        # The shard's answer may be there at once, and a claim that does not wait is not cancelled.
+        patch.setattr(holdings, "advance", lambda: True)
+        patch.setattr(session, "have_ended", lambda calls: not taken and have_ended(calls))
+        for _ in range(3):
+            taken.clear()
+            with pytest.raises(asyncio.CancelledError):
+                asyncio.run(buffer.aio.claim("generate", lease=600, timeout=5))
+    with told("dropped 1 items .* maxAttempts"):
+        assert [buffer.release(buffer.claim("generate", timeout=5).ids) for _ in "ab"] == [1, 1]
+        assert buffer.stats().evictions["attempts"] == 1
+        buffer.flush()
 
 
 @pytest.mark.parametrize("ending", ["expiry", "release"])
@@ -228,6 +262,12 @@ def test_a_lease_is_a_number_of_seconds(lease):
     for call in (lambda: buffer.claim("score", lease=lease), lambda: buffer.sample(1, lease=lease)):
         with pytest.raises(rm.InvalidInput, match="lease must be"):
             call()
+
+
+@pytest.mark.parametrize("name", ["batch_size", "beta", "lease"])
+def test_a_number_with_too_many_digits_to_print_is_refused(name):
+    with pytest.raises(rm.InvalidInput, match="16610 bits"):
+        rm.Buffer(**QUEUE).sample(**{"batch_size": 1, name: 10**5000})
 
 
 def test_leased_samples_and_acks_need_a_limit_on_uses():

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import replaymesh as rm
-from tests.contract.helpers import in_thread, still_waiting
+from tests.contract.helpers import eventually, in_thread, still_waiting, told
 from tests.pipelines.support import (
     ROLLOUTS,
     checked,
@@ -83,6 +83,49 @@ def test_a_resize_moves_items_with_their_stages_and_waits_for_leases():
         scaling.result(60)
         assert checked(score(buffer, 300)) == list(range(100, 300))
         assert checked(buffer.sample(300)) == list(range(300))
+
+
+@pytest.mark.load
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
+def test_an_update_or_ack_that_a_resize_has_overtaken_warns(before, after):
+    table = rm.Table(**ROLLOUTS | {"sampler": "uniform"})
+    with (
+        rm.serve([table], shards=before) as server,
+        server.connect() as trainer,
+        server.connect() as worker,
+    ):
+        finish(trainer, range(100))
+        batch = trainer.sample(100, lease=0.01)
+        submit(worker, range(100, 300))
+        work = worker.claim("generate", 200, lease=0.01)
+        time.sleep(0.1)
+        server.scale(after)
+        with told("update did not count for .* resized"):
+            assert worker.update(work.ids, generated(work)) < 200
+        with told("ack did not count for .* resized"):
+            acknowledged = trainer.ack(batch.ids)
+        assert acknowledged < 100 and len(trainer) == 300 - acknowledged
+
+        with server.connect() as late:
+            work = late.claim("generate")
+            assert [each.update(work.ids, generated(work)) for each in (worker, late)] == [1, 0]
+
+
+@pytest.mark.load
+def test_a_resize_lets_a_queue_exceed_its_capacity_by_the_new_shards_parts_until_it_is_drawn():
+    table = rm.Table(capacity=12, sampler="fifo", max_times_sampled=1, when_full="block")
+    with rm.serve([table]) as server, server.connect() as buffer:
+        buffer.extend({"x": list(range(12))})
+        buffer.flush()
+        server.scale(2)
+        with server.connect() as actor:
+            actor.extend({"x": list(range(12, 36))})
+            for size in (12 + 6, 12):
+                eventually(lambda size=size: len(buffer) == size)
+                with pytest.raises(rm.Timeout):
+                    actor.flush(timeout=0.2)
+                assert len(buffer) == size
+                buffer.sample(12)
 
 
 @pytest.mark.parametrize("compacts", [False, True])

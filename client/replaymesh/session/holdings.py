@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from replaymesh.model.batch import Batch
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait
-from replaymesh.session import suspension
-from replaymesh.session.ids import by_shard
+from replaymesh.session.ids import by_shard, shards_of
 from replaymesh.session.session import EXCHANGE_GRACE_SECONDS, Session
 
 MAX_LEASE_SECONDS = 30 * 24 * 3600
@@ -22,6 +21,8 @@ _MAX_ITEMS, _MAX_ENDED = 1 << 20, 1 << 16
 #: An entry has, from the top: the number of its batch, the stage, and the number of rows.
 _BATCH_BITS, _STAGE_BITS, _ROW_BITS = 23, 8, 32
 _STAGE_MASK = (1 << _STAGE_BITS) - 1
+#: A scale-down takes two configs, and a scale-up one.
+_EPOCHS_THERE_AND_BACK = 3
 _Numbers = NDArray[np.int64]
 
 
@@ -44,12 +45,16 @@ class Holdings:
         self._ended: dict[int, int] = {}
         self._batches = 0
         self._taking: list[_Taking] = []
+        self._config = session.config
+        #: How many of the latest batches were taken since the last sign of a resize.
+        self._calm_batches = math.inf
 
     def take(self, batch: Batch, stage: int, seconds: float) -> None:
         """Turn a draw's own short lease into the user's."""
         session, ids = self._session, batch.ids.tolist()
         rows = np.ones(len(batch), np.int64) if batch.lengths is None else batch.lengths
         self._batches = (self._batches + 1) % (1 << _BATCH_BITS)
+        self._watch_resizes(new_batches=1)
         entries = rows + ((self._batches << _STAGE_BITS | stage) << _ROW_BITS)
         self._held.update(zip(ids, entries.tolist(), strict=True))
         self._held = _bounded(self._held, _MAX_ITEMS)
@@ -63,13 +68,33 @@ class Holdings:
         if self.advance():
             session.schedule(self)
 
+    def _watch_resizes(self, new_batches: int) -> None:
+        earlier, config = self._config, self._session.config
+        if config is not earlier:
+            self._config = config
+            is_as_before = (config.shards, config.endpoints) == (earlier.shards, earlier.endpoints)
+            if not is_as_before or config.epoch >= earlier.epoch + _EPOCHS_THERE_AND_BACK:
+                self._calm_batches = 0
+        self._calm_batches += new_batches
+        statuses = self._session.statuses[self._table].values()
+        if config.shards < len(config.endpoints) or any(each.is_moving for each in statuses):
+            self._calm_batches = 0
+
+    def may_have_moved(self, ids: _Numbers) -> bool:
+        """Whether a resize may have given any of them a new id since they were taken."""
+        self._watch_resizes(new_batches=0)
+        batches = {e >> (_STAGE_BITS + _ROW_BITS) for e in self.entries_of(ids) if e >= 0}
+        ages = ((self._batches - batch) % (1 << _BATCH_BITS) for batch in batches)
+        is_on_leavers = (shards_of(ids) >= self._session.config.shards).any()
+        return bool(is_on_leavers) or any(age >= self._calm_batches for age in ages)
+
     def confirm(self, ids: _Numbers, stage: int) -> None:
         """Wait a moment for the shards to have the leases: these items may be the worker's death.
 
-        An awaited call does not, since cancelling it must use up no attempt.
+        If it is interrupted or cancelled, they are given back, and no attempt is used up.
         """
         session = self._session
-        if not self._taking or suspension.current.get() is not None:
+        if not self._taking:
             return
         calls, until = [each.call for each in self._taking], session.now() + EXCHANGE_GRACE_SECONDS
         try:
@@ -79,9 +104,10 @@ class Holdings:
             )
         except BaseException:
             self._taking = [each for each in self._taking if not _has_any(each.ids, ids)]
+            undo = m.Lease(self._table, stage, self.holder, 0.0, is_new=True)
             for shard, pieces in by_shard(ids).items() if not session.is_closed else ():
                 for piece in pieces:
-                    session.post(shard, m.Lease(self._table, stage, self.holder, 0.0), piece)
+                    session.post(shard, undo, piece)
             raise
 
     def advance(self) -> bool:

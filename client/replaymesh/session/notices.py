@@ -33,6 +33,7 @@ class Cause(enum.Enum):
     OUT_OF_ATTEMPTS = enum.auto()
     ACK_OF_A_CLAIM = enum.auto()
     UPDATE_TOO_EARLY = enum.auto()
+    MOVED_AFTER_LEASE = enum.auto()
     UNFINISHED_STEPS = enum.auto()
     TOPIC_REPLACED_IN_PLACE = enum.auto()
     TOPIC_UNREADABLE = enum.auto()

@@ -5,6 +5,7 @@ All functions need the session's lock.
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from typing import Any
 
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from replaymesh.model import _store
-from replaymesh.model.errors import InvalidInput
+from replaymesh.model.errors import InvalidInput, Timeout
 from replaymesh.model.jpeg_encoding import EncodedFrames
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.stage_values import StageValues
@@ -44,6 +45,8 @@ class StageWriter:
         if (unknown := rows == 0).any():
             rows[unknown] = table.step_counts.of(ids[unknown], wait, skips_shards=False)
         if len(ids) and not rows.any():
+            _doubt_count(table, "update", ids, 0, wait)
+            table.session.issue_warnings()
             return 0
         rows = given.count_rows(rows)
         owners = shards_of(ids)
@@ -58,6 +61,8 @@ class StageWriter:
             return f"{count} of the {len(ids)} items have moved on"
 
         count, reasons = upload(table, pieces, wait, of_all)
+        if count < len(ids) and Reason.EARLY not in reasons:
+            _doubt_count(table, "update", ids, count, wait)
         table.holdings.end(ids, entries, given.stage)
         if Reason.EARLY in reasons:
             stage = (table.settings.stages or ())[given.stage]
@@ -67,6 +72,7 @@ class StageWriter:
                 f"an update for stage {stage!r} of table {table.name!r} has changed nothing in"
                 " items that have not reached that stage: update those that claim gave for it",
             )
+        if count < len(ids):
             table.session.issue_warnings()
         return count
 
@@ -126,8 +132,31 @@ def acknowledge(table: TableHandle, ids: _Ids, wait: Wait) -> int:
     count, _ = upload(
         table, pieces, wait, lambda n: f"{n} of the {len(ids)} items are acknowledged"
     )
+    if count < len(ids):
+        _doubt_count(table, "ack", ids, count, wait)
     table.holdings.end(ids, entries, finished)
+    if count < len(ids):
+        table.session.issue_warnings()
     return count
+
+
+def _doubt_count(table: TableHandle, call: str, ids: _Ids, count: int, wait: Wait) -> None:
+    """The first to arrive counts, unless the item has a new id. Then no shard knows of it."""
+    due = np.unique(table.holdings.without_ended(ids))
+    if count >= len(due):
+        return
+    # The answers may have been the first news of the resize. The call itself is done by now.
+    with contextlib.suppress(Timeout):
+        table.session.await_answers((), replace(wait, warns=False))
+    if table.holdings.may_have_moved(due):
+        table.session.notices.add(
+            Cause.MOVED_AFTER_LEASE,
+            table.name,
+            f"{call} did not count for {len(due) - count} items of table {table.name!r}, and the"
+            " buffer has been resized since they were given out. A resize moves an item whose"
+            " lease has ended and gives it a new id, so it is given out again. Take longer"
+            " leases, or renew them",
+        )
 
 
 def set_leases(table: TableHandle, ids: _Ids, seconds: float, wait: Wait) -> int:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import logging
 
+import numpy as np
+
 from replaymesh.engine import journal as j
 from replaymesh.engine import memory
+from replaymesh.engine.decide.draws import _STATE
 from replaymesh.engine.machine import Decision
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
@@ -26,12 +29,25 @@ def lease(
     if part.layout is None or (is_for_sampler and part.settings.max_times_sampled is None):
         return m.Written(0)
     until = request.seconds and now + state.clock_offset + request.seconds
-    leases = _store.grantable(part.store, ids, request.stage, request.holder, until, request.is_new)
+    is_taking = request.is_new and bool(until)
+    leases = _store.grantable(part.store, ids, request.stage, request.holder, until, is_taking)
+    if leases and request.is_new and not (until or is_for_sampler):
+        yield from _undo_attempts(part, leases, request.holder)
     if leases:
-        yield j.Leased(part.name, request.is_new), leases
+        yield j.Leased(part.name, is_taking), leases
     if leases and not until:
         yield from end_leases(part)
     return m.Written(len(leases) // _LEASE_BYTES)
+
+
+def _undo_attempts(part: TablePart, leases: bytes, holder: int) -> Decision[None]:
+    """The claim was cancelled before its worker had the items."""
+    ids = memoryview(leases).cast("Q")[:: _LEASE_BYTES // 8].tobytes()
+    states = np.frombuffer(part.store.states_of(ids), _STATE)
+    # An unfinished item's count of uses is that of its attempts.
+    states = states[states["times"] > 0]
+    states["times"] -= 1
+    yield j.Uncounted(part.name, holder, 0), states.tobytes()
 
 
 def end_leases(part: TablePart) -> Decision[None]:
