@@ -5,6 +5,7 @@ import time
 import pytest
 
 import replaymesh as rm
+from replaymesh.protocol import messages as m
 from tests.contract.helpers import eventually, in_thread, still_waiting, told
 from tests.pipelines.support import (
     ROLLOUTS,
@@ -126,6 +127,19 @@ def test_a_resize_lets_a_queue_exceed_its_capacity_by_the_new_shards_parts_until
                     actor.flush(timeout=0.2)
                 assert len(buffer) == size
                 buffer.sample(12)
+
+
+def test_an_attempt_that_was_taken_back_stays_so_after_a_kill(tmp_path):
+    shard = Shard(tmp_path, config_of(rm.Table(**ROLLOUTS, max_attempts=2)))
+    submit(shard.buffer, [0])
+    ids, table = shard.buffer.claim("generate").ids, shard.buffer._table
+    undo = m.Lease(table.name, 0, table.holdings.holder, 0.0, is_new=True)
+    with table.session.lock:
+        table.session.ask_each({0: (undo, ids.tobytes())}, table.session.begin_wait(5))
+
+    buffer = shard.after_kill().buffer
+    assert buffer.release(buffer.claim("generate", timeout=5).ids) == 1
+    assert len(buffer) == 1
 
 
 @pytest.mark.parametrize("compacts", [False, True])

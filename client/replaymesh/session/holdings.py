@@ -70,15 +70,16 @@ class Holdings:
 
     def _watch_resizes(self, new_batches: int) -> None:
         earlier, config = self._config, self._session.config
+        statuses = self._session.statuses[self._table].values()
+        is_moving = config.shards < len(config.endpoints) or any(s.is_moving for s in statuses)
         if config is not earlier:
             self._config = config
             is_as_before = (config.shards, config.endpoints) == (earlier.shards, earlier.endpoints)
             if not is_as_before or config.epoch >= earlier.epoch + _EPOCHS_THERE_AND_BACK:
                 self._calm_batches = 0
-        self._calm_batches += new_batches
-        statuses = self._session.statuses[self._table].values()
-        if config.shards < len(config.endpoints) or any(each.is_moving for each in statuses):
-            self._calm_batches = 0
+                # A new config drops the statuses, also those that came with this batch.
+                is_moving |= len(statuses) < len(config.endpoints)
+        self._calm_batches = 0 if is_moving else self._calm_batches + new_batches
 
     def may_have_moved(self, ids: _Numbers) -> bool:
         """Whether a resize may have given any of them a new id since they were taken."""
