@@ -39,7 +39,7 @@ class SamplingMethods(StageMethods):
         items are drawn again.
         """
         size = whole_number("the batch size", batch_size, 1, m.MAX_ROWS)
-        if timeout is not None and (type(timeout) is not int or timeout < 0):
+        if timeout is not None and (type(timeout) is not int or not 0 <= timeout <= 1_000_000_000):
             check_timeout(timeout)
         beta, names = real_number("beta", beta), None if fields is None else field_names(fields)
         if lease is not None:

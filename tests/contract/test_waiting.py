@@ -168,3 +168,20 @@ def test_a_dead_address_is_named():
         address = f"127.0.0.1:{reserved.getsockname()[1]}"
         with pytest.raises(rm.Timeout, match=f"{address}.*nothing listens"):
             rm.connect(address, timeout=0.1)
+
+
+def test_a_timeout_that_no_float_holds_is_refused(new_buffer):
+    buffer = new_buffer(capacity=1)
+    buffer.add({"x": 1})
+    for call in (
+        buffer.flush,
+        buffer.stats,
+        buffer.writer,
+        buffer.close,
+        lambda timeout: buffer.sample(1, timeout=timeout),
+        lambda timeout: buffer.batches(1, timeout=timeout),
+        lambda timeout: buffer.fetch("topic", timeout=timeout),
+    ):
+        with pytest.raises(rm.InvalidInput, match="too large for a float"):
+            call(timeout=10**400)
+    assert len(buffer.sample(1, timeout=10**300)) == 1

@@ -102,7 +102,7 @@ class Wait(Struct):
     def begin(now: float, timeout: float | None, why: Why, warns: bool = False) -> Wait:
         if timeout is None:
             timeout = math.inf
-        elif type(timeout) is not int or timeout < 0:
+        elif type(timeout) is not int or not 0 <= timeout <= 1_000_000_000:
             timeout = check_timeout(timeout)
         return Wait(now + timeout, now + _FIRST_LOG_SECONDS, why, warns)
 
@@ -126,4 +126,7 @@ def check_timeout(timeout: Any) -> float:
     is_number = type(timeout) in (int, float) or isinstance(timeout, numbers.Real)
     if not is_number or not timeout >= 0:
         raise InvalidInput(f"timeout must be None or a number of seconds from 0, got {timeout!r}")
-    return float(timeout)
+    try:
+        return float(timeout)
+    except OverflowError:
+        raise InvalidInput("timeout is too large for a float: pass None to wait for ever") from None
