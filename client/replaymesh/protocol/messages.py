@@ -356,6 +356,7 @@ class Lease(_Message, tag=37):
     #: From now. 0 gives them back.
     seconds: Amount
     #: Whether they have just been drawn, so that this takes over from the Draw's own lease.
+    #: With 0 seconds it undoes that, and the attempt with it.
     is_new: bool = False
 
 
