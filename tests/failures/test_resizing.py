@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -75,3 +76,18 @@ def test_a_full_queue_scales_down_though_nobody_samples_and_a_writer_waits():
             server.scale(1, timeout=20)
             taken = np.concatenate([buffer.sample(100)["number"] for _ in range(20)])
         np.testing.assert_array_equal(np.sort(taken), np.arange(2000))
+
+
+@pytest.mark.load
+def test_a_shard_that_was_removed_is_no_cause_for_a_warning_and_one_that_died_is(caplog):
+    def warnings_after_use():
+        for _ in range(10):
+            len(buffer), time.sleep(0.03)
+        return [each.getMessage() for each in caplog.records if each.levelname == "WARNING"]
+
+    with rm.serve(rm.Table(capacity=100), shards=3) as server, server.connect() as buffer:
+        assert len(buffer) == 0
+        server.scale(2, timeout=60)
+        assert warnings_after_use() == []
+        os.kill(server.pids[1], signal.SIGKILL)
+        assert "shard 1 has closed the connection" in warnings_after_use()

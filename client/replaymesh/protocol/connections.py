@@ -279,7 +279,7 @@ class Connections:
                 # That was the relay, and the next connection may find another.
                 self.disconnect(shard, "has closed the connection")
             elif reply is None:
-                self.lose(shard, "has closed the connection")
+                self._note_closed(shard)
             elif reply.incarnation in self.config.replaced:
                 relay = "has a relay that " if self.channel.is_relayed else ""
                 self.lose(shard, relay + REPLACED)
@@ -406,6 +406,16 @@ class Connections:
         for call in self.links[shard].calls.values():
             call.is_overdue = True
         self.set_trouble(shard, trouble, may_report)
+
+    def _note_closed(self, shard: int) -> None:
+        """A scale-down may have removed it. Shard 0 knows, so the report waits for its answer."""
+        link, trouble = self.links[shard], "has closed the connection"
+        may_ask = shard > 0 and 0 in self.reachable and not self.is_between_shards
+        is_in_doubt = may_ask and shard < self.config.shards and not link.is_reported
+        self.set_trouble(shard, trouble, may_report=not is_in_doubt)
+        self.disconnect(shard, trouble)
+        if is_in_doubt:
+            link.inquiry = self.post(0, m.Hello())
 
     def lose(self, shard: int, trouble: str) -> None:
         self.set_trouble(shard, trouble)

@@ -46,6 +46,8 @@ class Link:
     #: Whether that is for lack of an answer, and not because of one.
     is_silent: bool = False
     is_reported: bool = False
+    #: Asks shard 0 whether this one, which has closed its connection, is still a member.
+    inquiry: Call | None = None
     #: Oldest first.
     calls: dict[int, Call] = dataclasses.field(default_factory=dict)
     has_backlog: bool = False

@@ -45,6 +45,10 @@ class Watchdog:
                 self._read_counters(connections, shard, link)
         connections.liveness.congestion.end_reading(now)
         for shard, link in enumerate(connections.links):
+            if link.inquiry is not None and link.inquiry.answer is not None:
+                link.inquiry = None
+                if link.trouble and not link.is_reported:
+                    connections.set_trouble(shard, link.trouble)
             if link.calls and may_judge:
                 self._judge(connections, shard, link, now)
             if link.trouble and not link.calls and now >= link.probe_at:
