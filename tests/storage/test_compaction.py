@@ -156,6 +156,41 @@ def test_what_could_not_be_synced_is_written_again(new_shard, tmp_path, monkeypa
     assert numbers_in(shard.after_kill().buffer) == list(range(100))
 
 
+@pytest.mark.parametrize("has_room", [True, False])
+def test_after_a_failed_sync_segments_stay_until_the_rewrite_has_ended(
+    new_shard, tmp_path, monkeypatch, has_room
+):
+    def fail(descriptor):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    shard = new_shard()
+    storage, log = shard.storage, shard.storage._log
+    shard.buffer.extend(steps(range(100)))
+    shard.buffer.flush()
+    log.sync()
+    [original] = segments(tmp_path)
+    storage._rewrite_log(storage._compactor)
+    while storage._compactor.step(1 << 20):
+        pass
+    with monkeypatch.context() as patches:
+        patches.setattr(os, "fsync", fail)
+        log.sync()
+    suspect = segments(tmp_path)[-1]
+    if not has_room:
+        monkeypatch.setattr(storage._directory, "space", lambda: (1 << 30, 1000))
+    with monkeypatch.context() as patches:
+        patches.setattr(storage._compactor, "step", lambda _: False)
+        while log.sync_error:
+            shard.maintain(after_seconds=0.1)
+        shard.maintain(after_seconds=0.1)
+        log.sync()
+        assert original.exists() == has_room
+    monkeypatch.undo()
+    shard.finish_maintenance()
+    assert not original.exists() and not suspect.exists()
+    assert numbers_in(shard.after_kill().buffer) == list(range(100))
+
+
 def test_copies_count_only_once_their_pass_has_ended_or_where_nothing_else_is_left():
     index = SegmentIndex()
     wrote = j.Wrote("t", 0, 0, "writer", 0, 5, True, 0, "", j.Outcome(0, added=j.ID_RUN.pack(5, 5)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import math
 import os
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -61,6 +62,9 @@ class Log:
         self._inherited = [segment.number for segment in segments]
         #: Segments to delete, each once the log is durable up to a position.
         self._retired: deque[tuple[int, Segment]] = deque()
+        #: None is deleted before the log is durable up to here. Infinite after a failed sync,
+        #: which may have lost the copies that made them needless.
+        self._keep_retired_until: float = 0
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="replaymesh-sync")
         self._sync: Future[None] | None = None
         self._sync_at = 0.0
@@ -158,6 +162,20 @@ class Log:
         self.needed_bytes -= segment.bytes
         self._retired.append((self.appended, segment))
 
+    @property
+    def keeps_retired(self) -> bool:
+        """Whether retired segments stay until `release_retired`."""
+        return self._keep_retired_until == math.inf
+
+    def release_retired(self, position: int) -> None:
+        """They may go once the log is durable up to this position."""
+        self._keep_retired_until = position
+
+    def _can_delete(self, position: int) -> bool:
+        return bool(self._retired) and position >= max(
+            self._retired[0][0], self._keep_retired_until
+        )
+
     def sync_soon(self) -> None:
         if self.sync_error is None:
             self._sync_at = 0.0
@@ -169,7 +187,7 @@ class Log:
                 self._finish_sync()
             return
         unsynced = self.written - self.synced
-        can_delete = bool(self._retired) and self._retired[0][0] <= self.written
+        can_delete = self._can_delete(self.written)
         is_urgent = (unsynced >= SYNC_BYTES or can_delete) and self.sync_error is None
         if is_urgent or (now >= self._sync_at and (unsynced or can_delete or self.sync_error)):
             self._sync_at = now + SYNC_SECONDS
@@ -206,6 +224,7 @@ class Log:
             if self.sync_error is None:
                 _logger.error("the log in %s cannot be synced: %s", self._directory.path, error)
             self.sync_error, self._has_new_file = error, True
+            self._keep_retired_until = math.inf
         else:
             self.sync_error = None
 
@@ -222,7 +241,7 @@ class Log:
         if has_new_file:
             self._directory.sync()
         self.synced = position
-        while self._retired and self._retired[0][0] <= position:
+        while self._can_delete(position):
             segment = self._retired[0][1]
             if segment.is_damaged:
                 self._directory.set_aside(segment.number)

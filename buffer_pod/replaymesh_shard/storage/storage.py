@@ -154,6 +154,11 @@ class Storage:
         if had_sync_error and log.sync_error is None:
             # The kernel may have dropped the pages that it could not write.
             self._rewrite_log(compactor)
+        if log.keeps_retired and log.sync_error is None:
+            if self._free_bytes < 2 * self._headroom_bytes():
+                log.release_retired(0)  # The rewrite cannot end without their room.
+            elif log.segments[0].number > compactor.rewrite_through:
+                log.release_retired(log.appended)
         if now >= self._check_space_at:
             self._check_space_at = now + _SPACE_CHECK_SECONDS
             self._probe()
