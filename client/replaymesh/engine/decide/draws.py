@@ -27,7 +27,7 @@ _PART_BYTES = 4 << 20
 #: Their sidecar must fit into a message.
 MAX_WHOLE_ROWS = 200_000
 #: An item's state, as in docs/formats.md.
-_STATE = np.dtype(
+ITEM_STATE = np.dtype(
     [("id", "<u8"), ("priority_and_decay", "<f8", 2), ("times", "<u4"), ("is_explicit", "<u4")]
 )
 _DONE = m.Done()
@@ -211,7 +211,7 @@ def uncount(
 ) -> Decision[m.Answer]:
     if part.layout is None or state.receipts.has_finished(request.key):
         return m.Written(0)
-    states = np.frombuffer(part.store.states_of(ids), _STATE)
+    states = np.frombuffer(part.store.states_of(ids), ITEM_STATE)
     # A leaseholder has been told an item's count. If that made this its last use and it stayed
     # after all, giving it back would store it twice.
     leased = np.frombuffer(b"".join([lease.ids for lease in part.leases.values()]), "<u8")

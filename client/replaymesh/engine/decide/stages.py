@@ -8,7 +8,7 @@ import numpy as np
 
 from replaymesh.engine import journal as j
 from replaymesh.engine import memory
-from replaymesh.engine.decide.draws import _STATE
+from replaymesh.engine.decide.draws import ITEM_STATE
 from replaymesh.engine.machine import Decision
 from replaymesh.engine.part import TablePart
 from replaymesh.engine.state import ShardState
@@ -43,7 +43,7 @@ def lease(
 def _undo_attempts(part: TablePart, leases: bytes, holder: int) -> Decision[None]:
     """The claim was cancelled before its worker had the items."""
     ids = memoryview(leases).cast("Q")[:: _LEASE_BYTES // 8].tobytes()
-    states = np.frombuffer(part.store.states_of(ids), _STATE)
+    states = np.frombuffer(part.store.states_of(ids), ITEM_STATE)
     # An unfinished item's count of uses is that of its attempts.
     states = states[states["times"] > 0]
     states["times"] -= 1
