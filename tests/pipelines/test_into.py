@@ -74,3 +74,8 @@ def test_places_that_are_tied_must_get_equal_arrays(new_buffer, topic, rows):
     buffer.publish(topic, {"embed": np.ones(rows), "head": np.arange(rows) / 3})
     with pytest.raises(rm.InvalidInput, match="'embed' and 'head' are tied in into and differ"):
         buffer.fetch(topic, into=into)
+    buffer.publish(topic, {"embed": np.arange(rows) / 3, "head": np.arange(rows)[::-1] / 3})
+    with pytest.raises(rm.InvalidInput, match="'embed' and 'head' are tied in into and differ"):
+        buffer.fetch(topic, into=into)
+    buffer.publish(topic, {"embed": np.arange(rows) / 7, "head": np.arange(rows) / 7})
+    assert np.array_equal(buffer.fetch(topic, into=into).value["head"], np.arange(rows) / 7)

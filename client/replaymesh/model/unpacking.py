@@ -19,6 +19,8 @@ from replaymesh.model.values import OUTLINE_BYTES, TEXTS_FOLLOW, Reader, reading
 
 _Path = tuple[Any, ...]
 _Payload = bytes | memoryview
+#: At once. A comparison takes as much memory again.
+_COMPARED_BYTES = 256 << 10
 
 
 class _Leaf(NamedTuple):
@@ -60,6 +62,24 @@ def outline_end(start: _Payload) -> int:
         return OUTLINE_BYTES.size + int(OUTLINE_BYTES.unpack_from(start)[0])
 
 
+class _Tie:
+    """Arrays that go to one place of the caller's, and so must be equal."""
+
+    def __init__(self) -> None:
+        self.paths: dict[int, _Path] = {}
+        self.differs = False
+        self._written: list[tuple[int, int]] = []
+
+    def compare(self, start: int, old: Bytes, new: Bytes) -> None:
+        """Call before `new` replaces `old`, which is at `start` in the place."""
+        for begin, end in self._written:
+            stop = min(end - start, len(new))
+            for low in range(max(begin - start, 0), stop, _COMPARED_BYTES):
+                part = slice(low, min(low + _COMPARED_BYTES, stop))
+                self.differs = self.differs or not np.array_equal(old[part], new[part])
+        self._written.append((start, start + len(new)))
+
+
 class Unpacking:
     """Call `begin` with the bytes from `body_end` on, `write` with all others, then `finish`."""
 
@@ -77,10 +97,8 @@ class Unpacking:
         self._places: list[Bytes] = []
         self._arrays: list[Any] = []
         self._targets: list[Target] = []
-        #: By the address and size of a place of the caller's: the arrays that go there.
-        self._tied: dict[tuple[int, int], dict[int, _Path]] = {}
-        #: Of the bytes of each array that shares its place.
-        self._sums: dict[int, int] = {}
+        #: By the number of each array that shares its place.
+        self._ties: dict[int, _Tie] = {}
 
     def can_begin(self, trailer: _Payload) -> bool:
         """If not, the keys are only among the arrays, and `of_whole` must be used."""
@@ -106,6 +124,7 @@ class Unpacking:
         given, offset = {} if into is None else dict(_arrays_in(into, ())), self.body_begin
         with reading():
             leaves = list(_leaves(self._outline, (), Reader(self._texts)))
+        by_place: dict[tuple[int, int], _Tie] = {}
         for leaf in leaves:
             if leaf.dtype:
                 self._offsets.append(offset)
@@ -114,12 +133,12 @@ class Unpacking:
                     self._places.append(array.reshape(-1).view(np.uint8))
                 else:
                     self._targets.append(target := _target_for(leaf, given.pop(leaf.path, None)))
-                    place = (target.bytes.ctypes.data, leaf.size)
-                    self._tied.setdefault(place, {})[len(self._places)] = leaf.path
+                    tie = by_place.setdefault((target.bytes.ctypes.data, leaf.size), _Tie())
+                    tie.paths[len(self._places)] = leaf.path
                     self._arrays.append(target.given)
                     self._places.append(target.bytes)
             offset += leaf.size
-        self._sums = {n: 0 for tied in self._tied.values() if len(tied) > 1 for n in tied}
+        self._ties = {n: tie for tie in by_place.values() if len(tie.paths) > 1 for n in tie.paths}
         for path in given:
             raise InvalidInput(f"into has {_name(path)}, and the value has no array there")
 
@@ -130,14 +149,15 @@ class Unpacking:
             begin, place = self._offsets[number], self._places[number]
             low, high = max(begin, offset), min(begin + len(place), end)
             if low < high:
-                place[low - begin : high - begin] = data[low - offset : high - offset]
-                if number in self._sums:
-                    self._sums[number] += int(place[low - begin : high - begin].sum(dtype="u8"))
+                old, new = place[low - begin : high - begin], data[low - offset : high - offset]
+                if number in self._ties:
+                    self._ties[number].compare(low - begin, old, new)
+                old[:] = new
 
     def finish(self) -> Any:
-        for tied in self._tied.values():
-            if len({self._sums.get(number) for number in tied}) > 1:
-                names = " and ".join(map(_name, tied.values()))
+        for tie in self._ties.values():
+            if tie.differs:
+                names = " and ".join(map(_name, tie.paths.values()))
                 raise InvalidInput(
                     f"{names} are tied in into and differ in the value, so into is now wrong"
                 )
