@@ -278,7 +278,10 @@ class Buffer(SamplingMethods, TopicMethods):
             self._begin(None)
         archive = io.BytesIO()
         _archive.write(archive, [self._table], None)
-        return _restore, (table_to_manifest(self.settings), archive.getvalue())
+        from multiprocessing.context import get_spawning_popen  # too slow for `import replaymesh`
+
+        restore = _restore if get_spawning_popen() is None else _restore_in_spawned
+        return restore, (table_to_manifest(self.settings), archive.getvalue())
 
     def __repr__(self) -> str:
         return f"Buffer(table {self._table.name!r}, {self.address or 'in this process'})"
@@ -356,7 +359,7 @@ def _random(seed: int | None) -> random.Random:
     return random.Random(None if seed is None else whole_number("seed", seed, -(2**128), 2**128))
 
 
-# Pickles name these two functions, so their names and arguments must stay.
+# Pickles name these functions, so their names and arguments must stay.
 
 
 def _reconnect(
@@ -376,4 +379,10 @@ def _reconnect(
 def _restore(settings: dict[str, Any], archive: bytes) -> Buffer:
     buffer = Buffer(table_from_manifest(settings))
     _archive.read(io.BytesIO(archive), [buffer._table], False, None)
+    return buffer
+
+
+def _restore_in_spawned(settings: dict[str, Any], archive: bytes) -> Buffer:
+    buffer = _restore(settings, archive)
+    buffer._is_spawned_copy = True
     return buffer

@@ -18,6 +18,7 @@ from replaymesh.model import jpeg_decoding
 from replaymesh.model.errors import Error
 from replaymesh.model.settings.table import Table
 from replaymesh.protocol.calls import Wait
+from replaymesh.session import notices
 from replaymesh.session.claimer import Claimer
 from replaymesh.session.lock import SessionLock
 from replaymesh.session.prefetch import Prefetcher
@@ -31,9 +32,14 @@ from replaymesh.session.writer_group import WriterGroup
 from replaymesh.transport.in_process import LocalChannel
 
 Seconds = float | None
+_CURE = "share one between processes with rm.serve and rm.connect"
 FORKED = (
     "this in-process buffer was inherited through fork, so the parent would never see the change:"
-    " share one between processes with rm.serve and rm.connect"
+    f" {_CURE}"
+)
+_SPAWNED = (
+    "this in-process buffer is a copy that was sent to a spawned process, so the parent will never"
+    f" see the change: {_CURE}"
 )
 
 
@@ -59,6 +65,8 @@ class BufferBase:
         self._this_thread = self._writers.this_thread
         self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
         self._is_inherited = False
+        #: Whether it was copied to a spawned process, and has yet to warn of that.
+        self._is_spawned_copy = False
 
     @property
     def settings(self) -> Table:
@@ -89,3 +97,6 @@ class BufferBase:
     def _check_writable(self) -> None:
         if self._is_inherited:
             raise Error(FORKED)
+        if self._is_spawned_copy:
+            self._is_spawned_copy = False
+            notices.warn(_SPAWNED)

@@ -27,3 +27,16 @@ class ProtocolError(Error):
 
 class DataWarning(UserWarning):
     """Data was dropped, evicted early or may be misread. It names the cause and the cure."""
+
+
+def sentences(first: str, second: str) -> str:
+    """Joins two parts of a message. The first may be a question."""
+    return f"{first}{'' if first.endswith('?') else '.'} {second}"
+
+
+def shown(value: object) -> str:
+    """Its `repr`, which Python refuses for very long integers."""
+    try:
+        return repr(value)
+    except ValueError:
+        return "a number too long to print"

@@ -31,17 +31,22 @@ class SharedFields:
             functools.partial(_settings_at, declarations(table))
         )
 
+    def own_fields(self, group: Any) -> Any:
+        """The group without its shared fields. It must have others."""
+        if not self.names:
+            return group
+        if own := self._mapped(top_level(group), (), (), lambda *_: _LEFT_OUT):
+            return own
+        raise InvalidInput(
+            "a group needs a field that is not shared, to give its number of rows: such as"
+            ' "n": np.arange(8) in extend'
+        )
+
     def spread(
         self, group: Any, count_rows: Callable[[Any], int], is_first: bool
     ) -> tuple[Any, int]:
         """The group with a value of each field for each row, and its number of rows."""
-        own = self._mapped(top_level(group), (), (), lambda *_: _LEFT_OUT) if self.names else group
-        if self.names and not own:
-            raise InvalidInput(
-                "a group needs a field that is not shared, to give its number of rows: such as"
-                ' "n": np.arange(8)'
-            )
-        if (rows := count_rows(own)) == 0:
+        if (rows := count_rows(self.own_fields(group))) == 0:
             raise InvalidInput("a group needs at least one row")
         if not self.names:
             return group, rows

@@ -11,7 +11,7 @@ from replaymesh.model import jpeg
 from replaymesh.model.arrays import describe, is_float, to_host
 from replaymesh.model.batch import Ragged
 from replaymesh.model.containers import listed_values, map_listed, unwrapped
-from replaymesh.model.errors import InvalidInput
+from replaymesh.model.errors import InvalidInput, sentences
 from replaymesh.model.outline import Outline
 from replaymesh.model.paths import Path, TupleNames, dotted, prefixes, twin_of, with_names
 from replaymesh.model.schema import END_RULE, TEXT_TYPES, FieldSpec, Schema
@@ -99,11 +99,9 @@ def _absent_declared_paths(table: Table, outline: Outline) -> list[Path]:
             for name in spelled:
                 if name.startswith(f"{key}."):
                     declarations(table).refuse_inside_json(name)
-            known = suggestion(key, spelled)
-            raise InvalidInput(
-                f"fields names {key!r}, which the step lacks: {known}. If only some steps have it,"
-                " declare it with optional: true"
-            )
+            cause = f"fields names {key!r}, which the step lacks: {suggestion(key, spelled)}"
+            cure = "If only some steps have it, declare it with optional: true"
+            raise InvalidInput(sentences(cause, cure))
         absent.append(path)
     return absent
 

@@ -51,7 +51,7 @@ def time_length(steps: Any, num_envs: int | None, table: Table, layout: TableLay
     try:
         lengths = _lengths(outline.values.items(), num_envs)
     except InvalidInput as error:
-        raise InvalidInput(f"{error}{outline.about_tuples()}") from None
+        raise InvalidInput(outline.with_tuples(str(error))) from None
     if not lengths:
         if outline.empty and not outline.values and not all(outline.empty.values()):
             return 0  # the empty tuples that zip makes of no steps
@@ -60,8 +60,10 @@ def time_length(steps: Any, num_envs: int | None, table: Table, layout: TableLay
     for path, length in rest:
         if length != times:
             raise InvalidInput(
-                f"field {dotted(path)!r} has {length} steps and {dotted(first)!r} has {times}:"
-                f" all fields of a call need the same{outline.about_tuples()}"
+                outline.with_tuples(
+                    f"field {dotted(path)!r} has {length} steps and {dotted(first)!r} has {times}:"
+                    " all fields of a call need the same"
+                )
             )
     return times
 

@@ -9,7 +9,7 @@ from typing import Any
 from replaymesh.model.arrays import describe
 from replaymesh.model.batch import Batch, StepBatch
 from replaymesh.model.containers import as_columns, as_mapping, parts_of, transposed
-from replaymesh.model.errors import InvalidInput
+from replaymesh.model.errors import InvalidInput, sentences
 from replaymesh.model.paths import Path, TupleNames, dotted
 from replaymesh.model.schema import MAX_DEPTH, NamedTupleSpec
 from replaymesh.model.settings.table import MAX_FIELDS, MAX_PATH_LENGTH
@@ -38,16 +38,16 @@ class Outline:
     def tuple_names(self) -> TupleNames:
         return {spec.path: spec.fields for spec in self.named_tuples}
 
-    def about_tuples(self) -> str:
-        """The end of a refusal, if a tuple may have been meant as a leading axis."""
+    def with_tuples(self, refusal: str) -> str:
+        """The refusal, with a note if a tuple may have been meant as a leading axis."""
         if not (self.leading_axes and self.plain_tuples):
-            return ""
-        return f". {about_tuple(*next(iter(self.plain_tuples.items())))}"
+            return refusal
+        return sentences(refusal, about_tuple(*next(iter(self.plain_tuples.items()))))
 
     def _add(self, path: Path, value: Any) -> None:
         check_depth(path)
         if len(self.values) + len(self.empty) == MAX_FIELDS:
-            raise InvalidInput(f"a step may have at most {MAX_FIELDS} fields{self.about_tuples()}")
+            raise InvalidInput(self.with_tuples(f"a step may have at most {MAX_FIELDS} fields"))
         is_field = self._is_json(path) or (path in self._fields and as_mapping(value) is None)
         parts = None if is_field else parts_of(value)
         if parts is None and not is_field:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from replaymesh.model.arrays import is_float
-from replaymesh.model.errors import InvalidInput
+from replaymesh.model.errors import InvalidInput, sentences
 from replaymesh.model.inference import declared
 from replaymesh.model.paths import Path, prefixes, twin_of, with_names
 from replaymesh.model.schema import FieldSpec, Schema
@@ -82,11 +82,9 @@ class Roles:
                         f" it has {', '.join(map(repr, list(known)[:40]))}"
                     )
             elif path not in known:
-                raise InvalidInput(
-                    f"roles names {path!r} as {role}, which the step lacks:"
-                    f" {suggestion(path, known)}. If only some steps have it, declare it under"
-                    " fields with optional: true"
-                )
+                cause = f"roles names {path!r} as {role}, which the step lacks"
+                cure = "If only some steps have it, declare it under fields with optional: true"
+                raise InvalidInput(sentences(f"{cause}: {suggestion(path, known)}", cure))
             elif role in END_FLAGS and not all(map(is_number, self.under(role))):
                 raise InvalidInput(f"roles names {path!r} as {role}, which is not made of flags")
             elif role in ("value", "policy_version") and self.single(role) is None:

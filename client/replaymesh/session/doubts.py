@@ -6,6 +6,7 @@ are queued, so an `add` whose warning is raised as an error has stored nothing.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import threading
@@ -15,12 +16,14 @@ from typing import Any
 import numpy as np
 
 from replaymesh.model import _store
+from replaymesh.model.errors import InvalidInput
 from replaymesh.model.jpeg_encoding import EncodedFrames
 from replaymesh.model.layout import TableLayout
 from replaymesh.model.leading_axes import doubt_about_tuples
 from replaymesh.model.outline import Outline
 from replaymesh.model.paths import dotted
 from replaymesh.model.steps import StepReader
+from replaymesh.model.tensors import is_tensor
 from replaymesh.session.notices import Cause, Notices
 
 _CAUSES = {
@@ -33,6 +36,18 @@ _CAUSES = {
 
 def _note_rounding(noted: list[tuple[str, Any]], name: str, number: float) -> None:
     noted.append(("rounding", (name, number)))
+
+
+def _memory_of(value: Any, leading_axes: int) -> tuple[object, ...] | None:
+    """Equal for views of just the same elements. None unless it is an array or a list."""
+    while leading_axes and isinstance(value, list) and value:
+        value, leading_axes = value[0], leading_axes - 1
+    if isinstance(value, np.ndarray):
+        return (value.ctypes.data, value.shape, value.strides) if value.size else None
+    if is_tensor(value):
+        with contextlib.suppress(RuntimeError):  # sparse and nested tensors have no such layout
+            return (value.data_ptr(), value.shape, value.stride()) if value.data_ptr() else None
+    return (id(value),) if isinstance(value, list) and value else None
 
 
 class Doubts:
@@ -75,6 +90,32 @@ class Doubts:
         for path, message in doubt_about_tuples(outline, first_axis):
             if not any(key.startswith(f"{dotted(path)}.") for key in self._table.fields):
                 self._tell(Cause.TUPLE_AS_FIELDS, message)
+
+    def review_twins(self, step: Any, leading_axes: int) -> None:
+        """One shared array among others that are not is no sign: it may be a constant goal."""
+        roles = self._layout.roles
+        twins = {field.path: twin for field in roles.schema.fields if (twin := roles.twin(field))}
+        if not twins or not self._notices.is_new(Cause.SAME_AS_NEXT, self._table.name):
+            return
+        try:
+            values = Outline(step, leading_axes, {*twins, *twins.values()}).values
+        except InvalidInput:
+            return  # The queue says what is wrong.
+        shared = []
+        for pair in twins.items():
+            of_next, of_twin = (_memory_of(values.get(path), leading_axes) for path in pair)
+            if of_next and of_twin:
+                if of_next != of_twin:
+                    return
+                shared.append(pair)
+        if shared:
+            later, name = map(roles.schema.name_of, shared[0])
+            self._tell(
+                Cause.SAME_AS_NEXT,
+                f"{name!r} and {later!r} are the same array in a step for table"
+                f" {self._table.name!r}, so they are stored equal. If the environment overwrites"
+                f" its observation in place, copy {name!r} before the environment's step",
+            )
 
     def _tell_rounding(self, name: str, number: float) -> None:
         self._tell(

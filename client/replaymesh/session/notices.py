@@ -44,6 +44,7 @@ class Cause(enum.Enum):
     OPEN_EPISODES_DROPPED = enum.auto()
     UNSEEN_END = enum.auto()
     UNSEEN_NEXT = enum.auto()
+    SAME_AS_NEXT = enum.auto()
     OTHER_KIND_OF_END = enum.auto()
     STALE_MASK = enum.auto()
     MIXED_STREAMS = enum.auto()

@@ -271,6 +271,7 @@ class Writer:
         self._check_usable()
         if self._delivery is None:
             queue, doubts = self._new_queue(layout)
+            doubts.review_twins(step, len(self._env_axis) + (times != _NO_TIME_AXIS))
             # With `num_envs`, tasks may share a writer by writing to different environments.
             if self._num_envs is None and spans_steps(table.settings) and not self._is_tasks_own:
                 doubts.watch_tasks(queue, self._is_implicit)
@@ -285,6 +286,8 @@ class Writer:
         """A bad first step must not decide the schema, so it is tried out on a queue of its own."""
         settings = self._table.settings
         leading = self._env_axis if times == _NO_TIME_AXIS else (times, *self._env_axis)
+        if self._shared is not None and times == _NO_TIME_AXIS:
+            self._shared.own_fields(step)
         outline = Outline(step, len(leading), is_json=holds_json(settings))
         try:
             proposal = TableLayout(settings, infer_schema(settings, outline))
@@ -296,7 +299,7 @@ class Writer:
             while queue.add(step, priorities, mask, times) == _store.IN_DOUBT:
                 doubts.review(queue)
         except InvalidInput as error:
-            raise InvalidInput(f"{error}{outline.about_tuples()}") from None
+            raise InvalidInput(outline.with_tuples(str(error))) from None
         doubts.review(queue)
         if leading:
             doubts.review_first_step(outline, leading[0])

@@ -13,11 +13,12 @@ import functools
 import math
 import numbers
 import re
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
 from replaymesh.model.containers import as_mapping, plain_number
-from replaymesh.model.errors import InvalidInput
+from replaymesh.model.errors import InvalidInput, shown
 
 Kind = Literal["integer", "number", "string", "boolean", "custom"]
 _Settings = TypeVar("_Settings")
@@ -44,7 +45,7 @@ class Setting:
         if self.kind in ("integer", "number"):
             return self._checked_number(name, value)
         if self.kind == "boolean" and not isinstance(value, bool):
-            raise InvalidInput(f"{name} must be true or false, got {value!r}")
+            raise InvalidInput(f"{name} must be true or false, got {shown(value)}")
         if self.kind == "string":
             self._check_text(name, value)
         return value
@@ -53,27 +54,30 @@ class Setting:
         noun = "a whole number" if self.kind == "integer" else "a number"
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if not is_number or value != value or value in (math.inf, -math.inf):
-            raise InvalidInput(f"{name} must be {noun}, got {value!r}")
+            raise InvalidInput(f"{name} must be {noun}, got {shown(value)}")
         if self.kind == "integer" and value != int(value):
-            raise InvalidInput(f"{name} must be {noun}, got {value!r}")
+            raise InvalidInput(f"{name} must be {noun}, got {shown(value)}")
         if self.minimum is not None and (
             value <= self.minimum if self.above_minimum else value < self.minimum
         ):
             bound = "above" if self.above_minimum else "at least"
-            raise InvalidInput(f"{name} must be {bound} {self.minimum}, got {value!r}")
-        if self.maximum is not None and value > self.maximum:
-            raise InvalidInput(f"{name} must be at most {self.maximum}, got {value!r}")
+            raise InvalidInput(f"{name} must be {bound} {self.minimum}, got {shown(value)}")
+        maximum = sys.float_info.max if self.maximum is None else self.maximum
+        if value > maximum:
+            raise InvalidInput(f"{name} must be at most {maximum}, got {shown(value)}")
         return int(value) if self.kind == "integer" else float(value)
 
     def _check_text(self, name: str, value: object) -> None:
         if not isinstance(value, str):
-            raise InvalidInput(f"{name} must be text, got {value!r}")
+            raise InvalidInput(f"{name} must be text, got {shown(value)}")
         if self.choices and value not in self.choices:
-            raise InvalidInput(f"{name} must be one of {', '.join(self.choices)}, got {value!r}")
+            raise InvalidInput(
+                f"{name} must be one of {', '.join(self.choices)}, got {shown(value)}"
+            )
         if self.max_length is not None and not 0 < len(value) <= self.max_length:
             raise InvalidInput(f"{name} must have 1 to {self.max_length} characters")
         if self.pattern is not None and not re.fullmatch(self.pattern, value):
-            raise InvalidInput(f"{name} must match {self.pattern}, got {value!r}")
+            raise InvalidInput(f"{name} must match {self.pattern}, got {shown(value)}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +134,7 @@ def keyword_arguments(
     With `camel` as None, each name may be spelt either way. If `partial`, none is required.
     """
     if (entries := as_mapping(given)) is None:
-        raise InvalidInput(f"expected a mapping of settings, got {given!r}")
+        raise InvalidInput(f"expected a mapping of settings, got {shown(given)}")
     fields = {camel_case(f.name) if camel else f.name: f for f in dataclasses.fields(cls)}
     spellings = fields | {camel_case(key): f for key, f in fields.items() if camel is None}
     arguments = {}

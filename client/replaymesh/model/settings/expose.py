@@ -7,7 +7,7 @@ import ipaddress
 import re
 from collections.abc import Mapping
 
-from replaymesh.model.errors import InvalidInput
+from replaymesh.model.errors import InvalidInput, shown
 from replaymesh.model.settings.declaration import Rule, check_rules, check_settings, setting
 from replaymesh.model.settings.metadata import checked_annotations
 
@@ -43,14 +43,14 @@ class Expose:
 
 def _source_ranges(given: object) -> tuple[str, ...]:
     if not isinstance(given, list | tuple):
-        raise InvalidInput(f"sourceRanges must be a list, as in [192.0.2.0/24]; got {given!r}")
+        raise InvalidInput(f"sourceRanges must be a list, as in [192.0.2.0/24]; got {shown(given)}")
     if len(given) > MAX_SOURCE_RANGES:
         raise InvalidInput(f"sourceRanges may have at most {MAX_SOURCE_RANGES} entries")
     for text in given:
         if not (isinstance(text, str) and re.fullmatch(RANGE_PATTERN, text)):
             raise InvalidInput(
                 "sourceRanges takes IPv4 networks such as 192.0.2.0/24, or 192.0.2.7/32 for one"
-                f" address; got {text!r}"
+                f" address; got {shown(text)}"
             )
     return tuple(given)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from replaymesh.model import jpeg
 from replaymesh.model.containers import plain_number, unwrapped
-from replaymesh.model.errors import InvalidInput
+from replaymesh.model.errors import InvalidInput, shown
 from replaymesh.model.settings.declaration import (
     Rule,
     Setting,
@@ -96,12 +96,14 @@ class Field:
             shape = self.shape.tolist() if hasattr(self.shape, "tolist") else unwrapped(self.shape)
             if not isinstance(shape, list) or len(shape) > MAX_AXES:
                 raise InvalidInput(
-                    f"shape must be a list of at most {MAX_AXES} lengths, got {self.shape!r}"
+                    f"shape must be a list of at most {MAX_AXES} lengths, got {shown(self.shape)}"
                 )
             object.__setattr__(self, "shape", tuple(_AXIS.checked("shape", n) for n in shape))
         object.__setattr__(self, "compress", plain_number(self.compress))
         if not isinstance(self.compress, bool) and str(self.compress) not in ("auto", "jpeg"):
-            raise InvalidInput(f"compress must be auto, true, false or jpeg, got {self.compress!r}")
+            raise InvalidInput(
+                f"compress must be auto, true, false or jpeg, got {shown(self.compress)}"
+            )
         check_rules(self, FIELD_RULES)
         # These are no Rules, as CEL cannot read a setting that is a boolean or a word.
         if self.compress == "jpeg":

@@ -6,7 +6,7 @@ import dataclasses
 import re
 from collections.abc import Mapping
 
-from replaymesh.model.errors import InvalidInput
+from replaymesh.model.errors import InvalidInput, shown
 from replaymesh.model.settings.declaration import check_settings, setting
 
 #: Together these stay below the 256 KiB that Kubernetes allows an object's annotations.
@@ -30,7 +30,7 @@ def key_message(name: str) -> str:
 
 def _entries(name: str, given: object, max_length: int) -> dict[str, str]:
     if not isinstance(given, Mapping):
-        raise InvalidInput(f"{name} must be a mapping, got {given!r}")
+        raise InvalidInput(f"{name} must be a mapping, got {shown(given)}")
     # As in Kubernetes, a null leaves the entry out.
     entries = {key: value for key, value in given.items() if value is not None}
     if len(entries) > MAX_ENTRIES:
@@ -38,9 +38,9 @@ def _entries(name: str, given: object, max_length: int) -> dict[str, str]:
     for key, value in entries.items():
         is_short = isinstance(key, str) and len(key) <= _MAX_KEY_LENGTH
         if not (is_short and re.fullmatch(_KEY_PATTERN, key)):
-            raise InvalidInput(f"{key_message(name)}; got {key!r}")
+            raise InvalidInput(f"{key_message(name)}; got {shown(key)}")
         if not isinstance(value, str):
-            raise InvalidInput(f"{name}: {key} must be text, got {value!r}")
+            raise InvalidInput(f"{name}: {key} must be text, got {shown(value)}")
         if len(value) > max_length:
             raise InvalidInput(f"{name}: {key} has over {max_length} characters")
     return entries

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from replaymesh.model.errors import InvalidInput
+from replaymesh.model.errors import InvalidInput, shown
 from replaymesh.model.settings.declaration import Rule, check_rules, check_settings, setting
 
 WAIT, START_EMPTY = "Wait", "StartEmpty"
@@ -86,7 +86,7 @@ class Location:
     def __post_init__(self) -> None:
         check_settings(self)
         if not isinstance(self.pod_template, Mapping):
-            raise InvalidInput(f"podTemplate must be a mapping, got {self.pod_template!r}")
+            raise InvalidInput(f"podTemplate must be a mapping, got {shown(self.pod_template)}")
         check_rules(self, LOCATION_RULES)
 
 

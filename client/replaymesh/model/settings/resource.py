@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import Any
 
 from replaymesh.model.config import MAX_SHARDS, USUAL_TABLE, check_tables
-from replaymesh.model.errors import InvalidInput
+from replaymesh.model.errors import InvalidInput, shown
 from replaymesh.model.settings.declaration import (
     Rule,
     Setting,
@@ -50,7 +50,7 @@ def parse_bytes(quantity: object, name: str = "memory") -> int:
     if count is None or not 0 < count <= MAX_BYTES or count != int(count):
         raise InvalidInput(
             f"{name} must be a number of bytes or a quantity such as 512Mi, 4Gi or 500M,"
-            f" above 0 and at most 1024Pi; got {quantity!r}"
+            f" above 0 and at most 1024Pi; got {shown(quantity)}"
         )
     return int(count)
 
@@ -193,7 +193,7 @@ class BufferSpec:
             object.__setattr__(self, name, _section(camel_case(name), cls, getattr(self, name)))
         object.__setattr__(self, "allowed_namespaces", _namespaces(self.allowed_namespaces))
         if not isinstance(self.pod_template, Mapping):
-            raise InvalidInput(f"podTemplate must be a mapping, got {self.pod_template!r}")
+            raise InvalidInput(f"podTemplate must be a mapping, got {shown(self.pod_template)}")
         if not isinstance(self.tables, list | tuple):
             raise InvalidInput("tables must be a list: in YAML, start each table with '- '")
         tables = tuple(t if isinstance(t, Table) else table_from_manifest(t) for t in self.tables)

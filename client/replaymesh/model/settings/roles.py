@@ -6,7 +6,7 @@ import itertools
 import re
 
 from replaymesh.model.containers import as_mapping
-from replaymesh.model.errors import InvalidInput
+from replaymesh.model.errors import InvalidInput, shown
 from replaymesh.model.paths import dotted_key
 from replaymesh.model.settings.declaration import Setting, suggestion
 
@@ -48,7 +48,7 @@ def checked_roles(given: object) -> dict[str, str] | None:
     if given is None:
         return None
     if (entries := as_mapping(given)) is None:
-        raise InvalidInput(f"roles must map roles to dotted paths, got {given!r}")
+        raise InvalidInput(f"roles must map roles to dotted paths, got {shown(given)}")
     roles: dict[str, str] = {}
     for key, path in entries.items():
         role = ALIASES.get(key, key)
@@ -64,7 +64,7 @@ def checked_roles(given: object) -> dict[str, str] | None:
         if role == "next" and not (isinstance(path, str) and re.fullmatch(NEXT_PATTERN, path)):
             raise InvalidInput(
                 'roles.next must be a pattern with one * for the name, such as "next.*" or'
-                f' "*_next", got {path!r}'
+                f' "*_next", got {shown(path)}'
             )
         roles[role] = ROLES[role].checked(f"roles.{role}", path)
     for one, other in itertools.combinations(roles.keys() & PATH_ROLES, 2):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from replaymesh.model.containers import as_mapping, unwrapped
-from replaymesh.model.errors import InvalidInput
+from replaymesh.model.errors import InvalidInput, shown
 from replaymesh.model.paths import dotted_key
 from replaymesh.model.settings.combinations import Declarations
 from replaymesh.model.settings.declaration import (
@@ -300,7 +300,8 @@ def _checked_fields(given: object, camel: bool | None = None) -> dict[str, Field
             raise InvalidInput(f"fields names {path!r} twice")
         if not isinstance(path, str) or not 0 < len(path) <= MAX_PATH_LENGTH:
             raise InvalidInput(
-                f"a path in fields must be text of 1 to {MAX_PATH_LENGTH} characters, got {path!r}"
+                f"a path in fields must be text of 1 to {MAX_PATH_LENGTH} characters,"
+                f" got {shown(path)}"
             )
         try:
             if not isinstance(field, Field):
@@ -317,7 +318,9 @@ def _checked_stages(given: object) -> tuple[str, ...] | None:
     if given is None:
         return None
     if not isinstance(names := unwrapped(given), list) or len(names) > MAX_STAGES:
-        raise InvalidInput(f"stages must be a list of at most {MAX_STAGES} names, got {given!r}")
+        raise InvalidInput(
+            f"stages must be a list of at most {MAX_STAGES} names, got {shown(given)}"
+        )
     stages = tuple(STAGE_NAME.checked("a name in stages", name) for name in names)
     if len(set(stages)) < len(stages):
         raise InvalidInput(f"stages has a name twice: {list(stages)}")
