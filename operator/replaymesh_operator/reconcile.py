@@ -9,7 +9,7 @@ import dataclasses
 import time
 
 from replaymesh.model.config import BufferConfig
-from replaymesh.model.errors import InvalidInput
+from replaymesh.model.errors import InvalidInput, sentences
 from replaymesh.model.membership import Membership, next_step, replicas
 from replaymesh.model.settings.resource import BufferSpec, spec_from_manifest
 from replaymesh.model.summary import Reading
@@ -96,7 +96,7 @@ class Reconciler:
         try:
             verdict, figures = self._converge(observed)
         except InvalidInput as error:
-            problem = Problem("InvalidSpec", f"{error}. Nothing was changed.")
+            problem = Problem("InvalidSpec", sentences(str(error), "Nothing was changed."))
             verdict, figures = blocked(observed, problem, time.time()), {}
         self._reporter.report(observed, verdict, figures)
 
