@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "store/bytes.hpp"
+#include "store/slab.hpp"
 
 namespace replaymesh {
 
@@ -13,19 +13,24 @@ inline constexpr Slot kNoSlot = UINT32_MAX;
 
 class AgeOrder {
  public:
-  AgeOrder() = default;
+  // Noting each slot's chunk costs memory, and spares a search when slots leave out of order.
+  explicit AgeOrder(bool notes_chunks) : notes_chunks_(notes_chunks) {}
   AgeOrder(const AgeOrder&) = delete;
 
   // Returns the arrival that the slot must be given: this one, or the next that is free.
   template <class ArrivalOf>
   u64 insert(Slot slot, u64 arrival, ArrivalOf arrival_of) {
+    if (notes_chunks_) chunk_of_.grow_to(size_t{slot} + 1);
     if (arrival <= newest_ && !chunks_.empty()) [[unlikely]] {
       while (!insert_within(slot, arrival, arrival_of)) ++arrival;
       newest_ = std::max(newest_, arrival);
       return arrival;
     }
-    if (!last_ || last_->end == kChunkSlots) last_ = &chunks_[arrival];
-    last_->slots[last_->end++] = slot;
+    if (chunks_.empty() || last_->second.end == kChunkSlots) {
+      last_ = chunks_.try_emplace(chunks_.end(), arrival);
+    }
+    last_->second.slots[last_->second.end++] = slot;
+    note_chunk(slot, last_);
     return newest_ = arrival;
   }
 
@@ -38,14 +43,21 @@ class AgeOrder {
     return true;
   }
 
-  void erase(Slot slot, u64 arrival) {
-    const auto at = std::prev(chunks_.upper_bound(arrival));
+  void prefetch_chunk(Slot slot) const {
+    if (!notes_chunks_) return;
+    prefetch_bytes(reinterpret_cast<const u8*>(&chunk_of_[slot]->second), sizeof(Chunk));
+  }
+  template <class ArrivalOf>
+  void erase(Slot slot, ArrivalOf arrival_of) {
+    const auto at = notes_chunks_ ? chunk_of_[slot] : chunk_at(arrival_of(slot));
     Chunk& chunk = at->second;
     Slot* const end = chunk.slots + chunk.end--;
     Slot* const found = std::find(chunk.slots + chunk.begin, end, slot);
     std::copy(found + 1, end, found);
     if (chunk.size() == 0) return drop(at);
-    if (std::next(at) != chunks_.end()) merge_if_sparse(at);
+    // Only now and then, as the neighbours are seldom in the cache.
+    if (chunk.size() % 8 != 0) return;
+    if (at != last_) merge_if_sparse(at);
     if (at != chunks_.begin()) merge_if_sparse(std::prev(at));
   }
 
@@ -72,6 +84,7 @@ class AgeOrder {
   }
 
   size_t bytes() const { return chunks_.size() * (sizeof(Chunk) + kBytesPerNode); }
+  size_t bytes_per_slot() const { return notes_chunks_ * sizeof(Chunks::iterator); }
 
  private:
   static constexpr u32 kChunkSlots = 126;
@@ -94,23 +107,32 @@ class AgeOrder {
       std::memmove(slots, first(), size() * sizeof(Slot));
       end -= std::exchange(begin, 0);
     }
-    // Moves its slots from `place` on to the end of another.
-    void give(u32 place, Chunk& to) {
-      std::copy(slots + place, slots + end, to.slots + to.end);
-      to.end += std::exchange(end, place) - place;
-    }
   };
   // A chunk's key is at most its first arrival, and above every arrival in the chunk before.
   using Chunks = std::map<u64, Chunk>;
 
+  Chunks::iterator chunk_at(u64 arrival) { return std::prev(chunks_.upper_bound(arrival)); }
+  void note_chunk(Slot slot, Chunks::iterator chunk) {
+    if (notes_chunks_) chunk_of_[slot] = chunk;
+  }
+  // Moves a chunk's slots from `place` on to the end of another.
+  void give(Chunk& from, u32 place, Chunks::iterator to) {
+    for (Slot slot : std::span(from.slots + place, from.slots + from.end)) {
+      to->second.slots[to->second.end++] = slot;
+      note_chunk(slot, to);
+    }
+    from.end = place;
+  }
+
   template <class ArrivalOf>
   bool insert_within(Slot slot, u64 arrival, ArrivalOf arrival_of) {
     if (arrival < chunks_.begin()->first) {
-      auto node = chunks_.extract(chunks_.begin());
-      node.key() = 0;
-      chunks_.insert(std::move(node));
+      const auto first = chunks_.begin();
+      give(first->second, first->second.begin, chunks_.try_emplace(first, 0));
+      drop(first);
     }
-    Chunk* chunk = &std::prev(chunks_.upper_bound(arrival))->second;
+    auto at = chunk_at(arrival);
+    Chunk* chunk = &at->second;
     if (chunk->begin > 0) chunk->move_to_front();
     u32 place = chunk->place_of(arrival, arrival_of);
     if (place < chunk->end && arrival_of(chunk->slots[place]) == arrival) return false;
@@ -118,15 +140,17 @@ class AgeOrder {
       // Items often come in rising order, and then an even split would leave chunks half empty.
       const u32 kept = std::max(place, kChunkSlots / 2);
       const bool goes_later = kept == kChunkSlots;
-      Chunk& later = chunks_[goes_later ? arrival : arrival_of(chunk->slots[kept])];
-      chunk->give(kept, later);
-      if (goes_later) chunk = &later, place = 0;
-      last_ = &chunks_.rbegin()->second;
+      const u64 key = goes_later ? arrival : arrival_of(chunk->slots[kept]);
+      const auto later = chunks_.try_emplace(std::next(at), key);
+      give(*chunk, kept, later);
+      if (goes_later) at = later, chunk = &later->second, place = 0;
+      last_ = std::prev(chunks_.end());
     }
     std::copy_backward(chunk->slots + place, chunk->slots + chunk->end,
                        chunk->slots + chunk->end + 1);
     chunk->slots[place] = slot;
     ++chunk->end;
+    note_chunk(slot, at);
     return true;
   }
 
@@ -134,17 +158,20 @@ class AgeOrder {
     Chunk& later = std::next(earlier)->second;
     if (earlier->second.size() + later.size() > kChunkSlots * 3 / 4) return;
     earlier->second.move_to_front();
-    later.give(later.begin, earlier->second);
+    give(later, later.begin, earlier);
     drop(std::next(earlier));
   }
 
   void drop(Chunks::iterator chunk) {
     chunks_.erase(chunk);
-    last_ = chunks_.empty() ? nullptr : &chunks_.rbegin()->second;
+    if (!chunks_.empty()) last_ = std::prev(chunks_.end());
   }
 
+  bool notes_chunks_;
   Chunks chunks_;
-  Chunk* last_ = nullptr;
+  // Unless there is none.
+  Chunks::iterator last_;
+  Slab<Chunks::iterator> chunk_of_;
   // No arrival in the list is later.
   u64 newest_ = 0;
 };

@@ -46,7 +46,10 @@ class ItemIndex {
  public:
   // `page_bits` is at most 8.
   ItemIndex(std::shared_ptr<IdCounter> ids, int page_bits)
-      : ids_(std::move(ids)), page_bits_(page_bits), page_size_(1u << page_bits) {}
+      : ids_(std::move(ids)),
+        page_bits_(page_bits),
+        page_size_(1u << page_bits),
+        by_age_(/*notes_chunks=*/page_bits == 0) {}
 
   // Both return an empty slot, which the caller must fill with a block at once. An arrival that
   // another item has is replaced by the next free one.
@@ -71,8 +74,13 @@ class ItemIndex {
     return id >> kIdCounterBits == shard && (id + page_size_) >> kIdCounterBits == shard;
   }
 
+  // Asks memory for what `erase` will change.
+  void prefetch_erasure(Slot slot) const {
+    by_number_.prefetch_entry(numbers_[slot >> page_bits_]);
+    by_age_.prefetch_chunk(slot);
+  }
   void erase(Slot slot) {
-    if (!by_age_.erase_if_oldest(slot)) by_age_.erase(slot, arrival_of(slot));
+    if (!by_age_.erase_if_oldest(slot)) by_age_.erase(slot, ArrivalOf{this});
     items_[slot] = {};
     --size_;
     const u32 index = slot >> page_bits_;
@@ -122,8 +130,8 @@ class ItemIndex {
   size_t slots_in_use() const { return pages_in_use() << page_bits_; }
   size_t bytes() const {
     const size_t page_bytes = kBytesPerPageNumber + (page_bits_ > 0 ? sizeof(Page) : sizeof(u64));
-    return slots_in_use() * sizeof(Item) + pages_in_use() * page_bytes + arrival_bytes_ +
-           by_age_.bytes();
+    return slots_in_use() * (sizeof(Item) + by_age_.bytes_per_slot()) +
+           pages_in_use() * page_bytes + arrival_bytes_ + by_age_.bytes();
   }
 
   void release_free_pages() {

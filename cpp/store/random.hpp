@@ -19,6 +19,9 @@ class Random {
   // In [0, 1).
   double uniform() { return static_cast<double>(static_cast<i64>(next() >> 11)) * 0x1p-53; }
 
+  // In [0, count). No outcome is likelier than another by more than one part in 2^32.
+  u32 below(u32 count) { return static_cast<u32>(__uint128_t{next()} * count >> 64); }
+
   template <class T>
   void shuffle(std::span<T> values) {
     for (size_t left = values.size(); left > 1; --left) {

@@ -6,6 +6,9 @@ namespace replaymesh {
 
 namespace {
 
+// Places in a list or a heap count from 1.
+constexpr u32 kAbsent = 0;
+
 class RandomSelector final : public Selector {
  public:
   explicit RandomSelector(bool is_uniform) : is_uniform_(is_uniform) {}
@@ -22,6 +25,34 @@ class RandomSelector final : public Selector {
  private:
   bool is_uniform_;
   SumTree tree_;
+};
+
+// Picks uniformly from a list with no gaps. For one pick after each change, which is how a table
+// evicts, that takes a fraction of a sum tree's time.
+class ListSelector final : public Selector {
+ public:
+  void put(Slot slot, double) override {
+    places_.grow_to(size_t{slot} + 1);
+    if (places_[slot] != kAbsent) return;
+    list_.grow_to(size_t{size_} + 2);
+    list_[places_[slot] = ++size_] = slot;
+  }
+  void erase(Slot slot) override {
+    if (slot >= places_.size() || places_[slot] == kAbsent) return;
+    const Slot last = list_[size_--];
+    list_[places_[last] = places_[slot]] = last;
+    places_[slot] = kAbsent;
+  }
+  void pick(Random& random, std::span<Slot> slots) override {
+    for (Slot& slot : slots) slot = list_[1 + random.below(size_)];
+  }
+  size_t candidates() const override { return size_; }
+  size_t bytes_per_slot() const override { return sizeof(Slot) + sizeof(u32); }
+
+ private:
+  Slab<Slot> list_;
+  Slab<u32> places_;
+  u32 size_ = 0;
 };
 
 // A binary heap. Between equal priorities, the older item comes first.
@@ -62,8 +93,6 @@ class OrderedSelector final : public Selector {
       return rank != other.rank ? rank < other.rank : age_rank < other.age_rank;
     }
   };
-  // The heap counts from 1.
-  static constexpr u32 kAbsent = 0;
 
   void sift(size_t place, Entry entry) {
     for (; place > 1 && entry.precedes(heap_[place / 2]); place /= 2) move(place, heap_[place / 2]);
@@ -110,6 +139,7 @@ std::unique_ptr<Selector> make_sampler(Selection selection, ItemIndex& index) {
 
 std::unique_ptr<Selector> make_remover(Selection selection, ItemIndex& index) {
   if (selection == Selection::kFifo) return std::make_unique<OldestSelector>(index);
+  if (selection == Selection::kUniform) return std::make_unique<ListSelector>();
   return make_sampler(selection, index);
 }
 

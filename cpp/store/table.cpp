@@ -241,6 +241,12 @@ Slot Table::next_to_evict() {
   if (remover_->candidates() == 0) return index_.oldest();
   Slot slot = kNoSlot;
   remover_->pick(eviction_random_, {&slot, 1});
+  if (fixed_.remover == Selection::kFifo) return slot;
+  // It may lie anywhere, so its cache misses are begun together.
+  prefetch(&index_[slot]);
+  sampler_->prefetch_entry(slot);
+  index_.prefetch_erasure(slot);
+  blocks_.touch_accounts(index_[slot].block);
   return slot;
 }
 

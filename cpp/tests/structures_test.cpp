@@ -171,6 +171,23 @@ TEST(random_selectors_pick_by_the_weights_that_they_report) {
   }
 }
 
+TEST(a_uniform_remover_picks_each_of_its_items_equally_often) {
+  Random random(8);
+  ItemIndex index(std::make_shared<IdCounter>(), 0);
+  const auto remover = make_remover(Selection::kUniform, index);
+  std::vector<double> weights(50), counts(50);
+  for (int round = 0; round < 2000; ++round) {
+    const Slot slot = random.below(50);
+    weights[slot] = random.below(2);
+    weights[slot] > 0 ? remover->put(slot, slot % 5) : remover->erase(slot);
+    CHECK_EQ(remover->total_weight(), std::accumulate(weights.begin(), weights.end(), 0.0));
+  }
+  std::vector<Slot> slots(100'000);
+  remover->pick(random, slots);
+  for (Slot slot : slots) ++counts.at(slot);
+  check_frequencies(counts, weights);
+}
+
 TEST(item_index_agrees_with_a_map) {
   for (int page_bits : {0, 3, 8}) {
     Random random(6);
