@@ -1,8 +1,6 @@
 // The learner's side: dealing rows to shards, and making arrays of their replies.
 
-#include <map>
-
-#include "bindings/array_pool.hpp"
+#include "bindings/early_arrays.hpp"
 #include "bindings/excerpts.hpp"
 #include "bindings/filling.hpp"
 #include "bindings/jpeg_frames.hpp"
@@ -15,45 +13,15 @@ namespace replaymesh::bindings {
 
 namespace {
 
-using Shape = std::vector<py::ssize_t>;
-
-// The wanted columns, each with its dtype and the shape of one row (or of one ragged element).
-struct Projection {
-  using Columns = std::vector<std::tuple<u32, py::dtype, Shape>>;
-  // By column: FrameOutput's frame_bytes, is_planar and may_be_absent.
-  using JpegColumns = std::map<u32, std::tuple<size_t, bool, bool>>;
-
-  Projection(std::shared_ptr<Layout> table_layout, Columns wanted, JpegColumns jpeg,
-             py::object decoding)
-      : layout(std::move(table_layout)),
-        columns(std::move(wanted)),
-        jpeg_columns(std::move(jpeg)),
-        make_decoding(std::move(decoding)),
-        narrowing(*layout, numbers()),
-        narrow_layout(narrowing.narrow_layout()) {}
-
-  std::vector<u32> numbers() const {
-    std::vector<u32> all;
-    for (const auto& column : columns) all.push_back(std::get<u32>(column));
-    return all;
-  }
-
-  std::shared_ptr<Layout> layout;
-  Columns columns;
-  JpegColumns jpeg_columns;
-  // Takes JpegFrames, and returns what decodes them. With None, those columns hold bytes.
-  py::object make_decoding;
-  Narrowing narrowing;
-  Layout narrow_layout;
-};
-
 // Shards' replies, from which one batch after another is taken.
 struct Replies {
   // A row's probability is its weight times its reply's scale. `owners` may be empty for one reply.
   // It has a byte for each row, or a u32 if there are more replies than shards.
   Replies(std::shared_ptr<Projection> wanted, const py::list& excerpts,
-          std::vector<double> reply_scales, std::string row_owners, bool are_wide = false)
+          std::vector<double> reply_scales, std::string row_owners, bool are_wide = false,
+          std::shared_ptr<EarlyArrays> early_arrays = nullptr)
       : projection(std::move(wanted)),
+        early(std::move(early_arrays)),
         scales(std::move(reply_scales)),
         owners(std::move(row_owners)),
         has_wide_owners(are_wide) {
@@ -75,6 +43,8 @@ struct Replies {
   }
 
   std::shared_ptr<Projection> projection;
+  // Only where all the rows are one batch.
+  std::shared_ptr<EarlyArrays> early;
   std::deque<Borrowed> memory;
   std::vector<ExcerptReader> readers;
   std::vector<double> scales;
@@ -93,7 +63,13 @@ class BatchJob {
         replies_(std::move(replies)),
         probabilities_(count),
         assembly_(replies_->row_layout(), take_rows(count)) {
+    if (replies_->early) {
+      const EarlyFill& early = replies_->early->fill();
+      assembly_.pass_over_blobs(early.filled_among(assembly_.items()));
+      filled_bytes_ = early.filled_count() * early.item_bytes();
+    }
     allocate_columns();
+    bytes_ -= filled_bytes_;
   }
   // Straight from a table's blocks. They may change, so the arrays are filled at once.
   BatchJob(std::shared_ptr<Projection> projection, std::vector<ExcerptSource> items, double scale)
@@ -112,7 +88,7 @@ class BatchJob {
   }
   BatchJob(const BatchJob&) = delete;
 
-  size_t bytes() const { return bytes_ + frame_bytes_; }
+  size_t bytes() const { return bytes_ + filled_bytes_ + frame_bytes_; }
 
   void start() {
     try {
@@ -197,17 +173,13 @@ class BatchJob {
     const bool is_jpeg = jpeg != projection_->jpeg_columns.end();
     const bool is_variable = layout().cell_of(index).storage == Storage::kVariable && !is_jpeg &&
                              column.role != Role::kFutureSteps;
-    Shape shape{rows};
-    if (is_variable) {
-      shape = {static_cast<py::ssize_t>(assembly_.variable_elements(index))};
-    } else if (layout().rules.kind == ItemKind::kSequence && !column.first_step_only) {
-      shape = {rows / layout().rules.span, layout().rules.span};
-    }
-    shape.insert(shape.end(), row_shape.begin(), row_shape.end());
+    Shape shape = is_variable ? row_shape : projection_->shape_of(index, rows, row_shape);
+    if (is_variable) shape.insert(shape.begin(), assembly_.variable_elements(index));
     if (is_jpeg && projection_->make_decoding.is_none()) {
       return stored_frames(assembly_.shown_values(index), shape);
     }
-    py::array values = ArrayPool::make(dtype, shape);
+    auto begun = replies_ && replies_->early ? replies_->early->hand_over(index) : std::nullopt;
+    py::array values = begun ? std::move(*begun) : ArrayPool::make(dtype, shape);
     if (is_jpeg) {
       const auto [frame_bytes, is_planar, may_be_absent] = jpeg->second;
       frame_bytes_ += values.nbytes();
@@ -240,7 +212,9 @@ class BatchJob {
   std::vector<ColumnOutput> outputs_;
   // Of the arrays that are still to be filled.
   size_t bytes_ = 0;
-  // The same for JPEG columns, which Python fills.
+  // Of what was filled in before the batch was whole.
+  size_t filled_bytes_ = 0;
+  // Still to be filled, for JPEG columns, which Python fills.
   std::vector<FrameOutput> frame_outputs_;
   size_t frame_bytes_ = 0;
   py::object decoding_;
@@ -320,10 +294,15 @@ void bind_batches(py::module_& module) {
       .def("start", &BatchJob::start)
       .def("stages", &BatchJob::stages)
       .def("finish", &BatchJob::finish);
+  py::class_<EarlyArrays, std::shared_ptr<EarlyArrays>>(module, "EarlyArrays")
+      .def(py::init<std::shared_ptr<Projection>, size_t>())
+      .def("suits", &EarlyArrays::suits)
+      .def("take", &EarlyArrays::take);
   py::class_<Replies, std::shared_ptr<Replies>>(module, "Replies")
-      .def(
-          py::init<std::shared_ptr<Projection>, py::list, std::vector<double>, std::string, bool>(),
-          py::arg(), py::arg(), py::arg(), py::arg(), py::arg("are_wide") = false)
+      .def(py::init<std::shared_ptr<Projection>, py::list, std::vector<double>, std::string, bool,
+                    std::shared_ptr<EarlyArrays>>(),
+           py::arg(), py::arg(), py::arg(), py::arg(), py::arg("are_wide") = false,
+           py::arg("early") = py::none())
       .def("next_batch", [](std::shared_ptr<Replies> self, size_t count) {
         return std::make_unique<BatchJob>(std::move(self), count);
       });

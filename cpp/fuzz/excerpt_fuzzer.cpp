@@ -1,8 +1,11 @@
 // What a shard gives out, into a client: a learner's arrays, items that it returns, an archive and
 // a table's steps. Each is taken or refused, within its own bytes.
 
+#include <numeric>
+
 #include "fuzz/samples.hpp"
 #include "store/batch_chain.hpp"
+#include "store/early_fill.hpp"
 #include "store/narrow_excerpt.hpp"
 #include "store/step_merge.hpp"
 
@@ -83,11 +86,43 @@ void read_excerpt(const std::shared_ptr<Layout>& layout, Choices& choices) {
   }
 }
 
+// As the last items of a batch that has one more.
+void fill_early(const std::shared_ptr<Layout>& layout, Choices& choices) {
+  Table table(layout, {}, std::make_shared<IdCounter>(), 0);
+  fill(table, layout, choices);
+  const std::vector<u32> columns = all_columns(*layout);
+  const auto valid = table.excerpt(table.by_age({}), columns, SIZE_MAX);
+  const std::vector<u8> excerpt = corrupt(valid->bytes(), choices);
+  const auto expected = assemble(*layout, ExcerptReader(*layout, valid->bytes()), columns);
+
+  EarlyFill early(*layout, columns, table.size() + 1);
+  std::vector<u32> places(table.size()), others = columns;
+  std::iota(places.begin(), places.end(), 1);
+  std::map<u32, std::vector<u8>> arrays;
+  std::vector<ColumnOutput> outputs;
+  for (u32 column : early.columns()) {
+    arrays[column].resize(early.count() * bytes_per_item(*layout, column));
+    outputs.push_back({column, arrays[column].data(), nullptr});
+    std::erase(others, column);
+  }
+  const auto rest = early.take(excerpt, Packed<u32>(bytes_of(places)), outputs);
+  if (!rest) return;
+  const auto found = assemble(*layout, ExcerptReader(*layout, rest->bytes()), others);
+  if (!same_bytes(excerpt, valid->bytes())) return;
+  for (const auto& [column, array] : arrays) {
+    const Bytes filled = Bytes(array).subspan(bytes_per_item(*layout, column));
+    expect(same_bytes(filled, expected[column]), "an early column is that of the whole batch");
+  }
+  for (size_t index = 0; index < others.size(); ++index) {
+    expect(found[index] == expected[others[index]], "the rest gives the other columns");
+  }
+}
+
 void run(Choices choices) {
   const auto layout = choose_layout(choices);
   if (choices.ConsumeBool()) return read_excerpt(layout, choices);
   try {
-    choices.ConsumeBool() ? give_back(layout, choices) : read_pieces(layout, choices);
+    choices.PickValueInArray({give_back, read_pieces, fill_early})(layout, choices);
   } catch (const Malformed&) {
     // A refusal is a right answer.
   }

@@ -6,6 +6,24 @@
 
 namespace replaymesh {
 
+bool shows_blobs(const Layout& layout, u32 column) {
+  const Cell& cell = layout.cell_of(column);
+  const Role role = layout.columns[column].role;
+  return (role == Role::kCopy || role == Role::kFuture) && cell.in_heap() &&
+         cell.storage != Storage::kVariable;
+}
+
+size_t rows_per_item(const Layout& layout, u32 column) {
+  const bool shows_one =
+      layout.rules.kind == ItemKind::kStep || layout.columns[column].first_step_only;
+  return shows_one ? 1 : layout.rules.span;
+}
+
+size_t bytes_per_item(const Layout& layout, u32 column) {
+  return rows_per_item(layout, column) * layout.columns[column].stack *
+         layout.cell_of(column).bytes;
+}
+
 // Decodes one cell's blobs. A stack seldom spans more than two key frames, so it remembers two.
 class Assembly::FrameDecoder {
  public:
@@ -207,14 +225,15 @@ void Assembly::fill_inline(const ColumnOutput& output) const {
   }
 }
 
-void Assembly::fill_blobs(const ColumnOutput& output, size_t item, FrameDecoder& decoder) const {
+void Assembly::fill_blobs(const ColumnOutput& output, size_t item, size_t batch_items,
+                          FrameDecoder& decoder) const {
   const Column& column = layout_.columns[output.column];
   const Cell& cell = layout_.cells[column.cell];
   const Rows& rows = items_[item].rows;
   const size_t bytes = cell.bytes;
   // Streaming pays for stacks that fit the caches, in a column that does not.
   constexpr size_t kMaxStack = 16, kMaxStackBytes = 128 << 10, kMinColumnBytes = 6 << 20;
-  const bool is_large = column.stack * bytes * row_count(output.column) >= kMinColumnBytes;
+  const bool is_large = column.stack * bytes * first_row(column, batch_items) >= kMinColumnBytes;
   const bool streams = is_large && column.stack > 1 && column.stack <= kMaxStack &&
                        column.stack * bytes <= kMaxStackBytes;
   for_each_row(column, item, [&](size_t output_row, size_t position) {
@@ -268,13 +287,6 @@ void Assembly::fill_generated(const ColumnOutput& output) const {
   }
 }
 
-bool Assembly::shows_blobs(const ColumnOutput& output) const {
-  const Cell& cell = layout_.cell_of(output.column);
-  const Role role = layout_.columns[output.column].role;
-  return (role == Role::kCopy || role == Role::kFuture) && cell.in_heap() &&
-         cell.storage != Storage::kVariable;
-}
-
 void Assembly::fill_whole(const ColumnOutput& output) const {
   const Storage storage = layout_.cell_of(output.column).storage;
   const Role role = layout_.columns[output.column].role;
@@ -294,7 +306,7 @@ void Assembly::fill_whole(const ColumnOutput& output) const {
 void Assembly::fill(std::span<const ColumnOutput> outputs) const {
   Piece blobs{{}, 0, items_.size()};
   for (const ColumnOutput& output : outputs) {
-    shows_blobs(output) ? blobs.outputs.push_back(output) : fill_whole(output);
+    shows_blobs(layout_, output.column) ? blobs.outputs.push_back(output) : fill_whole(output);
   }
   if (!blobs.outputs.empty()) fill(blobs);
 }
@@ -304,7 +316,7 @@ std::vector<Assembly::Piece> Assembly::split(std::span<const ColumnOutput> outpu
   std::vector<Piece> pieces;
   std::vector<ColumnOutput> blobs;
   for (const ColumnOutput& output : outputs) {
-    shows_blobs(output) ? blobs.push_back(output) : pieces.push_back({{output}});
+    shows_blobs(layout_, output.column) ? blobs.push_back(output) : pieces.push_back({{output}});
   }
   count = blobs.empty() ? 0 : std::min(count, items_.size());
   for (size_t piece = 0; piece < count; ++piece) {
@@ -314,12 +326,25 @@ std::vector<Assembly::Piece> Assembly::split(std::span<const ColumnOutput> outpu
 }
 
 void Assembly::fill(const Piece& piece) const {
-  if (!shows_blobs(piece.outputs.front())) return fill_whole(piece.outputs.front());
+  if (!shows_blobs(layout_, piece.outputs.front().column)) return fill_whole(piece.outputs.front());
   // Item by item, so that `obs` and `next_obs` share their key frames.
   std::vector<FrameDecoder> decoders(layout_.cells.size());
   for (size_t item = piece.begin; item < piece.end; ++item) {
+    if (!has_blobs_filled_.empty() && has_blobs_filled_[item]) continue;
     for (const ColumnOutput& output : piece.outputs) {
-      fill_blobs(output, item, decoders[layout_.columns[output.column].cell]);
+      fill_blobs(output, item, items_.size(), decoders[layout_.columns[output.column].cell]);
+    }
+  }
+  codec::finish_streaming();
+}
+
+void Assembly::fill_among(std::span<const ColumnOutput> outputs, Packed<u32> places,
+                          size_t count) const {
+  std::vector<FrameDecoder> decoders(layout_.cells.size());
+  for (size_t item = 0; item < items_.size(); ++item) {
+    for (ColumnOutput output : outputs) {
+      output.data += (places[item] - item) * bytes_per_item(layout_, output.column);
+      fill_blobs(output, item, count, decoders[layout_.columns[output.column].cell]);
     }
   }
   codec::finish_streaming();

@@ -19,6 +19,12 @@ struct ShownValue {
   const ExcerptItem* item = nullptr;
 };
 
+// Whether a column's values are of one size, and too large to be kept in rows.
+bool shows_blobs(const Layout& layout, u32 column);
+// Unless items are episodes. The second is for a column that shows blobs.
+size_t rows_per_item(const Layout& layout, u32 column);
+size_t bytes_per_item(const Layout& layout, u32 column);
+
 class Assembly {
  public:
   Assembly(const Layout& layout, std::vector<ExcerptSource> items);
@@ -45,6 +51,11 @@ class Assembly {
   std::vector<Piece> split(std::span<const ColumnOutput> outputs, size_t count) const;
   void fill(const Piece& piece) const;
 
+  // For the columns that show blobs, in a batch of `count` items: these are at rising `places`.
+  void fill_among(std::span<const ColumnOutput> outputs, Packed<u32> places, size_t count) const;
+  // Has fill() leave those columns alone for these items.
+  void pass_over_blobs(std::vector<bool> items) { has_blobs_filled_ = std::move(items); }
+
  private:
   class FrameDecoder;
 
@@ -62,14 +73,16 @@ class Assembly {
   void fill_variable(const ColumnOutput& output) const;
   void fill_future_steps(const ColumnOutput& output) const;
   void fill_generated(const ColumnOutput& output) const;
-  bool shows_blobs(const ColumnOutput& output) const;
   void fill_whole(const ColumnOutput& output) const;
-  void fill_blobs(const ColumnOutput& output, size_t item, FrameDecoder& decoder) const;
+  void fill_blobs(const ColumnOutput& output, size_t item, size_t batch_items,
+                  FrameDecoder& decoder) const;
 
   const Layout& layout_;
   std::vector<ExcerptSource> items_;
   std::vector<u32> steps_;
   std::vector<size_t> first_steps_;
+  // By item, or empty.
+  std::vector<bool> has_blobs_filled_;
 };
 
 // Importance weights, scaled so that the largest is 1.

@@ -1,13 +1,16 @@
 """Batches that are larger than a shard's message limit, which is 9 MiB here."""
 
 import itertools
+import time
 
 import numpy as np
 import pytest
 from scipy import stats
 
 import replaymesh as rm
+from replaymesh.model import _store
 from replaymesh.session import parts
+from tests.contract.helpers import assert_same_array
 from tests.contract.servers import PLAIN
 from tests.failures.support import MIB, Loop, eventually, memory_bytes
 from tests.spilling.support import checked, steps
@@ -20,6 +23,8 @@ TABLES = {
     "queue": {"sampler": "fifo", "max_times_sampled": 1},
     "twice": {"max_times_sampled": 2},
     "ratio": {"samples_per_insert": 2, "tolerance": 1},
+    "stacks": PLAIN | {"n_step": 2, "fields": {"obs": {"stack": 3}}},
+    "padded": PLAIN | {"item": "sequence", "length": 4, "stride": 3, "boundary": "pad"},
     "ragged": PLAIN | {"fields": {"tokens": {"ragged": True}}},
 }
 
@@ -68,6 +73,48 @@ def test_rows_come_with_their_true_probabilities(table, prefetch):
     assert stats.chisquare(np.bincount(drawn.ravel()), 1600 * np.arange(1, 21) / 210).pvalue > 1e-4
     assert stats.ttest_ind(drawn[:, :200].ravel(), drawn[:, 200:].ravel()).pvalue > 1e-4
     eventually(lambda: buffer.stats().sampled == before + 1600)
+
+
+@pytest.fixture
+def early_rows(monkeypatch):
+    """The row counts of the parts that are filled in as they arrive."""
+    counts = []
+
+    class Counting(_store.EarlyArrays):
+        def take(self, excerpt, places):
+            counts.append(len(places))
+            return super().take(excerpt, places)
+
+    monkeypatch.setattr(_store, "EarlyArrays", Counting)
+    return counts
+
+
+@pytest.mark.parametrize(("name", "size"), [("stacks", 70), ("padded", 70), ("decaying", 250)])
+def test_parts_that_are_filled_in_early_give_the_stored_items(table, early_rows, name, size):
+    buffer = table(name, 53, 52)
+    batch = buffer.sample(size)
+    assert sum(early_rows) > size // 2
+    for field, stored in buffer.get(batch.ids).items():
+        assert_same_array(batch[field], stored)
+
+
+def test_parts_that_come_during_the_learners_step_join_those_filled_in_early(table, early_rows):
+    batches = table("random", 10, 10).batches(400, prefetch=2)
+    for pause in (0, 0.02, 0, 0.05, 0.02, 0):
+        checked(next(batches))
+        time.sleep(pause)
+    batches.close()
+    assert early_rows
+
+
+def test_a_seed_draws_the_same_rows_however_soon_parts_are_taken(server, table, monkeypatch):
+    table("random", 10, 10)
+    drawn = []
+    for seconds in (0, 60):
+        monkeypatch.setattr(parts, "_ATTENTIVE_SECONDS", seconds)
+        with server.connect("random", seed=1) as buffer:
+            drawn.append(checked(buffer.sample(200)))
+    assert drawn[0] == drawn[1]
 
 
 def test_another_threads_small_batches_do_not_disturb_them(table):

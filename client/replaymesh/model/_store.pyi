@@ -440,6 +440,12 @@ class BatchJob:
     ]:
         """Columns, ids, weights, probabilities, priorities, and each item's number of steps."""
 
+class EarlyArrays:
+    def __init__(self, projection: Projection, count: int, /) -> None: ...
+    def suits(self, excerpt: _Bytes, /) -> bool: ...
+    def take(self, excerpt: _Bytes, places: Any, /) -> _Bytes:
+        """Fills in the items' large values at these u32 places, and returns the excerpt's rest."""
+
 class Replies:
     def __init__(
         self,
@@ -448,6 +454,7 @@ class Replies:
         scales: list[float],
         owners: bytes,
         are_wide: bool = False,
+        early: EarlyArrays | None = None,
         /,
     ) -> None: ...
     def next_batch(self, count: int, /) -> BatchJob: ...

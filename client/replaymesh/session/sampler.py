@@ -310,7 +310,11 @@ class Sampler:
         if round.parts is None:
             settings = self.table.settings
             is_in_order = self.table.draws_distinct or settings.priority_decay != 1
-            parts = round.parts = Parts(self.table, round.calls, is_in_order)
+            early = None
+            if round.batches == 1 and not settings.max_times_sampled:
+                rows = sum(call.request.count for call in round.calls)  # type: ignore[union-attr]
+                early = _store.EarlyArrays(round.projection.store, rows)
+            parts = round.parts = Parts(self.table, round.calls, is_in_order, round.owners, early)
             self._session.schedule(parts)
             if settings.max_times_sampled:
                 self.leases.keep_alive(parts.calls, parts.advance)
@@ -322,8 +326,8 @@ class Sampler:
         """Wait for the round's answers. None means that it was undone, and must be repeated."""
         try:
             self._session.await_answers(round.calls, wait)
-            is_cut = self.draws_in_parts = round.is_cut()
-            if is_cut:
+            self.draws_in_parts = round.is_cut()
+            if self.draws_in_parts or round.parts:
                 parts = self._ask_for_parts(round)
                 self._session.wait(lambda: not parts.advance(), wait, EXCHANGE_GRACE_SECONDS)
             # A warning may be raised, and a draw that decays priorities cannot be undone.
@@ -345,10 +349,11 @@ class Sampler:
         round.table_size = sum(round.sizes.values())
         if round.is_for_user or not self.table.settings.max_times_sampled:
             excerpts, scales = list(map(_EXCERPT, rows)), list(map(_SCALE, rows))
-            if not is_cut:
-                return _store.Replies(round.projection.store, excerpts, scales, round.owners)
+            wanted = round.projection.store
+            if round.parts is None:
+                return _store.Replies(wanted, excerpts, scales, round.owners)
             owners = spread_over_parts(round.owners, [each.count for each in rows])
-            return _store.Replies(round.projection.store, excerpts, scales, owners, True)
+            return _store.Replies(wanted, excerpts, scales, owners, True, round.parts.early)
         round.taken = self.leases.commit(rows, round.projection, size, self.draws)
         if round.taken is None:
             round.refund_charge(self._session, size - self.leases.spare_rows(round.projection))
@@ -382,7 +387,9 @@ class Sampler:
                     rows.append(Rows(call.shard, lease, excerpt, count, scale, answer.sidecar))
                     if ages is not None:
                         rows[-1].arrivals, ages = ages[:count], ages[count:]
-                    self._reply_bytes_per_row = len(excerpt) // count
+                    self._reply_bytes_per_row = (
+                        round.parts.bytes_per_row(place) if round.parts else len(excerpt) // count
+                    )
         return rows if masses_hold and not (round.parts and round.parts.has_failed) else None
 
     # --- Waiting ---
