@@ -38,7 +38,8 @@ bool Tape::continues_ghost(std::span<const Bytes> values) {
 
 u32 Tape::append(std::span<const Bytes> values, u8 flags, double priority, ByteBuffer& scratch) {
   const size_t row_bytes = layout_->row_bytes;
-  if (continues_ghost(values)) {
+  const bool replaces_ghost = continues_ghost(values);
+  if (replaces_ghost) {
     flags |= rows().flags(count_ - 1) & kAfterCut;
     priorities_.back() = priority;
   } else {
@@ -60,8 +61,9 @@ u32 Tape::append(std::span<const Bytes> values, u8 flags, double priority, ByteB
     const Bytes value = values[cell.column];
     const Bytes next = cell.is_paired() ? values[cell.next_column] : Bytes{};
     if (!cell.in_heap()) {
-      copy_few_bytes(step + cell.offset, value.data(), value.size());
-      copy_few_bytes(ghost + cell.offset, next.data(), next.size());
+      const bool is_held = replaces_ghost && cell.is_paired();
+      if (!is_held) copy_few_bytes(step + cell.offset, value.data(), value.size());
+      if (cell.is_paired()) copy_few_bytes(ghost + cell.offset, next.data(), next.size());
       continue;
     }
     Frames& frames = frames_[heap_index];

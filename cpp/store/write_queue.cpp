@@ -33,20 +33,32 @@ WriteQueue::WriteQueue(std::shared_ptr<const Layout> layout, u32 streams, size_t
   }
 }
 
-// Points `values_` at one step, and returns its size.
-size_t WriteQueue::select_values(const StepsInput& input, size_t index) {
-  size_t total = 1;
+void WriteQueue::find_sources(const StepsInput& input) {
+  values_.resize(input.columns.size());
+  for (u32 column = 0; column < values_.size(); ++column) {
+    const size_t bytes = layout_->cell_of(column).bytes;
+    if (!input.columns[column].data && bytes > zeros_.size()) zeros_.resize(bytes);
+  }
+  sources_.resize(values_.size());
   for (u32 column = 0; column < values_.size(); ++column) {
     const auto [data, offsets, _] = input.columns[column];
     const Cell& cell = layout_->cell_of(column);
-    if (cell.storage != Storage::kVariable) {
-      values_[column] = {data ? data + index * cell.bytes : zeros_.data(), cell.bytes};
-    } else if (data) {
-      values_[column] = {data + offsets[index], data + offsets[index + 1]};
+    if (cell.storage == Storage::kVariable) {
+      sources_[column] = {data, data ? offsets : nullptr, 0, 0};
     } else {
-      values_[column] = {};
+      sources_[column] = {data ? data : zeros_.data(), nullptr, data ? cell.bytes : 0, cell.bytes};
     }
-    total += values_[column].size();
+  }
+}
+
+// Points `values_` at one step, and returns its size.
+size_t WriteQueue::select_values(size_t index) {
+  size_t total = 1;
+  Bytes* value = values_.data();
+  for (const auto& [data, offsets, stride, bytes] : sources_) {
+    *value = offsets ? Bytes{data + offsets[index], data + offsets[index + 1]}
+                     : Bytes{data + index * stride, bytes};
+    total += value++->size();
   }
   return total;
 }
@@ -60,7 +72,7 @@ void WriteQueue::check(const StepsInput& input) {
   const bool has_position = input.times * stream_count > 1;
   // Otherwise every step is as large as the first, and only its priority can be wrong.
   const bool reads_values = layout_->has_variable_cells || is_episode || rules.advantage_priority;
-  size_t step_bytes = input.times ? select_values(input, 0) : 0;
+  size_t step_bytes = input.times ? select_values(0) : 0;
   for (size_t stream = 0; stream < stream_count; ++stream) {
     size_t call_bytes = 0, episode_bytes = streams_[stream].bytes_since_item +
                                            streams_[stream].starts.size() * bytes_beside;
@@ -73,7 +85,7 @@ void WriteQueue::check(const StepsInput& input) {
       if (input.priorities && !is_valid_priority(input.priorities[index])) {
         refuse("the priority", describe_bad_priority(input.priorities[index]));
       }
-      if (reads_values) step_bytes = select_values(input, index);
+      if (reads_values) step_bytes = select_values(index);
       call_bytes += step_bytes;
       episode_bytes += step_bytes + bytes_beside;
       const size_t item_bytes =
@@ -107,9 +119,9 @@ void WriteQueue::check(const StepsInput& input) {
 void WriteQueue::check_shared(const StepsInput& input) {
   if (makes_groups_ || std::ranges::none_of(layout_->cells, &Cell::is_shared)) return;
   for (size_t index = streams_.size(); index < input.times * streams_.size(); ++index) {
-    select_values(input, index - streams_.size());
+    select_values(index - streams_.size());
     const std::vector<Bytes> before = values_;
-    select_values(input, index);
+    select_values(index);
     for (const Cell& cell : layout_->cells) {
       if (cell.is_shared && !same_bytes(before[cell.column], values_[cell.column])) {
         throw InvalidInput("a shared field differs between the rows of a group");
@@ -119,11 +131,7 @@ void WriteQueue::check_shared(const StepsInput& input) {
 }
 
 std::optional<Doubt> WriteQueue::add(const StepsInput& input) {
-  values_.resize(input.columns.size());
-  for (u32 column = 0; column < values_.size(); ++column) {
-    const size_t bytes = layout_->cell_of(column).bytes;
-    if (!input.columns[column].data && bytes > zeros_.size()) zeros_.resize(bytes);
-  }
+  find_sources(input);
   if (const auto doubt = ends_.read(input)) return doubt;
   check(input);
   check_shared(input);
@@ -134,7 +142,7 @@ std::optional<Doubt> WriteQueue::add(const StepsInput& input) {
     for (u32 stream = 0; stream < streams_.size(); ++stream, ++index) {
       if (streams_.size() >= kManyStreams && stream % kTouchedStreams == 0) touch_streams(stream);
       if (input.mask && !input.mask[index]) continue;
-      select_values(input, index);
+      select_values(index);
       ends_.restore_flags(index, values_);
       add_step(stream, ends_.flags(input, index), input.priorities ? input.priorities[index] : NAN);
     }

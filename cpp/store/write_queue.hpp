@@ -74,10 +74,18 @@ class WriteQueue {
     u32 bytes;
     double priority;
   };
+  // Where one column's values are in the call in hand. Only variable ones have offsets.
+  struct Source {
+    const u8* data;
+    const i64* offsets;
+    size_t stride;
+    size_t bytes;
+  };
 
   void check(const StepsInput& input);
   void check_shared(const StepsInput& input);
-  size_t select_values(const StepsInput& input, size_t index);
+  void find_sources(const StepsInput& input);
+  size_t select_values(size_t index);
   void touch_streams(size_t first) const;
   void add_step(u32 stream_index, u8 ends, double priority);
   void finish_episode(u32 stream_index);
@@ -98,6 +106,7 @@ class WriteQueue {
 
   // Scratch space. `values_` holds the step in hand.
   std::vector<Bytes> values_;
+  std::vector<Source> sources_;
   std::vector<u8> zeros_;
   std::vector<u32> steps_;
   std::vector<double> advantages_;

@@ -37,6 +37,8 @@ _FIRST_SEND_BYTES = 17 << 16
 #: Once steps have left with no `flush`, it sends after each so many more. They are then still in
 #: the processor's cache, and no one write holds up the shard's learners for long.
 _NEXT_SEND_BYTES = 128 << 10
+#: A shard in this process stores them during the call, so no backlog adds to that.
+_NEXT_IN_PROCESS_SEND_BYTES = 256 << 10
 _NO_TIME_AXIS = -1
 _NOT_QUEUED = -1
 _NOTHING_QUEUED = (_NOT_QUEUED, _store.NO_ROOM, _store.IN_DOUBT)
@@ -239,7 +241,7 @@ class Writer:
             # The background thread gathers small amounts into one message. A large amount is sent
             # from here, which saves a thread switch.
             if delivery.queue.held()[1] >= delivery.send_bytes:
-                delivery.send_bytes = _NEXT_SEND_BYTES
+                delivery.send_bytes = delivery.next_send_bytes
                 session.try_to_advance()
             delivery.queue.remind_after(delivery.send_bytes)
             if self._refusal is None:
@@ -338,6 +340,8 @@ class Delivery:
         self.queue, self.outbox, self.is_implicit = queue, outbox, is_implicit
         self.add, self.doubts = queue.add, doubts
         self.send_bytes = _FIRST_SEND_BYTES
+        is_in_process = table.session.channel.answers_at_once
+        self.next_send_bytes = _NEXT_IN_PROCESS_SEND_BYTES if is_in_process else _NEXT_SEND_BYTES
         self._table = table
         self._limited_for: object = None
         self._limit()
@@ -362,7 +366,7 @@ class Delivery:
         ):
             self._limit()
         if table.session.is_in_background:
-            self.send_bytes = _NEXT_SEND_BYTES
+            self.send_bytes = self.next_send_bytes
         is_busy = self.outbox.advance()
         if not is_busy and self.outbox.error is not None:
             self.queue.limit(0, 0)  # so that the next `add` comes off the fast path, and raises
