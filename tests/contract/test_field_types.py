@@ -1,6 +1,7 @@
 """What goes in comes back exactly, nested as it was written."""
 
 import collections
+import copy
 import enum
 
 import ml_dtypes
@@ -104,7 +105,15 @@ def test_a_batch_is_the_callers_to_keep_and_to_change(new_buffer, shape):
 def test_nested_dicts_and_tuples_keep_their_keys_and_shapes(new_buffer):
     buffer = new_buffer(capacity=10)
     state = {"image": np.ones((1, 4), np.uint8), "pair": (1, {"deep": (0.5,)}), "none": {}}
-    buffer.add({"state": state, "action": {"a": [[2]]}, "next_state": state, "index": 3, "no": ()})
+    buffer.add(
+        {
+            "state": state,
+            "action": {"a": [[2]]},
+            "next_state": copy.deepcopy(state),
+            "index": 3,
+            "no": (),
+        }
+    )
     batch = buffer.sample(2)
     assert list(batch.data) == ["state", "action", "next_state", "index", "no"]
     for name in ("state", "next_state"):
@@ -118,7 +127,7 @@ def test_nested_dicts_and_tuples_keep_their_keys_and_shapes(new_buffer):
 def test_fields_chooses_what_comes_back(new_buffer):
     buffer = new_buffer(capacity=10, n_step=1)
     state = {"a": 1, "b": np.ones(500)}
-    buffer.add({"state": state, "next_state": state, "index": 3, "reward": 1})
+    buffer.add({"state": state, "next_state": copy.deepcopy(state), "index": 3, "reward": 1})
     assert list(buffer.sample(1, fields=["index"]).data) == ["index"]
     chosen = buffer.sample(1, fields=["next_state.b", "discount", "state"]).data
     assert set(chosen) == {"state", "next_state", "discount"}

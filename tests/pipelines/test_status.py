@@ -187,7 +187,7 @@ def test_the_estimate_is_near_what_a_staged_table_takes():
     vector = {"dtype": "float32", "shape": [40]}
     fields = {"x": vector, "next_x": {}, "y": {"dtype": "float32", "stage": "a"}}
     buffer = rm.Buffer(capacity=2000, stages=["a"], fields=fields)
-    buffer.extend(dict.fromkeys(("x", "next_x"), np.zeros((2000, 40))))
+    buffer.extend({name: np.zeros((2000, 40)) for name in ("x", "next_x")})
     buffer.update(buffer.claim("a", 2000).ids, {"y": np.zeros(2000)})
     estimate = estimate_item(buffer.settings)
     assert not estimate.gaps

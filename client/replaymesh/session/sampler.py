@@ -312,8 +312,8 @@ class Sampler:
             is_in_order = self.table.draws_distinct or settings.priority_decay != 1
             early = None
             if round.batches == 1 and not settings.max_times_sampled:
-                rows = sum(call.request.count for call in round.calls)  # type: ignore[union-attr]
-                early = _store.EarlyArrays(round.projection.store, rows)
+                counts = [c.request.count for c in round.calls if isinstance(c.request, m.Draw)]
+                early = _store.EarlyArrays(round.projection.store, sum(counts))
             parts = round.parts = Parts(self.table, round.calls, is_in_order, round.owners, early)
             self._session.schedule(parts)
             if settings.max_times_sampled:
