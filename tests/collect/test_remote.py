@@ -15,6 +15,8 @@ from replaymesh.collect import Collector, queue_table
 from tests.cli.command import refusal_of
 from tests.collect.probe import by_worker
 
+pytestmark = pytest.mark.load
+
 COMMAND = [Path(sys.executable).with_name("replaymesh"), "worker", "probe:factory"]
 
 

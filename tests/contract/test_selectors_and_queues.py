@@ -154,6 +154,7 @@ def test_prefetched_items_go_back_when_the_iterator_ends(any_buffer, ending):
     assert sorted([*drawn, *buffer.sample(24, timeout=30)["x"]]) == list(range(30))
 
 
+@pytest.mark.load
 def test_items_that_a_dead_learner_had_prefetched_are_delivered_to_another(buffer_on):
     buffer = buffer_on(1, capacity=100, **QUEUE)
     fill(buffer, [1] * 20)

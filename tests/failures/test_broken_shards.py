@@ -32,6 +32,7 @@ def sizes(buffer):
 
 @pytest.mark.parametrize("limit", [0, 50_000], ids=["at once", "within a record"])
 @pytest.mark.parametrize("is_killed", [False, True], ids=["mended", "killed"])
+@pytest.mark.load
 def test_writers_go_on_with_the_other_shards_after_a_write_error(tmp_path, limit, is_killed):
     with rm.serve(rm.Table(capacity=10**6), 3, directory=tmp_path) as server:
         buffer, written = server.connect(), 0

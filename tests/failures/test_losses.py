@@ -12,7 +12,7 @@ from tests.failures.support import Shard, config_for, eventually, free_port, num
 from tests.failures.test_probes import get
 from tests.storage.shards import segments
 
-pytestmark = pytest.mark.filterwarnings("ignore::replaymesh.DataWarning")
+pytestmark = [pytest.mark.load, pytest.mark.filterwarnings("ignore::replaymesh.DataWarning")]
 
 
 class Site:

@@ -21,6 +21,8 @@ from tests.failures.support import (
     numbered,
 )
 
+pytestmark = pytest.mark.load
+
 
 class Pair(contextlib.ExitStack):
     """Shard 0, and shard 1 behind a `name`. Shard 1's `old` process cannot call out at first."""

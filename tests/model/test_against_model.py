@@ -417,7 +417,7 @@ class BufferAndModel(stateful.RuleBasedStateMachine):
     ("shards", "is_pinned", "examples", "spills"),
     [
         pytest.param(0, True, 120, False, id="in-process"),
-        pytest.param(3, True, 30, False, id="three-shards-pinned"),
+        pytest.param(3, True, 30, False, id="three-shards-pinned", marks=pytest.mark.load),
         pytest.param(3, False, 12, False, id="three-shards-free"),
         pytest.param(2, True, 30, True, id="spilled", marks=_WITH_DAMAGE),
     ],

@@ -33,6 +33,7 @@ def test_without_a_limit_on_uses_the_oldest_come_again(buffer_on):
 
 @pytest.mark.parametrize("writers", [1, 4])
 @pytest.mark.parametrize("shards", [1, 2, 4])
+@pytest.mark.load
 def test_a_queue_of_four_batches_drops_nothing_at_a_lag_of_four(buffer_on, topic, shards, writers):
     queue = {"capacity": 64, "sampler": "fifo", "max_times_sampled": 1, "when_full": "block"}
     buffer = buffer_on(shards, **queue, max_policy_lag=4, policy_topic=topic)

@@ -27,6 +27,8 @@ from tests.failures.support import (
 )
 from tests.serve.support import SMALL, config_at, configs, kill, write_large
 
+pytestmark = pytest.mark.load
+
 
 def test_a_capacity_raised_while_new_shards_start_holds_the_items_that_follow():
     with rm.serve(rm.Table(capacity=30_000)) as server, server.connect() as buffer:

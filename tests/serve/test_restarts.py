@@ -13,7 +13,7 @@ from tests.cli.command import manifest, serving
 from tests.failures.support import assert_each_number_once, eventually, numbered
 from tests.serve.support import SMALL, config_at, files, kill, reports, write_large
 
-pytestmark = pytest.mark.filterwarnings("error::replaymesh.DataWarning")
+pytestmark = [pytest.mark.load, pytest.mark.filterwarnings("error::replaymesh.DataWarning")]
 TABLE = rm.Table(capacity=10_000)
 
 

@@ -36,6 +36,7 @@ def damage_frame(directory, number):
 
 
 @pytest.mark.parametrize("reader", ["sample", "get", "scan", "scale"])
+@pytest.mark.load
 def test_a_wrong_checksum_drops_just_the_items_that_need_the_value(tmp_path, reader):
     with serve(tmp_path) as server, server.connect() as buffer:
         write(buffer, 0, 100)
@@ -121,6 +122,7 @@ def test_a_file_that_cannot_be_read_costs_no_item(tmp_path):
 
 
 @pytest.mark.parametrize("direct", [True, False])
+@pytest.mark.load
 def test_a_read_that_hangs_holds_up_nothing_else(tmp_path, caplog, direct):
     with (
         serve(tmp_path, rm.Table(name="plain", capacity=1000), shards=2) as server,

@@ -117,6 +117,7 @@ def test_a_full_volume_blocks_and_says_so(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*evicts items early")
+@pytest.mark.load
 def test_a_real_disk_bounds_it_and_another_program_cannot_empty_it(small_disk):  # noqa: F811
     with serve(small_disk) as server, server.connect() as buffer:
         write(buffer, 0, 4000)
