@@ -23,14 +23,14 @@ TRANSIT_BYTES = 1 << 20
 class Host:
     """The shard's Outlet, whose replies stay unsent for as long as the test says."""
 
-    def __init__(self, config=CONFIG, ordinal=0):
+    def __init__(self, config=CONFIG, ordinal=0, channel=None):
         self.disk, self.answers, self.unsent = Disk(random.Random(0)), [], Counter()
         budget = Budget(8 << 20, TRANSIT_BYTES)
         self.disk.state = new_state(
             config, ordinal, budget, unix_time=2e9, seed=0, journal=self.disk
         )
         self.shard = Shard(self.disk.state, self, incarnation=1)
-        self.shard.start(Channel(World(0), "shard 0"), random.Random(0))
+        self.shard.start(channel or Channel(World(0), "shard 0"), random.Random(0))
 
     def send(self, ticket, reply, payload):
         self.answers.append(reply.answer)

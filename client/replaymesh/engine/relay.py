@@ -92,7 +92,7 @@ class Relay:
             return self._reply(ticket, unavailable("has a relay with too much to pass on"), b"")
         promised = 0
         if _may_bring_much(request) and self._room.fits_guess(ticket.client, self._window_bytes):
-            self._room.promise(ticket.client, promised := self._piece_bytes)
+            self._room.guess(ticket.client, promised := self._piece_bytes)
         first_bytes = promised or m.FREE_MESSAGE_BYTES
         forwarded = m.Forwarded(hash(ticket.client) % m.NO_LIMIT, first_bytes, envelope.request)
         call = self._connections.post(shard, forwarded, payload)
@@ -135,7 +135,8 @@ class Relay:
         if forward.request_bytes:
             self._grants.release(forward.request_bytes)
         if forward.promised_bytes:
-            self._room.promise(forward.ticket.client, -forward.promised_bytes)
+            count = self._room.promise if forward.size_bytes else self._room.guess
+            count(forward.ticket.client, -forward.promised_bytes)
         forward.request_bytes = forward.promised_bytes = 0
 
     def _end(self, forward: _Forward, answer: m.Answer, payload: m.Payload = b"") -> None:

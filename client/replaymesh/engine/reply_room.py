@@ -23,10 +23,16 @@ class _Tally:
 class ReplyRoom:
     def __init__(self, outlet: Outlet, max_bytes: int) -> None:
         self.max_bytes, self._outlet = max_bytes, outlet
-        self._kept, self._promised = _Tally(), _Tally()
+        #: What is guessed is part of what is promised.
+        self._kept, self._promised, self._guessed = _Tally(), _Tally(), _Tally()
         #: Each counts bytes for a client, or with a negative number stops counting them: replies
         #: that a relay has yet to pull from here, and pieces that this shard has asked another for.
         self.keep, self.promise = self._kept.add, self._promised.add
+
+    def guess(self, client: Hashable, size_bytes: int) -> None:
+        """`promise`, for the first piece of a reply that its shard may not have made yet."""
+        self._promised.add(client, size_bytes)
+        self._guessed.add(client, size_bytes)
 
     def _used(self, client: Hashable, unless_below: int) -> tuple[int, int]:
         """All bytes, and the client's. If there are surely few, both are only upper bounds."""
@@ -59,7 +65,10 @@ class ReplyRoom:
         """
         total, own = self._used(client, window_bytes)
         # Two shards that are full of replies for each other must still be able to pull them.
-        has_room = total < self.max_bytes // 2 or total - self._kept.total < window_bytes
-        if has_room and own < window_bytes:
+        # And a guessed reply may be waiting for the very room that this one holds on its shard.
+        moving = total - self._kept.total - self._guessed.total
+        has_room = total < self.max_bytes // 2 or moving < window_bytes
+        is_idle = own == self._guessed.by_client[client]
+        if has_room and (own < window_bytes or is_idle):
             return usual_bytes
-        return usual_bytes // 8 if not own and total < self.max_bytes * 3 // 4 else 0
+        return usual_bytes // 8 if is_idle and total < self.max_bytes * 3 // 4 else 0
