@@ -9,7 +9,11 @@ from scipy import stats
 
 import replaymesh as rm
 from replaymesh.model import _store
+from replaymesh.protocol import messages as m
+from replaymesh.protocol.calls import Call
+from replaymesh.protocol.reasons import Reason
 from replaymesh.session import parts
+from replaymesh.session.session import Session
 from tests.contract.helpers import assert_same_array
 from tests.contract.servers import PLAIN
 from tests.failures.support import MIB, Loop, eventually, memory_bytes
@@ -114,6 +118,29 @@ def test_a_seed_draws_the_same_rows_however_soon_parts_are_taken(server, table, 
         monkeypatch.setattr(parts, "_ATTENTIVE_SECONDS", seconds)
         with server.connect("random", seed=1) as buffer:
             drawn.append(checked(buffer.sample(200)))
+    assert drawn[0] == drawn[1]
+
+
+@pytest.mark.parametrize("name", ["random", "ragged"])
+def test_a_seed_draws_the_same_rows_from_a_busy_shard(server, table, monkeypatch, name):
+    table("random", 20)
+    with table("ragged").writer(shard=0) as writer:
+        for number in range(20):  # of many sizes, so that later parts are cut too
+            writer.add({"number": number, "tokens": np.zeros(50 * number**3, np.uint8)}, 1.0)
+    post, refused, draws = Session.post, [], itertools.count()
+
+    def post_unless_busy(session, shard, request, *more):
+        if type(request) is not m.Draw or next(draws) % 3:
+            return post(session, shard, request, *more)
+        refused.append(request)
+        return Call(shard, request, b"", 0.0, session.now(), answer=m.Refused(Reason.BUSY))
+
+    drawn = []
+    for replacement in (post, post_unless_busy):
+        monkeypatch.setattr(Session, "post", replacement)
+        with server.connect(name, seed=1) as buffer:
+            drawn.append(buffer.sample(300)["number"].tolist())
+    assert len(refused) > 2
     assert drawn[0] == drawn[1]
 
 

@@ -1,7 +1,8 @@
 """Gets the rest of a round's rows, where a shard has sent only as many as suit one message.
 
-Each part is a draw of its own, with its own mass, so every row's probability stays exact. While a
-caller waits, large raw values go into the batch's arrays as their parts arrive.
+Each part is a draw of its own, with its own mass, so every row's probability stays exact. A part's
+size and seed follow from the place of its first row, so timing changes nothing that a seed draws.
+While a caller waits, large raw values go into the batch's arrays as their parts arrive.
 """
 
 from __future__ import annotations
@@ -42,11 +43,12 @@ def rows_in(call: Call) -> int:
 class _Share:
     """One shard's rows."""
 
-    #: The round's own call, and then those for the rest, in the order in which they were made.
+    #: The round's own call, and then those for the rest, in the order of their rows.
     calls: list[Call]
-    #: Rows that have not come, or been asked for. None until the first call is answered.
-    unasked: int | None = None
-    under_way: list[Call] = dataclasses.field(default_factory=list)
+    #: With the place of each one's first row among the share's.
+    under_way: dict[Call, int]
+    #: The last rows, which no part has been asked for. It follows from the first answer.
+    unasked: int = 0
     #: Of the items so far, for a table that gives distinct ones and no leases.
     ids: bytes = b""
     #: Both follow from the first answer.
@@ -76,7 +78,7 @@ class Parts:
         #: The round's own, and then all others. It grows in place.
         self.calls = list(calls)
         self._table, self._session = table, table.session
-        self._shares = [_Share([call]) for call in calls]
+        self._shares = [_Share([call], {call: 0}) for call in calls]
         self._is_in_order = is_in_order
         for call in calls:
             draw: m.Draw = call.request  # type: ignore[assignment]
@@ -111,18 +113,18 @@ class Parts:
         draw: m.Draw = first.request  # type: ignore[assignment]
         if self.has_failed or not draw.count:
             return False
-        if share.unasked is None:
-            share.unasked, share.under_way = 0, [first]
         for call in [each for each in share.under_way if session.have_ended([each])]:
-            share.under_way.remove(call)
-            share.unasked += call.request.count - rows_in(call)  # type: ignore[union-attr]
-            if rows_in(call):
+            start, count = share.under_way.pop(call), rows_in(call)
+            if count:
                 share.ids += call.answer.ids
             elif call is first or call.answer != m.Refused(Reason.BUSY):
                 self.stop()
                 return False
-        if rows_in(first) and not share.bytes_per_row:
-            self._plan(share, first, draw.count)
+            if call is first:
+                self._plan(share, first, draw.count)
+            elif lacking := call.request.count - count:  # type: ignore[union-attr]
+                rest = self._ask(share, draw, start + count, lacking)
+                share.calls.insert(share.calls.index(call, share.settled) + 1, rest)
         if share.unasked:
             self._ask_for_more(share, draw, is_attentive)
         if share.places is not None:
@@ -131,7 +133,7 @@ class Parts:
 
     def _plan(self, share: _Share, first: Call, rows: int) -> None:
         """From the first answer alone, as the sizes of parts decide what a seed draws."""
-        share.rows_per_part = rows_in(first)
+        share.rows_per_part, share.unasked = rows_in(first), rows - rows_in(first)
         share.bytes_per_row = max(1, len(first.reply_payload) // rows_in(first))
         if self.early is None or not self.early.suits(first.reply_payload):
             return
@@ -146,10 +148,12 @@ class Parts:
         at_once = _PARTS_AT_ONCE_FROM_AFAR if is_far else _PARTS_AT_ONCE
         if is_far or not is_attentive:
             at_once = at_once * rows_in(share.calls[0]) // share.rows_per_part
-        while share.unasked and len(share.under_way) < (1 if self._is_in_order else at_once):
+        # By rows, so that the few which a part has left out do not take a whole part's place.
+        rows = sum([call.request.count for call in share.under_way])  # type: ignore[union-attr]
+        while share.unasked and rows < (at_once - 0.5) * share.rows_per_part:
             count = share.unasked if self._is_in_order else min(share.unasked, share.rows_per_part)
-            self._ask(share, draw, count, min(count, rows_in(share.calls[0])) * share.bytes_per_row)
-            share.unasked -= count
+            share.calls.append(self._ask(share, draw, draw.count - share.unasked, count))
+            share.unasked, rows = share.unasked - count, rows + count
 
     def _fill_early(self, share: _Share, places: NDArray[np.uint32]) -> None:
         """In the order of the calls, which is that of the rows."""
@@ -163,22 +167,23 @@ class Parts:
             share.places = places = places[count:]
             share.settled += 1
 
-    def _ask(self, share: _Share, draw: m.Draw, count: int, reply_bytes: int) -> None:
+    def _ask(self, share: _Share, draw: m.Draw, start: int, count: int) -> Call:
         # The round's first call has paid for all rows, and has checked the shard's mass.
         more = replace(
             draw,
             count=count,
-            seed=seed_for(256 * len(share.calls), draw.seed),
+            seed=seed_for(256 * start, draw.seed),
             assumed_mass=0.0,
             charge=0,
             follows=None,
             lease=draw.lease and self._table.new_key(),
             excluded=share.ids,
         )
+        reply_bytes = min(count, rows_in(share.calls[0])) * share.bytes_per_row
         call = self._session.post(share.calls[0].shard, more, b"", reply_bytes)
-        share.calls.append(call)
-        share.under_way.append(call)
+        share.under_way[call] = start
         self.calls.append(call)
+        return call
 
 
 def spread_over_parts(owners: bytes, counts: list[int]) -> bytes:

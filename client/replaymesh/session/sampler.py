@@ -18,6 +18,7 @@ from replaymesh.model.errors import InvalidInput
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Wait
 from replaymesh.protocol.outbox import WriteInFlight
+from replaymesh.protocol.reasons import Reason
 from replaymesh.session import arrival_order
 from replaymesh.session.arrival_order import Arrivals
 from replaymesh.session.charges import Charges
@@ -59,8 +60,8 @@ class Sampler:
         self.generation = 0
         self._session = table.session
         self._in_place = in_place
-        #: A draw in place, or behind a write, that is refused leaves its seed to the next, so that
-        #: waiting changes no batch.
+        #: A draw that is refused in place, behind a write or by a busy shard leaves its seed to the
+        #: next, so that waiting changes no batch.
         self._unused_seed = 0
         self.leases = Leases(table)
         self._watch = StatusWatch(table)
@@ -99,6 +100,8 @@ class Sampler:
             round = self.start(size, 1, fields, wait, is_for_user)
             if replies := self.conclude(round, size, wait):
                 return round.drawn(replies.next_batch(size))
+            if any(call.answer == m.Refused(Reason.BUSY) for call in round.calls):
+                self._unused_seed = round.seed
 
     def draw_after(
         self, write: WriteInFlight, size: int, fields: Fields, wait: Wait
