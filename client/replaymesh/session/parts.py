@@ -45,8 +45,8 @@ class _Share:
 
     #: The round's own call, and then those for the rest, in the order of their rows.
     calls: list[Call]
-    #: With the place of each one's first row among the share's.
-    under_way: dict[Call, int]
+    #: With the places of each one's rows among the share's. The first call's do not matter.
+    under_way: dict[Call, range]
     #: The last rows, which no part has been asked for. It follows from the first answer.
     unasked: int = 0
     #: Of the items so far, for a table that gives distinct ones and no leases.
@@ -78,7 +78,7 @@ class Parts:
         #: The round's own, and then all others. It grows in place.
         self.calls = list(calls)
         self._table, self._session = table, table.session
-        self._shares = [_Share([call], {call: 0}) for call in calls]
+        self._shares = [_Share([call], {call: range(0)}) for call in calls]
         self._is_in_order = is_in_order
         for call in calls:
             draw: m.Draw = call.request  # type: ignore[assignment]
@@ -114,7 +114,7 @@ class Parts:
         if self.has_failed or not draw.count:
             return False
         for call in [each for each in share.under_way if session.have_ended([each])]:
-            start, count = share.under_way.pop(call), rows_in(call)
+            asked, count = share.under_way.pop(call), rows_in(call)
             if count:
                 share.ids += call.answer.ids
             elif call is first or call.answer != m.Refused(Reason.BUSY):
@@ -122,8 +122,8 @@ class Parts:
                 return False
             if call is first:
                 self._plan(share, first, draw.count)
-            elif lacking := call.request.count - count:  # type: ignore[union-attr]
-                rest = self._ask(share, draw, start + count, lacking)
+            elif count < len(asked):
+                rest = self._ask(share, draw, asked[count:])
                 share.calls.insert(share.calls.index(call, share.settled) + 1, rest)
         if share.unasked:
             self._ask_for_more(share, draw, is_attentive)
@@ -149,10 +149,11 @@ class Parts:
         if is_far or not is_attentive:
             at_once = at_once * rows_in(share.calls[0]) // share.rows_per_part
         # By rows, so that the few which a part has left out do not take a whole part's place.
-        rows = sum([call.request.count for call in share.under_way])  # type: ignore[union-attr]
+        rows = sum(map(len, share.under_way.values()))
         while share.unasked and rows < (at_once - 0.5) * share.rows_per_part:
             count = share.unasked if self._is_in_order else min(share.unasked, share.rows_per_part)
-            share.calls.append(self._ask(share, draw, draw.count - share.unasked, count))
+            start = draw.count - share.unasked
+            share.calls.append(self._ask(share, draw, range(start, start + count)))
             share.unasked, rows = share.unasked - count, rows + count
 
     def _fill_early(self, share: _Share, places: NDArray[np.uint32]) -> None:
@@ -167,21 +168,21 @@ class Parts:
             share.places = places = places[count:]
             share.settled += 1
 
-    def _ask(self, share: _Share, draw: m.Draw, start: int, count: int) -> Call:
+    def _ask(self, share: _Share, draw: m.Draw, rows: range) -> Call:
         # The round's first call has paid for all rows, and has checked the shard's mass.
         more = replace(
             draw,
-            count=count,
-            seed=seed_for(256 * start, draw.seed),
+            count=len(rows),
+            seed=seed_for(256 * rows.start, draw.seed),
             assumed_mass=0.0,
             charge=0,
             follows=None,
             lease=draw.lease and self._table.new_key(),
             excluded=share.ids,
         )
-        reply_bytes = min(count, rows_in(share.calls[0])) * share.bytes_per_row
+        reply_bytes = min(len(rows), rows_in(share.calls[0])) * share.bytes_per_row
         call = self._session.post(share.calls[0].shard, more, b"", reply_bytes)
-        share.under_way[call] = start
+        share.under_way[call] = rows
         self.calls.append(call)
         return call
 
