@@ -113,7 +113,9 @@ class Download:
             raise ProtocolError(f"two shards differ on the size of topic {self.topic!r}")
         if not 0 < len(piece) <= about.bytes - self._received:
             return False
-        if len(piece) < self._wanted_bytes:
+        if len(piece) == self._wanted_bytes:
+            self.value = piece
+        else:
             assert isinstance(self.value, memoryview)
             self.value[self._received : self._received + len(piece)] = piece
         self._received += len(piece)
