@@ -92,7 +92,7 @@ class _Upload:
                 self.count += answer.count
                 self.reasons.add(answer.reason)
                 self.piece, self._next_piece = self._next_piece, None
-                self._call, self._refusal = None, ""
+                self._call, self._refusal, self._pause = None, "", _FIRST_PAUSE_SECONDS
             elif isinstance(answer, m.Refused):
                 self._call, self._refusal = None, answer.reason
                 self._retry_at = session.now() + self._pause
