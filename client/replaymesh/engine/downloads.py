@@ -22,9 +22,20 @@ _DOWNLOAD_SECONDS = 60.0
 class _Download:
     topic: Topic
     read_at: float
-    #: Those who have asked for the first range, and not yet for the last.
-    readers: int = 0
+    #: What its readers have yet to ask for. One that fills arrays in place reads the end early.
+    unread_bytes: int = 0
     views: list[weakref.ref[memoryview]] = dataclasses.field(default_factory=list)
+
+    def count(self, fetch: Fetch, given_bytes: int) -> None:
+        size = len(self.topic.value)
+        if not fetch.stamp:
+            self.unread_bytes += size - given_bytes
+        elif fetch.stamp != self.topic.stamp:
+            # Its version has gone, so each range that it has under way gets this one's start.
+            self.unread_bytes = max(self.unread_bytes, size - given_bytes)
+        else:
+            # With none unread, the reader has begun at another shard.
+            self.unread_bytes = max(0, (self.unread_bytes or size - fetch.offset) - given_bytes)
 
 
 class Downloads:
@@ -42,16 +53,15 @@ class Downloads:
         offset = fetch.offset if topic.stamp == fetch.stamp else 0
         if topic.stamp <= fetch.after or not fetch.max_bytes:
             return topic.describe(), b""
-        end = offset + fetch.max_bytes
-        view = memoryview(topic.value)[offset:end]
+        view = memoryview(topic.value)[offset : offset + fetch.max_bytes]
         if len(view) == len(topic.value) < SEPARATE_PAYLOAD_BYTES:
             return topic.describe(), view
         is_tight = self._replaced_bytes > self._max_bytes // 2
-        if is_tight and self._copied_bytes > self._max_bytes // 4:
+        if is_tight and not self._has_room_to_copy():
             return topic.describe(), b""
         download = self._open.setdefault((fetch.topic, topic.stamp), _Download(topic, now))
         download.read_at = now
-        download.readers = max(1, download.readers + (offset == 0)) - (end >= len(topic.value))
+        download.count(fetch, len(view))
         if is_tight and len(view) < len(topic.value):
             view = memoryview(bytes(view))
             self._copies.append((weakref.ref(view), len(view)))
@@ -60,15 +70,23 @@ class Downloads:
             download.views.append(weakref.ref(view))
         return topic.describe(), view
 
-    def forget_replaced(self, now: float) -> None:
-        """Call now and then, and after each new value."""
+    def _has_room_to_copy(self) -> bool:
+        if self._copied_bytes > self._max_bytes // 4:
+            self._forget_sent_copies()
+        return self._copied_bytes <= self._max_bytes // 4
+
+    def _forget_sent_copies(self) -> None:
         self._copies = [copy for copy in self._copies if copy[0]() is not None]
         self._copied_bytes = sum(size for _, size in self._copies)
+
+    def forget_replaced(self, now: float) -> None:
+        """Call now and then, and after each new value."""
+        self._forget_sent_copies()
         self._replaced_bytes = 0
         for key, download in list(self._open.items()):
             download.views = [view for view in download.views if view() is not None]
             size = 0 if download.topic is self._topics[key[0]] else len(download.topic.value)
-            is_wanted = download.readers and now < download.read_at + _DOWNLOAD_SECONDS
+            is_wanted = download.unread_bytes and now < download.read_at + _DOWNLOAD_SECONDS
             if download.views or (is_wanted and self._replaced_bytes + size <= self._max_bytes):
                 self._replaced_bytes += size
             else:
