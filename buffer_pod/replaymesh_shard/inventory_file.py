@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
+import math
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,11 +15,14 @@ from replaymesh.model.inventory import Inventory
 
 log = logging.getLogger("replaymesh")
 
+_WARNING_SECONDS = 600.0
+
 
 class InventoryFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._written: Inventory | None = None
+        self._warn_at = -math.inf
         # Even a small file can take long while the disk is busy, which must not stall requests.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="replaymesh-inventory")
         self._writing: Future[None] | None = None
@@ -44,10 +48,18 @@ class InventoryFile:
         self._thread.submit(self._write, inventory).result()
 
     def _write(self, inventory: Inventory) -> None:
-        # On a full disk the earlier one stays, which can only understate a loss.
-        with contextlib.suppress(OSError):
+        try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             partial = self._path.with_name(f".{self._path.name}.partial")
             partial.write_bytes(msgspec.json.encode(inventory))
             partial.replace(self._path)
             self._written = inventory
+        except OSError as error:
+            # The earlier one stays, which can only understate a loss.
+            if (now := time.monotonic()) >= self._warn_at:
+                self._warn_at = now + _WARNING_SECONDS
+                log.warning(
+                    "%s cannot be written, so if this shard starts again without some of its items,"
+                    " the loss could go unnoticed: %s",
+                    *(self._path, error),
+                )
