@@ -141,3 +141,17 @@ def test_episodes_are_indexed_by_field(queue):
     assert "obs" in episodes and "observation" not in episodes
     with pytest.raises(KeyError, match=r"no field 0, only .*'obs'.*list\(episodes\)"):
         episodes[0]
+
+
+def test_steps_that_wait_for_room_do_not_hide_an_interrupt(queue, monkeypatch):
+    monkeypatch.setattr("replaymesh.session.writer.INTERRUPTED_CLOSE_SECONDS", 0)
+    table = {"item": "sequence", "length": 2, "boundary": "cross", "max_times_sampled": 1}
+    buffer = rm.Buffer(capacity=2, when_full="block", **table)
+    collector = Collector(queue=queue, workers=1, max_episode_steps=9, buffer=buffer)
+    collector.set_task("plain")
+    steps = collector.collect_episodes(2, store=False, timeout=60).data
+    with pytest.raises(rm.Timeout, match="is full"):
+        collector._store(steps, buffer, timeout=0)
+    with pytest.raises(KeyboardInterrupt), collector:
+        raise KeyboardInterrupt
+    assert sum(len(buffer.sample(1, timeout=60)) for _ in range(4)) == 4

@@ -107,8 +107,14 @@ class Collector:
         self.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # The writer's own exit lets no second error hide the first.
+        writer, self._lasting_writer = self._lasting_writer, None
+        try:
+            self.close()
+        finally:
+            if writer is not None:
+                writer.__exit__(kind)
 
     def set_parameters(self, parameters: Any, *, version: int | None = None) -> int:
         """Have every policy's `set_parameters` called with a copy, before its next episode.
