@@ -114,6 +114,7 @@ def test_a_clock_that_is_behind_does_not_prune_the_new_backup(take, folder):
     taken = take(keep=2)
     assert "check the clocks" in taken["warning"]
     assert {*folder.iterdir()} == {future, Path(taken["location"])}
+    assert "check the clocks" not in take(keep=1)["warning"] and not future.exists()
 
 
 def test_its_own_stale_partial_files_go_and_no_others(take, folder):

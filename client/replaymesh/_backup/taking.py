@@ -36,7 +36,8 @@ def take(place: Place, owner: Owner, keep: int, timeout: float) -> Outcome:
         saved = _write(target, tables, timeout)
     warnings = [_archive.describe_left(table, count) for table, count in saved.left.items()]
     warnings += tables[0].session.notices.pending
-    if later := [each for each in earlier if each > backup]:
+    # With a `keep` of 1, those are pruned.
+    if keep > 1 and (later := [each for each in earlier if each > backup]):
         warnings.append(
             f"a restore would take {later[-1].file_name}, whose time is later: check the clocks"
         )
