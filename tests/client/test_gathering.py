@@ -6,6 +6,7 @@ import time
 import numpy as np
 import pytest
 
+import replaymesh as rm
 from replaymesh.protocol import messages as m
 from replaymesh_shard import naps
 from tests.failures.support import eventually
@@ -102,16 +103,18 @@ def test_a_shard_naps_only_among_many_writes_that_nobody_waits_for(
         assert (events[-2:], shard.is_active) == ([True, False], False)
 
 
-def test_an_actor_that_never_flushes_sends_small_writes_and_one_that_does_a_large_one(
-    buffer_on, monkeypatch
-):
-    buffer, steps = buffer_on(1, capacity=1000), {"x": np.ones((10, 5000), np.uint8)}
-    buffer.extend(steps)
-    eventually(lambda: not buffer._session.has_work())
-    monkeypatch.setattr(buffer._session, "has_waiters", lambda: True)  # no more background sends
-    writes = sent_by(buffer, monkeypatch)
-    for _ in range(2):
-        for _ in range(16):
-            buffer.extend(steps)
-        buffer.flush()
+def test_an_actor_that_never_flushes_sends_small_writes_and_one_that_does_a_large_one(monkeypatch):
+    steps = {"x": np.ones((10, 5000), np.uint8)}
+    # A shared shard may have given all its credit to earlier tests' connections.
+    with rm.serve(rm.Table(capacity=1000)) as server, server.connect() as buffer:
+        buffer.extend(steps)
+        eventually(lambda: not buffer._session.has_work())
+        assert len(buffer) == 10  # Its answer comes after the credit.
+        # No more background sends.
+        monkeypatch.setattr(buffer._session, "has_waiters", lambda: True)
+        writes = sent_by(buffer, monkeypatch)
+        for _ in range(2):
+            for _ in range(16):
+                buffer.extend(steps)
+            buffer.flush()
     assert writes[0][0].count < 50 and writes[-1][0].count == 160
