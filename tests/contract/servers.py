@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import warnings
 
 import replaymesh as rm
 from replaymesh.model.config import MAX_TABLES, BufferConfig
@@ -14,6 +15,7 @@ from replaymesh.transport.requests import ask_any, ask_shards
 #: With these, an item's mass is its priority.
 PLAIN = {"alpha": 1, "epsilon": 0}
 _NO_TOKEN = Credentials.from_variables({}, None)
+_UNDELIVERED = "closing table .* dropped .*(no shard had confirmed|could not give back)"
 
 
 class SharedServers:
@@ -83,6 +85,8 @@ class Buffers:
     def close(self):
         while self._opened:
             # A test of waiting may leave steps that no table will ever take.
-            with contextlib.suppress(rm.Timeout):
+            with contextlib.suppress(rm.Timeout), warnings.catch_warnings():
+                # A busy shard misses so short a deadline, and some tests make warnings errors.
+                warnings.filterwarnings("ignore", _UNDELIVERED, rm.DataWarning)
                 self._opened.pop().close(timeout=0.05)
         self._servers.close_retired()
