@@ -7,13 +7,17 @@ def policy(kind, **spec):
     return {"apiVersion": "v1", "kind": kind, "metadata": {"name": "policy"}, "spec": spec}
 
 
+def set_quota(namespace, hard):
+    namespace.apply(policy("ResourceQuota", hard=hard))
+    # A quota refuses and counts nothing until its controller has filled in its status.
+    eventually(lambda: namespace.get("resourcequota", "policy")["status"].get("used"), "the quota")
+
+
 def test_pods_that_are_refused_start_once_the_cause_is_gone(namespace):
-    namespace.apply(policy("ResourceQuota", hard={"requests.storage": "1Mi"}))
+    set_quota(namespace, {"requests.storage": "1Mi"})
     namespace.apply(
         policy("LimitRange", limits=[{"type": "Container", "max": {"memory": "200Mi"}}])
     )
-    # A quota refuses nothing until its controller has filled in its status.
-    eventually(lambda: namespace.get("resourcequota", "policy")["status"].get("used"), "the quota")
     buffer = namespace.buffer(storage={"size": "1Gi"})
     assert "exceeded quota: policy" in buffer.warned("Ready", "Rejected")
     namespace.kubectl("delete", "resourcequota", "policy")
@@ -24,7 +28,7 @@ def test_pods_that_are_refused_start_once_the_cause_is_gone(namespace):
 
 
 def test_an_edit_that_cannot_run_takes_no_shard_down(namespace):
-    namespace.apply(policy("ResourceQuota", hard={"limits.memory": "900Mi"}))
+    set_quota(namespace, {"limits.memory": "900Mi"})
     buffer = namespace.buffer(shards=2, storage={"size": "1Gi"}).settled()
     processes = buffer.processes()
 
