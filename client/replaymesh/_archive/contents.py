@@ -34,8 +34,6 @@ class SavedTable:
     layout: TableLayout | None
     #: The items' arrivals, in rising order once the survey has ended.
     arrivals: bytearray = dataclasses.field(default_factory=bytearray)
-    #: Of its write batches.
-    bytes: int = 0
     #: The bytes of an item that is too large to be sent, or 0.
     oversize_bytes: int = 0
     highest_version: int | None = None
@@ -84,7 +82,6 @@ def unpacked(
             batch, provenance = memoryview(payload)[:end], payload[end:]
             if store.insert(batch, 0, 0, NO_LIMIT, not provenance, 0.0, provenance) != head.count:
                 raise ProtocolError("a record has another number of items than it claims")
-            saved.bytes += end
             del batch, payload
             yield saved, store
             store.erase(store.ids_by_age(*_ALL_AGES, NO_LIMIT))

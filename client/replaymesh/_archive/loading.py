@@ -5,14 +5,13 @@ from __future__ import annotations
 import collections
 import dataclasses
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import BinaryIO
 
 import numpy as np
 
 from replaymesh._archive.contents import SavedTable, survey, unpacked
 from replaymesh._archive.file import Changed, Progress, RecordReader
-from replaymesh._archive.fit import check_fit
 from replaymesh._archive.room import RoomToGrow
 from replaymesh._archive.topics import TopicLoader
 from replaymesh._objects import StoreError
@@ -111,9 +110,6 @@ class Load:
             name: _Loader(table, saved[name], append, timeout, wanted)
             for name, table in targets.items()
         }
-        if not append:
-            for name, table in targets.items():
-                check_fit(table, saved[name], self._stores_of(name), timeout)
         self._topic_loader = TopicLoader(tables[0], list(wanted.values()), timeout)
         #: The versions that have been published.
         self.topics: dict[str, int] = {}
@@ -124,14 +120,6 @@ class Load:
                 f"the archive's topics ({_some(contents.topics)}) were not loaded: to publish them"
                 " pass --topics or topics=True, and otherwise --no-topics or topics=False"
             )
-
-    def _stores_of(self, name: str) -> Iterator[_store.Table]:
-        try:
-            for head, store in unpacked(self._reader.records(self._first_table)):
-                if store is not None and head.settings.name == name:
-                    yield store
-        except Changed as error:
-            raise InvalidInput(str(error)) from None
 
     def run(self, progress: Progress | None = None) -> dict[str, Loaded]:
         """Topics come first, since their versions decide which items are too old."""
