@@ -34,6 +34,7 @@ def test_steps_that_keep_coming_share_messages_and_leave_within_50_ms(buffer_on,
         added_at.append(time.monotonic())
         buffer.add({"x": 0})
         time.sleep(0.02)
+    writes = writes.copy()  # The background thread may add the last one at any moment.
     assert all(write.is_unhurried for write, _ in writes)
     assert max(write.count for write, _ in writes) > 1
     left_at = np.repeat([at for _, at in writes], [write.count for write, _ in writes])
