@@ -9,7 +9,8 @@ from replaymesh.engine.topics import Topic, Topics
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.credit import Credit
 from replaymesh.session import download, gathering, stages
-from tests.simulation.test_round_trips import play
+from replaymesh.session.spreading import Spreading
+from tests.simulation.test_round_trips import BLOBS, MIB, play, write
 
 RANGE_BYTES = 40_000
 
@@ -132,3 +133,47 @@ def test_each_piece_of_an_update_begins_with_the_shortest_pause(monkeypatch):
 
     asked_at, tokens = [], {"dtype": "uint8", "shape": [20_000], "stage": "generate"}
     play(script, stages=["generate"], fields={"tokens": tokens})
+
+
+def grants_in(scene):
+    return [dict(p._shard._engine.grants.by_key) for p in scene.world.processes.values()]
+
+
+@pytest.mark.parametrize("has_one_address", [False, True])
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("seconds_apart", [0, 0.1])
+def test_a_writer_that_finds_room_elsewhere_leaves_no_grant(has_one_address, first, seconds_apart):
+    def script(scene):
+        client, learner = scene.connect(), scene.connect("learner")
+        for _ in range(2):
+            write(client, 40_000)
+        ids = sorted(batch.ids[0] for batch in learner.scan(1))
+        writing = scene.world.spawn(write, client, 40_000)
+        scene.world.sleep(0.1)
+        assert not writing.dead
+        learner.delete(ids[first : first + 1])
+        scene.world.sleep(seconds_apart)
+        learner.delete(ids)
+        scene.until(lambda: writing.dead)
+        scene.world.sleep(0.2)
+        assert grants_in(scene) == [{}, {}]
+
+    queue = {"sampler": "fifo", "max_times_sampled": 1, "when_full": "block"}
+    play(script, 2, has_one_address=has_one_address, capacity=2, **queue, **BLOBS)
+
+
+def test_a_spread_publish_that_fails_leaves_no_grant(monkeypatch):
+    def script(scene):
+        client = scene.connect()
+        monkeypatch.setattr(Spreading, "_answer_of", fail_at_a_grant)
+        with pytest.raises(KeyboardInterrupt):
+            client.publish("policy", weights(3 * MIB))
+        scene.world.sleep(0.2)
+        assert grants_in(scene) == [{}, {}]
+
+    def fail_at_a_grant(spreading, call, answer_of=Spreading._answer_of):
+        if isinstance(call.answer, m.Grant):
+            raise KeyboardInterrupt
+        return answer_of(spreading, call)
+
+    play(script, 2, memory=136 * MIB)

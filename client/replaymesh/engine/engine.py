@@ -166,7 +166,10 @@ class Engine:
         self.grants.withdraw(request.lane)
         if part is not None and request.rebate:
             run(self.state, writes.rebate(part, request.rebate), self._now)
-        queue = (self._publishers if part is None else part.waiters).writers
+        waiters = self._publishers if part is None else part.waiters
+        if not (request.bytes or request.waits):
+            waiters.ask_no_room(request.lane)
+        queue = waiters.writers
         if request.stage is not None:
             return self._try_to_reserve(part, request)
         if queue and request.waits:

@@ -15,6 +15,8 @@ import functools
 from collections import deque
 from collections.abc import Callable, Hashable
 
+from msgspec.structs import replace
+
 from replaymesh.engine.grants import Grants
 from replaymesh.engine.reply_gate import Ticket
 from replaymesh.engine.reply_room import ReplyRoom
@@ -85,6 +87,8 @@ class Relay:
         shard, size = envelope.shard, len(payload)
         if (lane := getattr(request, "lane", None)) is not None:
             self._grants.withdraw((lane, shard))
+            if type(request) is m.Reserve and not (request.bytes or request.waits):
+                self._ask_no_room(lane, shard)
         held = size if size > m.FREE_MESSAGE_BYTES else 0
         if shard >= len(self._connections.config.endpoints):
             return self._reply(ticket, unavailable("is not known to its relay"), b"")
@@ -102,6 +106,12 @@ class Relay:
         forward = _Forward(ticket, shard, call, call.number, now + wait, reserve, held, promised)
         forward.was_troubled, self.forwards[forward] = is_troubled, None
         return self._connections.when_ended(call, functools.partial(self._take_reply, forward))
+
+    def _ask_no_room(self, lane: int, shard: int) -> None:
+        """The client has given up its request for room, whose grant may be on its way here."""
+        for forward in self.forwards:
+            if forward.reserve and (forward.reserve.lane, forward.shard) == (lane, shard):
+                forward.reserve = replace(forward.reserve, bytes=0)
 
     def advance(self, now: float) -> bool:
         """Returns whether it should be called again very soon."""

@@ -6,6 +6,8 @@ import dataclasses
 from collections import Counter, deque
 from typing import Any
 
+from msgspec.structs import replace
+
 from replaymesh.model.report import WAIT_REASONS
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.reasons import Reason, parse
@@ -75,6 +77,12 @@ class TableWaiters:
         self.counts[waiter.label] -= waiter.count
         self.seconds[waiter.label] += (now - waiter.since) * waiter.count
         return waiter
+
+    def ask_no_room(self, lane: int) -> None:
+        """Its writer has stopped waiting, so room that it got would lie unused."""
+        for waiter in self.writers:
+            if waiter.request.lane == lane:
+                waiter.request = replace(waiter.request, bytes=0)
 
     def change_reason(self, waiter: Waiter, reason: str) -> None:
         if reason != waiter.reason:

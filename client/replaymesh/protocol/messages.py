@@ -133,7 +133,10 @@ class ProposeSchema(_Message, tag=10):
 
 
 class Reserve(_Message, tag=11):
-    """Ask for room for a Write, or with no table for another. Answered with Grant or Refused."""
+    """Ask for room for a Write, or with no table for another. Answered with Grant or Refused.
+
+    One for no bytes that does not wait gives back the room that its lane has, or waits for.
+    """
 
     table: str | None
     lane: Count

@@ -215,6 +215,8 @@ class Outbox:
             return False
         call = state.call
         if call.answer is None and self._watches and self._has_room_elsewhere(state):
+            assert isinstance(state, s.Reserving)
+            self._give_back(call.shard, state.bytes)
             self._enter(s.IDLE)
             return True
         if call.answer is None and not (call.is_overdue and self._chooser.open_shards()):
@@ -260,9 +262,11 @@ class Outbox:
             self._enter(s.Failed(error, None))
             return False
         self._block_items = self._items_in_block()
+        previous = chooser.shard
         if chooser.choose(shards):
             self._forget_packed()
             if type(state) is s.Granted:
+                self._give_back(previous, state.bytes)
                 self._enter(state := s.IDLE)
         waits, only_if_room = chooser.terms(shards)
 
@@ -327,6 +331,12 @@ class Outbox:
                     lane = self._lane(other)[0]
                     room = m.Reserve(self._table.name, lane, 0, self._origin, is_watch=True)
                     self._watches[other] = self._connections.post(other, room)
+
+    def _give_back(self, shard: int, size: int) -> None:
+        """Room that no write follows would keep other writers out until it expires."""
+        if size > m.FREE_MESSAGE_BYTES and shard in self._connections.reachable:
+            request = m.Reserve(self._table.name, self._lane(shard)[0], 0, waits=False)
+            self._connections.post(shard, request)
 
     def _has_room_elsewhere(self, state: s.Asking) -> bool:
         is_waiting = isinstance(state, s.Reserving) and state.waits

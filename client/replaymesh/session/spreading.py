@@ -80,6 +80,11 @@ class Spreading:
         except _Restart:
             return None
         finally:
+            for call in (sending.call for sending in self._sending):
+                if isinstance(call.request, m.Reserve):  # no chunk will use the room
+                    self._session.post(
+                        call.shard, m.Reserve(None, call.request.lane, 0, waits=False)
+                    )
             for shard in self._held:
                 self._session.post(shard, m.HoldChunks(self._request.topic, self._request.stamp, 0))
 
