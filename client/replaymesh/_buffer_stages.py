@@ -17,7 +17,12 @@ from replaymesh.protocol.calls import Wait
 from replaymesh.session import overwriting, stages
 from replaymesh.session.claimer import stage_number
 from replaymesh.session.holdings import MAX_LEASE_SECONDS
-from replaymesh.session.round import Drawn
+from replaymesh.session.round import Drawn, Round
+
+
+def _has_repeats(drawn: Drawn, batch: Batch) -> bool:
+    is_in_parts = isinstance(round := drawn[3], Round) and round.parts is not None
+    return is_in_parts and len(set(batch.ids.tolist())) < len(batch)
 
 
 def lease_seconds(lease: Any) -> float:
@@ -59,8 +64,13 @@ class StageMethods(BufferBase):
         session, drawn = self._session, None
         try:
             with session.lock:
-                drawn = draw(self._begin(timeout, warns=True))
-            batch = self._sampler.finish(drawn, beta)
+                drawn = draw(wait := self._begin(timeout, warns=True))
+            # If a part's short lease ran out during a pause, a later part has its items again.
+            while _has_repeats(drawn, batch := self._sampler.finish(drawn, beta)):
+                repeated, drawn = drawn[3], None
+                self._sampler.put_back(repeated)
+                with session.lock:
+                    drawn = draw(wait)
             with session.lock:
                 self._table.holdings.take(batch, stage, seconds)
                 drawn = None

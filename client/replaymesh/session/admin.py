@@ -153,6 +153,9 @@ def await_steady(table: TableHandle, wait: Wait) -> dict[int, m.TableStatus]:
 
 
 def clear(table: TableHandle, wait: Wait) -> None:
-    statuses = await_steady(table, wait).items()
-    asked = {shard: (m.Clear(table.name, status.clears), b"") for shard, status in statuses}
-    table.session.ask_each(asked, wait)
+    session, epoch = table.session, None
+    # A resize may have moved items from a shard that was not yet cleared to one that was.
+    while epoch != session.config.epoch:
+        statuses, epoch = await_steady(table, wait).items(), session.config.epoch
+        asked = {shard: (m.Clear(table.name, status.clears), b"") for shard, status in statuses}
+        session.ask_each(asked, wait)

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from replaymesh.model import _store
 from replaymesh.model.settings.table import Table, draws_distinct
+from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Wait
 from replaymesh.session.round import Drawn, Round
 from replaymesh.session.sampler import Fields, Sampler
@@ -124,9 +125,11 @@ class Prefetcher:
     def _conclude(self, pending: _Pending, wait: Wait) -> None:
         if len(self._pending) > 1 and self._is_queue():
             self._session.await_answers(pending.round.calls, wait)
-            if pending.round.is_cut():
-                # Later rounds have taken the items that should follow this one's first part.
+            is_cut = pending.round.is_cut()
+            if is_cut or any(type(call.answer) is m.Refused for call in pending.round.calls):
+                # Later rounds take the items that are due next, and must give them back first.
                 self._session.await_answers([c for p in self._pending for c in p.round.calls], wait)
+            if is_cut:
                 self._sampler.draws_in_parts = True
                 self.discard()
                 return

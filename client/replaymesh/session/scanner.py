@@ -16,6 +16,7 @@ from replaymesh.session.sampler import Fields
 from replaymesh.session.table_handle import TableHandle
 
 _MIN_PIECES = 64
+_RESIZED = "the buffer was resized meanwhile, so items could be missed: start again"
 
 
 class Piece(NamedTuple):
@@ -41,6 +42,8 @@ class Scanner:
         self._ranges: dict[int, tuple[int, int]] = {}
         self._streams: dict[int, bytes] = {}
         calls = self._session.ask_all(counting_scan(table, 0, 0), wait) if self.layout else {}
+        if self._was_resized(wait):
+            raise Error(_RESIZED)
         for shard, call in calls.items():
             if call.answer.count:
                 self._ranges[shard] = (0, call.answer.end)
@@ -95,7 +98,7 @@ class Scanner:
         while (streams := self._streams.get(shard)) and shard in self._ranges:
             call = self._scan(shard, None, m.MAX_ROWS, streams, wait)
             if call.answer.streams is None:
-                raise Error("a shard was downgraded meanwhile: start again")
+                raise Error("a shard has lost its items or was downgraded meanwhile: start again")
             self._streams[shard] = call.answer.streams
             if call.answer.count:
                 return Piece(call.reply_payload, call.answer.provenance, call.answer.count)
@@ -138,7 +141,7 @@ class Scanner:
         call = self._session.ask_each({shard: (scan, b"")}, wait).get(shard)
         is_disturbed = call is None or call.status is None or call.status.is_moving
         if is_disturbed or call is None or self._was_resized(wait):
-            raise Error("the buffer was resized meanwhile, so items could be missed: start again")
+            raise Error(_RESIZED)
         return call
 
     def _was_resized(self, wait: Wait) -> bool:

@@ -18,6 +18,7 @@ from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Call, Wait, Why
 from replaymesh.protocol.channel import Channel
 from replaymesh.protocol.connections import CHECK_SECONDS, Connections
+from replaymesh.protocol.reasons import Reason
 from replaymesh.session import suspension
 from replaymesh.session.lock import SessionLock, deferred_handlers
 from replaymesh.session.notices import Cause, Notices
@@ -283,7 +284,8 @@ class Session(Connections):
             answered = {call.shard: call for call in calls if call.succeeded()}
             # A call can be lost with its relay, while nothing is wrong with its shard.
             is_whole = not any(call.is_lost() and call.shard in self.reachable for call in calls)
-            if answered and is_whole and self.config.endpoints == members:
+            is_busy = any(call.answer == m.Refused(Reason.BUSY) for call in calls)
+            if answered and is_whole and not is_busy and self.config.endpoints == members:
                 return answered
 
     def ask_all(self, request: m.Request, wait: Wait) -> dict[int, Call]:
@@ -294,7 +296,10 @@ class Session(Connections):
     def ask_each(
         self, requests: Mapping[int, tuple[m.Request, m.Payload]], wait: Wait
     ) -> dict[int, Call]:
-        """Ask these very shards, repeating lost and refused calls. A removed one is left out."""
+        """Ask these very shards, repeating lost and refused calls. A removed one is left out.
+
+        Also waits for a later config, if an answer has told of one.
+        """
         calls: dict[int, Call] = {}
 
         def is_answered(call: Call | None) -> bool:
@@ -309,7 +314,7 @@ class Session(Connections):
                 is_under_way = shard in calls and calls[shard].answer is None
                 if shard in self.reachable and not is_under_way:
                     calls[shard] = self.post(shard, *requests[shard])
-            return not lacking()
+            return not lacking() and not self.awaits_config()
 
         self.wait(ask_again, wait, EXCHANGE_GRACE_SECONDS, lambda: self.describe_trouble(lacking()))
         return {shard: call for shard, call in calls.items() if is_answered(call)}
