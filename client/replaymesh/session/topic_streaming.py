@@ -29,8 +29,9 @@ class Sink(Protocol):
 
 
 def topic_names(session: Session, wait: Wait) -> list[str]:
-    calls = session.ask_all(m.Inspect(), wait).values()
-    return sorted({name for call in calls for name in call.answer.report.topics})
+    # Not Inspect, which a shard that is still reading its log answers with no topics.
+    calls = session.ask_all(m.Summarize(), wait).values()
+    return sorted({name for call in calls for name in call.answer.topics})
 
 
 class TopicStream:

@@ -33,6 +33,8 @@ _COPIED_BYTES = 128 << 10
 RESTORED_WHOLE_BYTES = 64 << 20
 _RETRY_SECONDS, _UNREADABLE_RETRY_SECONDS = 0.05, 0.25
 _UNREADABLE_LOG_SECONDS = 10.0
+#: At most. A pause ends only at one of the session's checks, so this spans several.
+_BACKOFF_SECONDS = 0.2
 #: A shard that knows nothing of a topic may have just restarted, so this many are asked.
 _SHARDS_ASKED = 3
 
@@ -111,6 +113,8 @@ class TopicClient:
         )
         if may_be_forgotten and is_latest:
             self._published[topic] = (request, value)
+        elif is_latest:
+            self._published.pop(topic, None)
         return request.version
 
     def restore(self, topic: str, encoded: ValueBytes, version: int, timeout: float | None) -> None:
@@ -126,7 +130,7 @@ class TopicClient:
         if len(encoded) <= min(CHUNK_BYTES, session.max_message_bytes):
             return
         last = self._latest(topic, wait).stamp
-        if all(map(session.revision, session.reachable)):
+        if self._can_spread():
             request = m.Publish(topic, m.NO_LIMIT, 0, 0)
             Spreading(session, request, last, encoded, self._new_key).check_room(wait)
         elif len(encoded) > session.max_message_bytes:
@@ -134,6 +138,11 @@ class TopicClient:
                 f"topic {topic!r} has {len(encoded)} bytes, and shards of release 0.1.0 with this"
                 f" memory take at most {session.max_message_bytes}"
             )
+
+    def _can_spread(self) -> bool:
+        """Unless a shard has answered as release 0.1.0. A lost connection also has no revision."""
+        links = [self._session.links[shard] for shard in self._session.reachable]
+        return all(link.revision or link.answerer is None for link in links)
 
     def _publish_in_turn(
         self, topic: str, wait: Wait, send: Callable[[], tuple[m.Publish, m.Payload]]
@@ -168,7 +177,7 @@ class TopicClient:
     ) -> tuple[m.Publish, m.Payload]:
         session = self._session
         request, replaces = self._next_publish(topic, version, wait)
-        can_spread = all(map(session.revision, session.reachable))
+        can_spread = self._can_spread()
         if len(encoded) <= min(whole_bytes, session.max_message_bytes) or not can_spread:
             try:
                 return self._publish_whole(request, encoded.read(0, len(encoded)), wait)
@@ -280,6 +289,8 @@ class TopicClient:
                 refusal = f"shard {shards[0]} cannot take the value yet ({refused[shards[0]]})"
                 wait.why = refusal.__str__
                 session.time_left(wait)
+                # At random, or two publishers that hold each other's room stay in step.
+                session.pause(_BACKOFF_SECONDS * (self._new_key() & 0xFF) / 0xFF, wait, wait.why)
             shards = later + shards
         return is_taken
 
@@ -376,7 +387,10 @@ class TopicClient:
     def fetch(self, topic: str, after: int, wait: Wait, into: Any = None) -> Encoded:
         mixed: list[int] = []
         try:
-            return self._fetch(topic, after, wait, into, mixed)
+            about, value = self._fetch(topic, after, wait, into, mixed)
+            if mixed and not isinstance(value, Unpacking):  # here, so that an error gets the note
+                value = Unpacking.of_whole(value, into)
+            return about, value
         except BaseException as error:
             if mixed:
                 note = f"into holds a part of version {mixed[-1]}, so fetch again before it is used"
