@@ -103,3 +103,14 @@ def test_a_leased_batch_has_distinct_items_after_a_pause_between_its_parts(scene
     client = scene.connect()
     before_call(client, m.Draw, lambda: scene.world.sleep(LEASE_SECONDS + 1), skipped=1)
     assert checked(client.sample(20, lease=60)) == list(range(20))
+
+
+@arranged(shards=1)
+def test_stats_wait_for_a_shard_that_reads_its_log(scene):
+    scene.fill(5)
+    client, shard = scene.connect(), scene.world.processes[0]._shard
+    shard.receive = lambda incoming, _: shard.answer_while_restoring(incoming, 0.5)
+    scene.world.after(2, delattr, shard, "receive")
+    with pytest.raises(rm.Timeout, match="restoring"):
+        client.stats(timeout=0.5)
+    assert client.stats().size == 5
