@@ -82,8 +82,8 @@ class Leases:
         self._arriving: list[tuple[list[Call], Callable[[], bool], float]] = []
         self._committing: list[_Commit] = []
         self._returning: list[Outbox] = []
-        #: Calls that undo a delivery, each with its number of items.
-        self._uncounting: list[tuple[Call, int]] = []
+        #: Calls that undo a delivery, each with its items' ids.
+        self._uncounting: list[tuple[Call, bytes]] = []
         self._lost_rows = 0
         # Undoing one of several uses fails once the item has left, so that is a last resort.
         self._spare_seconds = SPARE_SECONDS if table.settings.max_times_sampled == 1 else math.inf
@@ -149,8 +149,10 @@ class Leases:
             self._write_back(committed_by=self._session.now() - self._spare_seconds)
         if self._returning:
             self._returning = [each for each in self._returning if each.advance() or each.error]
+        if self._uncounting:
+            self._follow_uncounts()
         has_rows = self._committing or self.spare or self._returning or self._lost_rows
-        return bool(has_rows or self._arriving) or self._is_uncounting()
+        return bool(has_rows or self._arriving or self._uncounting)
 
     def _follow_commits(self) -> None:
         self._committing = [commit for commit in self._committing if self._pursue(commit)]
@@ -247,7 +249,20 @@ class Leases:
             if still_there:
                 request = m.Uncount(table.name, table.new_key())
                 call = self._session.post(rows.shard, request, still_there)
-                self._uncounting.append((call, len(still_there) // 8))
+                self._uncounting.append((call, still_there))
+
+    def _follow_uncounts(self) -> None:
+        session, left = self._session, []
+        for call, ids in self._uncounting:
+            if call.is_lost() and call.shard < len(session.config.endpoints):
+                is_back = call.shard in session.reachable
+                left.append((session.post(call.shard, call.request, ids) if is_back else call, ids))
+            elif call.answer is None:
+                left.append((call, ids))
+            else:
+                undone = call.answer.count if isinstance(call.answer, m.Written) else 0
+                self._lost_rows += len(ids) // 8 - undone
+        self._uncounting = left
 
     def begin_ending(self) -> None:
         """No batch will follow, so spare rows go back at once."""
@@ -259,19 +274,13 @@ class Leases:
         return not (self._committing or is_due or self._is_giving_back())
 
     def _is_giving_back(self) -> bool:
-        return any(outbox.error is None for outbox in self._returning) or self._is_uncounting()
-
-    def _is_uncounting(self) -> bool:
-        return any(call.answer is None for call, _ in self._uncounting)
+        return any(outbox.error is None for outbox in self._returning) or bool(self._uncounting)
 
     def held_items(self) -> int:
         """Those that are, or may be, used up without having been handed over."""
         spare = self._lost_rows + sum(rows.count - rows.used for _, rows in self.spare)
         in_doubt = sum(commit.rows.count for commit in self._committing)
-        still_counted = sum(
-            count - (call.answer.count if isinstance(call.answer, m.Written) else 0)
-            for call, count in self._uncounting
-        )
+        still_counted = sum(len(ids) // 8 for _, ids in self._uncounting)
         return spare + in_doubt + still_counted + sum(o.held_items() for o in self._returning)
 
     def why_held(self) -> str:
