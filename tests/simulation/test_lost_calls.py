@@ -85,3 +85,29 @@ def test_a_use_that_a_scan_could_not_give_back_is_reported_at_the_end():
             learner.close()
 
     run_with_half_a_batch(script, max_times_sampled=2)
+
+
+def run_on_one_shard(script, uses):
+    scene = Scene(1, sampler="fifo", max_times_sampled=uses)
+
+    def main():
+        scene.fill(4)
+        script(scene, scene.connect())
+
+    scene.world.run(main)
+
+
+@pytest.mark.parametrize("lost", ["request", "answer", "shard"])
+@pytest.mark.parametrize(
+    ("call", "leased", "sampled"), [("ack", 0, 8), ("release", 0, 4), ("renew", 4, 4)]
+)
+def test_a_lease_that_is_repeated_comes_before_the_next_call(lost, call, leased, sampled):
+    def script(scene, client):
+        assert client.ack(client.sample(4, lease=300).ids) == 4
+        lose_first(scene, client, m.Lease, 0, lost)
+        assert getattr(client, call)(client.sample(4, lease=300).ids) == 4
+        client.rest(1)
+        stats = client.stats()
+        assert (stats.leased, stats.sampled) == (leased, sampled)
+
+    run_on_one_shard(script, uses=3)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -125,6 +126,11 @@ class Holdings:
                 left.append(taking)
         self._taking = left
         return bool(left)
+
+    def watch_taking(self, shard: int) -> Callable[[], bool]:
+        """Tells whether any lease that is now on its way to this shard still is."""
+        due = {each for each in self._taking if each.call.shard == shard}
+        return lambda: bool(due) and not due.isdisjoint(self._taking)
 
     def entries_of(self, ids: _Numbers) -> list[int]:
         """Negative for those that this client does not hold."""

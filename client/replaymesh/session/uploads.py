@@ -70,6 +70,13 @@ class _Upload:
         self.piece = self._take_piece()
         self._next_piece: Piece | None = None
         self._call: Call | None = None
+        # A lease that is lost is repeated, and would then undo a call that had overtaken it. That
+        # cannot happen to items which have left, or are at another stage.
+        request = self.piece[0] if self.piece else None
+        may_be_undone = type(request) is m.Lease or (
+            type(request) is m.Acknowledge and table.settings.max_times_sampled != 1
+        )
+        self._is_taking = table.holdings.watch_taking(shard) if may_be_undone else bool
         self._refusal, self._pause, self._retry_at = "", _FIRST_PAUSE_SECONDS, 0.0
 
     def _take_piece(self) -> Piece | None:
@@ -97,7 +104,11 @@ class _Upload:
                 self._call, self._refusal = None, answer.reason
                 self._retry_at = session.now() + self._pause
                 self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
-            elif self.shard not in session.reachable or session.now() < self._retry_at:
+            elif (
+                self.shard not in session.reachable
+                or session.now() < self._retry_at
+                or self._is_taking()
+            ):
                 return False
             elif isinstance(request, m.Acknowledge | m.Lease):  # ids need no room
                 self._call = session.post(self.shard, request, payload)
