@@ -111,3 +111,16 @@ def test_a_lease_that_is_repeated_comes_before_the_next_call(lost, call, leased,
         assert (stats.leased, stats.sampled) == (leased, sampled)
 
     run_on_one_shard(script, uses=3)
+
+
+@pytest.mark.parametrize("lost", ["request", "answer", "shard"])
+@pytest.mark.parametrize(("call", "kind"), [("delete", m.Delete), ("release", m.Lease)])
+def test_a_repeated_call_has_the_count_of_the_first(lost, call, kind):
+    def script(scene, client):
+        ids = client.sample(4, lease=300).ids
+        lose_first(scene, client, kind, 0, lost)
+        assert getattr(client, call)(ids[:3]) == 3
+        assert client.stats().leased == 1
+        assert getattr(client, call)(ids) == 1
+
+    run_on_one_shard(script, uses=1)

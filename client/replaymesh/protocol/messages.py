@@ -338,6 +338,9 @@ class Delete(_Message, tag=27):
     """The payload is ids. Answered with Written, for how many were there."""
 
     table: str
+    #: As in a Write, so that a repeat gets the same answer. Release 0.1.0 numbers none.
+    lane: Count = 0
+    number: Count = 0
 
 
 class Clear(_Message, tag=28):
@@ -361,6 +364,9 @@ class Lease(_Message, tag=37):
     #: Whether they have just been drawn, so that this takes over from the Draw's own lease.
     #: With 0 seconds it undoes that, and the attempt with it.
     is_new: bool = False
+    #: As in a Write, so that a repeat gets the same answer. Those that are new have no number.
+    lane: Count = 0
+    number: Count = 0
 
 
 class Advance(_Message, tag=38):

@@ -14,10 +14,11 @@ from replaymesh.model.errors import InvalidInput
 from replaymesh.model.layout import Projection
 from replaymesh.protocol import messages as m
 from replaymesh.protocol.calls import Wait
-from replaymesh.session.ids import IDS_PER_MESSAGE, shards_of
+from replaymesh.session.ids import by_shard, shards_of
 from replaymesh.session.leases import Leases
 from replaymesh.session.sampler import Fields
 from replaymesh.session.table_handle import TableHandle
+from replaymesh.session.uploads import upload
 
 
 class StageStats(NamedTuple):
@@ -126,13 +127,9 @@ def size_and_scale(table: TableHandle, wait: Wait) -> tuple[int, float]:
 
 def delete(table: TableHandle, ids: NDArray[np.int64], wait: Wait) -> int:
     table.send_updates()
-    deleted = 0
-    for start in range(0, len(ids), IDS_PER_MESSAGE):
-        piece = ids[start : start + IDS_PER_MESSAGE]
-        owners, request = shards_of(piece), m.Delete(table.name)
-        asked = {int(s): (request, piece[owners == s].tobytes()) for s in np.unique(owners)}
-        deleted += sum(call.answer.count for call in table.session.ask_each(asked, wait).values())
-    return deleted
+    request = m.Delete(table.name)
+    pieces = {s: [(request, piece) for piece in each] for s, each in by_shard(ids).items()}
+    return upload(table, pieces, wait, lambda n: f"{n} of the {len(ids)} items are deleted")[0]
 
 
 def await_steady(table: TableHandle, wait: Wait) -> dict[int, m.TableStatus]:

@@ -16,7 +16,7 @@ from replaymesh.session.session import EXCHANGE_GRACE_SECONDS
 from replaymesh.session.table_handle import TableHandle
 
 #: A request that is answered with Written, and its payload. It is given its lane and number here.
-Piece = tuple[m.Overwrite | m.Advance | m.Acknowledge | m.Lease, m.Payload]
+Piece = tuple[m.Overwrite | m.Advance | m.Acknowledge | m.Lease | m.Delete, m.Payload]
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
 
 
@@ -80,8 +80,8 @@ class _Upload:
         self._refusal, self._pause, self._retry_at = "", _FIRST_PAUSE_SECONDS, 0.0
 
     def _take_piece(self) -> Piece | None:
-        if (piece := next(self._pieces, None)) is None or isinstance(piece[0], m.Lease):
-            return piece
+        if (piece := next(self._pieces, None)) is None:
+            return None
         if isinstance(piece[0], m.Overwrite):
             return replace(piece[0], lane=self._table.new_key()), piece[1]
         self.number += 1
@@ -110,7 +110,7 @@ class _Upload:
                 or self._is_taking()
             ):
                 return False
-            elif isinstance(request, m.Acknowledge | m.Lease):  # ids need no room
+            elif isinstance(request, m.Acknowledge | m.Lease | m.Delete):  # ids need no room
                 self._call = session.post(self.shard, request, payload)
                 self._next_piece = self._next_piece or self._take_piece()
             elif (is_reserved := isinstance(answer, m.Grant)) or self._has_room(len(payload)):

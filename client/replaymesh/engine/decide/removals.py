@@ -19,12 +19,14 @@ log = logging.getLogger("replaymesh")
 
 
 def delete(
-    _: ShardState, part: TablePart, request: m.Delete, ids: m.Payload, __: float
+    state: ShardState, part: TablePart, request: m.Delete, ids: m.Payload, _: float
 ) -> Decision[m.Answer]:
-    before = part.size
-    if part.layout is not None:
-        yield j.Deleted(part.name, bytes(ids))
-    return m.Written(before - part.size)
+    if request.number and (earlier := state.receipts.earlier_answer(request.lane, request.number)):
+        return earlier
+    if part.layout is None:
+        return m.Written(0)
+    yield (entry := j.Deleted(part.name, bytes(ids), lane=request.lane, number=request.number))
+    return m.Written(entry.count)
 
 
 def drop_damaged(part: TablePart, damaged: list[AddressRange]) -> Decision[None]:

@@ -25,6 +25,8 @@ _LEASE_BYTES = 24
 def lease(
     state: ShardState, part: TablePart, request: m.Lease, ids: m.Payload, now: float
 ) -> Decision[m.Answer]:
+    if request.number and (earlier := state.receipts.earlier_answer(request.lane, request.number)):
+        return earlier
     is_for_sampler = request.stage == len(part.stages) - 1
     if part.layout is None or (is_for_sampler and part.settings.max_times_sampled is None):
         return m.Written(0)
@@ -34,7 +36,7 @@ def lease(
     if leases and request.is_new and not (until or is_for_sampler):
         yield from _undo_attempts(part, leases, request.holder)
     if leases:
-        yield j.Leased(part.name, is_taking), leases
+        yield j.Leased(part.name, is_taking, request.lane, request.number), leases
     if leases and not until:
         yield from end_leases(part)
     return m.Written(len(leases) // _LEASE_BYTES)

@@ -10,6 +10,7 @@ from replaymesh.engine.state import ShardState
 from replaymesh.protocol.messages import (
     NO_LIMIT,
     Count,
+    Written,
 )
 
 _ALL_VERSIONS = (-(2**63), 2**63 - 1)
@@ -65,6 +66,11 @@ class Deleted(Durable, tag=17):
     damaged: Count = 0
     #: How many have had all their attempts at a stage.
     exhausted: Count = 0
+    #: Of a client's request, if it has a number.
+    lane: Count = 0
+    number: Count = 0
+    #: Filled in with the outcome: how many were there.
+    count: Count = 0
 
 
 @changes_table(Deleted)
@@ -74,11 +80,14 @@ def _deleted(state: ShardState, part: TablePart, entry: Deleted, *_: object) -> 
     else:
         part.store.erase(entry.ids)
         entry.ids, entry.outcome = b"", read_outcome(part, part.store.take_outcome())
+        entry.count = part.size - entry.outcome.size
         part.damaged += entry.damaged
         part.exhausted += entry.exhausted
     count_outcome(part, entry.outcome)
     part.ledger.dropped_for_damage += entry.damaged
     part.ledger.dropped_for_attempts += entry.exhausted
+    if entry.number:
+        state.receipts.note_write(entry.lane, entry.number, Written(entry.count))
 
 
 class Trimmed(Entry):

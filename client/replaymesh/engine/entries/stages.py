@@ -25,13 +25,19 @@ class Leased(Durable, tag=22):
 
     table: str
     are_attempts: bool = False
+    #: Of a client's request, if it has a number.
+    lane: Count = 0
+    number: Count = 0
 
 
 @changes_table(Leased)
-def _leased(_: ShardState, part: TablePart, entry: Leased, leases: Payload, __: float) -> None:
+def _leased(state: ShardState, part: TablePart, entry: Leased, leases: Payload, _: float) -> None:
     _store.grant(part.store, leases, entry.are_attempts)
     part.has_leases = True
-    _take_from_draws(part, memoryview(leases).cast("Q")[::3].tobytes())
+    ids = memoryview(leases).cast("Q")[::3]
+    _take_from_draws(part, ids.tobytes())
+    if entry.number:
+        state.receipts.note_write(entry.lane, entry.number, Written(len(ids)))
 
 
 def _take_from_draws(part: TablePart, ids: bytes) -> None:
