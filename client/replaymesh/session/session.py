@@ -318,7 +318,11 @@ class Session(Connections):
                     calls[shard] = self.post(shard, *requests[shard])
             return not lacking() and not self.awaits_config()
 
-        self.wait(ask_again, wait, EXCHANGE_GRACE_SECONDS, lambda: self.describe_trouble(lacking()))
+        def why() -> str:
+            # With none lacking, it is the config that has not come.
+            return self.describe_trouble(lacking() or None)
+
+        self.wait(ask_again, wait, EXCHANGE_GRACE_SECONDS, why)
         return {shard: call for shard, call in calls.items() if is_answered(call)}
 
     def end_other_waits(self) -> None:
