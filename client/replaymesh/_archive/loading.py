@@ -23,6 +23,7 @@ from replaymesh.model.layout import TableLayout
 from replaymesh.model.settings.declaration import camel_case
 from replaymesh.model.settings.table import has_mutable
 from replaymesh.protocol import messages as m
+from replaymesh.protocol.calls import Call, Wait
 from replaymesh.protocol.outbox import Outbox, PackedItems
 from replaymesh.protocol.reasons import Reason
 from replaymesh.protocol.shard_chooser import ShardChooser
@@ -39,6 +40,7 @@ _PIECE_BYTES = 4 << 20
 #: times the steps that the next shard repeats.
 _TURNS, _TURN_ROWS_PER_REPEATED_ROW = 32, 64
 _MAX_VERSION = 2**62
+_RECOUNT_SECONDS = 0.1
 
 _Timeout = float | None
 _log = logging.getLogger("replaymesh")
@@ -176,8 +178,13 @@ def _some(names: Collection[str]) -> str:
 
 def evictions(table: TableHandle, timeout: _Timeout) -> collections.Counter[str]:
     """The table's totals, by cause. Needs the session's lock."""
-    session, counts = table.session, collections.Counter[str]()
-    for call in session.ask_reachable(m.Inspect(), session.begin_wait(timeout)).values():
+    session = table.session
+    return _evictions_in(session.ask_reachable(m.Inspect(), session.begin_wait(timeout)), table)
+
+
+def _evictions_in(reports: dict[int, Call], table: TableHandle) -> collections.Counter[str]:
+    counts = collections.Counter[str]()
+    for call in reports.values():
         if report := call.answer.report.tables.get(table.name):
             counts.update(report.evicted)
     return counts
@@ -193,6 +200,8 @@ class _Dealer(ShardChooser):
         turns = count // shards // max(1, _TURN_ROWS_PER_REPEATED_ROW * repeated_items)
         self._turn = 1 + count // shards // min(_TURNS, max(1, turns)) if shards > 1 else count
         self._left_of_turn = 0
+        #: The shards that have taken items.
+        self.takers: set[int] = set()
 
     def next_count(self) -> int:
         """The most items for the next write."""
@@ -204,6 +213,7 @@ class _Dealer(ShardChooser):
 
     def note_taken(self, shard: int, count: int) -> None:
         super().note_taken(shard, count)
+        self.takers.add(shard)
         self._due[shard] = self._due.get(shard, 0) - count
         self._left_of_turn -= count
 
@@ -236,7 +246,9 @@ class _Loader:
         #: The oldest are not even sent, if the newer ones would evict them.
         self._skipped = 0
         self._stale = self._first_arrival = self._salt = 0
-        self._evicted_before: collections.Counter[str] = collections.Counter()
+        #: By shard: its report from before the first item, in the config of `_first_epoch`.
+        self._reports_before: dict[int, Call] = {}
+        self._first_epoch = 0
         if saved.layout is None:
             return
         self._check_meaning(saved.layout, layout)
@@ -293,7 +305,9 @@ class _Loader:
                 latest = max([end.end for end in ends if end.held is not None], default=0)
                 self._first_arrival = latest | (_store.ARRIVAL_STEP - 1)
                 self._salt = table.new_key()
-                self._evicted_before = evictions(table, self._timeout)
+                self._first_epoch = table.session.config.epoch
+                wait = table.session.begin_wait(self._timeout)
+                self._reports_before = table.session.ask_reachable(m.Inspect(), wait)
                 self._room = RoomToGrow(table, self._timeout)
 
     def deliver(self, store: _store.Table) -> None:
@@ -331,10 +345,7 @@ class _Loader:
         warnings = []
         if self.sent:
             with self._table.session.lock:
-                evicted = evictions(self._table, self._timeout) - self._evicted_before
-                evicted["policy_lag"] = max(0, evicted["policy_lag"] - self._stale)
-                # Items also leave when they are consumed, and others than these may be evicted.
-                gone = self._gone(evicted.total())
+                evicted, gone = self._count_losses(self._table.session.begin_wait(self._timeout))
                 for cause in ("memory", "volume", "capacity", "policy_lag"):
                     count = min(gone, evicted[cause])
                     dropped[cause], gone = dropped[cause] + count, gone - count
@@ -342,14 +353,33 @@ class _Loader:
         result = LoadResult(self._saved.count - dropped.total(), dict(+dropped), topics)
         return result, [*(self._explain(*each) for each in result.dropped.items()), *warnings]
 
-    def _gone(self, evicted: int) -> int:
-        """How many of the items that were stored are no longer there."""
-        if evicted == 0:
-            return 0
+    def _count_losses(self, wait: Wait) -> tuple[collections.Counter[str], int]:
+        """The evictions since the start, and how many of the stored items are no longer there."""
+        table, session = self._table, self._table.session
+        while True:
+            # A shard that is left out would pass for one that has evicted nothing, or everything.
+            epoch, shards = session.config.epoch, {*self._reports_before, *self._dealer.takers}
+            if epoch != self._first_epoch:
+                shards.update(session.reachable)
+            calls = session.ask_each(dict.fromkeys(shards, (m.Inspect(), b"")), wait)
+            reports = [call.answer.report for call in calls.values()]
+            evicted = _evictions_in(calls, table) - _evictions_in(self._reports_before, table)
+            evicted["policy_lag"] = max(0, evicted["policy_lag"] - self._stale)
+            if any(report.restoring is not None for report in reports):
+                why = "a shard is restoring its items"
+            else:
+                # Items also leave when they are consumed, and others than these may be evicted.
+                gone = self._gone(evicted.total(), shards, wait) if evicted.total() else 0
+                is_moving = evicted.total() and any(report.moving for report in reports)
+                if epoch == session.config.epoch and not is_moving:
+                    return evicted, gone
+                why = "the shards are handing items over"
+            session.pause(_RECOUNT_SECONDS, wait, why.__str__)
+
+    def _gone(self, evicted: int, shards: set[int], wait: Wait) -> int:
         table, begin, stored = self._table, self._first_arrival, self.sent - self._stale
-        end = begin + self.sent * _store.ARRIVAL_STEP
-        wait = table.session.begin_wait(self._timeout)
-        calls = table.session.ask_reachable(counting_scan(table, begin, end), wait)
+        scan = counting_scan(table, begin, begin + self.sent * _store.ARRIVAL_STEP)
+        calls = table.session.ask_each(dict.fromkeys(shards, (scan, b"")), wait)
         counts = [call.answer.held for call in calls.values()]
         if None in counts:
             # Shards of release 0.1.0 cannot tell, so earlier items are taken to have gone first.
