@@ -1,5 +1,7 @@
 """A load counts its dropped items exactly, whatever happens to a shard as it counts them."""
 
+import dataclasses
+
 import pytest
 
 import replaymesh as rm
@@ -71,3 +73,20 @@ def test_a_timeout_names_the_shard_whose_config_does_not_come(scene):
     before_call(client, m.Clear, resize_and_fall_silent)
     with pytest.raises(rm.Timeout, match="shard 0"):
         client.clear(timeout=5)
+
+
+@arranged(shards=1)
+def test_a_load_that_cannot_write_to_a_later_table_does_not_clear_it(scene):
+    scene.fill(5)
+    client, cluster = scene.connect(), scene.cluster
+    file = archive_of(client)
+
+    def make_anew():
+        cluster.config = dataclasses.replace(cluster.config, epoch=2, removed=(("replay", 2),))
+        cluster._offer_config()
+        scene.fill(3)
+
+    before_call(client, m.Hello, make_anew)
+    with pytest.raises(rm.Error, match="has been removed"):
+        _archive.read(file, [client._table], False, 10)
+    assert scene.part(0).size == 3

@@ -154,5 +154,7 @@ def clear(table: TableHandle, wait: Wait) -> None:
     # A resize may have moved items from a shard that was not yet cleared to one that was.
     while epoch != session.config.epoch:
         statuses, epoch = await_steady(table, wait).items(), session.config.epoch
+        if table.is_removed():  # a later table may have its name
+            raise InvalidInput(f"table {table.name!r} has been removed")
         asked = {shard: (m.Clear(table.name, status.clears), b"") for shard, status in statuses}
         session.ask_each(asked, wait)
