@@ -114,3 +114,22 @@ def test_stats_wait_for_a_shard_that_reads_its_log(scene):
     with pytest.raises(rm.Timeout, match="restoring"):
         client.stats(timeout=0.5)
     assert client.stats().size == 5
+
+
+@arranged(shards=1)
+def test_a_shard_that_reads_its_log_is_offered_no_config(scene):
+    client, shard, asked = scene.connect(), scene.world.processes[0]._shard, []
+    session = client._session
+    later = dataclasses.replace(session.config, epoch=session.config.epoch + 1, managed=False)
+    session.adopt(later)
+
+    def answer(incoming, _):
+        asked.append(type(incoming.request))
+        shard.answer_while_restoring(incoming, 0.5)
+
+    shard.receive = answer
+    with pytest.raises(rm.Timeout, match="restoring"):
+        client.stats(timeout=1)
+    del shard.receive
+    assert m.Inspect in asked
+    assert m.Configure not in asked

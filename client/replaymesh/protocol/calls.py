@@ -70,6 +70,10 @@ class Call(Struct, eq=False):
     assembly: Assembly | None = None
     on_end: Callable[[Call], None] | None = None
 
+    def is_restoring(self) -> bool:
+        """Whether its shard reports only its progress, which must not pass for empty tables."""
+        return type(self.answer) is m.Report and self.answer.report.restoring is not None
+
     def is_lost(self) -> bool:
         return type(self.answer) is m.Failure and self.answer.kind == FailureKind.UNAVAILABLE.value
 

@@ -365,7 +365,8 @@ class Connections:
             self._finish(call, answer, payload)
         if failure:
             return None
-        if reply.epoch != self.config.epoch:
+        # A shard that is restoring takes no config, and would answer each offer with its old epoch.
+        if reply.epoch != self.config.epoch and not (call and call.is_restoring()):
             self._compare_epochs(shard, reply.epoch)
         if reply.incarnation != link.incarnation:
             has_restarted, link.incarnation = link.incarnation is not None, reply.incarnation

@@ -281,8 +281,8 @@ class Session(Connections):
             calls = [self.post(shard, request) for shard in self.reachable]
             self.await_answers(calls, wait)
             self.warn_of_obstacle()
-            answered = {c.shard: c for c in calls if c.succeeded() and not _is_restoring(c)}
-            if not answered and any(map(_is_restoring, calls)):
+            answered = {c.shard: c for c in calls if c.succeeded() and not c.is_restoring()}
+            if not answered and any(call.is_restoring() for call in calls):
                 self.pause(CHECK_SECONDS, wait, lambda: "the shards are restoring their items")
             # A call can be lost with its relay, while nothing is wrong with its shard.
             is_whole = not any(call.is_lost() and call.shard in self.reachable for call in calls)
@@ -342,8 +342,3 @@ class Session(Connections):
             self.notify()
             if not self._is_polling:
                 self.channel.close()
-
-
-def _is_restoring(call: Call) -> bool:
-    """Such a shard reports only its progress, which must not pass for empty tables."""
-    return type(call.answer) is m.Report and call.answer.report.restoring is not None
