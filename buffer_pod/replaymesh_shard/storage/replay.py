@@ -20,6 +20,7 @@ from replaymesh.model.budget import UNLIMITED
 from replaymesh.model.config import BufferConfig
 from replaymesh.model.errors import InvalidInput, ProtocolError
 from replaymesh.model.inventory import Inventory
+from replaymesh_shard.storage.bad_sectors import read_segment
 from replaymesh_shard.storage.directory import Directory, UnusableDirectory
 from replaymesh_shard.storage.log import Segment
 from replaymesh_shard.storage.records import Gap, Header, Record, SegmentReader
@@ -99,7 +100,7 @@ class Replay:
         faults, first_fault = 0, ""
         with path.open("rb") as file:
             try:
-                for found in SegmentReader(file):
+                for found in read_segment(file):
                     if fault := self._replay(segment, found):
                         faults += 1
                         first_fault = first_fault or f"at byte {found.offset}, {fault}"
