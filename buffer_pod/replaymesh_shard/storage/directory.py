@@ -35,6 +35,7 @@ class Directory:
         self.path = path
         self.owner = owner
         self._has_reserve = False
+        self._space = (0, 0)
         lock = path / "lock"
         try:
             if only_reads:
@@ -114,9 +115,12 @@ class Directory:
         sync_path(self.path if number is None else self.segment(number))
 
     def space(self) -> tuple[int, int]:
-        """The file system's size and its free bytes. Some report a size of 0."""
-        stats = os.fstatvfs(self._lock)
-        return stats.f_blocks * stats.f_frsize, stats.f_bavail * stats.f_frsize
+        """The file system's size and its free bytes, as last known. A size of 0 is unknown."""
+        # A failing disk may fail this too, just when a write is to be refused.
+        with contextlib.suppress(OSError):
+            stats = os.fstatvfs(self._lock)
+            self._space = (stats.f_blocks * stats.f_frsize, stats.f_bavail * stats.f_frsize)
+        return self._space
 
     def hold_reserve(self, size_bytes: int) -> None:
         """Keep some room from other programs, if the file system can. The lock file holds it."""

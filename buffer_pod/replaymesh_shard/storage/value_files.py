@@ -168,6 +168,7 @@ def rewrite(file: ValueFile, live: Holes) -> tuple[ValueFile, int] | None:
             size_bytes = target.tell()
         successor = new_file(folder, file.number, file.generation + 1)
         os.rename(folder / UNFINISHED, successor.path)
-    finally:
+    except BaseException:
         (folder / UNFINISHED).unlink(missing_ok=True)
+        raise
     return _with_extents(successor, old_offsets, sizes), size_bytes

@@ -23,8 +23,11 @@ class _Open:
     bytes: int = 0
 
     def is_intact(self) -> bool:
-        """False if another program has deleted it or cut it short."""
-        found = os.fstat(self.descriptor)
+        """False if another program has deleted it or cut it short, or if that cannot be told."""
+        try:
+            found = os.fstat(self.descriptor)
+        except OSError:  # as NFS answers for a file that is deleted
+            return False
         return found.st_nlink > 0 and found.st_size == self.bytes
 
 
@@ -111,8 +114,9 @@ class ValueWriter:
         with contextlib.ExitStack() as closing:
             for descriptor in finished:
                 closing.callback(os.close, descriptor)
+            # These run first, and each even if another fails, as none is synced again.
             for descriptor in dirty:
-                os.fsync(descriptor)
+                closing.callback(os.fsync, descriptor)
         if has_new_file:
             sync_path(self._folder)
             sync_path(self._folder.parent)

@@ -283,7 +283,9 @@ class Values:
         try:
             rewritten = job.result()
         except OSError as error:
-            if not os.path.lexists(file.path):  # reads will find that out, and drop its items
+            # Reads will find out that it is gone, and drop its items. On a failing disk, `lexists`
+            # alone would deny a file that is there.
+            if isinstance(error, FileNotFoundError) and not os.path.lexists(file.path):
                 self._retire([file.number])
                 return
             self._unrewritten[file.number] = (error, now + 10 * _RETRY_SECONDS)
@@ -297,5 +299,10 @@ class Values:
 
 def _rewrite_durably(file: ValueFile, live: Holes) -> tuple[ValueFile, int] | None:
     rewritten = value_files.rewrite(file, live)
-    sync_path(Path(file.path).parent)
+    try:
+        sync_path(Path(file.path).parent)
+    except OSError:
+        if rewritten:  # The old file stays in use, so nothing else would count or delete this one.
+            os.unlink(rewritten[0].path)
+        raise
     return rewritten
