@@ -82,7 +82,10 @@ def new_file(folder: Path, number: int, generation: int = 0) -> ValueFile:
 
 def list_files(folder: Path) -> list[ValueFile]:
     """In order of number and generation. Their extents are not read."""
-    matches = map(_NAME.fullmatch, os.listdir(folder) if folder.exists() else ())
+    try:
+        matches = map(_NAME.fullmatch, os.listdir(folder))
+    except FileNotFoundError:  # From Python 3.14 on, `exists` would hide a failing disk too.
+        return []
     found = sorted((int(match[1]), int(match[2])) for match in matches if match)
     return [new_file(folder, *each) for each in found]
 
