@@ -123,7 +123,9 @@ BlobRef ValueCopier::copy(const HeapView& from, const Block* owner, BlobRef ref,
   Blob blob = read(from, ref);
   if (blob.encoding == Encoding::kDelta) blob.key = copy_key(from, owner, blob.key, to);
   const bool is_present = last_.from == kNoBlob && holds(to, last_.to, from, blob);
-  last_ = {ref, is_present ? last_.to : write(blob, owner, ref, to)};
+  // A mutable value belongs to one row, even where a row is copied twice.
+  last_.from = blob.is_overwritable() ? kNoBlob : ref;
+  if (!is_present) last_.to = write(blob, owner, ref, to);
   return last_.to;
 }
 

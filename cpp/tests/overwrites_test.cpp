@@ -104,3 +104,19 @@ TEST(every_copy_of_a_step_shows_its_latest_value) {
     }
   }
 }
+
+TEST(copies_of_one_row_share_its_value_unless_it_is_mutable) {
+  for (const BlobRef key : {kNoBlob, kOverwritable}) {
+    const Value value(43, 7);
+    ByteBuffer source;
+    const BlobRef ref = HeapWriter{source, 0}.write({Encoding::kRaw, key, value});
+    Block block;
+    ValueCopier copier;
+    const BlobRef first = copier.copy({source.bytes()}, nullptr, ref, block);
+    const BlobRef second = copier.copy({source.bytes()}, nullptr, ref, block);
+    CHECK_EQ(first == second, key != kOverwritable);
+    const HeapView copies{block.heap.bytes()};
+    CHECK(same_bytes(copies.at(first).bytes, value));
+    CHECK(same_bytes(copies.at(second).bytes, value));
+  }
+}
